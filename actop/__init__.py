@@ -1,0 +1,39 @@
+"""Fast element-wise activations, forward and backward, on the CPU and the GPU."""
+
+import importlib
+from typing import Any
+
+from actop.activations.catalogue import get, names
+from actop.activations.core import relu, sigmoid, softplus, tanh
+from actop.activations.gated import geglu, glu, reglu, swiglu
+from actop.activations.piecewise import (
+    hardshrink, hardsigmoid, hardswish, hardtanh, leaky_relu, prelu, relu6, softshrink, squared_relu, threshold,
+)
+from actop.activations.quantizers import fake_quantize_asymmetric, fake_quantize_symmetric
+from actop.activations.smooth import (
+    celu, elu, gelu, log_sigmoid, mish, quick_gelu, selu, silu, snake, softsign, tanhshrink,
+)
+from actop.launch.cpu import threadpool_control
+from actop.launch.cpu.limits import get_num_threads, set_num_threads
+from actop.operator import Operator, activation
+
+__version__ = "0.1.0"
+
+softrelu = softplus
+
+__all__ = [
+    "Operator", "activation", "get", "names", "get_num_threads", "set_num_threads",
+    "relu", "sigmoid", "softplus", "softrelu", "tanh", "geglu", "glu", "reglu", "swiglu",
+    "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "prelu", "relu6", "softshrink", "squared_relu", "threshold",
+    "fake_quantize_asymmetric", "fake_quantize_symmetric",
+    "celu", "elu", "gelu", "log_sigmoid", "mish", "quick_gelu", "selu", "silu", "snake", "softsign", "tanhshrink",
+]
+
+threadpool_control.register()
+
+
+def __getattr__(name: str) -> Any:
+    """`actop.nn` needs torch, so it is imported on first use."""
+    if name == "nn":
+        return importlib.import_module("actop.nn")
+    raise AttributeError(f"module 'actop' has no attribute {name!r}")

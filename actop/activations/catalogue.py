@@ -1,0 +1,56 @@
+"""The register of built-in operators."""
+
+import difflib
+from collections.abc import Callable
+
+from actop.functor.functor import Formula, Rule
+from actop.operator import Operator, activation
+
+_OPERATORS: dict[str, Operator] = {}
+
+
+def builtin(
+    *,
+    needs: Rule | None = None,
+    from_output_needs: Rule | None = None,
+    saves_output: bool = False,
+    alias: str | None = None,
+) -> Callable[[Formula], Operator]:
+    """`activation`, and an entry in the catalogue.
+
+    `needs` limits the parameters; `from_output_needs` limits them for `backward_from_output`.
+    With `saves_output`, autograd keeps the output rather than the input, as PyTorch does.
+    """
+
+    def register(formula: Formula) -> Operator:
+        operator = activation(formula)
+        operator.__module__, operator._saves_output = "actop", saves_output
+        if needs:
+            operator._functor.rules["value"] = needs
+        if from_output_needs:
+            operator._functor.rules["derivative_from_output"] = from_output_needs
+        _OPERATORS.update(dict.fromkeys((operator.__name__, alias or operator.__name__), operator))
+        return operator
+
+    return register
+
+
+def seal() -> None:
+    """Ends the definitions: from here on nobody can replace a built-in derivative."""
+    for operator in _OPERATORS.values():
+        operator._is_builtin = True
+
+
+def names() -> list[str]:
+    """The names of the built-in operators, aliases included, in alphabetical order."""
+    return sorted(_OPERATORS)
+
+
+def get(name: str) -> Operator:
+    """The built-in operator of this name."""
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {type(name).__name__}")
+    if name not in _OPERATORS:
+        nearest = difflib.get_close_matches(name.lower(), _OPERATORS, cutoff=0)
+        raise ValueError(f"no operator is named {name!r}; the nearest are {', '.join(nearest)}")
+    return _OPERATORS[name]

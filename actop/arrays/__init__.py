@@ -1,0 +1,1 @@
+"""From arrays to a launch: checks, promotion, allocation, and an adapter per library."""

@@ -1,0 +1,90 @@
+"""What actop needs from an array library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from actop.launch.backend import Backend, Queue
+from actop.launch.layout import Layout
+
+Array: TypeAlias = Any
+Allocator: TypeAlias = Callable[[Array], Array]
+"""Makes a result, given the input that it takes after."""
+
+CPU = -1
+"""The device number of host memory; GPUs count from 0."""
+
+
+class View(NamedTuple):
+    address: int
+    layout: Layout
+    device: int
+
+
+class Result(NamedTuple):
+    """What an output will be. It takes its memory order from the input at `prototype`."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    prototype: int
+    follows_prototype: bool
+
+
+def working_dtype(dtype: str) -> str:
+    return "float64" if dtype == "float64" else "float32"
+
+
+def unsupported(name: str, dtype: object) -> TypeError:
+    return TypeError(
+        f"{name} must hold real numbers (float16, bfloat16, float32, float64, integers or booleans), "
+        f"not {dtype}"
+    )
+
+
+class Kind(ABC):
+    name: str
+    reads_natively = False  # whether a launch takes the arrays themselves, not their addresses
+
+    @abstractmethod
+    def owns(self, value: object) -> bool: ...
+
+    @abstractmethod
+    def admit(
+        self, names: Sequence[str], values: Sequence[Any], leading: int
+    ) -> tuple[tuple[Array, ...], str]:
+        """The values as float arrays, and the dtype that those after the leading ones promote to."""
+
+    @abstractmethod
+    def layout(self, array: Array) -> Layout: ...
+
+    @abstractmethod
+    def view(self, array: Array) -> View: ...
+
+    @abstractmethod
+    def allocator(self, result: Result, prototype: Array) -> Allocator: ...
+
+    @abstractmethod
+    def scratch(self, size: int, beside: Array) -> Array:
+        """This many bytes on the device of `beside`, safe to drop once a launch is queued."""
+
+    @abstractmethod
+    def copy(self, array: Array) -> Array: ...
+
+    @abstractmethod
+    def backend(self, device: int) -> Backend: ...
+
+    @abstractmethod
+    def queue(self, arrays: Sequence[Array]) -> Queue: ...
+
+    def stage(self, name: str, out: Array) -> Array:
+        """What to write to in place of `out`: nearly always `out` itself."""
+        return out
+
+    def unstage(self, out: Array, staged: Array) -> None:  # noqa: B027
+        """Completes a write to an array that `stage` replaced."""
+
+    def present(self, result: Array) -> Array:
+        """A new result as the library would return it."""
+        return result
+
+    mark_written: Callable[[tuple[Array, ...]], object] | None = None

@@ -1,0 +1,69 @@
+"""A program with the rules that make it a function of arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from actop.functor.lower import lower
+from actop.functor.precision import Precision
+from actop.functor.program import Program
+from actop.launch.plan import Plan
+
+Shortcut: TypeAlias = Callable[[tuple[float, ...], tuple[Any, ...], Any], Any]
+"""A checked and planned call, given (parameters, inputs, out)."""
+
+
+@dataclass(eq=False)
+class Method:
+    """An operator's forward, its backward, or a further derivative of either."""
+
+    title: str  # for errors
+    program: Program
+    names: tuple[str, ...]
+    # For each output, the input whose shape and dtype it has, or None for the broadcast ones.
+    like: tuple[int | None, ...] = (None,)
+    # This many inputs come first and have no say in shape or dtype: gradients and tangents.
+    leading: int = 0
+    may_approximate: bool = False
+    from_output: Method | None = None  # the backward that needs only the output, if any
+    saves_output: bool = False  # whether autograd prefers that one
+
+    shortcuts: dict[object, Shortcut] = field(default_factory=dict)  # by fingerprint
+    plans: dict[object, Plan] = field(default_factory=dict)  # by layouts
+    _made: dict[object, Any] = field(default_factory=dict)
+
+    def lowered(self, precision: Precision, *, approximately: bool) -> Program:
+        key = precision, approximately
+        if key not in self._made:
+            self._made[key] = lower(self.program, precision, approximately=approximately)
+        program: Program = self._made[key]
+        return program
+
+    def backward(self, wanted: tuple[int, ...]) -> Method:
+        """Gradients of the wanted inputs, from a gradient per output and then the inputs."""
+        count = len(self.like)
+        names = ("dy",) if self.like == (None,) else ("gradient",) * count
+        like = tuple(count + index for index in wanted)
+        return self._derived("backward", Program.pull_back, wanted, names, like)
+
+    def tangent(self, moving: tuple[int, ...]) -> Method:
+        """Tangents of the outputs, from a tangent per moving input and then the inputs."""
+        like = tuple(None if index is None else len(moving) + index for index in self.like)
+        return self._derived("tangent", Program.push_forward, moving, ("tangent",) * len(moving), like)
+
+    def _derived(
+        self,
+        what: str,
+        derive: Callable[[Program, tuple[int, ...]], Program],
+        inputs: tuple[int, ...],
+        names: tuple[str, ...],
+        like: tuple[int | None, ...],
+    ) -> Method:
+        if (what, inputs) not in self._made:
+            title, program = f"{self.title}.{what}", derive(self.program, inputs)
+            method = Method(title, program, names + self.names, like, len(names) + self.leading)
+            self._made.setdefault((what, inputs), method)
+        derived: Method = self._made[what, inputs]
+        return derived

@@ -1,0 +1,140 @@
+"""Tensors as plain memory. Autograd and tracing are in `actop.interop`."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any
+
+import torch
+
+from actop.arrays import torch_private
+from actop.arrays.kind import CPU, Allocator, Array, Kind, Result, View, unsupported, working_dtype
+from actop.arrays.numpy_kind import as_float
+from actop.launch.backend import Backend, Queue
+from actop.launch.cpu.backend import cpu
+from actop.launch.cuda.backend import cuda
+from actop.launch.layout import Layout
+from actop.launch.native.arrays import register_tensors
+
+DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_HUGE_RESULT = 2**24  # bytes; malloc recycles smaller blocks, so their pages are already mapped
+
+
+def _check(name: str, tensor: torch.Tensor) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not sparse, nested or mkldnn")
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
+        raise TypeError(f"{name} must be on the CPU or a CUDA GPU, not on {tensor.device}")
+    dtype = tensor.dtype
+    if dtype not in _NAMES and (dtype.is_floating_point or dtype.is_complex or tensor.is_quantized):
+        raise unsupported(name, dtype)
+
+
+def promote(tensors: Sequence[torch.Tensor], ranks: Sequence[int]) -> torch.dtype:
+    """torch's rule: floats with axes decide; failing those, the others; failing all, the default."""
+    floats = [(t.dtype, rank) for t, rank in zip(tensors, ranks, strict=True) if t.dtype in _NAMES]
+    deciding = [dtype for dtype, rank in floats if rank] or [dtype for dtype, _ in floats]
+    return reduce(torch.promote_types, deciding) if deciding else torch.get_default_dtype()
+
+
+def _on_huge_pages(allocate: Allocator, like: torch.Tensor) -> torch.Tensor:
+    """Faulting in small pages takes longer than the kernel. NumPy asks for huge ones itself."""
+    result: torch.Tensor = allocate(like)
+    start = result.data_ptr() + mmap.PAGESIZE & -mmap.PAGESIZE
+    length = result.nbytes - 2 * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return result
+
+
+class TorchKind(Kind):
+    name = "tensor"
+    reads_natively = True
+    mark_written = staticmethod(torch_private.bump_versions)
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def admit(
+        self, names: Sequence[str], values: Sequence[Any], leading: int
+    ) -> tuple[tuple[Array, ...], str]:
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        for name, value in zip(names, values, strict=True):
+            if isinstance(value, torch.Tensor):
+                _check(name, value)
+        deciding = [value for value in values[leading:] if isinstance(value, torch.Tensor)]
+        dtype = promote(deciding, [tensor.ndim for tensor in deciding])
+
+        def convert(name: str, value: Any) -> torch.Tensor:
+            # What is made here must leave the promotion as it is, if admitted again.
+            if not isinstance(value, torch.Tensor):
+                wide = any(tensor.ndim and tensor.dtype in _NAMES for tensor in deciding)
+                held = DTYPES[working_dtype(_NAMES[dtype])] if wide else dtype
+                number = as_float(name, value)
+                number = number if abs(number) <= torch.finfo(held).max else number * torch.inf
+                return torch.full((), number, dtype=held, device=tensors[0].device)
+            if value.dtype not in _NAMES:
+                return value.to(dtype)
+            if torch_private.is_lazy_zero(value):
+                return value.clone()
+            return value.resolve_neg() if value.is_neg() else value
+
+        return tuple(map(convert, names, values)), _NAMES[dtype]
+
+    def layout(self, array: Array) -> Layout:
+        itemsize = array.itemsize
+        strides = tuple([stride * itemsize for stride in array.stride()])
+        return Layout(_NAMES.get(array.dtype) or str(array.dtype), tuple(array.shape), strides)
+
+    def view(self, array: Array) -> View:
+        if array.is_meta:
+            raise ValueError("a meta tensor cannot be mixed with tensors that hold data")
+        return View(array.data_ptr(), self.layout(array), array.get_device())
+
+    def allocator(self, result: Result, prototype: Array) -> Allocator:
+        allocate = self.plain_allocator(result, prototype)
+        size = Layout(result.dtype, result.shape, ())
+        if sys.platform == "linux" and prototype.is_cpu and size.size * size.itemsize >= _HUGE_RESULT:
+            return partial(_on_huge_pages, allocate)
+        return allocate
+
+    def plain_allocator(self, result: Result, prototype: Array) -> Allocator:
+        dtype = DTYPES[result.dtype]
+        if not result.follows_prototype:
+            return lambda like: like.new_empty(result.shape, dtype=dtype)
+        return torch.empty_like if prototype.dtype is dtype else partial(torch.empty_like, dtype=dtype)
+
+    def scratch(self, size: int, beside: Array) -> Array:
+        return beside.new_empty(size, dtype=torch.uint8)
+
+    def copy(self, array: Array) -> Array:
+        return array.detach().clone()
+
+    def backend(self, device: int) -> Backend:
+        return cpu if device == CPU else cuda(device)
+
+    def queue(self, arrays: Sequence[Array]) -> Queue:
+        # torch shares its OpenMP pool with numba, and two team sizes would thrash it.
+        device = arrays[0].get_device()
+        return torch.get_num_threads if device == CPU else torch_private.stream_getter(device)
+
+    def stage(self, name: str, out: Array) -> Array:
+        _check(name, out)
+        return out.resolve_neg()
+
+    def unstage(self, out: Array, staged: Array) -> None:
+        if staged is not out:
+            out.copy_(staged)
+
+
+TORCH = TorchKind()
+register_tensors(
+    (torch.Tensor, torch.nn.Parameter),
+    torch_private.dlpack_table(),
+    requires_grad=torch_private.requires_grad,
+    grad_enabled=torch.is_grad_enabled,
+    is_negated=torch.Tensor.is_neg,
+    modes=torch_private.PLAIN_MODES,
+)

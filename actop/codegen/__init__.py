@@ -1,0 +1,1 @@
+"""Writing LLVM IR: structured control flow, lowered expressions and stored types."""

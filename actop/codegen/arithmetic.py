@@ -1,0 +1,108 @@
+"""Lowered expressions as LLVM instructions, on scalars or on vectors."""
+
+from collections.abc import Iterable
+
+from llvmlite import ir
+
+from actop.codegen.builder import F32, F64, I1, I32, Code, Int, Variable
+from actop.functor.expression import Value
+from actop.functor.precision import Precision
+
+_INSTRUCTIONS = {
+    **{"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"},
+    **{"negative": "fneg", "and": "and_", "or": "or_", "not": "not_", "where": "select"},
+}
+_INTRINSICS = {
+    "absolute": "fabs",
+    **{name: name for name in ("fma", "sqrt", "floor", "ceil", "rint", "copysign")},
+}
+_ORDERED = {"less": "<", "less_equal": "<=", "equal": "=="}
+
+
+def type_suffix(kind: ir.Type) -> str:
+    """How the name of an overloaded intrinsic spells this type."""
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{type_suffix(kind.element)}"
+    return str(kind.intrinsic_name)
+
+
+class Arithmetic:
+    """Emits operations on `lanes` elements at once, or on a scalar if `lanes` is None."""
+
+    def __init__(self, code: Code, precision: Precision, lanes: int | None = None) -> None:
+        self.code, self.builder, self.precision, self.lanes = code, code.builder, precision, lanes
+        self.type = self.of(F32 if precision.bits == 32 else F64)
+
+    def of(self, element: ir.Type) -> ir.Type:
+        return element if self.lanes is None else ir.VectorType(element, self.lanes)
+
+    def constant(self, element: ir.Type, value: float) -> ir.Value:
+        return self.spread(element(value))
+
+    def spread(self, scalar: ir.Value) -> ir.Value:
+        """The scalar in every lane."""
+        if self.lanes is None:
+            return scalar
+        first = self.builder.insert_element(self.of(scalar.type)(ir.Undefined), scalar, I32(0))
+        return self.builder.shuffle_vector(first, first, self.of(I32)(None))
+
+    def convert(self, value: ir.Value, kind: ir.Type | None = None) -> ir.Value:
+        """Between float32 and float64; by default, to the type of the computation."""
+        kind = kind or self.type
+        cast = self.builder.fpext if kind == self.of(F64) else self.builder.fptrunc
+        return cast(value, kind)
+
+    def evaluate(self, nodes: Iterable[Value], known: dict[Value, ir.Value]) -> None:
+        """Adds the nodes, listed arguments first, to `known`, which holds the leaves."""
+        for value in nodes:
+            if value not in known:
+                known[value] = self.operate(value, [known[arg] for arg in value.args])
+
+    def operate(self, value: Value, args: list[ir.Value]) -> ir.Value:
+        op, builder = value.op, self.builder
+        if op in _INSTRUCTIONS:
+            return getattr(builder, _INSTRUCTIONS[op])(*args)
+        if op in _INTRINSICS:
+            name = f"llvm.{_INTRINSICS[op]}.{type_suffix(self.type)}"
+            return self.code.call(name, self.type, *args)
+        if op in _ORDERED:
+            return builder.fcmp_ordered(_ORDERED[op], *args)
+        match op:
+            case "constant":
+                element = F32 if self.precision.bits == 32 else F64
+                return self.constant(element, self.precision.round(value.payload))
+            case "truth":
+                return self.constant(I1, value.payload)
+            case "not_equal":
+                return builder.fcmp_unordered("!=", *args)
+            case "at_least" | "at_most":
+                x, bound = args
+                beyond = builder.fcmp_ordered("<" if op == "at_least" else ">", x, bound)
+                return builder.select(beyond, bound, x)
+            case "bitwise":
+                operation, integer = value.payload
+                element = ir.IntType(self.precision.bits)
+                bits = builder.bitcast(args[0], self.of(element))
+                result = getattr(builder, operation)(bits, self.constant(element, integer))
+                return builder.bitcast(result, self.type)
+            case "libm":
+                return self._libm_where(value.payload, *args)
+        raise AssertionError(f"{op} should have been lowered")
+
+    def libm(self, name: str, x: ir.Value) -> ir.Value:
+        return self.code.call(f"llvm.{name}.f64", F64, x)
+
+    def _libm_where(self, name: str, needed: ir.Value, x: ir.Value, usual: ir.Value) -> ir.Value:
+        """`usual`, or a library function of `x` in the rare lanes that need it."""
+        code, builder, result = self.code, self.builder, Variable(self.code, usual)
+        anywhere = builder.bitcast(needed, ir.IntType(self.lanes or 1))
+        with code.when(Int(builder, anywhere) != 0, likely=False):
+            exact = Variable(code, self.convert(x, self.of(F64)))
+            if self.lanes is None:
+                exact.set(self.libm(name, exact.get()))
+            else:
+                with code.range(0, self.lanes) as lane:
+                    element = self.libm(name, builder.extract_element(exact.get(), lane.ir))
+                    exact.set(builder.insert_element(exact.get(), element, lane.ir))
+            result.set(builder.select(needed, self.convert(exact.get()), usual))
+        return result.get()

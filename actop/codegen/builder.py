@@ -1,0 +1,227 @@
+"""Integers, variables and loops over llvmlite, so that code which builds IR reads like the IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F32, F64, VOID = ir.FloatType(), ir.DoubleType(), ir.VoidType()
+WORD = 8
+IntLike: TypeAlias = "Int | int"
+
+
+def _binary(instruction: str) -> Callable[[Int, IntLike], Int]:
+    def operate(self: Int, other: IntLike) -> Int:
+        return Int(self.builder, getattr(self.builder, instruction)(self.ir, self.like(other)))
+
+    return operate
+
+
+def _comparison(symbol: str) -> Callable[[Int, IntLike], Int]:
+    def compare(self: Int, other: IntLike) -> Int:
+        return Int(self.builder, self.builder.icmp_signed(symbol, self.ir, self.like(other)))
+
+    return compare
+
+
+class Int:
+    """A 64-bit integer or a condition in generated code. Addresses are integers too."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        self.builder, self.ir = builder, value
+
+    def like(self, other: IntLike) -> ir.Value:
+        return other.ir if isinstance(other, Int) else self.ir.type(int(other))
+
+    __add__, __sub__, __mul__ = _binary("add"), _binary("sub"), _binary("mul")
+    __floordiv__ = _binary("udiv")  # of numbers that are not negative
+    __and__, __or__ = _binary("and_"), _binary("or_")
+    __lshift__, __rshift__ = _binary("shl"), _binary("lshr")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    __eq__, __ne__ = map(_comparison, ("==", "!="))  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __invert__(self) -> Int:
+        return Int(self.builder, self.builder.not_(self.ir))
+
+    def __bool__(self) -> bool:
+        raise TypeError("not known until the code runs: use Code.when")
+
+    def min(self, other: IntLike) -> Int:
+        return Int(self.builder, self.builder.select((self < other).ir, self.ir, self.like(other)))
+
+    def max(self, other: IntLike) -> Int:
+        return Int(self.builder, self.builder.select((self > other).ir, self.ir, self.like(other)))
+
+    def ceil_div(self, divisor: IntLike) -> Int:
+        return (self + divisor - 1) // divisor
+
+
+class Variable:
+    """A mutable value of any type. LLVM keeps it in a register."""
+
+    def __init__(self, code: Code, initial: ir.Value) -> None:
+        self._builder = code.builder
+        self._slot = code.reserve(initial.type)
+        self.set(initial)
+
+    def get(self) -> ir.Value:
+        return self._builder.load(self._slot)
+
+    def set(self, value: ir.Value) -> None:
+        self._builder.store(value, self._slot)
+
+    @property
+    def value(self) -> Int:
+        return Int(self._builder, self.get())
+
+    @value.setter
+    def value(self, value: Int) -> None:
+        self.set(value.ir)
+
+
+class Code:
+    """A place in a function where instructions are being added."""
+
+    def __init__(self, builder: ir.IRBuilder, address_space: int = 0) -> None:
+        self.builder, self._address_space = builder, address_space
+
+    @classmethod
+    def define(cls, module: ir.Module, name: str, result: ir.Type, arguments: int) -> Code:
+        """Starts a C function of integer (or pointer) arguments."""
+        function = ir.Function(module, ir.FunctionType(result, [I64] * arguments), name)
+        return cls(ir.IRBuilder(function.append_basic_block()))
+
+    @property
+    def arguments(self) -> list[Int]:
+        return [Int(self.builder, argument) for argument in self.builder.function.args]
+
+    def integer(self, value: IntLike | ir.Value) -> Int:
+        """A number, a pointer or a narrower integer as an Int."""
+        if isinstance(value, Int):
+            return value
+        if isinstance(value, int):
+            return Int(self.builder, I64(value))
+        if isinstance(value.type, ir.PointerType):
+            return Int(self.builder, self.builder.ptrtoint(value, I64))
+        return Int(self.builder, self.builder.zext(value, I64))
+
+    def variable(self, initial: IntLike) -> Variable:
+        return Variable(self, self.integer(initial).ir)
+
+    def choose(self, condition: Int, then: IntLike, otherwise: IntLike) -> Int:
+        a, b = self.integer(then).ir, self.integer(otherwise).ir
+        return Int(self.builder, self.builder.select(condition.ir, a, b))
+
+    def divmod(self, dividend: Int, divisor: Int) -> tuple[Int, Int]:
+        """Skips the slow division in the two cases that are common in index arithmetic."""
+        quotient = self.variable(self.choose(divisor == 1, dividend, 0))
+        with self.when((dividend >= divisor) & (divisor != 1)):
+            quotient.value = dividend // divisor
+        return quotient.value, dividend - quotient.value * divisor
+
+    # Control flow
+
+    def when(self, condition: Int, *, likely: bool | None = None) -> Any:
+        return self.builder.if_then(condition.ir, likely)
+
+    def either(self, condition: Int, *, likely: bool | None = None) -> Any:
+        """`with code.either(c) as (then, otherwise)`, and a `with` block for each."""
+        return self.builder.if_else(condition.ir, likely)
+
+    @contextmanager
+    def loop_while(self, condition: Callable[[], Int]) -> Iterator[None]:
+        test, body, after = (self.builder.append_basic_block() for _ in range(3))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(condition().ir, body, after)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
+        self.builder.position_at_end(after)
+
+    @contextmanager
+    def range(self, start: IntLike, stop: IntLike, step: IntLike = 1) -> Iterator[Int]:
+        counter = self.variable(start)
+        with self.loop_while(lambda: counter.value < stop):
+            yield counter.value
+            counter.value += step
+
+    def give(self, result: IntLike) -> None:
+        self.builder.ret(self.integer(result).ir)
+
+    # Memory
+
+    def reserve(self, kind: ir.Type) -> ir.Value:
+        """A pointer to stack memory that lives as long as the function."""
+        # At the very top, because an allocation inside a loop would grow the stack.
+        block = self.builder.block
+        self.builder.position_at_start(self.builder.function.entry_basic_block)
+        slot = self.builder.alloca(kind)
+        self.builder.position_at_end(block)
+        return slot
+
+    def stack(self, words: int) -> Int:
+        """The address of this many words of stack memory."""
+        return self.integer(self.reserve(ir.ArrayType(I64, words)))
+
+    def pointer(self, address: Int, kind: ir.Type, offset: IntLike = 0) -> ir.Value:
+        start = self.builder.inttoptr(address.ir, I8.as_pointer(self._address_space))
+        place = self.builder.gep(start, [self.integer(offset).ir])
+        return self.builder.bitcast(place, kind.as_pointer(self._address_space))
+
+    def read(self, address: Int, offset: IntLike = 0, kind: ir.Type = I64) -> Int:
+        """The unsigned integer that lies `offset` bytes after `address`."""
+        return self.integer(self.builder.load(self.pointer(address, kind, offset)))
+
+    def word(self, address: Int, index: IntLike) -> Int:
+        return self.read(address, index * WORD)
+
+    def set_word(self, address: Int, index: IntLike, value: IntLike) -> None:
+        self.builder.store(self.integer(value).ir, self.pointer(address, I64, index * WORD))
+
+    def words(self, *values: IntLike) -> Int:
+        """The address of these values, stored in a row on the stack."""
+        address = self.stack(len(values))
+        for index, value in enumerate(values):
+            self.set_word(address, index, value)
+        return address
+
+    def symbol(self, name: str) -> Int:
+        """The address of data outside the module."""
+        module = self.builder.module
+        return self.integer(module.globals.get(name) or ir.GlobalVariable(module, I8, name))
+
+    # Calls
+
+    def call(self, target: str | Int, result: ir.Type, *args: IntLike | ir.Value) -> ir.Value:
+        """Calls a function by name or by address."""
+        values = [self.integer(a).ir if isinstance(a, Int | int) else a for a in args]
+        signature = ir.FunctionType(result, [value.type for value in values])
+        if isinstance(target, Int):
+            function = self.builder.inttoptr(target.ir, signature.as_pointer())
+        else:
+            module = self.builder.module
+            function = module.globals.get(target) or ir.Function(module, signature, target)
+        return self.builder.call(function, values)
+
+    def call_word(self, target: str | Int, *args: IntLike | ir.Value) -> Int:
+        """Calls a function that returns a pointer or a size."""
+        return self.integer(self.call(target, I64, *args))
+
+    def call_int(self, target: str | Int, *args: IntLike | ir.Value) -> Int:
+        """Calls a function that returns a C int, read as unsigned."""
+        return self.integer(self.call(target, I32, *args))
+
+    def c_int(self, value: Int) -> ir.Value:
+        return self.builder.trunc(value.ir, I32)
+
+    def assembly(
+        self, text: str, constraints: str, result: ir.Type, args: Sequence[ir.Value]
+    ) -> ir.Value:
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        return self.builder.asm(signature, text, constraints, args, side_effect=False)

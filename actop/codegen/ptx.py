@@ -1,0 +1,52 @@
+"""The same operations for an NVIDIA GPU, where they need naming in PTX."""
+
+from llvmlite import ir
+
+from actop.codegen.arithmetic import Arithmetic
+from actop.codegen.builder import F64, Code
+from actop.functor.expression import Value
+from actop.functor.precision import Precision
+
+# An explicit rounding mode stops the compiler fusing a product into a sum, which it would do in
+# some copies of an expression and not in others.
+_ROUNDED = {"add": "add.rn", "subtract": "sub.rn", "multiply": "mul.rn"}
+_WHOLE = {"floor": "rmi", "ceil": "rpi", "rint": "rni"}
+_BOUNDED = {"at_least": "max.NaN", "at_most": "min.NaN"}
+AMPERE = (8, 0)
+
+
+class PtxArithmetic(Arithmetic):
+    def __init__(self, code: Code, precision: Precision, capability: tuple[int, int]) -> None:
+        super().__init__(code, precision)
+        self.capability = capability
+
+    def operate(self, value: Value, args: list[ir.Value]) -> ir.Value:
+        op = value.op
+        if op in _ROUNDED:
+            return self._instruction(_ROUNDED[op], args)
+        if op in _WHOLE:
+            return self._instruction(f"cvt.{_WHOLE[op]}.f{self.precision.bits}", args)
+        if op in _BOUNDED and self.precision.bits == 32 and self.capability >= AMPERE:
+            return self._instruction(_BOUNDED[op], args)
+        match op:
+            case "approximate":
+                return self._instruction(f"{value.payload}.approx.ftz", args)
+            case "sqrt":
+                return self._instruction("sqrt.rn", args)
+            case "absolute":
+                return self._instruction("abs", args)
+            case "copysign":
+                return self._instruction("copysign", args[::-1])
+            case "negative":
+                return self._instruction("neg", args)
+        return super().operate(value, args)
+
+    def libm(self, name: str, x: ir.Value) -> ir.Value:
+        return self.code.call(f"__nv_{name}", F64, x)
+
+    def _instruction(self, name: str, args: list[ir.Value]) -> ir.Value:
+        register = "f" if self.precision.bits == 32 else "d"
+        operands = ", ".join(f"${index}" for index in range(len(args) + 1))
+        constraints = ",".join([f"={register}", *register * len(args)])
+        text = f"{name}.f{self.precision.bits} {operands};"
+        return self.code.assembly(text, constraints, self.type, args)

@@ -1,0 +1,89 @@
+"""Between the type in memory and the type of the computation, in registers."""
+
+from llvmlite import ir
+
+from actop.codegen.arithmetic import Arithmetic
+from actop.codegen.builder import F32, F64, I16, I32
+
+STORED = {"float16": I16, "bfloat16": I16, "float32": F32, "float64": F64}
+ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
+_SIGN, _HALF_INFINITY, _HALF_NAN, _HALF_NORMAL = 0x8000, 0x7C00, 0x7E00, 0x0400
+_BFLOAT_NAN, _INFINITY = 0x7FC0, 0x7F800000
+_REBIAS = (127 - 15) << 23
+_DROPPED_BITS = {"float16": 13, "bfloat16": 16}
+
+
+class Storage:
+    """`native_half` says that the processor converts float16; otherwise integer code does."""
+
+    def __init__(self, math: Arithmetic, *, native_half: bool) -> None:
+        self.math, self.builder, self.native_half = math, math.builder, native_half
+
+    def widen(self, stored: ir.Value, dtype: str) -> ir.Value:
+        math, builder = self.math, self.builder
+        if dtype == "bfloat16":
+            stored = self._float(builder.shl(builder.zext(stored, math.of(I32)), self._int(16)))
+        elif dtype == "float16" and self.native_half:
+            stored = builder.fpext(builder.bitcast(stored, math.of(ir.HalfType())), math.of(F32))
+        elif dtype == "float16":
+            stored = self._from_half_bits(builder.zext(stored, math.of(I32)))
+        return math.convert(stored)
+
+    def narrow(self, value: ir.Value, dtype: str) -> ir.Value:
+        math, builder = self.math, self.builder
+        value = math.convert(value, math.of(F64 if dtype == "float64" else F32))
+        if ITEMSIZE[dtype] > 2:
+            return value
+        if dtype == "float16" and self.native_half:
+            return builder.bitcast(builder.fptrunc(value, math.of(ir.HalfType())), math.of(I16))
+        if dtype == "float16":
+            bits, nan = self._to_half_bits(value), _HALF_NAN
+        else:
+            bits, nan = self._round_off(self._bits(value), _DROPPED_BITS[dtype]), _BFLOAT_NAN
+        is_nan = builder.fcmp_unordered("!=", value, value)
+        return builder.trunc(builder.select(is_nan, self._int(nan), bits), math.of(I16))
+
+    def _from_half_bits(self, half: ir.Value) -> ir.Value:
+        builder = self.builder
+        size = builder.and_(half, self._int(_SIGN - 1))
+        moved = builder.shl(size, self._int(_DROPPED_BITS["float16"]))
+        units = builder.sitofp(size, self.math.of(F32))
+        subnormal = self._bits(builder.fmul(units, self.math.constant(F32, 2.0**-24)))
+        bits = builder.select(
+            self._below(size, _HALF_INFINITY),
+            builder.add(moved, self._int(_REBIAS)),
+            builder.or_(moved, self._int(_INFINITY)),
+        )
+        bits = builder.select(self._below(size, _HALF_NORMAL), subnormal, bits)
+        return self._float(builder.or_(bits, builder.shl(builder.xor(half, size), self._int(16))))
+
+    def _to_half_bits(self, value: ir.Value) -> ir.Value:
+        builder, bits = self.builder, self._bits(value)
+        size = builder.and_(bits, self._int(2**31 - 1))
+        normal = self._round_off(builder.sub(size, self._int(_REBIAS)), _DROPPED_BITS["float16"])
+        half = builder.select(self._below(normal, _HALF_INFINITY), normal, self._int(_HALF_INFINITY))
+        # One half's last place is float16's smallest step, so adding it rounds a subnormal.
+        offset = self.math.constant(F32, 0.5)
+        subnormal = builder.sub(self._bits(builder.fadd(self._float(size), offset)), self._bits(offset))
+        half = builder.select(self._below(size, _REBIAS + (1 << 23)), subnormal, half)
+        return builder.or_(half, builder.lshr(builder.xor(bits, size), self._int(16)))
+
+    def _round_off(self, bits: ir.Value, places: int) -> ir.Value:
+        """bits >> places, to nearest with ties to even."""
+        builder = self.builder
+        odd = builder.and_(builder.lshr(bits, self._int(places)), self._int(1))
+        raised = builder.add(builder.add(bits, self._int(2 ** (places - 1) - 1)), odd)
+        return builder.lshr(raised, self._int(places))
+
+    def _below(self, bits: ir.Value, limit: int) -> ir.Value:
+        return self.builder.icmp_unsigned("<", bits, self._int(limit))
+
+    def _int(self, value: int) -> ir.Value:
+        return self.math.constant(I32, value)
+
+    def _bits(self, value: ir.Value) -> ir.Value:
+        return self.builder.bitcast(value, self.math.of(I32))
+
+    def _float(self, bits: ir.Value) -> ir.Value:
+        return self.builder.bitcast(bits, self.math.of(F32))

@@ -1,0 +1,1 @@
+"""Formulas as expression graphs: tracing, derivatives and elementary functions. No arrays here."""

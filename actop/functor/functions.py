@@ -1,0 +1,96 @@
+"""The vocabulary of actop's own formulas: NumPy's names with types, and a few NumPy lacks."""
+
+import math
+
+from actop.functor.expression import Operand, Value, apply, node, number, where
+
+
+def exp(x: Operand) -> Value:
+    return apply("exp", x)
+
+
+def expm1(x: Operand) -> Value:
+    return apply("expm1", x)
+
+
+def log(x: Operand) -> Value:
+    return apply("log", x)
+
+
+def log1p(x: Operand) -> Value:
+    return apply("log1p", x)
+
+
+def sin(x: Operand) -> Value:
+    return apply("sin", x)
+
+
+def cos(x: Operand) -> Value:
+    return apply("cos", x)
+
+
+def expit(x: Operand) -> Value:
+    return apply("expit", x)
+
+
+def sign(x: Operand) -> Value:
+    return apply("sign", x)
+
+
+def rint(x: Operand) -> Value:
+    return apply("rint", x)
+
+
+def copysign(x: Operand, source: Operand) -> Value:
+    return apply("copysign", x, source)
+
+
+def clip(x: Operand, low: Operand = -math.inf, high: Operand = math.inf) -> Value:
+    return apply("clip", x, low, high)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    """a * b + c, rounded once. Nothing else is ever fused, so bits never depend on a compiler."""
+    return apply("fma", a, b, c)
+
+
+def fold(x: Operand) -> Value:
+    """-|x|, taken as -x at zero.
+
+    A smooth function written as `where(x < 0, ...)` of `fold(x)` keeps all its derivatives at
+    zero, where `abs` with its slope of 0 would lose them.
+    """
+    return apply("fold", x)
+
+
+def normal_cdf(x: Operand) -> Value:
+    return apply("normal_cdf", x)
+
+
+def normal_pdf(x: Operand) -> Value:
+    return apply("normal_pdf", x)
+
+
+def gelu_tail(x: Operand) -> Value:
+    """|x| * normal_cdf(-|x|) in one piece, which saves two roundings."""
+    return apply("gelu_tail", x)
+
+
+def fitted(name: str, x: Operand) -> Value:
+    """The polynomial of this name in `coefficients`, at the precision of the computation."""
+    return node("fitted", number(x), payload=name)
+
+
+def unless_nan(x: Value, result: Operand) -> Value:
+    """`result`, or NaN where `x` is: a comparison alone would swallow it."""
+    return where(x != x, x, result)
+
+
+def expit_slope(x: Value) -> Value:
+    # y * (1 - y) would be all rounding error once y is near 1.
+    e = exp(fold(x))
+    return e / fma(e, e + 2, 1)
+
+
+LARGEST = node("largest")
+"""The largest finite number of the computation's type."""

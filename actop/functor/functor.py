@@ -1,0 +1,183 @@
+"""A Python formula with its derivative overrides, traced once per variant."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from actop.functor.derive import product, slope
+from actop.functor.expression import (
+    Value,
+    input_at,
+    node,
+    number,
+    parameter_at,
+    size_limit,
+    substitute,
+    walk,
+)
+from actop.functor.program import Program
+from actop.functor.signature import Option, Signature
+
+Formula = Callable[..., Any]
+Role = Literal["value", "derivative", "derivative_from_output"]
+_being_traced: ContextVar[tuple[object, ...]] = ContextVar("being_traced", default=())
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A condition on an operator's parameters, and its wording for an error."""
+
+    text: str
+    holds: Callable[..., bool]
+
+
+class Functor:
+    def __init__(self, name: str, formula: Formula) -> None:
+        self.name = name
+        self.signature = Signature(name, formula)
+        self.formulas: dict[Role, Formula] = {"value": formula}
+        self.rules: dict[Role, Rule] = {}
+        self.used = False
+        self._variants: dict[tuple[Option, ...], Variant] = {}
+
+    def override(self, role: Role, formula: Formula) -> None:
+        if self.used:
+            raise ValueError(f"{self.name} has already been used; define its {role} before that")
+        inputs = self.signature.inputs
+        if role == "derivative_from_output" and len(inputs) > 1:
+            raise TypeError(f"{self.name} has several inputs, so its output cannot give their slopes")
+        try:
+            inspect.signature(formula).bind(*inputs, **self._accepted(formula, self.signature.kinds))
+        except TypeError as error:
+            raise TypeError(f"the {role} of {self.name} must take its arguments: {error}") from None
+        self.formulas[role] = formula
+
+    @staticmethod
+    def _accepted(formula: Formula, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        """An override may leave out the parameters that it does not need."""
+        declared = inspect.signature(formula).parameters
+        if any(argument.kind is argument.VAR_KEYWORD for argument in declared.values()):
+            return dict(parameters)
+        return {name: value for name, value in parameters.items() if name in declared}
+
+    def check(self, role: Role, parameters: Mapping[str, Any]) -> None:
+        rule = self.rules.get(role)
+        if rule and not rule.holds(**parameters):
+            given = ", ".join(f"{name}={value!r}" for name, value in parameters.items())
+            raise ValueError(f"{self.name} needs {rule.text}; got {given}")
+
+    def has_slope_from_output(self, parameters: Mapping[str, Any]) -> bool:
+        rule = self.rules.get("derivative_from_output")
+        return "derivative_from_output" in self.formulas and (not rule or rule.holds(**parameters))
+
+    def variant(self, parameters: Mapping[str, Any]) -> Variant:
+        options = tuple([parameters[name] for name in self.signature.options])
+        variant = self._variants.get(options)
+        if variant is None:
+            variant = self._variants.setdefault(options, Variant(self, options))
+        return variant
+
+    def inline(self, inputs: Sequence[Any], parameters: Mapping[str, Any]) -> Value:
+        """This functor as a part of another formula."""
+        if not any(isinstance(value, Value) for value in parameters.values()):
+            self.check("value", parameters)
+        floats = (parameters[name] for name in self.signature.floats)
+        return self.variant(parameters).apply(tuple(map(number, (*inputs, *floats))))
+
+
+class Variant:
+    """A functor with its int, string and bool parameters fixed."""
+
+    def __init__(self, functor: Functor, options: tuple[Option, ...]) -> None:
+        signature = functor.signature
+        self.functor = functor
+        self._inputs = tuple(map(input_at, range(len(signature.inputs))))
+        self._floats = tuple(map(parameter_at, range(len(signature.floats))))
+        self._keywords = dict(
+            zip((*signature.floats, *signature.options), (*self._floats, *options), strict=True)
+        )
+        self._traces: dict[Role, tuple[Value, ...]] = {}
+
+    def forward(self) -> Program:
+        y = self.apply((*self._inputs, *self._floats))
+        # Tracing the overrides now reads their globals at the first call, with the formula's.
+        for role in self.functor.formulas:
+            self._trace(role)
+        return Program(len(self._inputs), len(self._floats), (y,))
+
+    def backward_from_output(self) -> Program:
+        """dx from (dy, y)."""
+        (from_y,) = substitute(self._trace("derivative_from_output"), {input_at(0): input_at(1)})
+        return Program(2, len(self._floats), (product(input_at(0), from_y),))
+
+    def apply(self, args: tuple[Value, ...]) -> Value:
+        body = self._at(args, self._trace("value")[0])
+        if "derivative" in self.functor.formulas:
+            return node("call", body, *args, payload=self)
+        return body
+
+    def partial(self, index: int, args: tuple[Value, ...]) -> Value:
+        """The slope of a call with respect to one argument: an input, or a float parameter."""
+        if index < len(self._inputs):
+            return self._at(args, self._trace("derivative")[index])
+        parameter = self._floats[index - len(self._inputs)]
+        return self._at(args, slope(self._trace("value")[0], parameter))
+
+    def _at(self, args: tuple[Value, ...], expression: Value) -> Value:
+        leaves = (*self._inputs, *self._floats)
+        return substitute([expression], dict(zip(leaves, args, strict=True)))[0]
+
+    def _trace(self, role: Role) -> tuple[Value, ...]:
+        if role not in self._traces:
+            functor = self.functor
+            if (self, role) in _being_traced.get():
+                raise TypeError(f"{functor.name} calls itself without end")
+            formulas = functor.formulas
+            if not functor.used:
+                formulas = {key: _snapshot(formula) for key, formula in formulas.items()}
+            self._traces.setdefault(role, self._run(role, formulas[role]))
+            functor.formulas, functor.used = formulas, True
+        return self._traces[role]
+
+    def _run(self, role: Role, formula: Formula) -> tuple[Value, ...]:
+        name, count = self.functor.name, len(self._inputs) if role == "derivative" else 1
+        what = name if role == "value" else f"the {role} of {name}"
+        token = _being_traced.set((*_being_traced.get(), (self, role)))
+        try:
+            with size_limit():
+                result = formula(*self._inputs, **Functor._accepted(formula, self._keywords))
+        finally:
+            _being_traced.reset(token)
+        results = result if isinstance(result, tuple) and role == "derivative" else (result,)
+        if result is None or len(results) != count or isinstance(results[0], tuple | list):
+            expected = "one value" if count == 1 else f"a tuple of {count} slopes, one per input"
+            raise TypeError(f"{what} must return {expected}")
+        values = tuple(map(number, results))
+        own = {*self._inputs, *self._floats}
+        if any(v.op in ("input", "parameter") and v not in own for v in walk(values)):
+            raise TypeError(f"{what} uses an element of another activation: pass it as an input")
+        return values
+
+
+def _snapshot(formula: Formula) -> Formula:
+    """A copy that keeps the values its globals and closure have now, for variants traced later."""
+    if not isinstance(formula, types.FunctionType):
+        return formula
+    cells = tuple(map(_copy_cell, formula.__closure__ or ()))
+    copy = types.FunctionType(formula.__code__, dict(formula.__globals__), closure=cells)
+    copy.__defaults__, copy.__kwdefaults__ = formula.__defaults__, formula.__kwdefaults__
+    copy.__annotations__, copy.__doc__ = formula.__annotations__, formula.__doc__
+    copy.__dict__.update(formula.__dict__)
+    return copy
+
+
+def _copy_cell(cell: types.CellType) -> types.CellType:
+    try:
+        return types.CellType(cell.cell_contents)
+    except ValueError:  # not assigned yet
+        return cell

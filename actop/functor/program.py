@@ -1,0 +1,94 @@
+"""Several expressions over the same leaves: what one kernel computes for each element."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from actop.functor.derive import product, slope, total
+from actop.functor.expression import Value, input_at, substitute, walk
+
+
+@dataclass(eq=False)
+class Program:
+    """`outputs` as functions of `inputs` array elements and `parameters` run-time scalars."""
+
+    inputs: int
+    parameters: int
+    outputs: tuple[Value, ...]
+    _digest: str = field(default="", init=False)
+
+    @classmethod
+    def identity(cls, count: int, parameters: int) -> Program:
+        return cls(count, parameters, tuple(map(input_at, range(count))))
+
+    def only(self, outputs: Sequence[int]) -> Program:
+        return Program(self.inputs, self.parameters, tuple(self.outputs[i] for i in outputs))
+
+    def pull_back(self, wanted: Sequence[int]) -> Program:
+        """The gradients of the wanted inputs, from a gradient per output and then the inputs."""
+        extra = len(self.outputs)
+        ys = self._shifted(extra)
+        gradients = (
+            total(product(input_at(j), slope(y, input_at(extra + i))) for j, y in enumerate(ys))
+            for i in wanted
+        )
+        return Program(extra + self.inputs, self.parameters, tuple(gradients))
+
+    def push_forward(self, moving: Sequence[int]) -> Program:
+        """The tangents of the outputs, from a tangent per moving input and then the inputs."""
+        extra = len(moving)
+        tangents = (
+            total(product(input_at(j), slope(y, input_at(extra + i))) for j, i in enumerate(moving))
+            for y in self._shifted(extra)
+        )
+        return Program(extra + self.inputs, self.parameters, tuple(tangents))
+
+    def _shifted(self, places: int) -> tuple[Value, ...]:
+        moved = {input_at(i): input_at(i + places) for i in range(self.inputs)}
+        return substitute(self.outputs, moved)
+
+    def nodes(self) -> list[Value]:
+        return walk(self.outputs)
+
+    def used_inputs(self) -> list[int]:
+        return sorted(value.payload for value in self.nodes() if value.op == "input")
+
+    def uniform_nodes(self, inputs: Collection[int]) -> list[Value]:
+        """The nodes that depend on nothing but constants, parameters and these inputs."""
+        uniform: dict[Value, None] = {}
+        for value in self.nodes():
+            varies = value.op == "input" and value.payload not in inputs
+            if not varies and all(arg in uniform for arg in value.args):
+                uniform[value] = None
+        return list(uniform)
+
+    def hoist(self, inputs: Collection[int]) -> tuple[Program, Program]:
+        """(early, late): `early` needs only `inputs`; `late` takes its results as further inputs."""
+        nodes = self.nodes()
+        early = set(self.uniform_nodes(inputs)) - set(self.uniform_nodes(()))
+        # Only numbers can be stored, so a condition that late work reads is computed late.
+        read_late = set(self.outputs)
+        for value in reversed(nodes):
+            if value in read_late and (value not in early or value.is_condition):
+                read_late.update(value.args)
+        handed = [v for v in nodes if v in early and v in read_late and v.args and not v.is_condition]
+        late = substitute(self.outputs, {v: input_at(self.inputs + i) for i, v in enumerate(handed)})
+        return (
+            Program(self.inputs, self.parameters, tuple(handed)),
+            Program(self.inputs + len(handed), self.parameters, late),
+        )
+
+    def digest(self) -> str:
+        """A name for what is computed, the same in every process."""
+        self._digest = self._digest or hashlib.sha256(self._text().encode()).hexdigest()
+        return self._digest
+
+    def _text(self) -> str:
+        place = {value: index for index, value in enumerate(self.nodes())}
+        lines = [
+            (value.op, None if value.op == "call" else value.payload, [place[a] for a in value.args])
+            for value in place
+        ]
+        return repr((self.inputs, self.parameters, lines, [place[y] for y in self.outputs]))

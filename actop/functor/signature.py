@@ -1,0 +1,108 @@
+"""A formula's arguments: array inputs, run-time floats, and options that select a variant."""
+
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, get_origin
+
+import numpy as np
+
+from actop.functor.expression import Value
+
+RESERVED = ("dy", "out", "accumulate")
+Option = int | str | bool
+_KINDS: dict[str, type] = {"float": float, "int": int, "str": str, "bool": bool}
+_EXPECTED = {float: "a real number", int: "an integer", str: "a string", bool: "True or False"}
+
+
+class Signature:
+    def __init__(self, name: str, formula: Callable[..., Any]) -> None:
+        self.name = name
+        self.declared = inspect.signature(formula)
+        arguments = self.declared.parameters.values()
+        for argument in arguments:
+            self._check_declaration(argument)
+        keywords = [a for a in arguments if a.kind is a.KEYWORD_ONLY]
+        self.inputs = tuple(a.name for a in arguments if a.kind is not a.KEYWORD_ONLY)
+        if not self.inputs:
+            raise TypeError(f"{name} needs at least one positional input")
+        self.kinds = {a.name: self._kind(a) for a in keywords}
+        self.floats = tuple(key for key, kind in self.kinds.items() if kind is float)
+        self.options = tuple(key for key, kind in self.kinds.items() if kind is not float)
+        self.defaults = {
+            a.name: self._convert(a.name, a.default) for a in keywords if a.default is not a.empty
+        }
+
+    def _check_declaration(self, argument: inspect.Parameter) -> None:
+        name = argument.name
+        if name in RESERVED:
+            raise TypeError(f"{self.name}: the name {name!r} is reserved; rename that argument")
+        if argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
+            raise TypeError(f"{self.name} must name each of its arguments, not take {argument}")
+        if argument.kind is not argument.KEYWORD_ONLY and argument.default is not argument.empty:
+            raise TypeError(
+                f"{self.name}: the input {name!r} cannot have a default; "
+                f"make it a parameter by putting it after a *, as in (x, *, {name}=...)"
+            )
+
+    def _kind(self, argument: inspect.Parameter) -> type:
+        annotation, default = argument.annotation, argument.default
+        if get_origin(annotation) is Literal:
+            annotation = type(annotation.__args__[0])
+        elif isinstance(annotation, str) and "Literal[" in annotation:
+            annotation = argument.empty
+        if annotation is argument.empty:
+            plain = default.item() if isinstance(default, np.generic) else default
+            annotation = float if default is argument.empty else type(plain)
+        # An annotation is text under `from __future__ import annotations`.
+        kind = _KINDS.get(getattr(annotation, "__name__", str(annotation)))
+        if kind is None:
+            raise TypeError(f"{self.name}: {argument.name!r} must be a float, int, str or bool")
+        return kind
+
+    def _convert(self, name: str, value: object) -> Any:
+        kind = self.kinds[name]
+        if type(value) is not kind:
+            if kind is float and isinstance(value, Value):
+                return value
+            if not _fits(value, kind):
+                expected, got = _EXPECTED[kind], type(value).__name__
+                raise TypeError(f"{self.name}: {name} must be {expected}, not {got}")
+            try:
+                value = kind(value)
+            except OverflowError:
+                raise ValueError(f"{self.name}: {name} is too large for a float") from None
+        if isinstance(value, float) and math.isnan(value):
+            raise ValueError(f"{self.name}: {name} must not be NaN")
+        return value
+
+    def bind(
+        self, names: tuple[str, ...], arrays: tuple[Any, ...], keywords: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Sorts a call's arguments into the arrays called `names` and every parameter's value."""
+        parameters = dict(self.defaults)
+        missing = names[len(arrays) :]
+        for name, value in keywords.items():
+            if name in self.kinds:
+                parameters[name] = self._convert(name, value)
+            elif name in names and name not in missing:
+                raise TypeError(f"{self.name} got two values for {name!r}")
+            elif name not in missing:
+                known = ", ".join(self.kinds) or "none"
+                raise TypeError(f"{self.name} has no parameter {name!r}; its parameters: {known}")
+        if len(arrays) != len(names):
+            arrays += tuple(keywords[name] for name in missing if name in keywords)
+        if len(arrays) != len(names):
+            hint = "; parameters are keywords" if self.kinds and not missing else ""
+            raise TypeError(f"{self.name} takes ({', '.join(names)}), got {len(arrays)} arrays{hint}")
+        if len(parameters) != len(self.kinds):
+            absent = ", ".join(name for name in self.kinds if name not in parameters)
+            raise TypeError(f"{self.name} needs a value for {absent}")
+        return arrays, parameters
+
+
+def _fits(value: object, kind: type) -> bool:
+    if isinstance(value, bool | np.bool_):
+        return kind is bool
+    return isinstance(value, {float: numbers.Real, int: numbers.Integral}.get(kind, kind))

@@ -1,0 +1,25 @@
+"""A call with its parameters settled, as the handlers of containers see it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from actop.arrays.method import Method
+
+
+class Request(NamedTuple):
+    method: Method
+    parameters: tuple[float, ...]
+    # The same public call, on other arrays. It pickles, so it can travel to a worker.
+    again: Callable[..., Any]
+
+    def on(self, *arrays: Any, **keywords: Any) -> tuple[Any, ...]:
+        """The results for these arrays, always as a tuple."""
+        results = self.again(*arrays, **keywords)
+        return results if isinstance(results, tuple) else (results,)
+
+    def give(self, results: list[Any]) -> Any:
+        return tuple(results) if len(results) > 1 else results[0]
+
+    def refuse_out(self, out: Any, what: str) -> None:
+        if out is not None:
+            raise TypeError(f"{self.method.title}: out cannot be used with {what}")

@@ -1,0 +1,187 @@
+"""Tensors under autograd and torch.func.
+
+A method's backward and its tangent are methods too, and go through `call` again. That gives
+derivatives of any order, in either mode, each in one fused pass.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from actop.arrays import rules, torch_private
+from actop.arrays.method import Method
+from actop.arrays.torch_kind import TORCH, promote
+from actop.interop import torch_ops
+
+
+class Bound:
+    """A method and its parameters, as the one argument of a Function that is not a tensor."""
+
+    __slots__ = ("method", "parameters")
+
+    def __init__(self, method: Method, parameters: tuple[float, ...]) -> None:
+        self.method, self.parameters = method, parameters
+
+
+def call(
+    method: Method,
+    parameters: tuple[float, ...],
+    inputs: tuple[Any, ...],
+    out: Any = None,
+    accumulate: bool = False,
+) -> Any:
+    requires_grad = is_wrapped = False
+    for value in inputs:
+        if not isinstance(value, Tensor):
+            rules.check_inputs(method, TORCH, inputs)
+            tensors, _ = TORCH.admit(method.names, inputs, method.leading)
+            return call(method, parameters, tensors, out, accumulate)
+        requires_grad = requires_grad or value.requires_grad
+        is_wrapped = is_wrapped or torch_private.is_func_wrapper(value)
+    if out is not None or accumulate is not False:
+        outs = rules.outputs_of(method, out, accumulate)
+        if any(entry is not None for entry in outs):
+            rules.check_kind(method, TORCH, outs)
+            _refuse_derivatives(method, (*inputs, *(o for o in outs if o is not None)))
+            return torch_ops.compute_into(method, parameters, inputs, out, accumulate)
+    if is_wrapped or torch_private.in_func_transform():
+        return _Transformable.apply(Bound(method, parameters), *inputs)
+    if (requires_grad and torch.is_grad_enabled()) or torch_private.forward_ad_level() >= 0:
+        return _apply_eagerly(Bound(method, parameters), *inputs)
+    return torch_ops.compute(method, parameters, inputs)
+
+
+def _refuse_derivatives(method: Method, tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        if (
+            (tensor.requires_grad and torch.is_grad_enabled())
+            or torch_private.is_func_wrapper(tensor)
+            or forward_ad.unpack_dual(tensor).tangent is not None
+        ):
+            raise ValueError(
+                f"{method.title}: out cannot be used with a tensor that requires grad or is being "
+                "transformed; leave out out, or detach the tensor"
+            )
+
+
+def _remember(ctx: Any, bound: Bound, saved: Sequence[Tensor], *, from_output: bool) -> None:
+    ctx.bound, ctx.from_output = bound, from_output
+    ctx.save_for_backward(*saved)
+    if torch_private.forward_ad_level() >= 0:
+        ctx.save_for_forward(*saved)
+        ctx.set_materialize_grads(False)  # a zero tangent times an infinite slope would be NaN
+
+
+def _gradients(
+    method: Method,
+    parameters: tuple[float, ...],
+    saved: tuple[Tensor, ...],
+    dys: Sequence[Tensor | None],
+    needed: Sequence[bool],
+) -> list[Tensor | None]:
+    wanted = tuple([index for index, need in enumerate(needed) if need])
+    given = [0.0 if dy is None else dy for dy in dys]
+    if any(isinstance(dy, Tensor) and torch_private.is_legacy_batch(dy) for dy in given):
+        found = [_batched_gradient(method, parameters, saved, given, index) for index in wanted]
+    else:
+        results = call(method.backward(wanted), parameters, (*given, *saved))
+        found = list(results) if len(wanted) > 1 else [results]
+    found.reverse()
+    return [found.pop() if need else None for need in needed]
+
+
+def _batched_gradient(
+    method: Method, parameters: tuple[float, ...], saved: tuple[Tensor, ...], dys: Sequence[Any], index: int
+) -> Tensor:
+    """For `is_grads_batched=True`, whose batches only torch's own operators can read."""
+    expanded = torch.broadcast_tensors(*saved)
+    slopes = call(method.tangent((index,)), parameters, (1.0, *expanded))
+    terms = zip(dys, slopes if isinstance(slopes, tuple) else (slopes,), strict=True)
+    return sum(dy * slope for dy, slope in terms).sum_to_size(saved[index].shape)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
+        method, parameters, saved = ctx.bound.method, ctx.bound.parameters, ctx.saved_tensors
+        first = dys[0]
+        if first is None and len(dys) == 1:
+            return (None,) * len(ctx.needs_input_grad)
+        if not ctx.from_output:
+            return None, *_gradients(method, parameters, saved, dys, ctx.needs_input_grad[1:])
+        if first is not None and torch_private.is_legacy_batch(first):
+            return None, first * call(method.from_output, parameters, (torch.ones_like(*saved), *saved))
+        return None, call(method.from_output, parameters, (first, *saved))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        method, parameters, saved = ctx.bound.method, ctx.bound.parameters, ctx.saved_tensors
+        if ctx.from_output:
+            return call(method.from_output, parameters, (*tangents, *saved))
+        moving = tuple(index for index, tangent in enumerate(tangents) if tangent is not None)
+        return call(method.tangent(moving), parameters, (*(tangents[i] for i in moving), *saved))
+
+
+class _Eager(_Differentiable):
+    """The older form of Function, which saves 20 microseconds of argument binding."""
+
+    @staticmethod
+    def forward(ctx: Any, bound: Bound, *inputs: Tensor) -> Any:
+        y, from_output = torch_ops.compute(bound.method, bound.parameters, inputs), bound.method.saves_output
+        _remember(ctx, bound, (y,) if from_output else inputs, from_output=from_output)
+        return y
+
+
+_apply_eagerly = torch_private.direct_apply(_Eager)
+
+
+class _Transformable(_Differentiable):
+    @staticmethod
+    def forward(bound: Bound, *inputs: Tensor) -> Any:
+        return torch_ops.compute(bound.method, bound.parameters, inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, arguments: tuple[Any, ...], output: Any) -> None:
+        bound, *inputs = arguments
+        from_output = bound.method.saves_output
+        _remember(ctx, bound, (output,) if from_output else inputs, from_output=from_output)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int | None, ...], bound: Bound, *inputs: Tensor) -> tuple[Any, Any]:
+        """Every input gets the batch as its first axis, so that no gradient is summed over it."""
+        method, size = bound.method, info.batch_size
+        batched = [
+            x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0)
+            for x, axis in zip(inputs, axes[1:], strict=True)
+        ]
+        ranks = [x.ndim - 1 for x in batched]
+        # A tensor without axes does not widen the others, and must not now that it has one.
+        dtype = promote(batched[method.leading :], ranks[method.leading :])
+        aligned = tuple(
+            (x if rank else x.to(dtype))[(slice(None), *[None] * (max(ranks) - rank))]
+            for x, rank in zip(batched, ranks, strict=True)
+        )
+        results = call(method, bound.parameters, aligned)
+        shaped = tuple(
+            y if like is None else y.reshape(batched[like].shape)
+            for y, like in zip(results if len(method.like) > 1 else (results,), method.like, strict=True)
+        )
+        return (shaped, (0,) * len(shaped)) if len(shaped) > 1 else (shaped[0], 0)
+
+
+def _setup_traced(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.key, tensors, ctx.parameters = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _backward_traced(ctx: Any, dys: list[Tensor]) -> tuple[Any, ...]:
+    """For a graph that holds `actop::run` itself, as an exported one does."""
+    method, saved = torch_ops.method_of(ctx.key), ctx.saved_tensors
+    gradients = _gradients(method, tuple(ctx.parameters), saved, dys, ctx.needs_input_grad[1])
+    return None, gradients, None if ctx.parameters else []
+
+
+torch_ops.run.register_autograd(_backward_traced, setup_context=_setup_traced)

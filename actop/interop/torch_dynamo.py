@@ -1,0 +1,16 @@
+"""Under torch.compile, a call enters the graph whole; autograd then traces it to `actop::run`."""
+
+from typing import Any
+
+import torch
+
+from actop.interop.tokens import live
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def traced_call(
+    token: str, role: str, arrays: tuple[Any, ...], out: Any, accumulate: bool, keywords: dict[str, Any]
+) -> Any:
+    plain = {k: float(v) if isinstance(v, torch.SymFloat) else v for k, v in keywords.items()}
+    plain = {k: int(v) if isinstance(v, torch.SymInt) else v for k, v in plain.items()}
+    return getattr(live[token], role)(*arrays, out=out, accumulate=accumulate, **plain)

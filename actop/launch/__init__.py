@@ -1,0 +1,1 @@
+"""Maps a program over memory: the loop plan, the two back ends and the kernel cache."""

@@ -1,0 +1,128 @@
+"""Compiled kernels and measurements on disk. Whatever goes wrong, the cost is a recompile.
+
+One file per entry, named by a digest of all that its content depends on, opening with a checksum,
+and put in place by an atomic rename.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import stat
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import llvmlite
+import numba
+import numpy as np
+
+DEFAULT_LIMIT_MB = 256
+_PREFIX = "actop-"
+_CHECKSUM_SIZE = hashlib.sha256().digest_size
+
+
+def root() -> Path:
+    if chosen := os.environ.get("ACTOP_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_cache_path("actop")
+
+
+def _private_folder() -> Path:
+    """Entries are machine code, so a folder that someone else can write to is refused."""
+    folder = root() / "kernels"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if hasattr(os, "geteuid"):
+        status = folder.stat()
+        if status.st_uid not in (0, os.geteuid()) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise PermissionError(f"others can write to {folder}")
+    return folder
+
+
+def problem() -> str | None:
+    """Why nothing can be stored, if so."""
+    try:
+        tempfile.TemporaryFile(dir=_private_folder()).close()
+    except (OSError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
+@functools.cache
+def _toolchain() -> bytes:
+    package = Path(__file__).parent.parent
+    versions = sys.version, np.__version__, numba.__version__, llvmlite.__version__
+    hasher = hashlib.sha256(repr(versions).encode())
+    for layer in ("functor", "codegen", "launch"):
+        for source in sorted((package / layer).rglob("*.py")):
+            hasher.update(source.read_bytes())
+    return hasher.digest()
+
+
+def digest(*parts: object) -> str:
+    """A name for something made from `parts` by this very code."""
+    return hashlib.sha256(_toolchain() + repr(parts).encode()).hexdigest()[:40]
+
+
+def _checksum(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).digest()
+
+
+def load(name: str) -> bytes | None:
+    try:
+        path = _private_folder() / (_PREFIX + name)
+        stored = path.read_bytes()
+    except (OSError, RuntimeError):  # RuntimeError: no home directory
+        return None
+    checksum, content = stored[:_CHECKSUM_SIZE], stored[_CHECKSUM_SIZE:]
+    if checksum != _checksum(name, content):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # marks it as recently used
+    return content
+
+
+def store(name: str, content: bytes) -> None:
+    with contextlib.suppress(OSError, RuntimeError):
+        folder = _private_folder()
+        descriptor, draft = tempfile.mkstemp(prefix=_PREFIX, dir=folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_checksum(name, content) + content)
+            os.replace(draft, folder / (_PREFIX + name))
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        _trim(folder)
+
+
+def fetch(name: str, make: Callable[[], bytes]) -> bytes:
+    content = load(name)
+    if content is None:
+        content = make()
+        store(name, content)
+    return content
+
+
+def limit_bytes() -> float:
+    try:
+        return float(os.environ.get("ACTOP_CACHE_MAX_MB", DEFAULT_LIMIT_MB)) * 2**20
+    except ValueError:
+        return DEFAULT_LIMIT_MB * 2**20
+
+
+def _trim(folder: Path) -> None:
+    """Removes the entries used longest ago until the rest fit."""
+    entries = []
+    for entry in os.scandir(folder):
+        with contextlib.suppress(OSError):  # another process may be trimming too
+            if entry.name.startswith(_PREFIX):
+                entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+    excess = sum(size for _, size, _ in entries) - limit_bytes()
+    for _, size, path in sorted(entries):
+        if excess <= 0:
+            break
+        Path(path).unlink(missing_ok=True)
+        excess -= size

@@ -1,0 +1,102 @@
+"""How many threads actop may use: the least of all that the user and the system have said."""
+
+import functools
+import math
+import numbers
+import os
+from pathlib import Path
+
+from numba.core import config
+
+_FORKED_WITHOUT_EXEC = 0x40
+_FLAGS_FIELD = 6  # in /proc/self/stat, counted from after the command's name
+_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
+
+
+def _was_forked() -> bool:
+    """Whether this process began as a fork, perhaps before actop was imported."""
+    try:
+        fields = Path("/proc/self/stat").read_text().rpartition(")")[2].split()
+        return bool(int(fields[_FLAGS_FIELD]) & _FORKED_WITHOUT_EXEC)
+    except (OSError, ValueError, IndexError):
+        return False
+
+
+def cgroup_quota(groups: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> float:
+    """The processors' worth of time allowed by this process's cgroup and those above it."""
+    quota = math.inf
+    try:
+        memberships = [line.split(":", 2) for line in groups.read_text().splitlines()]
+    except OSError:
+        return quota
+    for _, controllers, path in memberships:
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        own = Path(path.lstrip("/"))
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        for group in (own, *own.parents):
+            try:
+                texts = ((mount / controllers / group / name).read_text() for name in names)
+                allowed, period = map(int, " ".join(texts).split())
+            except (OSError, ValueError):  # no such file, or "max"
+                continue
+            if allowed > 0:
+                quota = min(quota, allowed / period)
+    return quota
+
+
+@functools.cache
+def _fixed_limits() -> dict[str, int]:
+    limits = {"numba's pool (NUMBA_NUM_THREADS)": config.NUMBA_NUM_THREADS}
+    outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if outermost.isdecimal() and int(outermost) > 0:
+        limits["OMP_NUM_THREADS"] = int(outermost)
+    if (quota := cgroup_quota()) < math.inf:
+        limits["the cgroup's quota"] = max(1, int(quota))
+    return limits
+
+
+class Limits:
+    def __init__(self) -> None:
+        self.chosen: dict[str, int] = {}
+        self.threads = 1  # the result of the last `refresh`
+        if _was_forked():
+            self.note_fork()
+
+    def note_fork(self) -> None:
+        # GNU OpenMP hangs or kills a child whose parent has used it, through numba or torch.
+        self.choose("a forked process", 1)
+
+    def choose(self, reason: str, threads: int) -> None:
+        self.chosen = {**self.chosen, reason: threads}
+        self.refresh()
+
+    def all(self) -> dict[str, int]:
+        limits = {**_fixed_limits(), **self.chosen}
+        # OpenMP pins the calling thread under these settings, while its workers run elsewhere.
+        if hasattr(os, "sched_getaffinity") and not any(name in os.environ for name in _BINDING):
+            limits["CPU affinity"] = len(os.sched_getaffinity(0))
+        return limits
+
+    def refresh(self) -> int:
+        self.threads = min(self.all().values())
+        return self.threads
+
+
+limits = Limits()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=limits.note_fork)
+
+
+def set_num_threads(threads: int) -> None:
+    """Sets an upper limit on CPU threads. Each call uses as many within it as pay off."""
+    if isinstance(threads, bool) or not isinstance(threads, numbers.Integral):
+        raise TypeError(f"threads must be an integer, not {type(threads).__name__}")
+    if threads < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}")
+    limits.choose("actop.set_num_threads", int(threads))
+
+
+def get_num_threads() -> int:
+    """The most CPU threads that a call may use, under every limit in force."""
+    return limits.refresh()

@@ -1,0 +1,117 @@
+"""The CPU kernel, `void kernel(job, first_task, last_task)`, as explicit vector code."""
+
+from llvmlite import ir
+
+from actop.codegen.arithmetic import Arithmetic
+from actop.codegen.builder import I32, VOID, Code, Int, IntLike
+from actop.codegen.storage import STORED
+from actop.functor.expression import Value, input_at
+from actop.launch.cpu.processor import processor
+from actop.launch.cpu.sums import ColumnSums, RowSum
+from actop.launch.cpu.vectors import Vectors, storage
+from actop.launch.job import Field, Job, Task
+from actop.launch.kernel import Access, Kernel, Sums
+
+# Round to nearest, mask every exception, and flush subnormals: they stall x86 tenfold.
+_MXCSR = 0x9FC0
+_WORTH_ALIGNING = 256  # columns; aligning a shorter row costs more than it saves
+
+
+def build(kernel: Kernel, module: ir.Module, symbol: str) -> None:
+    # A function of its own, so that no arithmetic can move across the change of mode.
+    body = Code.define(module, f"{symbol}_tasks", VOID, arguments=3)
+    attributes = body.builder.function.attributes
+    attributes.add("noinline")
+    # Without this LLVM splits 512-bit vectors in two. llvmlite's own `add` refuses a string.
+    set.add(attributes, f'"min-legal-vector-width"="{processor().vector_bytes * 8}"')
+    _Loops(body, kernel).emit()
+
+    code = Code.define(module, symbol, VOID, arguments=3)
+    if processor().is_x86:
+        saved = code.reserve(I32)
+        code.call("llvm.x86.sse.stmxcsr", VOID, saved)
+        code.call("llvm.x86.sse.ldmxcsr", VOID, code.pointer(code.words(_MXCSR), I32))
+    code.call(f"{symbol}_tasks", VOID, *code.arguments)
+    if processor().is_x86:
+        code.call("llvm.x86.sse.ldmxcsr", VOID, saved)
+    if kernel.streaming:
+        code.builder.fence("seq_cst")
+    code.builder.ret_void()
+
+
+def _unrolling(kernel: Kernel, operations: int) -> int:
+    """Vectors in flight. Independent chains hide latency, until their values spill."""
+    import os
+    if os.environ.get("UNROLL"):
+        return int(os.environ["UNROLL"])
+    if any(operand.access is Access.STRIDED for operand in kernel.operands) or operations > 400:
+        return 1
+    return 4 if operations < 100 else 2
+
+
+class _Loops:
+    def __init__(self, code: Code, kernel: Kernel) -> None:
+        self.code, self.kernel = code, kernel
+        self.job = Job(code, kernel, lambda index: code.word(code.arguments[0], index))
+        self.constants = kernel.row_constants()
+        constants = set(self.constants)
+        self.varying = [value for value in kernel.program.nodes() if value not in constants]
+        self.lanes = processor().vector_bytes * 8 // kernel.precision.bits
+        self.wide = self.lanes * _unrolling(kernel, len(self.varying))
+        self.sums: dict[int, RowSum | ColumnSums] = {}
+
+    def emit(self) -> None:
+        _, first, last = self.code.arguments
+        if self.kernel.is_flat:
+            with self.code.when(first < last):
+                self._task(first, tiles=last - first)
+        else:
+            with self.code.range(first, last) as index:
+                self._task(index, tiles=1)
+        self.code.builder.ret_void()
+
+    def _task(self, index: Int, tiles: IntLike) -> None:
+        task = Task(self.job, index)
+        accumulator = RowSum if self.kernel.sums is Sums.ROWS else ColumnSums
+        self.sums = {i: accumulator(task, i, self.lanes) for i in self.kernel.summed}
+        with task.rows() as row:
+            is_long = self.job[Field.COLUMNS] >= _WORTH_ALIGNING
+            skew = self.code.choose(is_long, task.skew(row, self.lanes), 0)
+            self._row(row, *task.columns(skew, tiles))
+        for total in self.sums.values():
+            total.finish()
+
+    def _row(self, row: list[Int], begin: Int, end: Int) -> None:
+        """Wide steps wherever they fit, and the same arithmetic under a mask at either end."""
+        code, constants, column = self.code, self._row_constants(row), self.code.variable(begin)
+        with code.loop_while(lambda: column.value < end):
+            last_wide = code.choose(column.value >= 0, end - self.wide, -self.wide)
+            with code.loop_while(lambda: column.value <= last_wide):
+                self._step(Vectors(self.job, self.wide, column.value), row, constants)
+                column.value += self.wide
+            with code.when(column.value < end):
+                self._step(Vectors(self.job, self.lanes, column.value, end), row, constants)
+                column.value += self.lanes
+
+    def _row_constants(self, row: list[Int]) -> dict[Value, ir.Value]:
+        math, known = Arithmetic(self.code, self.kernel.precision), {}
+        for value in self.constants:
+            if value.op == "parameter":
+                known[value] = math.convert(self.job.parameters[value.payload])
+            elif value.op == "input":
+                dtype = self.kernel.operands[value.payload].dtype
+                place = self.code.pointer(row[value.payload], STORED[dtype])
+                known[value] = storage(math).widen(math.builder.load(place, align=1), dtype)
+        math.evaluate(self.constants, known)
+        return known
+
+    def _step(self, vectors: Vectors, row: list[Int], constants: dict[Value, ir.Value]) -> None:
+        known = {value: vectors.math.spread(scalar) for value, scalar in constants.items()}
+        for index in self.kernel.varying_inputs():
+            known[input_at(index)] = vectors.load(index, row[index])
+        vectors.math.evaluate(self.varying, known)
+        for index, output in self.kernel.outputs.items():
+            if index in self.sums:
+                self.sums[index].add(vectors, known[output])
+            else:
+                vectors.store(index, row[index], known[output])

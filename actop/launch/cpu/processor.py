@@ -1,0 +1,35 @@
+"""What the kernels need to know about the processor that they are compiled for."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+from actop.launch import jit
+
+_USUAL_CACHE_BYTES = 32 * 2**20
+
+
+class Processor(NamedTuple):
+    name: str
+    is_x86: bool
+    vector_bytes: int
+    converts_float16: bool
+
+
+@functools.cache
+def processor() -> Processor:
+    triple, name, listed = jit.target()
+    features = {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
+    is_x86 = triple.startswith("x86_64")
+    vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features or "avx2" in features else 16
+    converts = "f16c" in features or triple.startswith(("aarch64", "arm64"))
+    return Processor(name, is_x86, vector_bytes, converts)
+
+
+@functools.cache
+def last_cache_bytes() -> int:
+    try:
+        sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        return max(int(size.read_text().strip().removesuffix("K")) * 1024 for size in sizes)
+    except (OSError, ValueError):
+        return _USUAL_CACHE_BYTES

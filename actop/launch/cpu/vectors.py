@@ -1,0 +1,76 @@
+"""Loading and storing a run of a row's columns as one vector."""
+
+from llvmlite import ir
+
+from actop.codegen.arithmetic import Arithmetic, type_suffix
+from actop.codegen.builder import I32, I64, VOID, Int
+from actop.codegen.storage import STORED, Storage
+from actop.launch.cpu.processor import processor
+from actop.launch.job import Job
+from actop.launch.kernel import Access
+
+
+class Vectors:
+    """The columns from `column` on, `lanes` of them; with `end`, only those in [0, end)."""
+
+    def __init__(self, job: Job, lanes: int, column: Int, end: Int | None = None) -> None:
+        self.job, self.code, self.builder, self.column = job, job.code, job.code.builder, column
+        self.lanes, self.math = lanes, Arithmetic(job.code, job.kernel.precision, lanes)
+        self.mask = None if end is None else self._mask(end)
+
+    def _mask(self, end: Int) -> ir.Value:
+        lanes = self.math.of(I32)(list(range(self.lanes)))
+        first, stop = self.column * -1, end - self.column
+        low, high = (
+            self.math.spread(self.code.c_int(bound.max(0).min(self.lanes))) for bound in (first, stop)
+        )
+        compare = self.builder.icmp_signed
+        return self.builder.and_(compare(">=", lanes, low), compare("<", lanes, high))
+
+    def load(self, index: int, row: Int, math: Arithmetic | None = None) -> ir.Value:
+        operand = self.job.kernel.operands[index]
+        kind, place = self.math.of(STORED[operand.dtype]), self._place(index, row)
+        if operand.access is Access.CONTIGUOUS and self.mask is None:
+            stored = self.builder.load(place, align=1)
+        else:
+            name = self._intrinsic(index, kind, "load", "gather")
+            stored = self.code.call(name, kind, place, I32(1), self._active(), kind(None))
+        return storage(math or self.math).widen(stored, operand.dtype)
+
+    def store(self, index: int, row: Int, value: ir.Value, math: Arithmetic | None = None) -> None:
+        operand = self.job.kernel.operands[index]
+        if operand.accumulated:
+            value = self.builder.fadd(self.load(index, row, math), value)
+        stored, place = storage(self.math).narrow(value, operand.dtype), self._place(index, row)
+        if operand.access is not Access.CONTIGUOUS or self.mask is not None:
+            name = self._intrinsic(index, stored.type, "store", "scatter")
+            self.code.call(name, VOID, stored, place, I32(1), self._active())
+        elif self.job.kernel.streaming:
+            native_lanes = processor().vector_bytes * 8 // self.math.precision.bits
+            store = self.builder.store(stored, place, align=native_lanes * operand.itemsize)
+            store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
+        else:
+            self.builder.store(stored, place, align=1)
+
+    def _place(self, index: int, row: Int) -> ir.Value:
+        """A pointer to the vector, or for a strided operand a vector of pointers."""
+        operand, stride = self.job.kernel.operands[index], self.job.stride(index)
+        element, math = STORED[operand.dtype], self.math
+        if operand.access is Access.CONTIGUOUS:
+            return self.code.pointer(row, math.of(element), self.column * stride)
+        lanes = math.of(I64)(list(range(self.lanes)))
+        steps = self.builder.mul(lanes, math.spread(self.code.integer(stride).ir))
+        addresses = self.builder.add(math.spread((row + self.column * stride).ir), steps)
+        return self.builder.inttoptr(addresses, math.of(element.as_pointer()))
+
+    def _intrinsic(self, index: int, kind: ir.Type, contiguous: str, strided: str) -> str:
+        if self.job.kernel.operands[index].access is Access.CONTIGUOUS:
+            return f"llvm.masked.{contiguous}.{type_suffix(kind)}.p0"
+        return f"llvm.masked.{strided}.{type_suffix(kind)}.v{self.lanes}p0"
+
+    def _active(self) -> ir.Value:
+        return self.math.constant(ir.IntType(1), 1) if self.mask is None else self.mask
+
+
+def storage(math: Arithmetic) -> Storage:
+    return Storage(math, native_half=processor().converts_float16)

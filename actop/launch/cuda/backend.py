@@ -1,0 +1,65 @@
+"""How a GPU cuts work into tasks, and its loaded kernels."""
+
+import functools
+import math
+
+from actop.launch import jit
+from actop.launch.backend import Run
+from actop.launch.cuda import compiler, driver
+from actop.launch.cuda.loops import WARP_SHIFT
+from actop.launch.cuda.units import lanes_of
+from actop.launch.job import Grid, Tiling, ceil_div
+from actop.launch.kernel import Kernel, Sums
+from actop.launch.native.record import record
+
+_ENOUGH_THREADS = 2**18  # to fill the largest GPU
+_MOST_STEPS = 8  # units per thread, where a row has work of its own to spread
+_FINISHING_STEPS = 16
+_LEAST_ROWS = 16  # under one piece of a column sum, to keep the pieces small beside the input
+
+
+def tiling(kernel: Kernel, grid: Grid) -> Tiling:
+    lanes = lanes_of(kernel)
+    shift = min(WARP_SHIFT, (ceil_div(grid.columns, lanes) - 1).bit_length())
+    if kernel.is_flat:
+        shift = WARP_SHIFT
+    sweep = lanes << shift  # the columns that a team covers in one step
+    plenty = grid.size // (lanes * _ENOUGH_THREADS)
+    if kernel.sums is Sums.COLUMNS:
+        return Tiling(sweep, max(plenty, _LEAST_ROWS), shift)
+    if kernel.sums is Sums.ROWS:
+        # A short sum is better finished in one launch than spread over more threads.
+        is_short = grid.rows * ceil_div(grid.columns, sweep) <= _FINISHING_STEPS
+        steps = _FINISHING_STEPS if is_short else min(max(plenty, 4), _FINISHING_STEPS)
+        return Tiling(sweep * steps, max(1, steps // ceil_div(grid.columns, sweep)), shift)
+    has_row_work = any(value.op == "input" for value in kernel.row_constants())
+    steps = min(max(plenty, 1), _MOST_STEPS) if has_row_work else 1
+    return Tiling(sweep * steps, 1, shift)
+
+
+class Cuda:
+    has_approximate_instructions = True
+    streaming_bytes = math.inf
+
+    def __init__(self, ordinal: int) -> None:
+        compiler.version()
+        self.device = driver.Device(ordinal)
+        self._functions: dict[str, int] = {}
+
+    def tiling(self, kernel: Kernel, grid: Grid) -> Tiling:
+        return tiling(kernel, grid)
+
+    def bind(self, kernel: Kernel, words: list[int], size: int, *, resizable: bool) -> Run:
+        key, device = kernel.key, self.device
+        with jit.lock:
+            if key not in self._functions:
+                image = compiler.cubin(kernel, device.capability, driver.version())
+                self._functions[key] = device.load(*image)
+        handle = [self._functions[key], device.context()]
+        return driver.launch.bind(record(handle, words, resizable=resizable))
+
+
+@functools.cache
+def cuda(ordinal: int) -> Cuda:
+    """The back end of one GPU. Raises RuntimeError, saying what is missing."""
+    return Cuda(ordinal)

@@ -1,0 +1,85 @@
+"""From a kernel to a cubin, through numba.cuda and nvJitLink. Neither needs a GPU."""
+
+import functools
+import importlib.metadata
+import marshal
+import re
+from typing import Any
+
+import numpy as np
+
+from actop.codegen.builder import Code
+from actop.launch import cache, jit, job
+from actop.launch.cuda.loops import GLOBAL_MEMORY, Thread
+from actop.launch.kernel import Kernel
+
+MISSING_EXTRA = (
+    "actop needs numba-cuda to run on a GPU: install actop with its extra "
+    "[cuda13] or [cuda12], whichever matches the driver"
+)
+
+
+@functools.cache
+def version() -> str:
+    try:
+        return importlib.metadata.version("numba-cuda")
+    except importlib.metadata.PackageNotFoundError:
+        raise RuntimeError(MISSING_EXTRA) from None
+
+
+def load_numba_cuda() -> Any:
+    version()
+    if not hasattr(np, "row_stack"):  # numba-cuda 0.30 needs this name, which NumPy 2.5 removed
+        vars(np)["row_stack"] = np.vstack
+    from numba import cuda
+
+    return cuda
+
+
+def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
+    cuda = load_numba_cuda()
+    from numba.cuda import types
+    from numba.cuda.extending import intrinsic
+
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        code = Code(builder, GLOBAL_MEMORY)
+        words = arguments[0]
+        Thread(code, kernel, lambda i: code.integer(builder.extract_value(words, i)), capability).emit()
+
+    run = intrinsic(lambda _, words: (types.void(words), emit))
+
+    def actop_kernel(words: tuple[int, ...]) -> None:
+        run(words)
+
+    signature = (types.UniTuple(types.int64, job.length(kernel)),)
+    return str(cuda.compile_ptx(actop_kernel, signature, cc=capability)[0])
+
+
+def _link(text: str, capability: tuple[int, int]) -> bytes:
+    """A driver refuses PTX that is newer than itself, but it takes the cubin."""
+    from cuda.bindings import nvjitlink
+
+    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text.encode(), len(text), "kernel")
+        nvjitlink.complete(linker)
+        image = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, image)
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(image)
+
+
+def cubin(kernel: Kernel, capability: tuple[int, int], driver: int = 0) -> tuple[str, bytes]:
+    """(the entry's name, the image). `driver` is the version of the driver that will load it."""
+
+    def make() -> bytes:
+        text = ptx(kernel, capability)
+        (entry,) = re.findall(r"\.entry (\w+)", text)
+        return marshal.dumps((entry, _link(text, capability)))
+
+    with jit.lock:
+        entry, image = marshal.loads(
+            cache.fetch(cache.digest(kernel.key, capability, version(), driver), make)
+        )
+    return entry, image

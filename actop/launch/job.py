@@ -1,0 +1,178 @@
+"""The record that tells a kernel what to work on: packed in Python, read in generated code.
+
+The work is a grid of rows and columns. A task is a tile of columns, in one group (a position on
+the kept outer axes) and one part (a run of rows along the summed outer axes). Each task writes
+its own piece of any sum, so the result does not depend on who runs which task.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from actop.codegen.builder import F64, Code, Int, IntLike
+from actop.launch.kernel import Access, Kernel, Sums
+from actop.launch.layout import Axis
+
+
+class Field(IntEnum):
+    """The first words of a job. After ADDRESSES come parameters, strides and axes."""
+
+    COLUMNS = 0
+    TILE = 1
+    TILES = 2
+    GROUPS = 3
+    ROWS = 4
+    PART_ROWS = 5
+    TASKS = 6
+    TEAM_SHIFT = 7
+    ADDRESSES = 8
+
+
+class Tiling(NamedTuple):
+    tile: int  # columns in a task
+    part_rows: int = 1  # rows in a task
+    team_shift: int = 0  # on a GPU, 2^this threads share a task
+
+
+@dataclass(frozen=True)
+class Grid:
+    inner: Axis
+    kept: Sequence[Axis] = ()  # outermost first
+    summed: Sequence[Axis] = ()
+
+    @property
+    def columns(self) -> int:
+        return self.inner.extent
+
+    @property
+    def groups(self) -> int:
+        return math.prod(axis.extent for axis in self.kept)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(axis.extent for axis in self.summed)
+
+    @property
+    def size(self) -> int:
+        return self.columns * self.groups * self.rows
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def pack(kernel: Kernel, grid: Grid, tiling: Tiling, piece_stride: int = 0) -> list[int]:
+    """A job's words, with room for the addresses and parameters that each call fills in."""
+    operands = len(kernel.operands)
+    tiles, parts = ceil_div(grid.columns, tiling.tile), ceil_div(grid.rows, tiling.part_rows)
+    fields = {
+        Field.COLUMNS: grid.columns,
+        Field.TILE: tiling.tile,
+        Field.TILES: tiles,
+        Field.GROUPS: grid.groups,
+        Field.ROWS: grid.rows,
+        Field.PART_ROWS: tiling.part_rows,
+        Field.TASKS: tiles * grid.groups * parts,
+        Field.TEAM_SHIFT: tiling.team_shift,
+    }
+    words = [fields[field] for field in sorted(fields)]
+    words += [0] * (operands + kernel.program.parameters)
+    words += [piece_stride, *grid.inner.strides]
+    for axes, slots in ((grid.kept, kernel.kept_slots), (grid.summed, kernel.summed_slots)):
+        for axis in [*reversed(axes), *[Axis(1, (0,) * operands)] * (slots - len(axes))]:
+            words += [axis.extent, *axis.strides]
+    return words
+
+
+def length(kernel: Kernel) -> int:
+    return len(pack(kernel, Grid(Axis(1, (0,) * len(kernel.operands))), Tiling(1)))
+
+
+class Job:
+    """A job as generated code sees it. `word` emits a read of one word."""
+
+    def __init__(self, code: Code, kernel: Kernel, word: Callable[[int], Int]) -> None:
+        self.code, self.kernel = code, kernel
+        words = iter([word(index) for index in range(length(kernel))])
+        operands = len(kernel.operands)
+
+        def take(count: int) -> list[Int]:
+            return [next(words) for _ in range(count)]
+
+        self.fields = dict(zip(Field, take(Field.ADDRESSES), strict=False))
+        self.addresses = take(operands)
+        self.parameters: list[ir.Value] = [
+            code.builder.bitcast(bits.ir, F64) for bits in take(kernel.program.parameters)
+        ]
+        self.piece_stride, *self._strides = take(1 + operands)
+        self.kept = [take(1 + operands) for _ in range(kernel.kept_slots)]
+        self.summed = [take(1 + operands) for _ in range(kernel.summed_slots)]
+
+    def __getitem__(self, field: Field) -> Int:
+        return self.fields[field]
+
+    def stride(self, index: int) -> IntLike:
+        """Bytes from one column to the next."""
+        operand = self.kernel.operands[index]
+        return operand.itemsize if operand.access is Access.CONTIGUOUS else self._strides[index]
+
+    def advance(self, addresses: list[Int], axes: list[list[Int]], position: Int) -> list[Int]:
+        """The addresses moved to the element with this number in the nest of `axes`."""
+        for axis in axes:
+            extent, *strides = axis
+            index = position
+            if axis is not axes[-1]:
+                position, index = self.code.divmod(position, extent)
+            addresses = [a + index * stride for a, stride in zip(addresses, strides, strict=True)]
+        return addresses
+
+
+class Task:
+    def __init__(self, job: Job, index: Int) -> None:
+        self.job = job
+        code, sums = job.code, job.kernel.sums
+        self._tile, group, self._part = index, code.integer(0), code.integer(0)
+        if not job.kernel.is_flat:
+            group, self._tile = code.divmod(index, job[Field.TILES])
+        if sums is not Sums.NONE:
+            self._part, group = code.divmod(group, job[Field.GROUPS])
+        self._addresses = job.advance(job.addresses, job.kept, group)
+
+    @contextmanager
+    def rows(self) -> Iterator[list[Int]]:
+        """Loops over the task's rows, giving each operand's address at column zero."""
+        job = self.job
+        if not job.summed:
+            yield self._addresses
+            return
+        first = self._part * job[Field.PART_ROWS]
+        with job.code.range(first, (first + job[Field.PART_ROWS]).min(job[Field.ROWS])) as row:
+            yield job.advance(self._addresses, job.summed, row)
+
+    def columns(self, skew: IntLike = 0, tiles: IntLike = 1) -> tuple[Int, Int]:
+        """(begin, end) of this tile and those after it. A skew makes the first begin negative."""
+        job, after = self.job, self._tile + tiles
+        is_last = after >= job[Field.TILES]
+        end = job.code.choose(is_last, job[Field.COLUMNS], after * job[Field.TILE] - skew)
+        return self._tile * job[Field.TILE] - skew, end
+
+    def skew(self, row: list[Int], lanes: int) -> IntLike:
+        """How far left to shift the columns for stores of `lanes` elements to be aligned."""
+        kernel = self.job.kernel
+        first = kernel.program.inputs
+        # A sum's order, and with it its bits, must not depend on an address.
+        if kernel.sums is not Sums.NONE or kernel.operands[first].access is not Access.CONTIGUOUS:
+            return 0
+        return (row[first] // kernel.operands[first].itemsize) & (lanes - 1)
+
+    def sum_address(self, index: int) -> Int:
+        """Where this task's piece of a summed output goes."""
+        job, piece = self.job, self._part
+        if job.kernel.sums is Sums.ROWS:
+            piece = piece * job[Field.TILES] + self._tile
+        return self._addresses[index] + piece * job.piece_stride

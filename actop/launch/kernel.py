@@ -1,0 +1,76 @@
+"""What is fixed when a kernel is compiled. Shapes, strides and parameters are not: see `job`."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from actop.codegen.storage import ITEMSIZE
+from actop.functor.expression import Value
+from actop.functor.precision import Precision
+from actop.functor.program import Program
+
+
+class Access(Enum):
+    """How an operand moves along a row."""
+
+    CONTIGUOUS = "contiguous"
+    CONSTANT = "constant"
+    STRIDED = "strided"
+
+
+class Sums(Enum):
+    """What a kernel's summed outputs add up."""
+
+    NONE = "none"
+    ROWS = "rows"  # whole rows, as for a weight per channel in channels-first order
+    COLUMNS = "columns"  # each column on its own, as for a bias along the last axis
+
+
+class Operand(NamedTuple):
+    dtype: str
+    access: Access
+    summed: bool = False
+    accumulated: bool = False
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    program: Program  # lowered
+    precision: Precision
+    operands: tuple[Operand, ...]  # inputs, then outputs
+    sums: Sums
+    kept_slots: int  # room for outer axes that every output keeps
+    summed_slots: int  # room for outer axes that are summed over
+    streaming: bool = False  # stores bypass the caches
+
+    @property
+    def key(self) -> str:
+        slots = self.kept_slots, self.summed_slots
+        return repr((self.program.digest(), self.precision, self.operands, self.sums, slots, self.streaming))
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the work is a single row with nothing summed."""
+        return self.sums is Sums.NONE and not self.kept_slots
+
+    @property
+    def outputs(self) -> dict[int, Value]:
+        """Each output's expression, by its place among the operands."""
+        return dict(enumerate(self.program.outputs, start=self.program.inputs))
+
+    @property
+    def summed(self) -> list[int]:
+        return [index for index, operand in enumerate(self.operands) if operand.summed]
+
+    def row_constants(self) -> list[Value]:
+        """The nodes that need computing only once per row."""
+        inputs = enumerate(self.operands[: self.program.inputs])
+        return self.program.uniform_nodes({i for i, o in inputs if o.access is Access.CONSTANT})
+
+    def varying_inputs(self) -> list[int]:
+        used = self.program.used_inputs()
+        return [i for i in used if self.operands[i].access is not Access.CONSTANT]

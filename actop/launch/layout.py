@@ -1,0 +1,67 @@
+"""Where an array's elements lie, and the shortest nest of loops that visits several at once."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from actop.codegen.storage import ITEMSIZE
+
+
+class Layout(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+
+    @classmethod
+    def dense(cls, dtype: str, shape: tuple[int, ...]) -> "Layout":
+        strides = (math.prod(shape[axis + 1 :]) * ITEMSIZE[dtype] for axis in range(len(shape)))
+        return cls(dtype, shape, tuple(strides))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+    def strides_over(self, rank: int) -> tuple[int, ...]:
+        """The strides when broadcast to this rank: zero along an axis that the array lacks."""
+        own = (s if n != 1 else 0 for n, s in zip(self.shape, self.strides, strict=True))
+        return (0,) * (rank - len(self.shape)) + tuple(own)
+
+
+class Axis(NamedTuple):
+    extent: int
+    strides: tuple[int, ...]  # one per operand
+
+
+def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...] | None:
+    """The shape that these broadcast to, or None. NumPy's own function stops at 32 axes."""
+    rank = max(map(len, shapes))
+    result = []
+    for extents in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        others = [extent for extent in extents if extent != 1]
+        if any(extent != others[0] for extent in others):
+            return None
+        result.append(others[0] if others else 1)
+    return tuple(result)
+
+
+def merged_axes(shape: tuple[int, ...], layouts: Sequence[Layout], first_output: int) -> list[Axis]:
+    """The loops over `shape`, outermost first. Dense arrays of one order need a single loop."""
+    strides = zip(*(layout.strides_over(len(shape)) for layout in layouts), strict=True)
+    axes = [Axis(*pair) for pair in zip(shape, strides, strict=True) if pair[0] != 1]
+    if not axes:
+        return [Axis(1, tuple(layout.itemsize for layout in layouts))]
+    # Follow the memory order of an operand that moves along every axis, an output if possible.
+    candidates = [*range(first_output, len(layouts)), *range(first_output)]
+    leader = min(candidates, key=lambda i: sum(axis.strides[i] == 0 for axis in axes))
+    axes.sort(key=lambda axis: -(abs(axis.strides[leader]) or math.inf))
+    merged = [axes[0]]
+    for inner in axes[1:]:
+        if merged[-1].strides == tuple(stride * inner.extent for stride in inner.strides):
+            merged[-1] = Axis(merged[-1].extent * inner.extent, inner.strides)
+        else:
+            merged.append(inner)
+    return merged

@@ -1,0 +1,162 @@
+"""Reads a NumPy array from its C struct, and a tensor through DLPack's table of C functions."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from ctypes import c_char, c_int, c_int32, c_uint8, c_uint16, c_void_p, py_object
+from dataclasses import dataclass
+
+import numpy as np
+
+from actop.codegen.builder import I8, I32, WORD, Int, Variable
+from actop.launch import jit
+from actop.launch.native.python import HEADER_SIZE, Python
+
+_WRITEABLE = 0x400
+
+
+class _Array(ctypes.Structure):
+    _fields_ = (
+        ("header", c_char * HEADER_SIZE),
+        ("data", c_void_p),
+        ("ndim", c_int),
+        *((name, c_void_p) for name in ("shape", "strides", "base", "dtype")),
+        ("flags", c_int),
+    )
+
+
+class _DType(ctypes.Structure):
+    _fields_ = (
+        ("header", c_char * HEADER_SIZE),
+        ("scalar_type", c_void_p),
+        *((name, c_char) for name in ("kind", "letter", "byte_order", "unused")),
+        ("number", c_int),
+        ("flags", ctypes.c_uint64),
+        ("itemsize", ctypes.c_ssize_t),
+    )
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device", ctypes.c_int64),
+        ("ndim", c_int32),
+        *(("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16)),
+        *((name, c_void_p) for name in ("shape", "strides", "byte_offset")),
+    )
+
+
+class _DLPackTable(ctypes.Structure):
+    _fields_ = (
+        *(("major", ctypes.c_uint32), ("minor", ctypes.c_uint32), ("previous", c_void_p)),
+        *((name, c_void_p) for name in ("allocate", "export", "wrap", "view", "stream")),
+    )
+
+
+class Known(ctypes.Structure):
+    """The array types that generated code can read. The tensor's fields start as null."""
+
+    _fields_ = (
+        *((name, py_object) for name in ("ndarray", "tensor", "parameter")),
+        ("view", c_void_p),
+        *((name, py_object) for name in ("requires_grad", "grad_enabled", "is_negated", "modes")),
+    )
+
+
+_known = Known(np.ndarray)
+ctypes.pythonapi.Py_IncRef(py_object(_known))  # generated code may run during shutdown
+jit.provide("actop_known", ctypes.addressof(_known))
+
+
+def register_tensors(
+    types: tuple[type, type],
+    table: object,
+    *,
+    requires_grad: Callable[..., bool],
+    grad_enabled: Callable[[], bool],
+    is_negated: Callable[..., bool],
+    modes: Sequence[tuple[Callable[[], object], object]],
+) -> None:
+    """Lets tensors take the short path while each of `modes` returns the object beside it."""
+    prototype = ctypes.PYFUNCTYPE(c_void_p, py_object, ctypes.c_char_p)
+    address = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(table, b"dlpack_exchange_api")
+    functions = _DLPackTable.from_address(address)
+    if functions.major != 1 or not functions.view:
+        raise RuntimeError(f"actop cannot read tensors through DLPack {functions.major}")
+    _known.view, _known.modes = functions.view, tuple(modes)
+    _known.requires_grad, _known.grad_enabled = requires_grad, grad_enabled
+    _known.is_negated = is_negated
+    _known.tensor, _known.parameter = types
+
+
+def known(py: Python, name: str) -> Int:
+    return py.code.read(py.code.symbol("actop_known"), getattr(Known, name).offset)
+
+
+@dataclass
+class Array:
+    data: Int
+    ndim: Int
+    shape: Int  # the address of the extents
+    strides: Int
+    stride_unit: Int  # in bytes
+    itemsize: Int
+    element: Int  # tells dtypes apart, and read-only arrays from others
+    device: Int  # zero for NumPy
+
+
+def read_array(py: Python, instance: Int, on_failure: Callable[[], None]) -> Array:
+    """`instance` must be an ndarray or of a registered tensor type."""
+    code = py.code
+    fields = {name: code.variable(0) for name in Array.__annotations__}
+
+    def keep(array: Array) -> None:
+        for name, variable in fields.items():
+            variable.value = getattr(array, name)
+
+    with code.either(py.type_of(instance) == known(py, "ndarray")) as (numpy, tensor):
+        with numpy:
+            keep(_read_ndarray(py, instance))
+        with tensor:
+            keep(_read_tensor(py, instance, on_failure))
+    return Array(**{name: variable.value for name, variable in fields.items()})
+
+
+def size_of(py: Python, array: Array) -> Int:
+    size: Variable = py.code.variable(1)
+    with py.code.range(0, array.ndim) as axis:
+        size.value *= py.code.word(array.shape, axis)
+    return size.value
+
+
+def _read_ndarray(py: Python, array: Int) -> Array:
+    read = py.code.read
+    dtype = read(array, _Array.dtype.offset)
+    element = read(dtype, _DType.number.offset, I32) << 16 | read(dtype, _DType.byte_order.offset, I8)
+    return Array(
+        data=read(array, _Array.data.offset),
+        ndim=read(array, _Array.ndim.offset, I32),
+        shape=read(array, _Array.shape.offset),
+        strides=read(array, _Array.strides.offset),
+        stride_unit=py.code.integer(1),
+        itemsize=read(dtype, _DType.itemsize.offset),
+        element=element | read(array, _Array.flags.offset, I32) & _WRITEABLE,
+        device=py.code.integer(0),
+    )
+
+
+def _read_tensor(py: Python, tensor: Int, on_failure: Callable[[], None]) -> Array:
+    code, read = py.code, py.code.read
+    view = code.stack(ctypes.sizeof(_DLTensor) // WORD)
+    with code.when(code.call_int(known(py, "view"), tensor, view) != 0, likely=False):
+        on_failure()
+    itemsize = read(view, _DLTensor.bits.offset, I8) >> 3
+    return Array(
+        data=read(view, _DLTensor.data.offset) + read(view, _DLTensor.byte_offset.offset),
+        ndim=read(view, _DLTensor.ndim.offset, I32),
+        shape=read(view, _DLTensor.shape.offset),
+        strides=read(view, _DLTensor.strides.offset),
+        stride_unit=itemsize,
+        itemsize=itemsize,
+        element=read(view, _DLTensor.code.offset, I32),
+        device=read(view, _DLTensor.device.offset),
+    )

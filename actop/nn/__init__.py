@@ -1,0 +1,12 @@
+"""PyTorch modules, and `patch` to put them into an existing model."""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError("actop.nn needs PyTorch: install actop with its extra [torch]", name="torch")
+
+from actop.nn.activation import Activation
+from actop.nn.patching import patch
+from actop.nn.quantizers import AsymmetricQuantizer, SymmetricQuantizer
+
+__all__ = ["Activation", "AsymmetricQuantizer", "SymmetricQuantizer", "patch"]

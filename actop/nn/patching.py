@@ -1,0 +1,96 @@
+"""Swaps a model's activation modules for actop's."""
+
+from typing import Any
+
+from torch import nn
+
+from actop.nn import replacements
+from actop.nn.activation import Activation
+
+# Beyond this threshold, torch's switch to a straight line is lost in float32's rounding.
+_HIDDEN_THRESHOLD = 17
+
+# The operator for each class, and the attributes that are its parameters.
+_TORCH: dict[type, tuple[str, ...]] = {
+    nn.ReLU: ("relu",),
+    nn.Sigmoid: ("sigmoid",),
+    nn.Tanh: ("tanh",),
+    nn.Softplus: ("softplus", "beta"),
+    nn.ReLU6: ("hardtanh", "min_val", "max_val"),
+    nn.LeakyReLU: ("leaky_relu", "negative_slope"),
+    nn.PReLU: ("prelu", "weight"),
+    nn.Hardtanh: ("hardtanh", "min_val", "max_val"),
+    nn.Hardsigmoid: ("hardsigmoid",),
+    nn.Hardswish: ("hardswish",),
+    nn.Hardshrink: ("hardshrink", "lambd"),
+    nn.Softshrink: ("softshrink", "lambd"),
+    nn.Threshold: ("threshold", "threshold", "value"),
+    nn.ELU: ("elu", "alpha"),
+    nn.CELU: ("celu", "alpha"),
+    nn.SELU: ("selu",),
+    nn.GELU: ("gelu", "approximate"),
+    nn.SiLU: ("silu",),
+    nn.Mish: ("mish",),
+    nn.LogSigmoid: ("log_sigmoid",),
+    nn.Softsign: ("softsign",),
+    nn.Tanhshrink: ("tanhshrink",),
+    nn.GLU: ("glu",),
+}
+_SPECIAL: dict[type, type[Activation]] = {
+    nn.Softplus: replacements.Softplus,
+    nn.PReLU: replacements.PReLU,
+    nn.GLU: replacements.GLU,
+}
+
+# By name, so that transformers need not be imported.
+_TANH_GELU = ("gelu", {"approximate": "tanh"})
+_HUGGING_FACE: dict[str, tuple[str, dict[str, Any]]] = {
+    "GELUActivation": ("gelu", {}),
+    "NewGELUActivation": _TANH_GELU,
+    "FastGELUActivation": _TANH_GELU,
+    "AccurateGELUActivation": _TANH_GELU,
+    "GELUTanh": _TANH_GELU,
+    "PytorchGELUTanh": _TANH_GELU,
+    "QuickGELUActivation": ("quick_gelu", {}),
+    "SiLUActivation": ("silu", {}),
+    "MishActivation": ("mish", {}),
+    "ReLUSquaredActivation": ("squared_relu", {}),
+}
+
+
+def _equivalent(old: nn.Module) -> Activation | None:
+    kind = type(old)  # a subclass may compute anything
+    if "forward" in vars(old) or (kind is nn.Softplus and old.threshold < _HIDDEN_THRESHOLD):
+        return None
+    if kind in _TORCH:
+        name, *attributes = _TORCH[kind]
+        keywords = {attribute: getattr(old, attribute) for attribute in attributes}
+    elif kind.__module__ == "transformers.activations" and kind.__name__ in _HUGGING_FACE:
+        name, keywords = _HUGGING_FACE[kind.__name__]
+    else:
+        return None
+    usual = replacements.InPlace if getattr(old, "inplace", False) else Activation
+    try:
+        new = _SPECIAL.get(kind, usual)(name, **keywords)
+    except (TypeError, ValueError):  # parameters that actop does not take, such as a negative beta
+        return None
+    # Hooks, parameters, the training flag and plain attributes carry over.
+    vars(new).update({key: value for key, value in vars(old).items() if not callable(value)})
+    return new
+
+
+def patch(model: nn.Module) -> list[str]:
+    """Replaces the activation modules that actop can match to rounding; returns their names.
+
+    Parameters, `state_dict` keys, hooks and in-place behaviour stay as they were.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    equivalents = {module: _equivalent(module) for module in model.modules()}
+    swapped = []
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if name and (new := equivalents[module]) is not None:
+            parent, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(parent), attribute, new)
+            swapped.append(name)
+    return swapped

@@ -1,0 +1,58 @@
+"""The modules that `patch` puts in. Pickled models name these classes, so they stay here."""
+
+import torch
+from torch import Tensor
+
+from actop.activations.core import softplus
+from actop.interop.torch_in_place import overwrite
+from actop.nn.activation import Activation
+
+
+class InPlace(Activation):
+    """For a module with `inplace=True`."""
+
+    inplace = True
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        if not self.inplace:
+            return super().forward(x)
+        if torch.compiler.is_compiling():
+            return x.copy_(super().forward(x.clone()))
+        functor = self.operator._functor
+        _, parameters = functor.signature.bind((), (), self.options)
+        request = self.operator._forward.request(parameters)
+        return overwrite(request, x, from_output=functor.has_slope_from_output(parameters))
+
+
+class Softplus(Activation):
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        widens = x.is_cuda and x.dtype.itemsize == 2 and torch.is_autocast_enabled("cuda")
+        return softplus(x.float() if widens else x, **self.options)
+
+
+class PReLU(Activation):
+    """One weight, or one per entry of axis 1."""
+
+    weight: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        weight, device = self.weight, x.device.type
+        if not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(device):
+            x, weight = (t.to(torch.get_autocast_dtype(device)) for t in (x, weight))
+        if weight.numel() == 1:
+            return self.operator(x, weight.reshape(()))
+        if x.ndim < 2 or x.shape[1] != weight.numel():
+            raise ValueError(f"expected {weight.numel()} channels on axis 1, got shape {tuple(x.shape)}")
+        return self.operator(x, weight.reshape(-1, *[1] * (x.ndim - 2)))
+
+
+class GLU(Activation):
+    """torch's GLU takes one tensor, whose second half is the gate."""
+
+    dim: int
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        if x.shape[self.dim] % 2:
+            raise ValueError(f"axis {self.dim} must have an even length, not {x.shape[self.dim]}")
+        up, gate = x.chunk(2, self.dim)
+        return self.operator(gate, up)

@@ -1,0 +1,189 @@
+"""Operator: a functor as the user calls it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from sys import modules
+from typing import Any, TypeVar
+
+from numpy import ndarray
+
+from actop.interop import pickling, tokens
+from actop.arrays.execute import ShortPath
+from actop.arrays.method import Method
+from actop.functor.expression import Value
+from actop.functor.functor import Formula, Functor, Role, Variant
+from actop.interop.request import Request
+from actop.interop.route import load, route
+
+F = TypeVar("F", bound=Formula)
+_PLAIN = (float, str, int, bool)
+_MOST_REQUESTS = 256
+
+
+class Operator:
+    """An element-wise function and its gradients, on any array that actop knows.
+
+    Make one with `actop.activation`. All three methods take the operator's parameters as keywords,
+    `out=` for an array to write to, and `accumulate=True` to add to that array instead.
+    """
+
+    __name__: str
+
+    def __init__(self, formula: Formula) -> None:
+        if isinstance(formula, Operator) or not callable(formula):
+            raise TypeError(f"an activation is made from a function, not {type(formula).__name__}")
+        self.__name__ = getattr(formula, "__name__", type(formula).__name__)
+        self.__qualname__ = getattr(formula, "__qualname__", self.__name__)
+        self.__module__, self.__doc__ = getattr(formula, "__module__", ""), formula.__doc__
+        self._functor = Functor(self.__name__, formula)
+        self._is_builtin = self._saves_output = False
+        self._methods: dict[Variant, Method] = {}
+        self._forward = _Entry(self, "forward")
+        self._backward = _Entry(self, "backward")
+        self._from_output = _Entry(self, "backward_from_output")
+        self._token = tokens.issue(self)
+
+    def forward(self, /, *inputs: Any, out: Any = None, accumulate: bool = False, **parameters: Any) -> Any:
+        """y from the inputs, which broadcast together."""
+        return self._forward.call(inputs, out, accumulate, parameters)
+
+    __call__ = forward
+
+    def backward(self, /, *arrays: Any, out: Any = None, accumulate: bool = False, **parameters: Any) -> Any:
+        """dx from `(dy, x)`. With several inputs, a tuple of gradients, each shaped as its input."""
+        return self._backward.call(arrays, out, accumulate, parameters)
+
+    def backward_from_output(
+        self, /, *arrays: Any, out: Any = None, accumulate: bool = False, **parameters: Any
+    ) -> Any:
+        """dx from `(dy, y)`, for an operator whose output decides its slope."""
+        return self._from_output.call(arrays, out, accumulate, parameters)
+
+    def derivative(self, formula: F) -> F:
+        """Decorates a formula for the slope, a tuple for several inputs, to replace the derived one."""
+        self._override("derivative", formula)
+        return formula
+
+    def derivative_from_output(self, formula: F) -> F:
+        """Decorates a formula for the slope in terms of y, which enables `backward_from_output`."""
+        self._override("derivative_from_output", formula)
+        return formula
+
+    def _override(self, role: Role, formula: Formula) -> None:
+        if self._is_builtin:
+            raise TypeError(f"{self.__name__} is built in; wrap it in an activation to change its {role}")
+        self._functor.override(role, formula)
+        self._token = tokens.issue(self)
+
+    def _method(self, role: str, parameters: dict[str, Any]) -> Method:
+        functor, title = self._functor, f"{self.__name__}.backward_from_output"
+        functor.check("value", parameters)
+        if role == "backward_from_output":
+            if "derivative_from_output" not in functor.formulas:
+                raise TypeError(f"{title}: the output does not decide the slope; use backward")
+            functor.check("derivative_from_output", parameters)
+        variant = functor.variant(parameters)
+        if variant not in self._methods:
+            inputs = functor.signature.inputs
+            forward = Method(self.__name__, variant.forward(), inputs, saves_output=self._saves_output)
+            forward.may_approximate = self._is_builtin and len(inputs) == 1
+            if "derivative_from_output" in functor.formulas:
+                forward.from_output = Method(title, variant.backward_from_output(), ("dy", "y"), (1,), 1)
+            self._methods.setdefault(variant, forward)
+        forward = self._methods[variant]
+        if role == "backward":
+            return forward.backward(tuple(range(len(forward.names))))
+        return forward.from_output if forward.from_output and role != "forward" else forward
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        declared = self._functor.signature.declared.parameters.values()
+        own = inspect.signature(Operator.forward).parameters
+        plain = [argument.replace(annotation=argument.empty) for argument in declared]
+        return inspect.Signature([*plain, own["out"], own["accumulate"]])
+
+    @property
+    def _numba_type_(self) -> Any:
+        """How numba types this object when compiled code refers to it."""
+        return load("numba_scalars").function_type(self._functor)
+
+    def __repr__(self) -> str:
+        return f"<actop.Operator {self.__name__}>"
+
+    def __reduce__(self) -> Any:
+        return pickling.reduce(self)
+
+    def __copy__(self) -> Operator:
+        return self
+
+    def __deepcopy__(self, _: object) -> Operator:
+        return self
+
+
+class _Entry:
+    """One of an operator's three methods."""
+
+    def __init__(self, operator: Operator, role: str) -> None:
+        self.operator, self.role = operator, role
+        inputs = operator._functor.signature.inputs
+        self.names = {"forward": inputs, "backward": ("dy", *inputs)}.get(role, ("dy", "y"))
+        self._requests: dict[object, Request] = {}  # by keywords
+
+    def call(self, arrays: tuple[Any, ...], out: Any, accumulate: bool, keywords: dict[str, Any]) -> Any:
+        if not (arrays and type(arrays[0]) is ndarray):
+            torch = modules.get("torch")
+            if torch is not None and torch.compiler.is_dynamo_compiling():
+                from actop.interop.torch_dynamo import traced_call
+
+                return traced_call(self.operator._token, self.role, arrays, out, accumulate, keywords)
+        request = self._requests.get(_key(keywords) if keywords else ())
+        if request:
+            method, floats, _ = request
+            if shortcut := method.shortcuts.get(ShortPath.fingerprint(arrays, out, accumulate)):
+                return shortcut(floats, arrays, out)
+            if len(arrays) == len(self.names) and Value not in map(type, arrays):
+                return route(request, arrays, out, accumulate)
+        return self._first_call(arrays, out, accumulate, keywords)
+
+    def _first_call(self, arrays: tuple[Any, ...], out: Any, accumulate: bool, keywords: dict[str, Any]) -> Any:
+        """A call with keywords not seen before, or a call from inside another formula."""
+        functor = self.operator._functor
+        arrays, parameters = functor.signature.bind(self.names, arrays, keywords)
+        if Value in map(type, (*arrays, *parameters.values())):
+            if self.role != "forward" or out is not None or accumulate:
+                raise TypeError(f"inside an activation, call {functor.name} itself, without out")
+            return functor.inline(arrays, parameters)
+        request = self.request(parameters)
+        if keywords.keys() <= parameters.keys() and (key := _key(keywords)) is not None:
+            if len(self._requests) >= _MOST_REQUESTS:
+                self._requests.clear()
+            self._requests[key] = request
+        return route(request, arrays, out, accumulate)
+
+    def request(self, parameters: dict[str, Any]) -> Request:
+        operator = self.operator
+        floats = tuple([parameters[name] for name in operator._functor.signature.floats])
+        again = functools.partial(getattr(operator, self.role), **parameters)
+        return Request(operator._method(self.role, parameters), floats, again)
+
+
+def _key(keywords: dict[str, Any]) -> tuple[object, ...] | None:
+    """Tells apart what == does not: 1, 1.0 and True, and the two zeros. None for other values."""
+    key: tuple[object, ...] = ()
+    for name, value in keywords.items():
+        if type(value) not in _PLAIN:
+            return None
+        key += (name, type(value), value or repr(value))
+    return key
+
+
+def activation(formula: Callable[..., Any]) -> Operator:
+    """Turns a NumPy formula for one element into an operator, with its gradient derived.
+
+    Positional arguments are arrays, which broadcast and get gradients. Keyword-only ones are
+    parameters: a float is a run-time value, and an int, string or bool selects a compiled variant.
+    """
+    return Operator(formula)

@@ -1,0 +1,1 @@
+"""Benchmarks and the accuracy sweep. Run them from the root of a checkout."""

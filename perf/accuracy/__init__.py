@@ -1,0 +1,1 @@
+"""The accuracy contract, its references, and the sweep that proves it."""

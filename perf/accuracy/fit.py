@@ -1,0 +1,196 @@
+"""Fits the polynomials of the elementary functions.
+
+python perf/accuracy/fit.py > actop/functor/coefficients.py
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mpmath as mp
+import numpy as np
+
+ERFC_CENTRE = 3.0
+NORMAL_CENTRE = 3.0
+POINTS = 200
+LAWSON_ROUNDS = 12
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A polynomial P for `target`, whose error counts relative to `scale`."""
+
+    identity: str
+    target: Callable
+    scale: Callable
+    terms: dict[str, int]
+    interval: Callable[[str], tuple[float, float]]
+
+
+def gaussian_reach(dtype, rate):
+    """Where exp(-rate * a^2) underflows."""
+    return (np.finfo(dtype).maxexp * 0.6932 / rate) ** 0.5
+
+
+def erfc_excess(t):
+    a = ERFC_CENTRE * (1 + t) / (1 - t)
+    return mp.exp(a * a) * mp.erfc(a) * (1 + 2 * a) - 1
+
+
+def normal_ratio(u):
+    a = NORMAL_CENTRE * u / (1 - u)
+    return mp.exp(a * a / 2) * mp.ncdf(-a) * (a + NORMAL_CENTRE)
+
+
+def normal_reach(dtype):
+    return 1 / (1 + NORMAL_CENTRE / gaussian_reach(dtype, 0.5))
+
+
+def of_root(function):
+    return lambda square: function(mp.sqrt(square))
+
+
+def log_remainder(x):
+    return (mp.log1p(x) - x) / x**2
+
+
+FITS = {
+    "expm1": Fit(
+        "expm1(r) = r + r^2 P(r), |r| <= ln 2 / 2",
+        lambda r: (mp.expm1(r) - r) / r**2,
+        lambda r: mp.expm1(r) / r**2,
+        {"float32": 5, "float64": 11},
+        lambda _: (-0.3467, 0.3467),
+    ),
+    "log": Fit(
+        "log1p(f) = f + f^2 P(f), sqrt(1/2) <= 1 + f <= sqrt(2)",
+        log_remainder,
+        lambda f: mp.log1p(f) / f**2,
+        {"float32": 8, "float64": 20},
+        lambda _: (-0.293, 0.4143),
+    ),
+    "log1p": Fit(
+        "log1p(x) = x + x^2 P(x), 0 <= x <= 1",
+        log_remainder,
+        lambda x: mp.log1p(x) / x**2,
+        {"float32": 9, "float64": 21},
+        lambda _: (0, 1),
+    ),
+    "atanh": Fit(
+        "2 atanh(s) = 2s + 2s^3 / 3 + s^5 P(s^2), |s| <= 0.172",
+        of_root(lambda s: 2 * (mp.atanh(s) - s - s**3 / 3) / s**5),
+        of_root(lambda s: 2 / s**4),
+        {"float32": 3, "float64": 7},
+        lambda _: (0, 0.0295),
+    ),
+    "sin": Fit(
+        "sin(r) = r + r^3 P(r^2), |r| <= pi / 2 and a margin",
+        of_root(lambda r: (mp.sin(r) - r) / r**3),
+        of_root(lambda r: mp.sin(r) / r**3),
+        {"float32": 4, "float64": 8},
+        lambda _: (0, 2.52),
+    ),
+    "erf": Fit(
+        "erf(x) = x + x P(x^2), |x| <= 1",
+        of_root(lambda x: mp.erf(x) / x - 1),
+        of_root(lambda x: mp.erf(x) / x),
+        {"float32": 7, "float64": 12},
+        lambda _: (0, 1),
+    ),
+    "erfc": Fit(
+        "exp(a^2) erfc(a) (1 + 2a) = 1 + P((a - centre) / (a + centre)), a >= 0",
+        erfc_excess,
+        lambda t: 1 + erfc_excess(t),
+        {"float32": 11, "float64": 24},
+        lambda dtype: (-1, 1 - 2 * ERFC_CENTRE / (gaussian_reach(dtype, 1) + ERFC_CENTRE)),
+    ),
+    "normal": Fit(
+        "exp(a^2 / 2) cdf(-a) (a + centre) = P(a / (a + centre) - 1/2), a >= 0",
+        lambda t: normal_ratio(t + 0.5),
+        lambda t: normal_ratio(t + 0.5),
+        {"float32": 10, "float64": 24},
+        lambda dtype: (-0.5, normal_reach(dtype) - 0.5),
+    ),
+    "normal_short": Fit(
+        "exp(a^2 / 2) cdf(-a) (a + centre) = P(a / (a + centre)), a >= 0",
+        normal_ratio,
+        normal_ratio,
+        {"float32": 6},
+        lambda dtype: (0, normal_reach(dtype)),
+    ),
+    "tanhshrink": Fit(
+        "x - tanh(x) = x^3 P(x^2), |x| <= 1",
+        of_root(lambda x: (x - mp.tanh(x)) / x**3),
+        of_root(lambda x: (x - mp.tanh(x)) / x**3),
+        {"float32": 7, "float64": 16},
+        lambda _: (0, 1),
+    ),
+}
+
+
+def normal_equations(xs, ys, weights, terms):
+    moments, right = [], []
+    for power in range(2 * terms - 1):
+        moments.append(mp.fsum(weights))
+        if power < terms:
+            right.append(mp.fdot(weights, ys))
+        weights = [w * x for w, x in zip(weights, xs, strict=True)]
+    return moments, right
+
+
+def solve(moments, right, fixed):
+    """The least-squares coefficients, given that the first ones are `fixed`."""
+    free = range(len(fixed), len(right))
+    matrix = mp.matrix([[moments[i + j] for j in free] for i in free])
+    rest = [right[i] - mp.fsum(moments[i + j] * c for j, c in enumerate(fixed)) for i in free]
+    return [*fixed, *mp.lu_solve(matrix, rest)]
+
+
+@mp.workdps(100)
+def fit(spec, dtype):
+    """(coefficients, worst relative error): near minimax by Lawson's reweighted least squares."""
+    low, high = map(mp.mpf, spec.interval(dtype))
+    turns = (mp.cospi((k + mp.mpf(0.5)) / POINTS) for k in range(POINTS))
+    xs = [(low + high + (high - low) * turn) / 2 for turn in turns]
+    ys, scales = [spec.target(x) for x in xs], [spec.scale(x) for x in xs]
+
+    def errors(coefficients):
+        values = (mp.polyval(coefficients[::-1], x) for x in xs)
+        return [abs((v - y) / s) for v, y, s in zip(values, ys, scales, strict=True)]
+
+    weights = [1 / s**2 for s in scales]
+    for _ in range(LAWSON_ROUNDS):
+        equations = normal_equations(xs, ys, weights, spec.terms[dtype])
+        weights = [w * e for w, e in zip(weights, errors(solve(*equations, [])), strict=True)]
+    # Round one coefficient at a time, so that the later ones make up for it.
+    rounded = []
+    for index in range(spec.terms[dtype]):
+        exact = solve(*equations, rounded)[index]
+        rounded.append(float(np.dtype(dtype).type(float(exact))))
+    return rounded, max(errors(rounded))
+
+
+def module_text():
+    lines = [
+        '"""Polynomial coefficients, the constant one first. Written by perf/accuracy/fit.py."""',
+        "",
+        f"ERFC_CENTRE = {ERFC_CENTRE}",
+        f"NORMAL_CENTRE = {NORMAL_CENTRE}",
+        "",
+        "# fmt: off",
+        "COEFFICIENTS: dict[str, dict[str, tuple[float, ...]]] = {",
+    ]
+    for name, spec in FITS.items():
+        lines += [f"    # {spec.identity}", f'    "{name}": {{']
+        for dtype in spec.terms:
+            coefficients, error = fit(spec, dtype)
+            lines.append(f'        "{dtype}": (  # relative error 2^{float(mp.log(error, 2)):.1f}')
+            for start in range(0, len(coefficients), 3):
+                row = " ".join(f"{c!r}," for c in coefficients[start : start + 3])
+                lines.append(f"            {row}")
+            lines.append("        ),")
+        lines.append("    },")
+    return "\n".join([*lines, "}", "# fmt: on", ""])
+
+
+if __name__ == "__main__":
+    print(module_text(), end="")

@@ -78,6 +78,11 @@ class Operator:
         self._functor.override(role, formula)
         self._token = tokens.issue(self)
 
+    def _request(self, role: str, parameters: dict[str, Any]) -> Request:
+        floats = tuple([parameters[name] for name in self._functor.signature.floats])
+        again = functools.partial(getattr(self, role), **parameters)
+        return Request(self._method(role, parameters), floats, again)
+
     def _method(self, role: str, parameters: dict[str, Any]) -> Method:
         functor, title = self._functor, f"{self.__name__}.backward_from_output"
         functor.check("value", parameters)
@@ -156,18 +161,12 @@ class _Entry:
             if self.role != "forward" or out is not None or accumulate:
                 raise TypeError(f"inside an activation, call {functor.name} itself, without out")
             return functor.inline(arrays, parameters)
-        request = self.request(parameters)
+        request = self.operator._request(self.role, parameters)
         if keywords.keys() <= parameters.keys() and (key := _key(keywords)) is not None:
             if len(self._requests) >= _MOST_REQUESTS:
                 self._requests.clear()
             self._requests[key] = request
         return route(request, arrays, out, accumulate)
-
-    def request(self, parameters: dict[str, Any]) -> Request:
-        operator = self.operator
-        floats = tuple([parameters[name] for name in operator._functor.signature.floats])
-        again = functools.partial(getattr(operator, self.role), **parameters)
-        return Request(operator._method(self.role, parameters), floats, again)
 
 
 def _key(keywords: dict[str, Any]) -> tuple[object, ...] | None:

@@ -13,16 +13,15 @@ from actop.functor.functions import (
     LARGEST,
     clip,
     cos,
+    exact_gelu,
+    exact_gelu_slope,
     exp,
     expit,
     expm1,
     fitted,
     fma,
     fold,
-    gelu_tail,
     log1p,
-    normal_cdf,
-    normal_pdf,
     sin,
 )
 from actop.functor.functor import Rule
@@ -100,15 +99,15 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
     if approximate == "tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), and that does not cancel in the left tail.
         return _gated(x, _gelu_logit(x))
-    return clip(x, low=0) - gelu_tail(x)
+    return exact_gelu(x)
 
 
 @gelu.derivative
 def _gelu_slope(x: Value, *, approximate: str) -> Value:
+    if approximate == "none":
+        return exact_gelu_slope(x)
     x = clip(x, -_FAR, _FAR)
-    if approximate == "tanh":
-        return _gated_slope(x, _gelu_logit(x), x * fma(x * x, 3 * _GELU_CUBIC, _GELU_LINEAR))
-    return fma(x, normal_pdf(x), normal_cdf(x))
+    return _gated_slope(x, _gelu_logit(x), x * fma(x * x, 3 * _GELU_CUBIC, _GELU_LINEAR))
 
 
 @builtin()
@@ -137,19 +136,19 @@ def _silu_slope(x: Value) -> Value:
 @builtin()
 def mish(x: Value) -> Value:
     """x * tanh(softplus(x))."""
-    # tanh(log(1 + e)) is n / (n + 2) with n = e² + 2e. It is 1 long before x reaches 20.
+    # tanh(log(1 + e)) = (e² + 2e) / (e² + 2e + 2), which is 1 long before x reaches 20. Written
+    # as min(e, 1) less a small share of it, the roundings of the quotient hardly count.
     e = exp(clip(x, high=20))
-    n = fma(e, e, e + e)
-    return clip(x, low=-_FAR) * (n / (n + 2))
+    whole, share = clip(e, high=1), clip(fma(e, e, e), high=2) / fma(e, e + 2, 2)
+    return clip(x, low=-_FAR) * fma(-whole, share, whole)
 
 
 @mish.derivative
 def _mish_slope(x: Value) -> Value:
     x = clip(x, -_FAR, 21)
     e = exp(x)
-    n = fma(e, e, e + e)
-    inverse = 1 / (n + 2)
-    return fma(4 * x * inverse, fma(e, e, e), n) * inverse
+    cubic = fma(fma(e, e + 4, fma(x, 4, 6)), e, fma(x, 4, 4))
+    return e * cubic / fma(e, e + 2, 2) ** 2
 
 
 @builtin()
@@ -208,5 +207,6 @@ def snake(x: Value, alpha: Value) -> Value:
 @snake.derivative
 def _snake_slopes(x: Value, alpha: Value) -> tuple[Value, Value]:
     x, angle, inverse = _snake_parts(x, alpha)
-    ratio = where(abs(angle) < 2.0**-30, x, sin(angle) * inverse)  # sin(angle) / alpha
-    return fma(2 * sin(angle), cos(angle), 1), 2 * (ratio * fma(x, cos(angle), -0.5 * ratio))
+    ratio = where(abs(angle) >= 2.0**-30, sin(angle) * inverse, x)  # sin(angle) / alpha
+    # 1 + sin(2 * angle) would cancel where the slope touches zero.
+    return (sin(angle) + cos(angle)) ** 2, 2 * (ratio * fma(x, cos(angle), -0.5 * ratio))

@@ -52,6 +52,11 @@ class Arithmetic:
         cast = self.builder.fpext if kind == self.of(F64) else self.builder.fptrunc
         return cast(value, kind)
 
+    def settle_nan(self, value: ir.Value) -> ir.Value:
+        """One bit pattern for every NaN. Which operand's NaN survives is the compiler's whim."""
+        ones = self.builder.bitcast(self.constant(ir.IntType(self.precision.bits), -1), self.type)
+        return self.builder.select(self.builder.fcmp_unordered("uno", value, value), ones, value)
+
     def evaluate(self, nodes: Iterable[Value], known: dict[Value, ir.Value]) -> None:
         """Adds the nodes, listed arguments first, to `known`, which holds the leaves."""
         for value in nodes:

@@ -69,7 +69,7 @@ _PARTIALS: dict[str, Callable[..., Sequence[Operand]]] = {
     "cos": lambda y, x: (-f.sin(x),),
     "erf": lambda y, x: (_bell(x),),
     "erfc": lambda y, x: (-_bell(x),),
-    "normal_cdf": lambda y, x: (f.normal_pdf(x),),
+    "gelu_slope": lambda y, x: (2 * f.normal_pdf(x) - x * (x * f.normal_pdf(x)),),
     "normal_pdf": lambda y, x: (-x * y,),
 }
 

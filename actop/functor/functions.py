@@ -63,17 +63,17 @@ def fold(x: Operand) -> Value:
     return apply("fold", x)
 
 
-def normal_cdf(x: Operand) -> Value:
-    return apply("normal_cdf", x)
-
-
 def normal_pdf(x: Operand) -> Value:
     return apply("normal_pdf", x)
 
 
-def gelu_tail(x: Operand) -> Value:
-    """|x| * normal_cdf(-|x|) in one piece, which saves two roundings."""
-    return apply("gelu_tail", x)
+def exact_gelu(x: Operand) -> Value:
+    """x times the normal distribution function. In two pieces it would miss 4 ULP."""
+    return apply("gelu", x)
+
+
+def exact_gelu_slope(x: Operand) -> Value:
+    return apply("gelu_slope", x)
 
 
 def fitted(name: str, x: Operand) -> Value:

@@ -49,14 +49,14 @@ _EXPANSIONS: dict[str, Callable[..., Value]] = {
     "cos": trigonometric.cos,
     "erf": gaussian.erf,
     "erfc": gaussian.erfc,
-    "normal_cdf": gaussian.normal_cdf,
+    "gelu_slope": gaussian.gelu_slope,
     "normal_pdf": gaussian.normal_pdf,
-    "gelu_tail": gaussian.gelu_tail,
+    "gelu": gaussian.gelu,
 }
 
 # Cheaper expansions, for an argument known to lie in a range.
 _RESTRICTED = {
-    "exp": (Range(high=0), exponential.exp_of_negative),
+    "exp": (Range(high=80), exponential.exp_without_overflow),
     "expm1": (Range(high=0), exponential.expm1_of_negative),
     "log1p": (Range(0, 1), logarithm.log1p_of_fraction),
 }
@@ -68,7 +68,7 @@ _APPROXIMATIONS: dict[str, Callable[..., Value]] = {
     "expit": approximate.expit,
     "tanh": approximate.tanh,
     "log1p": approximate.log1p,
-    "gelu_tail": approximate.gelu_tail,
+    "gelu": approximate.gelu,
 }
 
 

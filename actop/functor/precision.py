@@ -46,16 +46,15 @@ class Precision:
             exact -= Fraction(pieces[-1])
         return pieces
 
+    def coefficients(self, name: str) -> tuple[float, ...]:
+        return COEFFICIENTS[name][self.name]
+
     def polynomial(self, name: str, x: Value) -> Value:
-        return horner(COEFFICIENTS[name][self.name], x)
-
-
-def horner(coefficients: tuple[float, ...], x: Value) -> Value:
-    """The polynomial with these coefficients, the constant one first."""
-    result = number(coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        result = fma(result, x, coefficient)
-    return result
+        *lower, highest = self.coefficients(name)
+        result = number(highest)
+        for coefficient in reversed(lower):
+            result = fma(result, x, coefficient)
+        return result
 
 
 SINGLE = Precision("float32", bits=32, fraction_bits=23, bias=127)

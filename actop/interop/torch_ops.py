@@ -66,7 +66,7 @@ def is_traced(tensors: Sequence[Any]) -> bool:
 def compute(method: Method, parameters: tuple[float, ...], inputs: tuple[Tensor, ...]) -> Any:
     if not is_traced(inputs):
         return execute(TORCH, method, parameters, inputs)
-    results = run(_key(method), list(inputs), list(parameters))
+    results = run(_key(method), list(_describe(method, inputs)[0]), list(parameters))
     return tuple(results) if len(results) > 1 else results[0]
 
 

@@ -9,6 +9,8 @@ from actop.functor.expression import Value
 from actop.functor.precision import Precision
 from actop.functor.program import Program
 
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "fma", "sqrt")
+
 
 class Access(Enum):
     """How an operand moves along a row."""
@@ -65,6 +67,11 @@ class Kernel:
     @property
     def summed(self) -> list[int]:
         return [index for index, operand in enumerate(self.operands) if operand.summed]
+
+    def only_selects(self) -> bool:
+        """Whether each result is a plain copy of an input or a constant, whose NaN is then its own."""
+        has_arithmetic = any(value.op in _ARITHMETIC for value in self.program.nodes())
+        return not (has_arithmetic or self.operands[-1].accumulated)
 
     def row_constants(self) -> list[Value]:
         """The nodes that need computing only once per row."""

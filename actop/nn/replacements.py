@@ -20,7 +20,7 @@ class InPlace(Activation):
             return x.copy_(super().forward(x.clone()))
         functor = self.operator._functor
         _, parameters = functor.signature.bind((), (), self.options)
-        request = self.operator._forward.request(parameters)
+        request = self.operator._request("forward", parameters)
         return overwrite(request, x, from_output=functor.has_slope_from_output(parameters))
 
 

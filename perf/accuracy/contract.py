@@ -49,10 +49,10 @@ class Case:
             return Bound(8, allows_wobble=True)
         return Bound(3 if self.name in CORE else 4)
 
-    def actual(self, *xs):
+    def actual(self, *xs, out=None):
         call = getattr(actop.get(self.name), self.method)
-        arrays = xs if self.method == "forward" else (torch.ones_like(xs[0]), *xs)
-        return self._pick(call(*arrays, **self.parameters))
+        arrays = xs if self.method == "forward" else (xs[0].new_ones(()).expand_as(xs[0]), *xs)
+        return self._pick(call(*arrays, out=out, **self.parameters))
 
     def exact(self, m, *xs):
         field = {"forward": "value", "backward": "slope"}.get(self.method, "from_output")

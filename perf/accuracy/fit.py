@@ -10,7 +10,7 @@ import mpmath as mp
 import numpy as np
 
 ERFC_CENTRE = 3.0
-NORMAL_CENTRE = 3.0
+NORMAL_CENTRE = 3.5
 POINTS = 200
 LAWSON_ROUNDS = 12
 
@@ -58,7 +58,7 @@ FITS = {
         "expm1(r) = r + r^2 P(r), |r| <= ln 2 / 2",
         lambda r: (mp.expm1(r) - r) / r**2,
         lambda r: mp.expm1(r) / r**2,
-        {"float32": 5, "float64": 11},
+        {"float32": 5, "float64": 10},
         lambda _: (-0.3467, 0.3467),
     ),
     "log": Fit(
@@ -72,7 +72,7 @@ FITS = {
         "log1p(x) = x + x^2 P(x), 0 <= x <= 1",
         log_remainder,
         lambda x: mp.log1p(x) / x**2,
-        {"float32": 9, "float64": 21},
+        {"float32": 8, "float64": 20},
         lambda _: (0, 1),
     ),
     "atanh": Fit(
@@ -107,7 +107,7 @@ FITS = {
         "exp(a^2 / 2) cdf(-a) (a + centre) = P(a / (a + centre) - 1/2), a >= 0",
         lambda t: normal_ratio(t + 0.5),
         lambda t: normal_ratio(t + 0.5),
-        {"float32": 10, "float64": 24},
+        {"float32": 10, "float64": 25},
         lambda dtype: (-0.5, normal_reach(dtype) - 0.5),
     ),
     "normal_short": Fit(

@@ -144,7 +144,7 @@ def hardtanh_slope(m, x, min_val=-1.0, max_val=1.0):
 
 def snake_slopes(m, x, alpha):
     sine = m.sin(alpha * x)
-    return 1 + m.sin(2 * alpha * x), x * m.sin(2 * alpha * x) / alpha - (sine / alpha) ** 2
+    return 2 * m.sin(alpha * x + m.pi / 4) ** 2, x * m.sin(2 * alpha * x) / alpha - (sine / alpha) ** 2
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ They serve only the catalogue's one-input forwards in float16 and bfloat16, wher
 
 import math
 
-from actop.functor.coefficients import COEFFICIENTS, NORMAL_CENTRE
-from actop.functor.elementary.primitives import at_most
+from actop.functor.coefficients import NORMAL_CENTRE
+from actop.functor.elementary.primitives import at_least, at_most
 from actop.functor.expression import Value, node, where
 from actop.functor.functions import fma
-from actop.functor.precision import horner
+from actop.functor.precision import SINGLE
 
 _LOG2E = 1 / math.log(2)
 _SERIES_LIMIT = 2.0**-6  # below this the instructions' absolute error would show
@@ -46,8 +46,9 @@ def expit(x: Value) -> Value:
     return _instruction("rcp", exp(-x) + 1)
 
 
-def gelu_tail(x: Value) -> Value:
+def gelu(x: Value) -> Value:
     a = at_most(abs(x), 14)
     u = divide(a, a + NORMAL_CENTRE)
     gaussian = _instruction("ex2", a * a * (-0.5 * _LOG2E))
-    return horner(COEFFICIENTS["normal_short"]["float32"], u) * u * gaussian
+    tail = SINGLE.polynomial("normal_short", u) * u
+    return fma(-tail, gaussian, at_least(x, 0))

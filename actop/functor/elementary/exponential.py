@@ -12,15 +12,15 @@ LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
 
 
 def split_exp(
-    p: Precision, x: Value, tail: Value | None = None, *, halved: bool = False, pieces: int = 2
+    p: Precision, x: Value, tail: Value | None = None, *, halvings: int = 0, pieces: int = 2
 ) -> tuple[Value, Value]:
-    """(s, q) with exp(x + tail) = s * (1 + q) and s a power of two; s / 2 if `halved`.
+    """(s, q) with exp(x + tail) = s * (1 + q) and s a power of two, halved as often as asked.
 
     `x` must keep the exponent of `s` in range. At the very bottom of that range `s` is zero,
     which is how underflow costs no instruction. One piece of ln 2 does where a large |x| hides
     the error of `q`.
     """
-    magic = p.rounder + p.bias - halved
+    magic = p.rounder + p.bias - halvings
     shifted = fma(x, 1 / math.log(2), magic)
     n, r = shifted - magic, x
     for piece in p.pieces(LN2, pieces):
@@ -30,13 +30,13 @@ def split_exp(
     return bitwise(shifted, "shl", p.fraction_bits), fma(p.polynomial("expm1", r), r * r, r)
 
 
-def underflow_point(p: Precision) -> float:
+def underflow_point(p: Precision, halvings: int = 0) -> float:
     """An argument at which `split_exp` gives s = 0."""
-    return -p.bias * math.log(2)
+    return (halvings - p.bias) * math.log(2)
 
 
 def _clamp_halved(p: Precision, x: Value) -> Value:
-    return at_most(at_least(x, (1 - p.bias) * math.log(2)), (p.bias + 1.25) * math.log(2))
+    return at_most(at_least(x, underflow_point(p, halvings=1)), (p.bias + 1.25) * math.log(2))
 
 
 def _saturation_point(p: Precision) -> float:
@@ -46,17 +46,17 @@ def _saturation_point(p: Precision) -> float:
 
 def exp(p: Precision, x: Value, tail: Value | None = None) -> Value:
     # The top of the range needs 2^(bias + 1), which does not exist: build half of it.
-    s, q = split_exp(p, _clamp_halved(p, x), tail, halved=True)
+    s, q = split_exp(p, _clamp_halved(p, x), tail, halvings=1)
     return s * fma(q, 2, 2)
 
 
-def exp_of_negative(p: Precision, x: Value) -> Value:
+def exp_without_overflow(p: Precision, x: Value) -> Value:
     s, q = split_exp(p, at_least(x, underflow_point(p)))
     return fma(s, q, s)
 
 
 def expm1(p: Precision, x: Value) -> Value:
-    s, q = split_exp(p, _clamp_halved(p, x), halved=True)
+    s, q = split_exp(p, _clamp_halved(p, x), halvings=1)
     half = fma(s, q, s - 0.5)
     return half + half
 
@@ -75,5 +75,5 @@ def tanh(p: Precision, x: Value) -> Value:
 
 
 def expit(p: Precision, x: Value) -> Value:
-    e = exp_of_negative(p, -abs(x))
+    e = exp_without_overflow(p, -abs(x))
     return where(x < 0, e, 1) / (e + 1)

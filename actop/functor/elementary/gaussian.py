@@ -4,10 +4,12 @@ import math
 
 from actop.functor.coefficients import ERFC_CENTRE, NORMAL_CENTRE
 from actop.functor.elementary.exponential import split_exp, underflow_point
-from actop.functor.elementary.primitives import at_most, exact_product
+from actop.functor.elementary.primitives import at_least, at_most, exact_product
 from actop.functor.expression import Operand, Value, where
 from actop.functor.functions import copysign, fma
-from actop.functor.precision import Precision
+from actop.functor.precision import DOUBLE, Precision
+
+_PDF_PEAK = 1 / math.sqrt(2 * math.pi)
 
 
 def _size(p: Precision, x: Value, rate: float) -> Value:
@@ -37,24 +39,31 @@ def erf(p: Precision, x: Value) -> Value:
     return where(a < 1, near_zero, copysign(1 - erfc(p, a), x))
 
 
-def _tail_ratio(p: Precision, a: Value) -> tuple[Value, Value]:
-    """(u, ratio) with u = a / (a + centre) and a * cdf(-a) = u * ratio * exp(-a^2 / 2)."""
-    u = a / (a + NORMAL_CENTRE)
-    return u, p.polynomial("normal", u - 0.5)
+def gelu(p: Precision, x: Value) -> Value:
+    """relu(x) - a cdf(-a), where a = |x| and a cdf(-a) = u P(u) exp(-a^2 / 2)."""
+    # Four times u and a quarter of the exponential: u itself would underflow before x does.
+    a = at_most(abs(x), math.sqrt(-2 * underflow_point(p, halvings=2)))
+    u4 = a / fma(a, 0.25, NORMAL_CENTRE / 4)
+    ratio = p.polynomial("normal", fma(u4, 0.25, -0.5))
+    factor = u4 * ratio
+    if p is DOUBLE:
+        # float32 is within its bound at every input. float64 cannot be swept, so it gets a margin:
+        # what rounding u lost, times the slope of u P(u), which is about (1 - u)^4 / 2.
+        lost = fma(u4 * -0.25, a, fma(u4, -NORMAL_CENTRE / 4, a))
+        rest = fma(u4, -0.25, 1) * fma(u4, -0.25, 1)
+        factor = fma(u4, ratio, (lost + lost) * (rest * rest))
+    s, q = split_exp(p, *exact_product(a * -0.5, a), halvings=2)
+    return fma(-s, fma(factor, q, factor), at_least(x, 0))
 
 
-def gelu_tail(p: Precision, x: Value) -> Value:
+def gelu_slope(p: Precision, x: Value) -> Value:
+    """cdf(x) + x pdf(x), with the exponential taken out so that both terms underflow together."""
     a = _size(p, x, rate=0.5)
-    u, ratio = _tail_ratio(p, a)
-    return _times_gaussian(p, u * ratio, a, rate=0.5)
-
-
-def normal_cdf(p: Precision, x: Value) -> Value:
-    a = _size(p, x, rate=0.5)
-    _, ratio = _tail_ratio(p, a)
-    tail = _times_gaussian(p, ratio / (a + NORMAL_CENTRE), a, rate=0.5)
-    return where(x < 0, tail, 1 - tail)
+    inverse = 1 / (a + NORMAL_CENTRE)
+    ratio = p.polynomial("normal", fma(a, inverse, -0.5))
+    left = _times_gaussian(p, fma(ratio, inverse, a * -_PDF_PEAK), a, rate=0.5)
+    return where(x < 0, left, 1 - left)
 
 
 def normal_pdf(p: Precision, x: Value) -> Value:
-    return _times_gaussian(p, 1 / math.sqrt(2 * math.pi), _size(p, x, rate=0.5), rate=0.5)
+    return _times_gaussian(p, _PDF_PEAK, _size(p, x, rate=0.5), rate=0.5)

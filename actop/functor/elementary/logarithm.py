@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from fractions import Fraction
 
-from actop.functor.elementary.exponential import LN2, exp, exp_of_negative
+from actop.functor.elementary.exponential import LN2, exp, exp_without_overflow
 from actop.functor.elementary.primitives import at_least, at_most, bitwise, exact_product, exact_sum
 from actop.functor.expression import Value, apply, number, where
 from actop.functor.functions import copysign, fma, rint
@@ -85,7 +85,7 @@ def power(p: Precision, x: Value, y: Value) -> Value:
 
 def logaddexp(p: Precision, a: Value, b: Value) -> Value:
     gap = where(a == b, 0, -abs(a - b))
-    return at_least(a, b) + log1p_of_fraction(p, exp_of_negative(p, gap))
+    return at_least(a, b) + log1p_of_fraction(p, exp_without_overflow(p, gap))
 
 
 # Powers that plain arithmetic gives within 3 ULP.

@@ -24,7 +24,7 @@ class Cpu:
 
     def __init__(self) -> None:
         self.streaming_bytes = float(last_cache_bytes())
-        self.always_parallel = False  # for benchmarks: overrides the tuner in new launches
+        self.parallel = "tuned"  # or "always" or "never", to show benchmarks what tuning gains
 
     def tiling(self, kernel: Kernel, grid: Grid) -> Tiling:
         if kernel.is_flat:
@@ -37,9 +37,9 @@ class Cpu:
 
     def bind(self, kernel: Kernel, words: list[int], size: int, *, resizable: bool) -> Run:
         launch = record([address(kernel)], words, resizable=resizable)
-        if self.always_parallel:
+        if self.parallel == "always":
             return ThreadedLaunch(kernel, launch, math.inf).run
-        if size > _NEVER_PARALLEL and words[Field.TASKS] > 1:
+        if self.parallel == "tuned" and size > _NEVER_PARALLEL and words[Field.TASKS] > 1:
             work = tuning.cost(kernel) * (size + _ROW_COST * size // words[Field.COLUMNS])
             if work > 2 * tuning.LEAST_OVERHEAD:
                 return ThreadedLaunch(kernel, launch, work).run

@@ -41,9 +41,6 @@ def build(kernel: Kernel, module: ir.Module, symbol: str) -> None:
 
 def _unrolling(kernel: Kernel, operations: int) -> int:
     """Vectors in flight. Independent chains hide latency, until their values spill."""
-    import os
-    if os.environ.get("UNROLL"):
-        return int(os.environ["UNROLL"])
     if any(operand.access is Access.STRIDED for operand in kernel.operands) or operations > 400:
         return 1
     return 4 if operations < 100 else 2

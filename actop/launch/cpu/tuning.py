@@ -41,6 +41,13 @@ class Overhead(NamedTuple):
         best = min(threads, max(2, round(math.sqrt(work / self.per_thread))))
         return best if self.fixed + best * self.per_thread + work / best < work else 1
 
+    def break_even(self, threads: int) -> float:
+        """The least work, to a hundredth, that goes parallel."""
+        work = LEAST_OVERHEAD
+        while self.shares(work, threads) == 1:
+            work *= 1.01
+        return work
+
 
 class _Memory:
     def __init__(self) -> None:

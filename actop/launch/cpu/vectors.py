@@ -41,6 +41,8 @@ class Vectors:
         operand = self.job.kernel.operands[index]
         if operand.accumulated:
             value = self.builder.fadd(self.load(index, row, math), value)
+        if not self.job.kernel.only_selects():
+            value = (math or self.math).settle_nan(value)
         stored, place = storage(self.math).narrow(value, operand.dtype), self._place(index, row)
         if operand.access is not Access.CONTIGUOUS or self.mask is not None:
             name = self._intrinsic(index, stored.type, "store", "scatter")

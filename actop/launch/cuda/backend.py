@@ -6,14 +6,14 @@ import math
 from actop.launch import jit
 from actop.launch.backend import Run
 from actop.launch.cuda import compiler, driver
-from actop.launch.cuda.loops import WARP_SHIFT
+from actop.launch.cuda.loops import WARP_SHIFT, is_one_unit_per_thread
 from actop.launch.cuda.units import lanes_of
 from actop.launch.job import Grid, Tiling, ceil_div
 from actop.launch.kernel import Kernel, Sums
 from actop.launch.native.record import record
 
 _ENOUGH_THREADS = 2**18  # to fill the largest GPU
-_MOST_STEPS = 8  # units per thread, where a row has work of its own to spread
+_MOST_STEPS = 4  # units per thread, to spread the work of finding a row and its constants
 _FINISHING_STEPS = 16
 _LEAST_ROWS = 16  # under one piece of a column sum, to keep the pieces small beside the input
 
@@ -26,14 +26,14 @@ def tiling(kernel: Kernel, grid: Grid) -> Tiling:
     sweep = lanes << shift  # the columns that a team covers in one step
     plenty = grid.size // (lanes * _ENOUGH_THREADS)
     if kernel.sums is Sums.COLUMNS:
-        return Tiling(sweep, max(plenty, _LEAST_ROWS), shift)
+        rows = max(2 * plenty, _LEAST_ROWS)
+        return Tiling(sweep, grid.rows if grid.rows <= 2 * rows else rows, shift)
     if kernel.sums is Sums.ROWS:
         # A short sum is better finished in one launch than spread over more threads.
         is_short = grid.rows * ceil_div(grid.columns, sweep) <= _FINISHING_STEPS
         steps = _FINISHING_STEPS if is_short else min(max(plenty, 4), _FINISHING_STEPS)
         return Tiling(sweep * steps, max(1, steps // ceil_div(grid.columns, sweep)), shift)
-    has_row_work = any(value.op == "input" for value in kernel.row_constants())
-    steps = min(max(plenty, 1), _MOST_STEPS) if has_row_work else 1
+    steps = 1 if is_one_unit_per_thread(kernel) else min(max(plenty, 1), _MOST_STEPS)
     return Tiling(sweep * steps, 1, shift)
 
 

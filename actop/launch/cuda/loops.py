@@ -8,9 +8,9 @@ from actop.codegen.builder import F64, I32, Code, Int, Variable
 from actop.codegen.ptx import PtxArithmetic
 from actop.functor.expression import Value, input_at
 from actop.functor.precision import DOUBLE
-from actop.launch.cuda.units import Elements, Unit, lanes_of
+from actop.launch.cuda.units import Elements, Unit, are_aligned, lanes_of
 from actop.launch.job import Field, Job, Task
-from actop.launch.kernel import Kernel, Sums
+from actop.launch.kernel import Access, Kernel, Sums
 
 BLOCK = 128
 WARP_SHIFT = 5
@@ -21,6 +21,11 @@ _EXCHANGE = (
     "shfl.sync.bfly.b32 low, low, $2, 31, -1; shfl.sync.bfly.b32 high, high, $2, 31, -1; "
     "mov.b64 $0, {low, high}; }"
 )
+
+
+def is_one_unit_per_thread(kernel: Kernel) -> bool:
+    used = (*kernel.program.used_inputs(), *kernel.outputs)
+    return kernel.is_flat and all(kernel.operands[i].access is Access.CONTIGUOUS for i in used)
 
 
 class Thread:
@@ -35,13 +40,29 @@ class Thread:
         self.elements, self.doubles = Elements(self.math), Elements(PtxArithmetic(code, DOUBLE, capability))
         shift = code.integer(WARP_SHIFT) if kernel.is_flat else self.job[Field.TEAM_SHIFT]
         block, inside = (code.call_int(f"llvm.nvvm.read.ptx.sreg.{r}.x") for r in ("ctaid", "tid"))
-        thread = block * BLOCK + inside
+        self.thread = thread = block * BLOCK + inside
         self.team = code.integer(1) << shift
         self.member, self.index = thread & (self.team - 1), thread >> shift
         totals = self.lanes if kernel.sums is Sums.COLUMNS else 1
         self.totals = {i: [Variable(code, F64(0)) for _ in range(totals)] for i in kernel.summed}
 
     def emit(self) -> None:
+        if not is_one_unit_per_thread(self.kernel):
+            self._task()
+            return
+        # Nearly every thread of the commonest kernel can skip the bookkeeping of tasks, which
+        # takes as many instructions as a half-precision activation.
+        job, column = self.job, self.thread * self.lanes
+        moving = [job.addresses[i] for i in (*self.kernel.varying_inputs(), *self.kernel.outputs)]
+        is_plain = are_aligned(self.code, moving) & (column + self.lanes <= job[Field.COLUMNS])
+        with self.code.either(is_plain, likely=True) as (plain, otherwise):
+            with plain:
+                unit = Unit(job, self.elements, job.addresses, column, end=None)
+                self._step(unit, self._row_constants(job.addresses))
+            with otherwise:
+                self._task()
+
+    def _task(self) -> None:
         code, task = self.code, Task(self.job, self.index)
         has_task = self.index < self.job[Field.TASKS]
         with code.when(has_task), task.rows() as row:
@@ -85,10 +106,11 @@ class Thread:
                 value = known[output]
                 if index in self.totals:
                     self._add_term(index, lane, value, unit.has(lane))
-                else:
-                    results[index].append(
-                        self.builder.fadd(loaded[index][lane], value) if index in added_to else value
-                    )
+                    continue
+                if index in added_to:
+                    value = self.builder.fadd(loaded[index][lane], value)
+                # The GPU's float32 arithmetic has only one NaN anyway.
+                results[index].append(self.math.settle_nan(value) if kernel.precision is DOUBLE else value)
         unit.store(results)
 
     def _add_term(self, index: int, lane: int, value: ir.Value, counts: Int) -> None:

@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from actop.codegen.builder import F32, I16, I32, I64, Int, Variable
+from actop.codegen.builder import F32, I1, I16, I32, I64, Code, Int, Variable
 from actop.codegen.ptx import AMPERE, PtxArithmetic
 from actop.codegen.storage import ITEMSIZE, STORED, Storage
 from actop.launch.job import Job
@@ -14,6 +14,13 @@ LOAD_BYTES = 16
 def lanes_of(kernel: Kernel) -> int:
     moving = (o for o in kernel.operands if o.access is not Access.CONSTANT and not o.summed)
     return LOAD_BYTES // min((operand.itemsize for operand in moving), default=4)
+
+
+def are_aligned(code: Code, addresses: list[Int]) -> Int:
+    low_bits = code.integer(0)
+    for address in addresses:
+        low_bits |= address
+    return (low_bits & (LOAD_BYTES - 1)) == 0
 
 
 class Elements:
@@ -73,11 +80,13 @@ class Unit:
     between is the same instructions either way.
     """
 
-    def __init__(self, job: Job, elements: Elements, row: list[Int], column: Int, end: Int) -> None:
+    def __init__(self, job: Job, elements: Elements, row: list[Int], column: Int, end: Int | None) -> None:
+        """Without `end`, the unit is known to be whole and aligned."""
         self.job, self.elements, self.code, self.builder = job, elements, job.code, job.code.builder
         self.operands, self.lanes = job.kernel.operands, lanes_of(job.kernel)
         self._starts = [address + column * job.stride(i) for i, address in enumerate(row)]
-        self._column, self._end = column, end
+        self._column, self._is_plain = column, end is None
+        self._end = column + self.lanes if end is None else end
 
     def has(self, lane: int) -> Int:
         return (self._column + lane >= 0) & (self._column + lane < self._end)
@@ -86,11 +95,10 @@ class Unit:
         return self._starts[index] + self.job.stride(index) * lane
 
     def _can_vectorise(self, indices: list[int]) -> Int:
-        low_bits = self.code.integer(0)
-        for index in indices:
-            low_bits |= self._starts[index]
+        if self._is_plain:
+            return Int(self.builder, I1(1))
         is_whole = (self._column >= 0) & (self._column + self.lanes <= self._end)
-        return is_whole & ((low_bits & (LOAD_BYTES - 1)) == 0)
+        return is_whole & are_aligned(self.code, [self._starts[index] for index in indices])
 
     def _contiguous(self, indices: list[int]) -> list[int]:
         return [i for i in indices if self.operands[i].access is Access.CONTIGUOUS]

@@ -1,0 +1,3 @@
+from actop.cli import main
+
+main(prog_name="actop")

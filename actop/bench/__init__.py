@@ -1,0 +1,1 @@
+"""The measurements and tables behind the command line."""

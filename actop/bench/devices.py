@@ -1,0 +1,41 @@
+"""Getting benchmark data onto a GPU, with whichever array library is installed."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from actop.launch.cuda import compiler
+from actop.launch.cuda.backend import cuda
+
+
+class GpuArrays(NamedTuple):
+    library: str
+    send: Callable[[Any], Any]
+    fetch: Callable[[Any], Any]
+    wait: Callable[[], object]
+
+
+def gpu_problem() -> str | None:
+    """What is missing for actop to use a GPU, if anything."""
+    try:
+        cuda(0)
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+def gpu_arrays() -> GpuArrays:
+    if importlib.util.find_spec("torch") and (torch := importlib.import_module("torch")).cuda.is_available():
+
+        def send(array: Any) -> Any:
+            return torch.from_numpy(array.astype(np.float64)).to("cuda", getattr(torch, array.dtype.name))
+
+        return GpuArrays("torch", send, lambda tensor: tensor.double().cpu().numpy(), torch.cuda.synchronize)
+    if importlib.util.find_spec("cupy"):
+        cupy = importlib.import_module("cupy")
+        return GpuArrays("CuPy", cupy.asarray, cupy.asnumpy, cupy.cuda.Device().synchronize)
+    numba_cuda = compiler.load_numba_cuda()
+    return GpuArrays("numba", numba_cuda.to_device, lambda array: array.copy_to_host(), numba_cuda.synchronize)

@@ -1,0 +1,72 @@
+"""A sweep's rows as tables, as JSON and as a chart."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+
+from actop.bench.sweep import Row
+
+JSON_FORMAT = 1
+_HEADINGS = {"numpy": "NumPy", "one_thread": "1 thread", "all_threads": "all threads", "tuned": "tuned"}
+
+
+def _own_time(row: Row) -> float:
+    return row.microseconds["tuned" if row.device == "cpu" else "actop"]
+
+
+def _groups(rows: Sequence[Row]) -> dict[tuple[str, str, str], list[Row]]:
+    groups: dict[tuple[str, str, str], list[Row]] = {}
+    for row in rows:
+        groups.setdefault((row.device, row.operator, row.method), []).append(row)
+    return groups
+
+
+def table(title: str, headings: Sequence[str]) -> Table:
+    result = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for place, heading in enumerate(headings):
+        result.add_column(heading, justify="right" if place else "left", overflow="fold")
+    return result
+
+
+def tables(rows: Sequence[Row]) -> Iterator[Table]:
+    for (device, operator, method), group in _groups(rows).items():
+        times = [_HEADINGS.get(name, name) for name in group[0].microseconds]
+        title = f"{operator} {method}, {group[0].dtype}, {device}: µs per call"
+        result = table(title, ["shape", *times, *["speed-up"] * (device == "cpu"), "GB/s"])
+        result.min_width = len(title)
+        for row in group:
+            own = _own_time(row)
+            gain = [f"{row.microseconds['numpy'] / own:.1f}×"] if device == "cpu" else []
+            cells = [f"{value:.2f}" for value in row.microseconds.values()]
+            result.add_row(",".join(map(str, row.shape)), *cells, *gain, f"{row.bytes_moved / own / 1e3:.1f}")
+        yield result
+
+
+def write_json(rows: Sequence[Row], machine: dict[str, str], path: Path) -> None:
+    results = [dataclasses.asdict(row) for row in rows]
+    document = {"format_version": JSON_FORMAT, "machine": machine, "results": results}
+    path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+
+
+def write_plot(rows: Sequence[Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    operators = list(dict.fromkeys(row.operator for row in rows))
+    figure = Figure(figsize=(1 + 3.2 * len(operators), 6), layout="constrained")
+    panels = figure.subplots(2, len(operators), squeeze=False, sharex=True, sharey=True)
+    for (_, operator, method), group in _groups(rows).items():
+        panel = panels[int(method != "forward"), operators.index(operator)]
+        ordered = sorted(group, key=lambda row: math.prod(row.shape))
+        for name in group[0].microseconds:
+            points = [(math.prod(row.shape), row.microseconds[name]) for row in ordered]
+            panel.loglog(*zip(*points, strict=True), marker="o", label=_HEADINGS.get(name, "GPU"))
+        panel.set_title(f"{operator} {method}", fontsize=10)
+    panels[0, 0].legend()
+    figure.supxlabel("elements")
+    figure.supylabel("µs per call")
+    figure.savefig(path)

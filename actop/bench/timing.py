@@ -1,0 +1,45 @@
+"""Timing that holds up on a noisy machine."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from time import perf_counter
+
+
+def _nothing() -> None:
+    pass
+
+
+def seconds_per_call(call: Callable[[], object], duration: float, wait: Callable[[], object] = _nothing) -> float:
+    """The mean of a batch that takes about `duration`, after a warm-up that finds its size.
+
+    `wait` synchronises a device; it runs before each reading of the clock.
+    """
+
+    def batch(count: int) -> float:
+        wait()
+        start = perf_counter()
+        for _ in range(count):
+            call()
+        wait()
+        return (perf_counter() - start) / count
+
+    count = 1
+    while (each := batch(count)) * count < duration / 4:
+        count *= 2
+    return batch(max(1, round(duration / each)))
+
+
+def race(
+    calls: Mapping[str, Callable[[], object]],
+    rounds: int = 7,
+    duration: float = 0.01,
+    wait: Callable[[], object] = _nothing,
+) -> dict[str, float]:
+    """The median seconds of each call. They take turns, so that drift affects all alike."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for call in calls.values():
+        call()
+    for _ in range(rounds):
+        for name, call in calls.items():
+            times[name].append(seconds_per_call(call, duration, wait))
+    return {name: statistics.median(values) for name, values in times.items()}

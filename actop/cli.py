@@ -1,0 +1,128 @@
+"""The command line: `actop bench`, `actop tune` and `actop info`."""
+
+import importlib.util
+import os
+from functools import partial
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.progress import track
+
+import actop
+from actop.bench import baselines, devices, machine, report, sweep
+from actop.codegen.storage import ITEMSIZE
+from actop.launch.cpu import tuning
+
+_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+def _shapes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[tuple[int, ...]]:
+    shapes = []
+    for text in texts:
+        extents = text.strip("() ,").replace("x", ",").split(",")
+        if not all(extent.strip().isdecimal() and int(extent) for extent in extents):
+            raise click.BadParameter(f"{text!r} is not positive integers, such as 50,3,18,32")
+        shapes.append(tuple(map(int, extents)))
+    return shapes or list(sweep.SHAPES)
+
+
+def _in_writable_folder(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
+    if path and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise click.BadParameter(f"cannot write in {path.parent}")
+    return path
+
+
+def _check_plot(path: Path) -> None:
+    if not importlib.util.find_spec("matplotlib"):
+        raise click.UsageError("--plot needs matplotlib: install actop with its extra [plot]")
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise click.UsageError("--plot needs the name of a picture, such as sweep.png or sweep.svg")
+
+
+_operators = click.option(
+    "--op", "operators", multiple=True, type=click.Choice(baselines.benchable()), metavar="NAME",
+    help="An operator with one input; may be repeated.",
+)
+
+
+@click.group()
+@click.version_option(actop.__version__)
+def main() -> None:
+    """Fast element-wise activations."""
+
+
+@main.command()
+@_operators
+@click.option("--shape", "shapes", multiple=True, callback=_shapes, help="Such as 50,3,18,32; may be repeated.")
+@click.option("--dtype", type=click.Choice(list(ITEMSIZE)), default="float32", show_default=True)
+@click.option("--device", type=click.Choice(["cpu", "cuda", "gpu"]), help="Only this one.")
+@click.option("--json", "json_file", type=_FILE, callback=_in_writable_folder, help="Write the results here.")
+@click.option("--plot", "plot_file", type=_FILE, callback=_in_writable_folder, help="Draw the results here.")
+def bench(
+    operators: tuple[str, ...],
+    shapes: list[tuple[int, ...]],
+    dtype: str,
+    device: str | None,
+    json_file: Path | None,
+    plot_file: Path | None,
+) -> None:
+    """Time the shape sweep against NumPy, checking every result."""
+    if plot_file:
+        _check_plot(plot_file)
+    if dtype == "bfloat16" and not importlib.util.find_spec("ml_dtypes"):
+        raise click.UsageError("bfloat16 needs the package ml_dtypes")
+    problem = None if device == "cpu" else devices.gpu_problem()
+    if problem and device:
+        raise click.ClickException(f"no GPU: {problem}")
+    cells = [
+        sweep.Cell(name, method, shape, dtype)
+        for name in operators or sweep.OPERATORS
+        for method in baselines.baselines(name)
+        for shape in shapes
+    ]
+    facts = {"actop": actop.__version__, **machine.describe()}
+    jobs = [partial(sweep.on_cpu, cell) for cell in cells if device in (None, "cpu")]
+    if device != "cpu" and not problem:
+        gpu = devices.gpu_arrays()
+        facts["GPU"] += f", on {gpu.library} arrays"
+        jobs += [partial(sweep.on_gpu, cell, gpu) for cell in cells]
+    try:
+        # No refresh thread: it would compete with the kernels, and switch off the workqueue layer.
+        rows = [job() for job in track(jobs, "Timing", auto_refresh=False, console=Console(stderr=True))]
+    except sweep.WrongResultError as error:
+        raise click.ClickException(str(error)) from None
+    except MemoryError:
+        raise click.ClickException("not enough memory for that --shape") from None
+    for table in report.tables(rows):
+        Console().print(table)
+    for name in ("processor", "threads", "GPU"):
+        click.echo(f"{name}: {facts[name]}")
+    if json_file:
+        report.write_json(rows, facts, json_file)
+    if plot_file:
+        report.write_plot(rows, plot_file)
+
+
+@main.command()
+@_operators
+def tune(operators: tuple[str, ...]) -> None:
+    """Measure this machine again, and show where each operator goes parallel."""
+    tuning.measure_afresh()
+    names = operators or [name for name in baselines.benchable() if actop.get(name).__name__ == name]
+    title = f"Nanoseconds per element, and the size from which {actop.get_num_threads()} threads are used"
+    table = report.table(title, ["operator", "float32", "parallel from", "float64", "parallel from"])
+    for name in track(names, "Measuring", auto_refresh=False, console=Console(stderr=True)):
+        for method, figures in machine.tune(name):
+            cells = [(f"{cost * 1e9:.2f}", f"{size:,.0f}" if size else "never") for cost, size in figures]
+            table.add_row(name if method == "forward" else "  backward", *cells[0], *cells[1])
+    Console().print(table)
+
+
+@main.command()
+def info() -> None:
+    """Show versions, vector width, threads, the GPU and the cache folder."""
+    for name, value in {"actop": actop.__version__, **machine.describe()}.items():
+        click.echo(f"{name + ':':17}{value}")

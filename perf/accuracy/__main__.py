@@ -1,0 +1,99 @@
+"""python -m perf.accuracy: every float32, every half, and a float64 sample, as a Markdown table."""
+
+import importlib.util
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+
+import click
+import torch
+
+from perf.accuracy.contract import Judge, bit_patterns, cases, float64_sample, worst
+from perf.accuracy.peers import peer_functions
+from perf.accuracy.reference import REFERENCES
+
+ONE_INPUT = [name for name, reference in REFERENCES.items() if reference.inputs == 1]
+
+
+def is_tabled(case):
+    """Forward and slope at the default parameters, and in each compiled variant."""
+    is_variant = all(isinstance(value, str) for value in case.parameters.values())
+    usual = case.parameters == REFERENCES[case.name].required
+    return case.method != "backward_from_output" and (usual or is_variant)
+
+
+@cache
+def _pinned(count):
+    return torch.empty(2, count, pin_memory=True)
+
+
+def on_host(case, x):
+    """actop's CPU result for inputs that lie on a GPU, where the reference is quicker."""
+    inputs, out = _pinned(len(x))
+    return case.actual(inputs.copy_(x), out=out).to(x.device)
+
+
+def sweep_float32(case, devices, step, with_peers):
+    """{who: (error, input)}. The first of the devices computes the reference and runs the peers."""
+    results = {
+        device: case.actual if device == devices[0] else lambda x: on_host(case, x) for device in devices
+    }
+    results |= peer_functions(case) if with_peers else {}
+    found, chunk = {}, (2**28 if devices[0] == "cuda" else 2**20) * step
+    for start in range(0, 2**32, chunk):
+        x = bit_patterns(torch.float32, start, min(start + chunk, 2**32), step, devices[0])
+        judge = Judge(case.exact, [x], allows_wobble=case.bound(x.dtype).allows_wobble)
+        for who, function in results.items():
+            error, place = judge(function(x)).max(0)
+            if error > found.get(who, (-1,))[0]:
+                found[who] = error.item(), x[place].item()
+    return found
+
+
+def judge_float64(case, x):
+    torch.set_num_threads(1)
+    return Judge(case.exact, [x], allows_wobble=case.bound(x.dtype).allows_wobble)
+
+
+def text(error, at=None):
+    figure = f"{error:.2f}" if error < 1000 else f"{error:.0e}" if error < float("inf") else "NaN"
+    return figure if at is None or not error else f"{figure} at {at:.9g}"
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(ONE_INPUT), metavar="[OPERATOR]...")
+@click.option("--device", "devices", multiple=True, type=click.Choice(["cpu", "cuda"]), help="Default: all.")
+@click.option("--step", default=1, type=click.IntRange(1), help="Take every so-manyth float32.")
+@click.option("--samples", default=100_000, type=click.IntRange(5), help="float64 inputs.", show_default=True)
+@click.option("--peers/--no-peers", default=importlib.util.find_spec("jax") is not None)
+def main(names, devices, step, samples, peers):
+    """Prints the worst errors in ULP, and fails if one is beyond its bound."""
+    if "cuda" in devices and not torch.cuda.is_available():
+        raise click.ClickException("torch finds no GPU")
+    devices = sorted(set(devices) or ("cpu", "cuda")[: 1 + torch.cuda.is_available()], reverse=True)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    tabled = [case for name in names or ONE_INPUT for case in cases(name) if is_tabled(case)]
+    sample, failures = float64_sample(samples), []
+    headings = ["Function", "Bound", *(f"float32, {d}" for d in devices), "float64", "Halves"]
+    headings += ["PyTorch", "JAX"] * peers
+    print("| " + " | ".join(headings) + " |\n|" + " --- |" * len(headings))
+    with ProcessPoolExecutor(max(1, os.cpu_count() // 2), multiprocessing.get_context("spawn")) as pool:
+        judges = [pool.submit(judge_float64, case, sample) for case in tabled]
+        for case, judge in zip(tabled, judges, strict=True):
+            singles, bound = sweep_float32(case, devices, step, peers), case.bound(torch.float32)
+            double = max(judge.result()(case.actual(sample.to(d)).cpu()).max().item() for d in devices)
+            halves = (bit_patterns(t, 0, 2**16, device=d) for t in (torch.float16, torch.bfloat16) for d in devices)
+            half = max(worst(case, x)[0] for x in halves)
+            if half > 1 or max(double, *(singles[d][0] for d in devices)) > bound.ulp:
+                failures.append(str(case))
+            cells = [str(case), f"{bound.ulp}{'+' * bound.allows_wobble}"]
+            cells += [*(text(*singles[d]) for d in devices), text(double), text(half)]
+            cells += [text(singles[p][0]) if p in singles else "" for p in ("PyTorch", "JAX") * peers]
+            print("| " + " | ".join(cells) + " |", flush=True)
+    if failures:
+        raise click.ClickException(f"beyond the bound: {', '.join(failures)}")
+
+
+if __name__ == "__main__":
+    main()

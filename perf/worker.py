@@ -1,0 +1,58 @@
+"""One library in a process of its own, timing a cell whenever it is its turn."""
+
+import multiprocessing
+import time
+
+from actop.bench.timing import seconds_per_call
+from perf.peers import PEERS
+
+
+def _settle():
+    """Waits for this process's threads to stop spinning, which would slow the next library."""
+    for _ in range(400):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
+
+
+def _prepare(peer, cell):
+    """The quickest of the peer's idioms, each checked; None if it has none."""
+    arrays = cell.arrays()
+    calls, read = PEERS[peer](cell.operator, cell.method, arrays)
+    if calls:
+        check = cell.checker(arrays)
+        for call in calls:
+            check(peer, read(call()))
+    if len(calls) > 1:
+        return min(calls, key=lambda call: min(seconds_per_call(call, 0.003) for _ in range(2)))
+    return calls[0] if calls else None
+
+
+def _serve(peer, connection):
+    cell = call = None
+    while request := connection.recv():
+        if request[0] != cell:
+            cell, call = request[0], _prepare(peer, request[0])
+        seconds = call and seconds_per_call(call, request[1])
+        _settle()
+        connection.send(seconds)
+
+
+class Worker:
+    def __init__(self, peer):
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(peer, theirs), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def time(self, cell, duration):
+        """Seconds per call, or None if the library cannot do it."""
+        self._connection.send((cell, duration))
+        return self._connection.recv()
+
+    def close(self):
+        if self._process.is_alive():
+            self._connection.send(None)
+        self._process.join()

@@ -1,0 +1,147 @@
+import math
+from typing import Literal
+
+import numpy as np
+import pytest
+
+import actop
+from actop.functor.expression import MAX_OPERATIONS
+from actop.launch.cpu import compiled
+
+X = np.linspace(-2, 2, 9, dtype=np.float32)
+
+
+def test_constants_take_the_elements_type():
+    def formula(x):
+        return np.float32(2) * x + np.float64(0.5) - (np.float32(1) < x) + ((x > 0) & ~(x > 1.5) | False)
+
+    y = actop.activation(formula)(X)
+    assert y.dtype == np.float32
+    np.testing.assert_allclose(y, 2 * X + 0.5 - (X > 1) + ((X > 0) & (X <= 1.5)))
+
+
+def test_a_formula_is_evaluated_as_written():
+    assert not actop.activation(lambda a, b: a * a - b * b)(X / 3, X / 3).any()
+
+
+def test_a_constant_formula_fills_the_shape():
+    assert actop.activation(lambda x: 3)(X).tolist() == [3] * 9
+
+
+def test_a_float_parameter_never_recompiles():
+    scaled = actop.activation(lambda x, *, by=1.0: x * by)
+    scaled(X)
+    kernels = len(compiled._addresses)
+    for by in (2, -0.5, np.float32(3), 0.0, -0.0):
+        np.testing.assert_array_equal(np.signbit(scaled(X, by=by)), np.signbit(X * by))
+        np.testing.assert_array_equal(scaled(X, by=by), X * by)
+    assert len(compiled._addresses) == kernels
+
+
+def test_other_parameters_select_a_variant():
+    @actop.activation
+    def repeat(x, *, times=1, shift: "float" = 0, flip=False, how: Literal["add", "max"] = "add"):
+        for _ in range(times):
+            x = x + shift if how == "add" else np.maximum(x, shift)
+        return -x if flip else x
+
+    assert repeat(1.0, times=3, shift=0.5, flip=True) == -2.5
+    assert repeat(1.0, shift=4, how="max") == 4
+    for wrong in ({"times": 3.0}, {"times": True}, {"flip": 1}, {"shift": "1"}, {"how": 1}):
+        with pytest.raises(TypeError, match=f"{next(iter(wrong))} must be"):
+            repeat(1.0, **wrong)
+
+
+def test_a_redefinition_never_runs_old_code():
+    for factor in (2, 3):
+        namespace = {"actop": actop}
+        exec(f"@actop.activation\ndef typed_in(x): return x * {factor}", namespace)
+        assert namespace["typed_in"](1.0) == factor
+
+
+def test_closures_are_read_once_at_the_first_call():
+    factor = 1
+    scaled = actop.activation(lambda x, *, power=1: factor * x**power)
+    factor = 2
+    assert scaled(3.0) == 6
+    factor = 5
+    assert (scaled(np.float32(3)), scaled(3.0, power=2), scaled.backward(1.0, 3.0)) == (6, 18, 2)
+
+
+def test_shared_parts_are_not_expanded():
+    def logistic_map(x):
+        for _ in range(150):  # 2^150 leaves as a tree
+            x = 2.5 * x * (1 - x)
+        return x
+
+    operator = actop.activation(logistic_map)
+    assert operator(0.3) == logistic_map(0.3)
+    assert abs(operator.backward(1.0, 0.3)) < 1e-30
+
+
+def test_a_deep_formula_needs_no_deep_stack():
+    assert actop.activation(lambda x: sum([x] * 1500))(1.0) == 1500
+
+
+def test_an_oversized_formula_is_refused_as_it_grows():
+    def endless(x):
+        while True:
+            x = x + 1
+
+    with pytest.raises(ValueError, match=f"at most {MAX_OPERATIONS} operations"):
+        actop.activation(endless)(1.0)
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        (lambda x: x if x > 0 else 0, "np.where"),
+        (lambda x: max(x, 0), "np.maximum"),
+        (lambda x: math.exp(x), "np.exp"),
+        (lambda x: np.arctan(x), "arctan"),
+        (lambda x: np.sum(x), "sum"),
+        (lambda x: x.mean(), "mean"),
+        (lambda x: x[0], "indexing"),
+        (lambda x: x % 2, "%"),
+        (lambda x: x & 1, "brackets"),
+        (lambda x: x * np.ones(3), "positional input"),
+        (lambda x: x * 1j, "complex"),
+        (lambda x: np.exp(x, dtype=float), "dtype"),
+        (lambda x: None, "must return one value"),
+        (lambda x: (x, x), "must return one value"),
+        (lambda x: actop.relu(x, out=x), "without out"),
+    ],
+)
+def test_mistakes_are_named(formula, message):
+    with pytest.raises(TypeError, match=message):
+        actop.activation(formula)(X)
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        (lambda x, *, out=1.0: x, "reserved"),
+        (lambda dy: dy, "reserved"),
+        (lambda *xs: 0, "must name"),
+        (lambda: 0, "at least one"),
+        (lambda x, alpha=1.0: x, r"after a \*"),
+        (lambda x, *, table=(): x, "float, int, str or bool"),
+        (3, "from a function"),
+    ],
+)
+def test_bad_declarations(formula, message):
+    with pytest.raises(TypeError, match=message):
+        actop.activation(formula)
+
+
+def test_a_derivative_with_too_few_slopes():
+    operator = actop.activation(lambda a, b: a * b)
+    operator.derivative(lambda a, b: b)
+    with pytest.raises(TypeError, match="tuple of 2 slopes"):
+        operator.backward(1.0, 1.0, 1.0)
+
+
+def test_a_formula_that_calls_itself():
+    operator = actop.activation(lambda x: operator(x))
+    with pytest.raises(TypeError, match="calls itself"):
+        operator(1.0)

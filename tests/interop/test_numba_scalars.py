@@ -1,0 +1,86 @@
+import re
+
+import numba
+import numpy as np
+import pytest
+import scipy.special
+
+import actop
+from actop.launch.cuda import compiler
+
+X = np.linspace(-9, 9, 1001, dtype=np.float32)
+squareplus = actop.activation(lambda x, *, b=4.0: (x + np.sqrt(x * x + b)) / 2)
+
+
+def test_a_loop_vectorises_and_keeps_the_arrays_bits():
+    @numba.njit
+    def loop(x, y):
+        for i in range(x.size):
+            y[i] = actop.softplus(x[i])
+
+    loop(X, y := np.empty_like(X))
+    assert np.array_equal(y, actop.softplus(X))
+    assert re.search(r"llvm\.fma\.v\d+f32", loop.inspect_llvm(loop.signatures[0]))
+
+
+def mixture(v, alpha):
+    return actop.elu(v, alpha=alpha) + actop.gelu(v, approximate="tanh") + squareplus(v) + actop.snake(v, 2)
+
+
+@pytest.mark.parametrize("v", [-1.5, np.float32(-1.5), -2])
+def test_parameters_variants_and_user_operators(v):
+    compiled = numba.njit(mixture)
+    assert compiled(v, 0.5) == pytest.approx(mixture(v, 0.5), rel=1e-6)
+    expected = numba.float32 if isinstance(v, np.float32) else numba.float64
+    assert compiled.nopython_signatures[0].return_type == expected
+
+
+def test_in_prange_and_vectorize():
+    @numba.njit(parallel=True)
+    def total(x):
+        result = 0.0
+        for i in numba.prange(x.size):
+            result += actop.sigmoid(x[i])
+        return result
+
+    assert total(X) == pytest.approx(scipy.special.expit(X).sum())
+    np.testing.assert_allclose(numba.vectorize(lambda v: actop.tanh(v))(X), np.tanh(X), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: actop.tanh(x), "must be a real scalar"),
+        (lambda x: actop.gelu(x[0], approximate="fast"), "approximate"),
+    ],
+)
+def test_mistakes(function, message):
+    with pytest.raises(numba.TypingError, match=message):
+        numba.njit(function)(X)
+
+
+def make_kernel(numba_cuda):
+    grid = numba_cuda.grid
+
+    def kernel(x, y):
+        i = grid(1)
+        if i < x.size:
+            y[i] = actop.softplus(x[i], beta=2.0) + squareplus(x[i]) + actop.gelu(x[i], approximate="tanh")
+
+    return kernel
+
+
+def test_compiles_for_the_gpu():
+    pytest.importorskip("cuda.bindings")
+    numba_cuda = compiler.load_numba_cuda()
+    text = numba_cuda.compile_ptx(make_kernel(numba_cuda), (numba.float32[::1],) * 2, cc=(9, 0))[0]
+    assert "fma.rn.f32" in text
+
+
+@pytest.mark.gpu
+def test_runs_on_the_gpu():
+    numba_cuda = compiler.load_numba_cuda()
+    y = numba_cuda.device_array_like(X)
+    numba_cuda.jit(make_kernel(numba_cuda))[8, 128](numba_cuda.to_device(X), y)
+    expected = actop.softplus(X, beta=2.0) + squareplus(X) + actop.gelu(X, approximate="tanh")
+    np.testing.assert_allclose(y.copy_to_host(), expected, rtol=1e-6, atol=1e-7)

@@ -1,0 +1,118 @@
+"""Streams, graphs, threads and the three kinds of GPU array."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import actop
+from actop.launch.cuda import compiler
+
+pytestmark = pytest.mark.gpu
+HOST = np.linspace(-4, 4, 6000, dtype=np.float32).reshape(60, 100)
+
+
+def test_runs_on_the_current_stream():
+    x = torch.zeros(2**20, device="cuda")
+    actop.relu(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        y = actop.relu(x.fill_(3))
+        assert y.min() == 3
+
+
+def test_graph_capture_even_of_a_first_call():
+    fresh = actop.activation(lambda x, w: np.tanh(x * w) + 0.125)
+    x, w, graph = torch.randn(300, 700, device="cuda"), torch.randn(700, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y, (_, dw), leaky = fresh(x, w), fresh.backward(x, x, w), actop.prelu(x, 0.5)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(y, torch.tanh(x * w) + 0.125)
+    torch.testing.assert_close(dw, (x * x / torch.cosh(x * w) ** 2).sum(0))
+    torch.testing.assert_close(leaky, torch.where(x > 0, x, x / 2))
+
+
+def test_from_threads_that_have_no_context():
+    fresh, x = actop.activation(lambda x: x * 3 + 0.25), torch.arange(1000.0, device="cuda")
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda out: fresh(x, out=out), torch.empty(16, 1000, device="cuda")))
+    assert all(torch.equal(y, x * 3 + 0.25) for y in results)
+
+
+def test_nothing_is_copied_between_devices():
+    x = torch.ones(3, device="cuda")
+    with pytest.raises(ValueError, match="share a device"):
+        actop.glu(x, x.cpu())
+    with pytest.raises(ValueError, match="share a device"):
+        actop.relu(x, out=x.cpu())
+    with pytest.raises(TypeError, match="up must be a tensor"):
+        actop.glu(x, np.ones(3))
+
+
+def test_memory_is_the_result_alone():
+    x = torch.randn(4096, 2048, device="cuda")
+    for call, most in ((lambda: actop.gelu(x), 1), (lambda: actop.gelu(x, out=x), 0), (lambda: actop.prelu.backward(x, x, x[0]), 1.2)):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        assert torch.cuda.max_memory_allocated() - before <= most * x.nbytes
+
+
+@pytest.fixture(params=["cupy", "numba"])
+def library(request):
+    """(to the device, to the host)"""
+    if request.param == "cupy":
+        cupy = pytest.importorskip("cupy")
+        return cupy.asarray, cupy.asnumpy
+    return compiler.load_numba_cuda().to_device, lambda array: array.copy_to_host()
+
+
+def test_other_gpu_arrays(library):
+    send, fetch = library
+    x, close = send(HOST), np.testing.assert_allclose
+    assert type(actop.tanh(x)) is type(x)
+    close(fetch(actop.tanh(x)), np.tanh(HOST), rtol=1e-6)
+    close(fetch(actop.tanh(x[::2, 3:50])), np.tanh(HOST[::2, 3:50]), rtol=1e-6)
+    close(fetch(actop.prelu(x, 0.5)), np.where(HOST > 0, HOST, HOST / 2))
+    _, dweight = actop.prelu.backward(x, x, send(HOST[0].copy()))
+    close(fetch(dweight), (HOST.clip(None, 0) ** 2).sum(0), rtol=1e-6)
+    fortran = actop.relu(send(np.asfortranarray(HOST)))
+    assert fortran.strides == (4, 240)
+    assert actop.relu(send(HOST[:0])).shape == (0, 100)
+
+
+def test_other_gpu_arrays_convert_and_overlap(library):
+    send, fetch = library
+    y = fetch(actop.relu(send(np.arange(-3, 3).reshape(2, 3))))
+    assert (y.dtype, y.tolist()) == (np.float64, [[0, 0, 0], [0, 1, 2]])
+    x = send(HOST)
+    actop.relu(x[:-1], out=x[1:])
+    assert np.array_equal(fetch(x)[1:], HOST[:-1].clip(0))
+    with pytest.raises(TypeError, match="out must be"):
+        actop.relu(x, out=HOST.copy())
+
+
+def test_cupys_current_stream_and_graph():
+    cupy = pytest.importorskip("cupy")
+    x, y = cupy.zeros(1000), cupy.zeros(1000)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        actop.relu(x, out=y)
+        graph = stream.end_capture()
+        x.fill(2)
+        graph.launch(stream)
+        assert y.min() == 2
+
+
+def test_a_numba_arrays_own_stream():
+    numba_cuda = compiler.load_numba_cuda()
+    stream = numba_cuda.stream()
+    y = actop.relu(numba_cuda.to_device(HOST, stream=stream))
+    assert y.stream is stream
+    host = y.copy_to_host(stream=stream)
+    stream.synchronize()
+    assert np.array_equal(host, HOST.clip(0))

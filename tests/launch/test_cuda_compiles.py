@@ -1,0 +1,98 @@
+"""Every kernel compiles to a cubin. This needs numba-cuda, but no GPU."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import actop
+from actop.arrays.execute import execute
+from actop.arrays.method import Method
+from actop.arrays.numpy_kind import NumpyKind
+from actop.launch.cuda import backend, compiler
+from perf.accuracy.reference import REFERENCES
+from tests.support import OPERATORS, script
+
+try:
+    compiler.version()
+except RuntimeError:
+    pytest.skip("numba-cuda is not installed", allow_module_level=True)
+
+DTYPES = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
+
+
+class CompilesOnly(NumpyKind):
+    """Plans calls on host arrays as a GPU would, and compiles in place of launching."""
+
+    has_approximate_instructions, streaming_bytes = True, math.inf
+    tiling = staticmethod(backend.tiling)
+
+    def __init__(self, capability=(9, 0)):
+        self.capability, self.kernels = capability, []
+
+    def backend(self, device):
+        return self
+
+    def bind(self, kernel, words, size, *, resizable):
+        assert compiler.cubin(kernel, self.capability)[1].startswith(b"\x7fELF")
+        self.kernels.append(kernel)
+        return lambda *_: None
+
+    def call(self, operator, role, arrays, out=None, **keywords):
+        _, parameters = operator._functor.signature.bind((), (), keywords)
+        method, floats, _ = operator._request(role, parameters)
+        own = Method(method.title, method.program, method.names, method.like, method.leading, method.may_approximate)
+        execute(self, own, floats, tuple(arrays), out, out is not None)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_every_operator(name):
+    operator, gpu, reference = actop.get(name), CompilesOnly(), REFERENCES.get(name)
+    inputs = len(operator._functor.signature.inputs)
+    roles = {"forward": inputs, "backward": inputs + 1}
+    if reference and reference.from_output:
+        roles["backward_from_output"] = 2
+    for dtype in DTYPES:
+        for role, count in roles.items():
+            gpu.call(operator, role, [np.ones(64, dtype)] * count, **(reference.required if reference else {}))
+    assert len(gpu.kernels) == len(DTYPES) * len(roles)
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
+def test_every_kind_of_loop(capability):
+    gpu, x = CompilesOnly(capability), np.ones((60, 7, 2000), ml_dtypes.bfloat16)
+    gpu.call(actop.mish, "forward", [x[:, :3, ::2]], out=x[:, 3:6, ::2])
+    for weight in (x[0, 0], x[0, :, :1]):
+        gpu.call(actop.snake, "backward", [x, x, weight])
+    assert len({kernel.sums for kernel in gpu.kernels}) == 3
+
+
+def test_loads_are_16_bytes_and_float32_stays_float32():
+    gpu = CompilesOnly()
+    gpu.call(actop.gelu, "forward", [np.ones(64, np.float32)])
+    text = compiler.ptx(gpu.kernels[0], gpu.capability)
+    assert "ld.global.v4" in text
+    assert "st.global.v4" in text
+    assert "f64" not in text
+
+
+def test_without_the_extra_the_gpu_says_what_is_missing():
+    done = script("""
+        import importlib.metadata as metadata
+        real = metadata.version
+        def version(name):
+            if name == "numba-cuda":
+                raise metadata.PackageNotFoundError(name)
+            return real(name)
+        metadata.version = version
+        import actop
+        from actop.launch.cuda.backend import cuda
+        print(actop.relu(-1.0))
+        try:
+            cuda(0)
+        except RuntimeError as error:
+            print(error)
+    """)
+    assert done.stdout.startswith("0.0\n")
+    assert "[cuda13]" in done.stdout

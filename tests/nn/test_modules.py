@@ -1,0 +1,148 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import actop
+import actop.nn
+
+MODULES = [
+    *(kind() for kind in (nn.ReLU, nn.Sigmoid, nn.Tanh, nn.ReLU6, nn.Hardsigmoid, nn.Hardswish)),
+    *(kind() for kind in (nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.LogSigmoid, nn.Softsign, nn.PReLU)),
+    *(nn.Tanhshrink(), nn.Softplus(2), nn.LeakyReLU(0.2), nn.PReLU(4), nn.Hardtanh(-2, 0.5)),
+    *(nn.Hardshrink(1), nn.Softshrink(1), nn.Threshold(0.3, 7), nn.ELU(0.5), nn.CELU(2)),
+    *(nn.GELU("tanh"), nn.GLU(1), nn.ReLU(True), nn.SiLU(True), nn.ELU(inplace=True)),
+    nn.LeakyReLU(-0.5),
+]
+
+
+def outputs_and_gradients(model, x):
+    x = x.clone().requires_grad_()
+    y = model(x * 1)
+    return y, torch.autograd.grad(y.sin().sum(), [x, *model.parameters()])
+
+
+@pytest.mark.parametrize("module", MODULES, ids=str)
+def test_patch_matches_torch(module, device):
+    original = nn.Sequential(copy.deepcopy(module)).to(device).eval()
+    patched, x = copy.deepcopy(original), torch.randn(3, 4, 5, device=device) * 3
+    assert actop.nn.patch(patched) == ["0"]
+    assert not patched[0].training
+    patched.load_state_dict(original.state_dict())
+    for model in (patched, copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))):
+        assert isinstance(model[0], actop.nn.Activation)
+        assert_close(outputs_and_gradients(model, x), outputs_and_gradients(original, x))
+
+
+def test_patch_matches_hugging_face():
+    activations = pytest.importorskip("transformers.activations")
+    names = ["gelu", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python", "gelu_pytorch_tanh"]
+    for name in [*names, "quick_gelu", "silu", "mish", "relu2"]:
+        original, x = nn.Sequential(activations.ACT2FN[name]), torch.randn(50) * 3
+        patched = copy.deepcopy(original)
+        assert actop.nn.patch(patched) == ["0"]
+        assert_close(outputs_and_gradients(pickle.loads(pickle.dumps(patched)), x), outputs_and_gradients(original, x))
+    assert actop.nn.patch(nn.Sequential(activations.ACT2FN["gelu_10"])) == []
+
+
+def test_patch_leaves_alone_what_it_cannot_match():
+    class Doubled(nn.ReLU):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    rewired = nn.ReLU()
+    rewired.forward = torch.tanh
+    model = nn.Sequential(Doubled(), rewired, nn.Softplus(threshold=2), nn.Softplus(-1), nn.RReLU())
+    assert actop.nn.patch(model) == []
+
+
+def test_patch_keeps_sharing_parameters_and_hooks():
+    shared, calls = nn.PReLU(), []
+    shared.register_forward_hook(lambda *_: calls.append(1))
+    model = nn.Sequential(shared, nn.Sequential(shared))
+    assert actop.nn.patch(model) == ["0", "1.0"]
+    assert model[0] is model[1][0]
+    assert model[0].weight is shared.weight
+    model(torch.ones(2))
+    assert len(calls) == 2
+    assert actop.nn.patch(model) == []
+
+
+@pytest.mark.parametrize("kind", [nn.ReLU, nn.Mish])
+def test_in_place_stays_in_place(kind, device):
+    model = nn.Sequential(kind(inplace=True))
+    actop.nn.patch(model)
+    leaf = torch.randn(4, 6, device=device, dtype=torch.float64, requires_grad=True)
+    for x in (leaf.detach().clone(), leaf * 1, (leaf * 1)[:, :3]):
+        expected = kind()(x.detach())
+        assert model(x) is x
+        assert_close(x, expected)
+    assert torch.autograd.gradgradcheck(lambda x: model(x * 1), [leaf])
+    before = leaf.detach().clone()
+    with pytest.raises(RuntimeError, match="leaf"):
+        model(leaf)
+    assert torch.equal(leaf, before)
+
+
+@pytest.mark.parametrize("module", [nn.PReLU(), nn.Softplus(), nn.GELU()], ids=str)
+def test_patch_keeps_the_dtype_under_autocast(module, device):
+    original = nn.Sequential(nn.Linear(4, 4), copy.deepcopy(module)).to(device)
+    patched, x = copy.deepcopy(original), torch.randn(3, 4, device=device)
+    actop.nn.patch(patched)
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(patched(x), original(x))
+
+
+def test_activation_holds_further_inputs(device):
+    module = actop.nn.Activation(actop.snake, alpha=nn.Parameter(torch.ones(3, 1))).to(device)
+    x = torch.randn(2, 3, 5, device=device)
+    assert_close(module(x), x + x.sin() ** 2)
+    assert [name for name, _ in module.named_parameters()] == ["alpha"]
+    fixed = actop.nn.Activation("prelu", weight=torch.ones(1))
+    assert (list(fixed.state_dict()), list(fixed.parameters())) == (["weight"], [])
+    assert_close(actop.nn.Activation("swiglu")(x, x), nn.functional.silu(x) * x)
+    assert repr(actop.nn.Activation("gelu", approximate="tanh")) == "Activation(gelu, approximate='tanh')"
+
+
+def test_activation_checks_at_once():
+    with pytest.raises(ValueError, match="approximate"):
+        actop.nn.Activation("gelu", approximate="fast")
+    with pytest.raises(TypeError, match="no parameter 'beta'"):
+        actop.nn.Activation("elu", beta=1)
+    with pytest.raises(TypeError, match="operator or its name"):
+        actop.nn.Activation(torch.relu)
+
+
+QUANTIZERS = [actop.nn.SymmetricQuantizer, actop.nn.AsymmetricQuantizer]
+
+
+@pytest.mark.parametrize("kind", QUANTIZERS)
+def test_quantizers_calibrate_learn_and_reload(kind, device):
+    x = torch.randn(8, 3, 10, device=device) * torch.tensor([[0.01], [1], [50]], device=device)
+    module = kind(bits=6, scale_shape=(1, 3, 1)).to(device).calibrate(x)
+    y = module(x)
+    assert ((y - x).abs().amax((0, 2)) <= x.abs().amax((0, 2)) / 60).all()
+    assert y[:, 0].unique().numel() <= 64
+    module(x * 2).square().sum().backward()
+    assert all(parameter.grad.abs().min() > 0 for parameter in module.parameters())
+    other = kind(bits=6, scale_shape=(1, 3, 1)).to(device)
+    other.load_state_dict(module.state_dict())
+    assert torch.equal(other(x), y)
+    assert_close(nn.DataParallel(module)(x).to(device), y)
+    assert other(x.bfloat16()).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("kind", QUANTIZERS)
+def test_quantizers_refuse_bad_input(kind):
+    with pytest.raises(ValueError, match="bits"):
+        kind(bits=1)
+    module = kind(scale_shape=(3, 1))
+    before = copy.deepcopy(module.state_dict())
+    with pytest.raises(ValueError, match="does not broadcast"):
+        module(torch.ones(5))
+    with pytest.raises(ValueError, match="NaN"):
+        module.calibrate(torch.full((3, 2), torch.nan))
+    assert_close(module.state_dict(), before)

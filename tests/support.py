@@ -1,0 +1,45 @@
+"""Helpers that several test files share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import actop
+
+ROOT = Path(__file__).parent.parent
+HALVES = [torch.float16, torch.bfloat16]
+DTYPES = [*HALVES, torch.float32, torch.float64]
+OPERATORS = [name for name in actop.names() if actop.get(name).__name__ == name]
+ACTIVATIONS = [name for name in OPERATORS if not name.startswith("fake_quantize")]
+
+
+def python(*arguments, timeout=300, **environment):
+    """Runs Python in a process of its own, and fails the test unless it succeeds."""
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "PYTHONPATH": paths, **environment}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def script(text, **environment):
+    return python("-c", textwrap.dedent(text), **environment)
+
+
+def bits(array):
+    if isinstance(array, torch.Tensor):
+        kind = {2: torch.int16, 4: torch.int32, 8: torch.int64}[array.itemsize]
+        return array.detach().view(kind).cpu().numpy()
+    array = np.asarray(array)
+    return array.view(f"i{array.itemsize}")
+
+
+def assert_same_bits(actual, expected):
+    assert actual.dtype == expected.dtype
+    np.testing.assert_array_equal(bits(actual), bits(expected), strict=True)

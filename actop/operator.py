@@ -19,8 +19,25 @@ from actop.interop.request import Request
 from actop.interop.route import load, route
 
 F = TypeVar("F", bound=Formula)
+_ROLES = ("forward", "backward", "backward_from_output")
 _PLAIN = (float, str, int, bool)
 _MOST_REQUESTS = 256
+
+
+def _public_method(role: str, doc: str) -> Callable[..., Any]:
+    """One of an operator's three methods. The common call runs no Python code but this."""
+
+    def method(self: Operator, /, *arrays: Any, out: Any = None, accumulate: bool = False, **keywords: Any) -> Any:
+        if arrays and type(arrays[0]) is not ndarray and "torch" in modules and modules["torch"].compiler.is_dynamo_compiling():
+            from actop.interop.torch_dynamo import traced_call
+
+            return traced_call(self._token, role, arrays, out, accumulate, keywords)
+        if keywords or (y := ShortPath.replay(self._usual[role], arrays, out, accumulate)) is None:
+            return self._call(role, arrays, out, accumulate, keywords)
+        return y
+
+    method.__name__, method.__qualname__, method.__doc__ = role, f"Operator.{role}", doc
+    return method
 
 
 class Operator:
@@ -41,26 +58,19 @@ class Operator:
         self._functor = Functor(self.__name__, formula)
         self._is_builtin = self._saves_output = False
         self._methods: dict[Variant, Method] = {}
-        self._forward = _Entry(self, "forward")
-        self._backward = _Entry(self, "backward")
-        self._from_output = _Entry(self, "backward_from_output")
+        self._requests: dict[object, Request] = {}  # by role and keywords
+        # What `replay` needs for a call without keywords, by role.
+        self._usual: dict[str, tuple[object, ...]] = dict.fromkeys(_ROLES, ({}, ()))
         self._token = tokens.issue(self)
 
-    def forward(self, /, *inputs: Any, out: Any = None, accumulate: bool = False, **parameters: Any) -> Any:
-        """y from the inputs, which broadcast together."""
-        return self._forward.call(inputs, out, accumulate, parameters)
-
-    __call__ = forward
-
-    def backward(self, /, *arrays: Any, out: Any = None, accumulate: bool = False, **parameters: Any) -> Any:
-        """dx from `(dy, x)`. With several inputs, a tuple of gradients, each shaped as its input."""
-        return self._backward.call(arrays, out, accumulate, parameters)
-
-    def backward_from_output(
-        self, /, *arrays: Any, out: Any = None, accumulate: bool = False, **parameters: Any
-    ) -> Any:
-        """dx from `(dy, y)`, for an operator whose output decides its slope."""
-        return self._from_output.call(arrays, out, accumulate, parameters)
+    __call__ = forward = _public_method("forward", "y from the inputs, which broadcast together.")
+    backward = _public_method(
+        "backward",
+        "dx from `(dy, x)`. With several inputs, a tuple of gradients, each shaped as its input.",
+    )
+    backward_from_output = _public_method(
+        "backward_from_output", "dx from `(dy, y)`, for an operator whose output decides its slope."
+    )
 
     def derivative(self, formula: F) -> F:
         """Decorates a formula for the slope, a tuple for several inputs, to replace the derived one."""
@@ -77,6 +87,31 @@ class Operator:
             raise TypeError(f"{self.__name__} is built in; wrap it in an activation to change its {role}")
         self._functor.override(role, formula)
         self._token = tokens.issue(self)
+
+    def _call(self, role: str, arrays: tuple[Any, ...], out: Any, accumulate: bool, keywords: dict[str, Any]) -> Any:
+        key = _key(role, keywords)
+        if request := self._requests.get(key):
+            method, floats, _ = request
+            if keywords and (y := ShortPath.replay((method.shortcuts, floats), arrays, out, accumulate)) is not None:
+                return y
+            if len(arrays) == len(method.names) and Value not in map(type, arrays):
+                return route(request, arrays, out, accumulate)
+
+        inputs = self._functor.signature.inputs
+        names = {"forward": inputs, "backward": ("dy", *inputs)}.get(role, ("dy", "y"))
+        arrays, parameters = self._functor.signature.bind(names, arrays, keywords)
+        if Value in map(type, (*arrays, *parameters.values())):
+            if role != "forward" or out is not None or accumulate:
+                raise TypeError(f"inside an activation, call {self.__name__} itself, without out")
+            return self._functor.inline(arrays, parameters)
+        request = self._request(role, parameters)
+        if key and keywords.keys() <= parameters.keys():
+            if len(self._requests) >= _MOST_REQUESTS:
+                self._requests.clear()
+            self._requests[key] = request
+        if not keywords:
+            self._usual[role] = request.method.shortcuts, request.parameters
+        return route(request, arrays, out, accumulate)
 
     def _request(self, role: str, parameters: dict[str, Any]) -> Request:
         floats = tuple([parameters[name] for name in self._functor.signature.floats])
@@ -128,50 +163,9 @@ class Operator:
         return self
 
 
-class _Entry:
-    """One of an operator's three methods."""
-
-    def __init__(self, operator: Operator, role: str) -> None:
-        self.operator, self.role = operator, role
-        inputs = operator._functor.signature.inputs
-        self.names = {"forward": inputs, "backward": ("dy", *inputs)}.get(role, ("dy", "y"))
-        self._requests: dict[object, Request] = {}  # by keywords
-
-    def call(self, arrays: tuple[Any, ...], out: Any, accumulate: bool, keywords: dict[str, Any]) -> Any:
-        if not (arrays and type(arrays[0]) is ndarray):
-            torch = modules.get("torch")
-            if torch is not None and torch.compiler.is_dynamo_compiling():
-                from actop.interop.torch_dynamo import traced_call
-
-                return traced_call(self.operator._token, self.role, arrays, out, accumulate, keywords)
-        request = self._requests.get(_key(keywords) if keywords else ())
-        if request:
-            method, floats, _ = request
-            if shortcut := method.shortcuts.get(ShortPath.fingerprint(arrays, out, accumulate)):
-                return shortcut(floats, arrays, out)
-            if len(arrays) == len(self.names) and Value not in map(type, arrays):
-                return route(request, arrays, out, accumulate)
-        return self._first_call(arrays, out, accumulate, keywords)
-
-    def _first_call(self, arrays: tuple[Any, ...], out: Any, accumulate: bool, keywords: dict[str, Any]) -> Any:
-        """A call with keywords not seen before, or a call from inside another formula."""
-        functor = self.operator._functor
-        arrays, parameters = functor.signature.bind(self.names, arrays, keywords)
-        if Value in map(type, (*arrays, *parameters.values())):
-            if self.role != "forward" or out is not None or accumulate:
-                raise TypeError(f"inside an activation, call {functor.name} itself, without out")
-            return functor.inline(arrays, parameters)
-        request = self.operator._request(self.role, parameters)
-        if keywords.keys() <= parameters.keys() and (key := _key(keywords)) is not None:
-            if len(self._requests) >= _MOST_REQUESTS:
-                self._requests.clear()
-            self._requests[key] = request
-        return route(request, arrays, out, accumulate)
-
-
-def _key(keywords: dict[str, Any]) -> tuple[object, ...] | None:
+def _key(role: str, keywords: dict[str, Any]) -> tuple[object, ...] | None:
     """Tells apart what == does not: 1, 1.0 and True, and the two zeros. None for other values."""
-    key: tuple[object, ...] = ()
+    key: tuple[object, ...] = (role,)
     for name, value in keywords.items():
         if type(value) not in _PLAIN:
             return None

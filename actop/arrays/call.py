@@ -42,7 +42,7 @@ class Call:
             run(parameters, tuple([operands[place] for place in places]), queue)
 
     def shortcut(self, queue: Queue, *, out_is_tuple: bool) -> Shortcut:
-        """The whole call as one function, for arrays that need no conversion."""
+        """The whole call in one piece, for arrays that need no conversion."""
         mark_written, count, steps = self._kind.mark_written, len(self._makers), self._plan.steps
 
         def any_call(parameters: tuple[float, ...], inputs: tuple[Array, ...], out: Any) -> Any:
@@ -57,14 +57,5 @@ class Call:
 
         if count > 1 or len(steps) > 1 or out_is_tuple:
             return any_call
-        (make, like), run = self._makers[0], steps[0].run
-
-        def common_call(parameters: tuple[float, ...], inputs: tuple[Array, ...], out: Any) -> Any:
-            if out is None:
-                out = make(inputs[like])
-            elif mark_written:
-                mark_written((out,))
-            run(parameters, inputs + (out,), queue)  # noqa: RUF005  (unpacking is slower)
-            return out
-
-        return common_call
+        make, like = self._makers[0]
+        return make, like, mark_written, steps[0].run, queue

@@ -10,7 +10,8 @@ from actop.arrays.call import Call, make_plan
 from actop.arrays.kind import Kind, View
 from actop.arrays.method import Method
 from actop.arrays.overlap import coincide, overlaps
-from actop.launch.native.fingerprint import fingerprint as _fingerprint
+from actop.launch.native.fingerprint import fingerprint
+from actop.launch.native.replay import replay
 
 _MOST_REMEMBERED = 1024  # calls per method
 _remembering: WeakSet[Method] = WeakSet()
@@ -21,7 +22,7 @@ def _before_compiling(*_: object) -> None:
 
 
 class ShortPath:
-    fingerprint: Callable[[tuple[Any, ...], Any, Any], bytes | None] = _before_compiling
+    replay: Callable[..., Any] = _before_compiling
 
 
 def execute(
@@ -32,9 +33,8 @@ def execute(
     out: Any = None,
     accumulate: bool = False,
 ) -> Any:
-    if shortcut := method.shortcuts.get(ShortPath.fingerprint(inputs, out, accumulate)):
-        return shortcut(parameters, inputs, out)
-    return _check_and_run(kind, method, parameters, inputs, out, accumulate)
+    result = ShortPath.replay((method.shortcuts, parameters), inputs, out, accumulate)
+    return _check_and_run(kind, method, parameters, inputs, out, accumulate) if result is None else result
 
 
 def _check_and_run(
@@ -87,11 +87,12 @@ def _check_and_run(
 
     returned = [kind.present(new) if o is None else o for o, new in zip(outs, outputs, strict=True)]
     if all(a is b for a, b in zip((*inputs, *returned), arrays + outputs, strict=True)):
-        if ShortPath.fingerprint is _before_compiling:
-            ShortPath.fingerprint = _fingerprint.bind()
-        if (fingerprint := ShortPath.fingerprint(inputs, out, accumulate)) is not None:
+        identify = fingerprint.bind()
+        if ShortPath.replay is _before_compiling:
+            ShortPath.replay = replay.bind(identify)
+        if (identity := identify(inputs, out, accumulate)) is not None:
             shortcut = call.shortcut(queue, out_is_tuple=isinstance(out, tuple))
-            _remember(method, method.shortcuts, fingerprint, shortcut)
+            _remember(method, method.shortcuts, identity, shortcut)
     return tuple(returned) if len(returned) > 1 else returned[0]
 
 

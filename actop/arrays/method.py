@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 from actop.functor.lower import lower
 from actop.functor.precision import Precision
 from actop.functor.program import Program
+from actop.launch.native.replay import OneLaunch
 from actop.launch.plan import Plan
 
-Shortcut: TypeAlias = Callable[[tuple[float, ...], tuple[Any, ...], Any], Any]
-"""A checked and planned call, given (parameters, inputs, out)."""
+Shortcut: TypeAlias = OneLaunch | Callable[[tuple[float, ...], tuple[Any, ...], Any], Any]
+"""A checked and planned call, in a form that `replay` can repeat."""
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from actop.codegen.storage import ITEMSIZE
 from actop.launch.backend import Backend, Queue
 from actop.launch.cpu.backend import cpu
 from actop.launch.layout import Layout
+from actop.launch.native.allocate import ndarray_like
 
 NUMBERS = (float, int, bool)
 """Python's own numbers, which never widen an array. NumPy's float64 is a subclass, and does."""
@@ -105,7 +106,7 @@ class NumpyKind(Kind):
         dtype = numpy_dtype(result.dtype)
         if not result.follows_prototype:
             return lambda _: np.empty(result.shape, dtype)
-        return np.empty_like if prototype.dtype == dtype else partial(np.empty_like, dtype=dtype)
+        return ndarray_like.bind() if prototype.dtype == dtype else partial(np.empty_like, dtype=dtype)
 
     def scratch(self, size: int, beside: Array) -> Array:
         return np.empty(size, np.uint8)

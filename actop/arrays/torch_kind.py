@@ -16,10 +16,12 @@ from actop.launch.backend import Backend, Queue
 from actop.launch.cpu.backend import cpu
 from actop.launch.cuda.backend import cuda
 from actop.launch.layout import Layout
+from actop.launch.native.allocate import tensor_like
 from actop.launch.native.arrays import register_tensors
 
 DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _HUGE_RESULT = 2**24  # bytes; malloc recycles smaller blocks, so their pages are already mapped
 
 
@@ -94,9 +96,11 @@ class TorchKind(Kind):
         return View(array.data_ptr(), self.layout(array), array.get_device())
 
     def allocator(self, result: Result, prototype: Array) -> Allocator:
-        allocate = self.plain_allocator(result, prototype)
-        size = Layout(result.dtype, result.shape, ())
-        if sys.platform == "linux" and prototype.is_cpu and size.size * size.itemsize >= _HUGE_RESULT:
+        allocate, dense = self.plain_allocator(result, prototype), Layout.dense(result.dtype, result.shape)
+        is_plain = type(prototype) in PLAIN_TYPES and result.follows_prototype and prototype.is_contiguous()
+        if is_plain and dense.size and (make := torch_private.quick_empty(prototype.device)):
+            allocate = tensor_like.bind((make, DTYPES[result.dtype]))
+        if sys.platform == "linux" and prototype.is_cpu and dense.size * dense.itemsize >= _HUGE_RESULT:
             return partial(_on_huge_pages, allocate)
         return allocate
 
@@ -131,9 +135,8 @@ class TorchKind(Kind):
 
 TORCH = TorchKind()
 register_tensors(
-    (torch.Tensor, torch.nn.Parameter),
+    PLAIN_TYPES,
     torch_private.dlpack_table(),
-    requires_grad=torch_private.requires_grad,
     grad_enabled=torch.is_grad_enabled,
     is_negated=torch.Tensor.is_neg,
     modes=torch_private.PLAIN_MODES,

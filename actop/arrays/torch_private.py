@@ -16,7 +16,6 @@ forward_ad_level: Callable[[], int] = partial(getattr, forward_ad, "_current_lev
 bump_versions: Callable[[tuple[torch.Tensor, ...]], None] = _C._increment_version
 is_func_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 is_legacy_batch: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor
-requires_grad: Callable[[torch.Tensor], bool] = _C.TensorBase.requires_grad.__get__
 
 PLAIN_MODES = (
     (in_func_transform, False),
@@ -36,6 +35,13 @@ def dlpack_table() -> object:
 
 def stream_getter(device: int) -> Callable[[], int]:
     return partial(_C._cuda_getCurrentRawStream, device)
+
+
+def quick_empty(device: torch.device) -> Callable[..., torch.Tensor] | None:
+    """`empty_strided(shape, strides, dtype)` past the dispatcher. It uses the current GPU."""
+    if device.type == "cuda" and torch.cuda.device_count() > 1:
+        return None
+    return getattr(_C._dynamo.guards, f"_empty_strided_{device.type}")
 
 
 def is_view(tensor: torch.Tensor) -> bool:

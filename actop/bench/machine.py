@@ -29,7 +29,7 @@ def _version(package: str) -> str:
 
 def _layer() -> str:
     try:
-        layer = pool().layer
+        layer = pool()
     except (ValueError, RuntimeError) as error:
         return f"none: {error}"
     return f"{layer} ({WORKQUEUE_NOTE})" if layer == "workqueue" else layer

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from actop.arrays import rules, torch_private
-from actop.arrays.execute import execute
+from actop.arrays.execute import ShortPath, execute
 from actop.arrays.kind import Result
 from actop.arrays.method import Method
-from actop.arrays.torch_kind import TORCH
+from actop.arrays.torch_kind import PLAIN_TYPES, TORCH
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _methods: dict[str, Method] = {}
 _keys: dict[Method, str] = {}
 
@@ -64,6 +63,8 @@ def is_traced(tensors: Sequence[Any]) -> bool:
 
 
 def compute(method: Method, parameters: tuple[float, ...], inputs: tuple[Tensor, ...]) -> Any:
+    if (result := ShortPath.replay((method.shortcuts, parameters), inputs, None, False)) is not None:
+        return result
     if not is_traced(inputs):
         return execute(TORCH, method, parameters, inputs)
     results = run(_key(method), list(_describe(method, inputs)[0]), list(parameters))

@@ -24,7 +24,7 @@ lock: Any = global_compiler_lock
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
-_libraries: list[Any] = []  # machine code must outlive every pointer to it
+_libraries: dict[object, tuple[Any, int]] = {}  # by key; machine code lives as long as the process
 
 
 @functools.cache
@@ -63,6 +63,8 @@ def function(key: object, build: Callable[[ir.Module, str], None]) -> int:
     `key` must determine the code. The name holds its digest, so two kernels never collide.
     """
     with lock:
+        if key in _libraries:
+            return _libraries[key][1]
         name = cache.digest(key, target())
         symbol = f"actop_{name}"
         if (stored := cache.load(name)) is not None:
@@ -70,5 +72,5 @@ def function(key: object, build: Callable[[ir.Module, str], None]) -> int:
         else:
             library = compile_library(symbol, build)
             cache.store(name, marshal.dumps(library.serialize_using_object_code()))
-        _libraries.append(library)
-        return int(library.get_pointer_to_function(symbol))
+        _libraries[key] = library, library.get_pointer_to_function(symbol)
+        return _libraries[key][1]

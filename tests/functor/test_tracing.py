@@ -6,7 +6,7 @@ import pytest
 
 import actop
 from actop.functor.expression import MAX_OPERATIONS
-from actop.launch.cpu import compiled
+from actop.launch import jit
 
 X = np.linspace(-2, 2, 9, dtype=np.float32)
 
@@ -31,11 +31,11 @@ def test_a_constant_formula_fills_the_shape():
 def test_a_float_parameter_never_recompiles():
     scaled = actop.activation(lambda x, *, by=1.0: x * by)
     scaled(X)
-    kernels = len(compiled._addresses)
+    kernels = len(jit._libraries)
     for by in (2, -0.5, np.float32(3), 0.0, -0.0):
         np.testing.assert_array_equal(np.signbit(scaled(X, by=by)), np.signbit(X * by))
         np.testing.assert_array_equal(scaled(X, by=by), X * by)
-    assert len(compiled._addresses) == kernels
+    assert len(jit._libraries) == kernels
 
 
 def test_other_parameters_select_a_variant():

@@ -1,13 +1,11 @@
 """How the CPU cuts work into tasks, and which way it launches them."""
 
-import math
-
 from actop.launch.backend import Run
 from actop.launch.cpu import driver, tuning
-from actop.launch.cpu.compiled import FLAT_TILE, address
+from actop.launch.cpu.loops import FLAT_TILE, address
 from actop.launch.cpu.processor import last_cache_bytes
 from actop.launch.cpu.sums import MAX_COLUMN_TILE
-from actop.launch.cpu.threads import ThreadedLaunch
+from actop.launch.cpu.threads import always_parallel, threaded
 from actop.launch.job import Field, Grid, Tiling, ceil_div
 from actop.launch.kernel import Kernel, Sums
 from actop.launch.native.record import record
@@ -38,11 +36,11 @@ class Cpu:
     def bind(self, kernel: Kernel, words: list[int], size: int, *, resizable: bool) -> Run:
         launch = record([address(kernel)], words, resizable=resizable)
         if self.parallel == "always":
-            return ThreadedLaunch(kernel, launch, math.inf).run
+            return always_parallel(launch)
         if self.parallel == "tuned" and size > _NEVER_PARALLEL and words[Field.TASKS] > 1:
             work = tuning.cost(kernel) * (size + _ROW_COST * size // words[Field.COLUMNS])
             if work > 2 * tuning.LEAST_OVERHEAD:
-                return ThreadedLaunch(kernel, launch, work).run
+                return threaded(kernel, launch, work)
         return driver.serial.bind(launch)
 
 

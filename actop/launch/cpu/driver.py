@@ -1,22 +1,49 @@
 """The builtins that run a kernel without the GIL: on the calling thread, or on numba's pool."""
 
 import ctypes
+from ctypes import c_int64
 from enum import IntEnum
 
 from llvmlite import ir
 
-from actop.codegen.builder import I64, VOID, WORD, Code, Int
+from actop.codegen.builder import I64, VOID, WORD, Code, Int, IntLike
 from actop.launch.job import Field
-from actop.launch.native.python import Builtin, Python
+from actop.launch.native.python import Builtin, Python, share
 from actop.launch.native.record import FilledJob
 
 
-class PoolWord(IntEnum):
-    """The functions of a threading layer, in the order that `parallel` reads them."""
+_RECHECK = 50_000_000  # nanoseconds between looks at the CPU affinity
+_ALLOWANCE = 500_000  # nanoseconds that waking the workers may lose
+_MOST_CREDIT = 10_000_000
+_REST = 8  # nanoseconds of serial running for each one lost
 
-    parallel_for = 0
-    get_num_threads = 1
-    set_num_threads = 2
+
+class Gate(ctypes.Structure):
+    """What decides whether a launch may go parallel just now. The GIL guards it.
+
+    On a busy machine a launch waits milliseconds for a worker that is not running. `credit` is the
+    time that parallel launches have gained lately. Once losses use it up, launches stay serial for
+    long enough to make the loss small.
+    """
+
+    _fields_ = (
+        *((name, c_int64) for name in ("parallel_for", "get_num_threads", "set_num_threads")),
+        ("keeps_team", c_int64),  # wake every thread, even for fewer shares
+        ("permit", ctypes.py_object),  # asked before each parallel launch, unless null
+        *((name, c_int64) for name in ("limit", "recheck_at", "credit", "resting_until", "in_use")),
+    )
+
+
+gate = Gate(limit=1, credit=_ALLOWANCE)
+share("actop_gate", gate)
+
+
+def _get(code: Code, field: str) -> Int:
+    return code.read(code.symbol("actop_gate"), getattr(Gate, field).offset)
+
+
+def _set(code: Code, field: str, value: IntLike) -> None:
+    code.set_word(code.symbol("actop_gate"), getattr(Gate, field).offset // WORD, value)
 
 
 class _Shared(IntEnum):
@@ -34,13 +61,15 @@ def _nanoseconds(code: Code) -> Int:
     return code.word(reading, 0)
 
 
+def _run_alone(py: Python, job: FilledJob) -> None:
+    with py.without_gil():
+        py.code.call(py.code.word(job.handle, 0), VOID, job.address, 0, job[Field.TASKS])
+    py.give_none()
+
+
 def _serial(py: Python, record: Int, arguments: Int) -> None:
     """(parameters, operands, queue) -> None"""
-    code = py.code
-    job = FilledJob(py, record, code.word(arguments, 0), code.word(arguments, 1))
-    with py.without_gil():
-        code.call(code.word(job.handle, 0), VOID, job.address, 0, job[Field.TASKS])
-    py.give_none()
+    _run_alone(py, FilledJob(py, record, py.code.word(arguments, 0), py.code.word(arguments, 1)))
 
 
 def _define_worker(module: ir.Module) -> ir.Function:
@@ -60,25 +89,59 @@ def _define_worker(module: ir.Module) -> ir.Function:
     return code.builder.function
 
 
-def _parallel(py: Python, record: Int, arguments: Int) -> None:
-    """(parameters, operands, pool, team, shares) -> nanoseconds gained over one thread"""
+def _run_shared(py: Python, job: FilledJob, threads: Int, shares: Int) -> Int:
+    """Runs the job on the pool, and gives the nanoseconds gained over one thread."""
     code = py.code
-    job = FilledJob(py, record, code.word(arguments, 0), code.word(arguments, 1))
-    pool, team, shares = (py.as_int(code.word(arguments, index)) for index in (2, 3, 4))
     worker = code.integer(_define_worker(code.builder.module))
     with py.without_gil():
-        allowed = code.call_int(code.word(pool, PoolWord.get_num_threads))
+        allowed = code.call_int(_get(code, "get_num_threads"))
         shares = shares.min(allowed).min(job[Field.TASKS])
+        team = code.choose(_get(code, "keeps_team") != 0, threads.min(allowed), shares)
         shared = code.words(code.word(job.handle, 0), job.address, shares, 2**62)
-        start = _nanoseconds(code)
         loop = worker, code.words(1), code.words(shares), code.words(1), shared
-        threads = code.c_int(code.choose(team == 0, shares, team.min(allowed)))
-        code.call(code.word(pool, PoolWord.parallel_for), VOID, *loop, 0, 1, threads)
+        start = _nanoseconds(code)
+        code.call(_get(code, "parallel_for"), VOID, *loop, 0, 1, code.c_int(team))
         elapsed = _nanoseconds(code) - start
         # The launch overwrote what numba.get_num_threads() reports.
-        code.call(code.word(pool, PoolWord.set_num_threads), VOID, code.c_int(allowed))
-    code.give(py.new_int(code.word(shared, _Shared.QUICKEST) * shares - elapsed))
+        code.call(_get(code, "set_num_threads"), VOID, code.c_int(allowed))
+    return code.word(shared, _Shared.QUICKEST) * shares - elapsed
+
+
+def _parallel(py: Python, record: Int, arguments: Int) -> None:
+    """(parameters, operands, threads, shares) -> None, past the gate: for measuring."""
+    code = py.code
+    job = FilledJob(py, record, code.word(arguments, 0), code.word(arguments, 1))
+    _run_shared(py, job, py.as_int(code.word(arguments, 2)), py.as_int(code.word(arguments, 3)))
+    py.give_none()
+
+
+def _threaded(py: Python, bound: Int, arguments: Int) -> None:
+    """(parameters, operands, queue) -> None. Bind it to (record, shares by threads, refresh)."""
+    code, now = py.code, _nanoseconds(py.code)
+    with code.when(now > _get(code, "recheck_at"), likely=False):
+        _set(code, "recheck_at", now + _RECHECK)
+        py.call_for_int(py.item(bound, 2))
+    threads = py.call_for_int(code.word(arguments, 2)).min(_get(code, "limit"))
+    count = py.new_int(threads)
+    shares = code.variable(py.call_for_int(py.item(bound, 1), count))
+    py.release(count)
+    with code.when((shares.value > 1) & (_get(code, "permit") != 0)):
+        shares.value *= py.call_for_int(_get(code, "permit"))
+
+    job = FilledJob(py, py.item(bound, 0), code.word(arguments, 0), code.word(arguments, 1))
+    is_closed = (now < _get(code, "resting_until")) | (_get(code, "in_use") != 0)
+    with code.when(is_closed | (shares.value <= 1)):
+        _run_alone(py, job)
+    _set(code, "in_use", 1)
+    gain = _run_shared(py, job, threads, shares.value)
+    _set(code, "in_use", 0)
+    credit = (_get(code, "credit") + gain).min(_MOST_CREDIT)
+    _set(code, "credit", code.choose(credit < 0, _ALLOWANCE, credit))
+    with code.when(credit < 0, likely=False):
+        _set(code, "resting_until", _nanoseconds(code) - credit * _REST)
+    py.give_none()
 
 
 serial = Builtin("serial", _serial)
 parallel = Builtin("parallel", _parallel)
+threaded = Builtin("threaded", _threaded)

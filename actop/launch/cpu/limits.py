@@ -8,6 +8,8 @@ from pathlib import Path
 
 from numba.core import config
 
+from actop.launch.cpu.driver import gate
+
 _FORKED_WITHOUT_EXEC = 0x40
 _FLAGS_FIELD = 6  # in /proc/self/stat, counted from after the command's name
 _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
@@ -59,7 +61,6 @@ def _fixed_limits() -> dict[str, int]:
 class Limits:
     def __init__(self) -> None:
         self.chosen: dict[str, int] = {}
-        self.threads = 1  # the result of the last `refresh`
         if _was_forked():
             self.note_fork()
 
@@ -79,8 +80,8 @@ class Limits:
         return limits
 
     def refresh(self) -> int:
-        self.threads = min(self.all().values())
-        return self.threads
+        gate.limit = threads = min(self.all().values())
+        return threads
 
 
 limits = Limits()

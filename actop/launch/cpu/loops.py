@@ -1,11 +1,14 @@
 """The CPU kernel, `void kernel(job, first_task, last_task)`, as explicit vector code."""
 
+from functools import partial
+
 from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import I32, VOID, Code, Int, IntLike
 from actop.codegen.storage import STORED
 from actop.functor.expression import Value, input_at
+from actop.launch import jit
 from actop.launch.cpu.processor import processor
 from actop.launch.cpu.sums import ColumnSums, RowSum
 from actop.launch.cpu.vectors import Vectors, storage
@@ -15,6 +18,12 @@ from actop.launch.kernel import Access, Kernel, Sums
 # Round to nearest, mask every exception, and flush subnormals: they stall x86 tenfold.
 _MXCSR = 0x9FC0
 _WORTH_ALIGNING = 256  # columns; aligning a shorter row costs more than it saves
+FLAT_TILE = 64  # threads divide a single row at multiples of this many columns
+
+
+def address(kernel: Kernel) -> int:
+    """The kernel's machine code, compiled or read from the cache on first use."""
+    return jit.function(kernel.key, partial(build, kernel))
 
 
 def build(kernel: Kernel, module: ir.Module, symbol: str) -> None:
@@ -43,7 +52,7 @@ def _unrolling(kernel: Kernel, operations: int) -> int:
     """Vectors in flight. Independent chains hide latency, until their values spill."""
     if any(operand.access is Access.STRIDED for operand in kernel.operands) or operations > 400:
         return 1
-    return 4 if operations < 100 else 2
+    return 4 if operations < 150 else 2
 
 
 class _Loops:

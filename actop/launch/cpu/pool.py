@@ -1,30 +1,18 @@
 """numba's threading layer, started without disturbing the host. Its private parts stay in here."""
 
-import ctypes
 import functools
 import importlib
 import multiprocessing
 import threading
-from typing import NamedTuple
 
 import numba
 from numba.core import config
 from numba.np.ufunc import parallel
 
 from actop.launch import jit
-from actop.launch.cpu.driver import PoolWord
+from actop.launch.cpu.driver import gate
 
 _MODULES = {"omp": "omppool", "tbb": "tbbpool", "workqueue": "workqueue"}
-
-
-class Pool(NamedTuple):
-    layer: str
-    functions: "ctypes.Array[ctypes.c_int64]"
-    address: int
-
-    def team(self, threads: int) -> int:
-        """Threads to wake, or zero for one per share. Resizing an OpenMP team costs 0.5 ms."""
-        return threads if self.layer == "omp" else 0
 
 
 def _will_be_tbb() -> bool:
@@ -58,8 +46,11 @@ def _start_elsewhere() -> None:
 
 
 @functools.cache
-def pool() -> Pool:
-    """Raises ValueError if no layer loads, and RuntimeError if no thread can start."""
+def pool() -> str:
+    """Starts the layer and gives its name.
+
+    Raises ValueError if no layer loads, and RuntimeError if no thread can start.
+    """
     with jit.lock:
         start_method = multiprocessing.get_start_method(allow_none=True)
         try:
@@ -72,5 +63,7 @@ def pool() -> Pool:
                 multiprocessing.set_start_method(None, force=True)
         layer = numba.threading_layer()
         module = importlib.import_module(f"numba.np.ufunc.{_MODULES[layer]}")
-    functions = (ctypes.c_int64 * len(PoolWord))(*(getattr(module, word.name) for word in PoolWord))
-    return Pool(layer, functions, ctypes.addressof(functions))
+        for function in ("parallel_for", "get_num_threads", "set_num_threads"):
+            setattr(gate, function, getattr(module, function))
+        gate.keeps_team = layer == "omp"  # resizing its team costs half a millisecond
+    return str(layer)

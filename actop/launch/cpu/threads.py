@@ -1,14 +1,12 @@
-"""Decides, call by call, whether work that is large enough to share may go parallel just now."""
+"""What a threaded launch asks of Python: how many shares, and whether the limits have changed."""
 
 import threading
 import warnings
-from time import perf_counter
-from typing import Any
 
-from actop.launch.backend import Queue
+from actop.launch.backend import Run
 from actop.launch.cpu import driver, tuning
 from actop.launch.cpu.limits import limits
-from actop.launch.cpu.pool import Pool, pool
+from actop.launch.cpu.pool import pool
 from actop.launch.kernel import Kernel
 
 WORKQUEUE_NOTE = (
@@ -16,86 +14,53 @@ WORKQUEUE_NOTE = (
     "core per call while several are running; install tbb or an OpenMP runtime to lift this"
 )
 
-_RECHECK = 0.05  # seconds between looks at the CPU affinity
-_ALLOWANCE = 500_000  # nanoseconds that waking the workers may lose
-_MOST_CREDIT = 10_000_000
-_REST = 8e-9  # seconds of serial running for each nanosecond lost
+_said: set[str] = set()
 
 
-class _Account:
-    """What parallel launches have gained lately.
-
-    On a busy machine a launch waits milliseconds for a worker that is not running. Once such
-    losses outweigh the gains, calls run serially for long enough to make the loss small.
-    """
-
-    def __init__(self) -> None:
-        self.credit = _ALLOWANCE
-        self.resting_until = 0.0
-        self.recheck_at = 0.0
-        self.has_warned = False
-        self.in_use = threading.Lock()  # one caller at a time gets the pool
-
-    def rest(self) -> None:
-        self.resting_until = perf_counter() - self.credit * _REST
-        self.credit = _ALLOWANCE
-
-    def warn_once(self, message: str) -> None:
-        if not self.has_warned:
-            self.has_warned = True
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+def _say_once(message: str) -> None:
+    if message not in _said:
+        _said.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-_account = _Account()
+def _workqueue_is_free() -> bool:
+    """Two threads in that layer at once abort the process, even if only one of them is actop's."""
+    if threading.active_count() > 1:
+        _say_once(WORKQUEUE_NOTE)
+    return threading.active_count() == 1
 
 
-class ThreadedLaunch:
-    """A launch of `work` seconds on one thread. With `work` infinite, it uses every thread."""
+class _Shares(dict[int, int]):
+    """For each thread limit, how many threads get work. Filled in as limits are met."""
 
-    def __init__(self, kernel: Kernel, record: bytes, work: float) -> None:
-        self._kernel, self._record, self._work = kernel, record, work
-        self._serial = driver.serial.bind(record)
-        self._parallel: Any = None
-        self._choices: dict[int, tuple[Pool, int, int] | None] = {1: None}
+    def __init__(self, kernel: Kernel, work: float) -> None:
+        super().__init__({1: 1})
+        self._kernel, self._work = kernel, work
 
-    def run(self, parameters: tuple[float, ...], operands: tuple[Any, ...], queue: Queue) -> None:
-        account, now = _account, perf_counter()
-        if now > account.recheck_at:
-            account.recheck_at = now + _RECHECK
-            limits.refresh()
-        threads = min(limits.threads, queue())
-        choice = self._choices[threads] if threads in self._choices else self._choose(threads)
-        if choice is None or now < account.resting_until:
-            self._serial(parameters, operands, queue)
-            return
-        workers, team, shares = choice
-        if workers.layer == "workqueue" and threading.active_count() > 1:
-            account.warn_once(WORKQUEUE_NOTE)
-            self._serial(parameters, operands, queue)
-        elif account.in_use.acquire(False):
-            try:
-                gain = self._parallel(parameters, operands, workers.address, team, shares)
-            finally:
-                account.in_use.release()
-            account.credit = min(account.credit + gain, _MOST_CREDIT)
-            if account.credit < 0 and self._work < float("inf"):
-                account.rest()
-        else:
-            self._serial(parameters, operands, queue)
-
-    def _choose(self, threads: int) -> tuple[Pool, int, int] | None:
+    def __missing__(self, threads: int) -> int:
         try:
-            workers = pool()
+            layer = pool()
         except (ValueError, RuntimeError) as error:
-            _account.warn_once(f"actop uses one core, because numba's threads did not start: {error}")
-            self._choices[threads] = None
-            return None
-        if workers.layer == "workqueue" and threading.active_count() > 1:
-            _account.warn_once(WORKQUEUE_NOTE)
-            return None
-        shares = threads
-        if self._work < float("inf"):
-            shares = tuning.overhead(self._kernel, threads).shares(self._work, threads)
-        self._parallel = driver.parallel.bind(self._record)
-        self._choices[threads] = (workers, workers.team(threads), shares) if shares > 1 else None
-        return self._choices[threads]
+            _say_once(f"actop uses one core, because numba's threads did not start: {error}")
+            return self.setdefault(threads, 1)
+        if layer == "workqueue":
+            driver.gate.permit = _workqueue_is_free
+            if not _workqueue_is_free():
+                return 1
+        overhead = tuning.overhead(self._kernel, threads)
+        return self.setdefault(threads, overhead.shares(self._work, threads))
+
+
+def threaded(kernel: Kernel, record: bytes, work: float) -> Run:
+    """A launch of `work` seconds on one thread, which goes parallel when that pays."""
+    return driver.threaded.bind((record, _Shares(kernel, work).__getitem__, limits.refresh))
+
+
+def always_parallel(record: bytes) -> Run:
+    """For benchmarks, which run on one Python thread: every thread gets a share."""
+    threads = limits.refresh()
+    if threads == 1:
+        return driver.serial.bind(record)
+    pool()
+    run = driver.parallel.bind(record)
+    return lambda parameters, operands, _: run(parameters, operands, threads, threads)

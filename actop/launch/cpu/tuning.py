@@ -15,7 +15,7 @@ import numpy as np
 
 from actop.launch import cache, jit, job
 from actop.launch.cpu import driver
-from actop.launch.cpu.compiled import FLAT_TILE, address
+from actop.launch.cpu.loops import FLAT_TILE, address
 from actop.launch.cpu.pool import pool
 from actop.launch.cpu.sums import MAX_COLUMN_TILE
 from actop.launch.job import Grid, Tiling
@@ -103,8 +103,8 @@ class _Trial:
         return _seconds(functools.partial(run, self.parameters, self.operands, None))
 
     def parallel(self, threads: int, shares: int) -> float:
-        run, where = driver.parallel.bind(self.record), (pool().address, pool().team(threads))
-        return _seconds(functools.partial(run, self.parameters, self.operands, *where, shares))
+        run = driver.parallel.bind(self.record)
+        return _seconds(functools.partial(run, self.parameters, self.operands, threads, shares))
 
 
 def cost(kernel: Kernel) -> float:
@@ -128,4 +128,4 @@ def overhead(kernel: Kernel, threads: int) -> Overhead:
         per_thread = max((every - two) / max(threads - 2, 1), 1e-9) if threads > 2 else 1e-9
         return max(two - alone - 2 * per_thread, LEAST_OVERHEAD), per_thread
 
-    return Overhead(*_memory.recall(("overhead", pool().layer, threads), measure))
+    return Overhead(*_memory.recall(("overhead", pool(), threads), measure))

@@ -110,10 +110,7 @@ def _launch(py: Python, record: Int, arguments: Int) -> None:
     code = py.code
     job = FilledJob(py, record, code.word(arguments, 0), code.word(arguments, 1))
     function, context = code.word(job.handle, 0), code.word(job.handle, 1)
-    answer = py.call(code.word(arguments, 2))
-    py.raise_if(answer == 0)
-    stream = py.as_int(answer)
-    py.release(answer)
+    stream = py.call_for_int(code.word(arguments, 2))
 
     blocks = code.c_int((job[Field.TASKS] << job[Field.TEAM_SHIFT]).ceil_div(BLOCK))
     shape = blocks, I32(1), I32(1), I32(BLOCK), I32(1), I32(1)

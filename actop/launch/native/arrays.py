@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from actop.codegen.builder import I8, I32, WORD, Int, Variable
-from actop.launch import jit
-from actop.launch.native.python import HEADER_SIZE, Python
+from actop.launch.native.python import HEADER_SIZE, Python, capsule_address, share
 
 _WRITEABLE = 0x400
 
@@ -63,27 +62,23 @@ class Known(ctypes.Structure):
 
 
 _known = Known(np.ndarray)
-ctypes.pythonapi.Py_IncRef(py_object(_known))  # generated code may run during shutdown
-jit.provide("actop_known", ctypes.addressof(_known))
+share("actop_known", _known)
 
 
 def register_tensors(
     types: tuple[type, type],
     table: object,
     *,
-    requires_grad: Callable[..., bool],
     grad_enabled: Callable[[], bool],
     is_negated: Callable[..., bool],
     modes: Sequence[tuple[Callable[[], object], object]],
 ) -> None:
     """Lets tensors take the short path while each of `modes` returns the object beside it."""
-    prototype = ctypes.PYFUNCTYPE(c_void_p, py_object, ctypes.c_char_p)
-    address = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(table, b"dlpack_exchange_api")
-    functions = _DLPackTable.from_address(address)
+    functions = _DLPackTable.from_address(capsule_address(table, b"dlpack_exchange_api"))
     if functions.major != 1 or not functions.view:
         raise RuntimeError(f"actop cannot read tensors through DLPack {functions.major}")
     _known.view, _known.modes = functions.view, tuple(modes)
-    _known.requires_grad, _known.grad_enabled = requires_grad, grad_enabled
+    _known.requires_grad, _known.grad_enabled = "requires_grad", grad_enabled
     _known.is_negated = is_negated
     _known.tensor, _known.parameter = types
 

@@ -48,7 +48,9 @@ class _Reader:
 
     def answer(self, function: Int, *args: Int) -> Int:
         """Calls a function that returns a bool or a small integer, which Python keeps alive."""
-        result = self.py.call(function, *args)
+        return self._borrow(self.py.call(function, *args))
+
+    def _borrow(self, result: Int) -> Int:
         self.decline_if(result == 0)
         self.py.release(result)
         return result
@@ -81,7 +83,8 @@ class _Reader:
             with code.range(0, py.length(modes)) as index:
                 mode = py.item(modes, index)
                 self.decline_if(self.answer(py.item(mode, 0)) != py.item(mode, 1))
-        with code.when(self.answer(known(py, "requires_grad"), tensor) == py["True"]):
+        requires_grad = code.call_word("PyObject_GetAttr", tensor, known(py, "requires_grad"))
+        with code.when(self._borrow(requires_grad) == py["True"]):
             self.decline_if(self.answer(known(py, "grad_enabled")) == py["True"])
         self.decline_if(self.answer(known(py, "is_negated"), tensor) == py["True"])
 

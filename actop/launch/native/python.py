@@ -33,6 +33,17 @@ for _name, _value in _SINGLETONS.items():
     jit.provide(f"actop_{_name}", id(_value))
 
 
+def capsule_address(capsule: object, name: bytes | None) -> int:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return int(prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name))
+
+
+def share(symbol: str, data: ctypes.Structure) -> None:
+    """Lets generated code use this structure by name, even while the interpreter shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(data))
+    jit.provide(symbol, ctypes.addressof(data))
+
+
 class Builtin:
     """A function compiled when first bound. `body` gets `self` and the address of the arguments."""
 
@@ -41,14 +52,15 @@ class Builtin:
         self._definition: _MethodDef | None = None
 
     def bind(self, owner: object = None) -> Callable[..., Any]:
-        with jit.lock:
-            if self._definition is None:
-                address = jit.function(self._name, self._build)
-                self._definition = _MethodDef(self._name.encode(), address, _FASTCALL, None)
-                # A builtin points into its definition, even while the interpreter shuts down.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._definition))
+        if self._definition is None:
+            self._definition = self._define()
         builtin: Callable[..., Any] = _new_builtin(ctypes.addressof(self._definition), owner, None)
         return builtin
+
+    def _define(self) -> _MethodDef:
+        definition = _MethodDef(self._name.encode(), jit.function(self._name, self._build), _FASTCALL)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # each builtin points into it
+        return definition
 
     def _build(self, module: ir.Module, symbol: str) -> None:
         code = Code.define(module, symbol, I64, arguments=3)
@@ -69,10 +81,10 @@ class Python:
         return self.code.read(instance, _TYPE_OFFSET)
 
     def length(self, items: Int) -> Int:
-        return self.code.call_word("PyTuple_Size", items)
+        return self.code.read(items, HEADER_SIZE)
 
     def item(self, items: Int, index: IntLike) -> Int:
-        return self.code.call_word("PyTuple_GetItem", items, index)
+        return self.code.word(items + tuple.__basicsize__, index)
 
     def as_int(self, number: Int) -> Int:
         return self.code.call_word("PyLong_AsLongLong", number)
@@ -87,12 +99,31 @@ class Python:
             "PyObject_Vectorcall", function, self.code.words(*args, 0), len(args), 0
         )
 
+    def new_tuple(self, length: Int, item: Callable[[Int], Int]) -> Int:
+        """`item` gives a new reference for each index."""
+        items = self.code.call_word("PyTuple_New", length)
+        self.raise_if(items == 0)
+        with self.code.range(0, length) as index:
+            self.code.set_word(items + tuple.__basicsize__, index, item(index))
+        return items
+
+    def retain(self, instance: Int) -> Int:
+        self.code.call("Py_IncRef", VOID, instance)
+        return instance
+
+    def call_for_int(self, function: Int, *args: Int) -> Int:
+        """Returns with the exception if the call raises."""
+        answer = self.call(function, *args)
+        self.raise_if(answer == 0)
+        value = self.as_int(answer)
+        self.release(answer)
+        return value
+
     def release(self, instance: Int) -> None:
         self.code.call("Py_DecRef", VOID, instance)
 
     def give_none(self) -> None:
-        self.code.call("Py_IncRef", VOID, self["None"])
-        self.code.give(self["None"])
+        self.code.give(self.retain(self["None"]))
 
     def new_int(self, value: Int) -> Int:
         return self.code.call_word("PyLong_FromLongLong", value)

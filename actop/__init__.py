@@ -7,11 +7,30 @@ from actop.activations.catalogue import get, names
 from actop.activations.core import relu, sigmoid, softplus, tanh
 from actop.activations.gated import geglu, glu, reglu, swiglu
 from actop.activations.piecewise import (
-    hardshrink, hardsigmoid, hardswish, hardtanh, leaky_relu, prelu, relu6, softshrink, squared_relu, threshold,
+    hardshrink,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
+    leaky_relu,
+    prelu,
+    relu6,
+    softshrink,
+    squared_relu,
+    threshold,
 )
 from actop.activations.quantizers import fake_quantize_asymmetric, fake_quantize_symmetric
 from actop.activations.smooth import (
-    celu, elu, gelu, log_sigmoid, mish, quick_gelu, selu, silu, snake, softsign, tanhshrink,
+    celu,
+    elu,
+    gelu,
+    log_sigmoid,
+    mish,
+    quick_gelu,
+    selu,
+    silu,
+    snake,
+    softsign,
+    tanhshrink,
 )
 from actop.launch.cpu import threadpool_control
 from actop.launch.cpu.limits import get_num_threads, set_num_threads
@@ -22,11 +41,44 @@ __version__ = "0.1.0"
 softrelu = softplus
 
 __all__ = [
-    "Operator", "activation", "get", "names", "get_num_threads", "set_num_threads",
-    "relu", "sigmoid", "softplus", "softrelu", "tanh", "geglu", "glu", "reglu", "swiglu",
-    "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "prelu", "relu6", "softshrink", "squared_relu", "threshold",
-    "fake_quantize_asymmetric", "fake_quantize_symmetric",
-    "celu", "elu", "gelu", "log_sigmoid", "mish", "quick_gelu", "selu", "silu", "snake", "softsign", "tanhshrink",
+    "Operator",
+    "activation",
+    "celu",
+    "elu",
+    "fake_quantize_asymmetric",
+    "fake_quantize_symmetric",
+    "geglu",
+    "gelu",
+    "get",
+    "get_num_threads",
+    "glu",
+    "hardshrink",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "leaky_relu",
+    "log_sigmoid",
+    "mish",
+    "names",
+    "prelu",
+    "quick_gelu",
+    "reglu",
+    "relu",
+    "relu6",
+    "selu",
+    "set_num_threads",
+    "sigmoid",
+    "silu",
+    "snake",
+    "softplus",
+    "softrelu",
+    "softshrink",
+    "softsign",
+    "squared_relu",
+    "swiglu",
+    "tanh",
+    "tanhshrink",
+    "threshold",
 ]
 
 threadpool_control.register()

@@ -43,7 +43,11 @@ def _check_plot(path: Path) -> None:
 
 
 _operators = click.option(
-    "--op", "operators", multiple=True, type=click.Choice(baselines.benchable()), metavar="NAME",
+    "--op",
+    "operators",
+    multiple=True,
+    type=click.Choice(baselines.benchable()),
+    metavar="NAME",
     help="An operator with one input; may be repeated.",
 )
 
@@ -56,11 +60,21 @@ def main() -> None:
 
 @main.command()
 @_operators
-@click.option("--shape", "shapes", multiple=True, callback=_shapes, help="Such as 50,3,18,32; may be repeated.")
+@click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    callback=_shapes,
+    help="Such as 50,3,18,32; may be repeated.",
+)
 @click.option("--dtype", type=click.Choice(list(ITEMSIZE)), default="float32", show_default=True)
 @click.option("--device", type=click.Choice(["cpu", "cuda", "gpu"]), help="Only this one.")
-@click.option("--json", "json_file", type=_FILE, callback=_in_writable_folder, help="Write the results here.")
-@click.option("--plot", "plot_file", type=_FILE, callback=_in_writable_folder, help="Draw the results here.")
+@click.option(
+    "--json", "json_file", type=_FILE, callback=_in_writable_folder, help="Write the results here."
+)
+@click.option(
+    "--plot", "plot_file", type=_FILE, callback=_in_writable_folder, help="Draw the results here."
+)
 def bench(
     operators: tuple[str, ...],
     shapes: list[tuple[int, ...]],
@@ -91,7 +105,9 @@ def bench(
         jobs += [partial(sweep.on_gpu, cell, gpu) for cell in cells]
     try:
         # No refresh thread: it would compete with the kernels, and switch off the workqueue layer.
-        rows = [job() for job in track(jobs, "Timing", auto_refresh=False, console=Console(stderr=True))]
+        rows = [
+            job() for job in track(jobs, "Timing", auto_refresh=False, console=Console(stderr=True))
+        ]
     except sweep.WrongResultError as error:
         raise click.ClickException(str(error)) from None
     except MemoryError:
@@ -111,12 +127,18 @@ def bench(
 def tune(operators: tuple[str, ...]) -> None:
     """Measure this machine again, and show where each operator goes parallel."""
     tuning.measure_afresh()
-    names = operators or [name for name in baselines.benchable() if actop.get(name).__name__ == name]
-    title = f"Nanoseconds per element, and the size from which {actop.get_num_threads()} threads are used"
-    table = report.table(title, ["operator", "float32", "parallel from", "float64", "parallel from"])
+    names = operators or [
+        name for name in baselines.benchable() if actop.get(name).__name__ == name
+    ]
+    title = f"ns per element, and the size from which {actop.get_num_threads()} threads pay off"
+    table = report.table(
+        title, ["operator", "float32", "parallel from", "float64", "parallel from"]
+    )
     for name in track(names, "Measuring", auto_refresh=False, console=Console(stderr=True)):
         for method, figures in machine.tune(name):
-            cells = [(f"{cost * 1e9:.2f}", f"{size:,.0f}" if size else "never") for cost, size in figures]
+            cells = [
+                (f"{cost * 1e9:.2f}", f"{size:,.0f}" if size else "never") for cost, size in figures
+            ]
             table.add_row(name if method == "forward" else "  backward", *cells[0], *cells[1])
     Console().print(table)
 

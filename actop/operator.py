@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 
 from numpy import ndarray
 
-from actop.interop import pickling, tokens
 from actop.arrays.execute import ShortPath
 from actop.arrays.method import Method
 from actop.functor.expression import Value
 from actop.functor.functor import Formula, Functor, Role, Variant
+from actop.interop import pickling, tokens
 from actop.interop.request import Request
 from actop.interop.route import load, route
+from actop.launch.native import call_slot
 
 F = TypeVar("F", bound=Formula)
 _ROLES = ("forward", "backward", "backward_from_output")
@@ -25,10 +26,17 @@ _MOST_REQUESTS = 256
 
 
 def _public_method(role: str, doc: str) -> Callable[..., Any]:
-    """One of an operator's three methods. The common call runs no Python code but this."""
+    """One of an operator's three methods."""
 
-    def method(self: Operator, /, *arrays: Any, out: Any = None, accumulate: bool = False, **keywords: Any) -> Any:
-        if arrays and type(arrays[0]) is not ndarray and "torch" in modules and modules["torch"].compiler.is_dynamo_compiling():
+    def method(
+        self: Operator, /, *arrays: Any, out: Any = None, accumulate: bool = False, **keywords: Any
+    ) -> Any:
+        if (
+            arrays
+            and type(arrays[0]) is not ndarray
+            and "torch" in modules
+            and modules["torch"].compiler.is_dynamo_compiling()
+        ):
             from actop.interop.torch_dynamo import traced_call
 
             return traced_call(self._token, role, arrays, out, accumulate, keywords)
@@ -61,6 +69,7 @@ class Operator:
         self._requests: dict[object, Request] = {}  # by role and keywords
         # What `replay` needs for a call without keywords, by role.
         self._usual: dict[str, tuple[object, ...]] = dict.fromkeys(_ROLES, ({}, ()))
+        self._usual_forward = self._usual["forward"]  # for the call slot
         self._token = tokens.issue(self)
 
     __call__ = forward = _public_method("forward", "y from the inputs, which broadcast together.")
@@ -73,7 +82,7 @@ class Operator:
     )
 
     def derivative(self, formula: F) -> F:
-        """Decorates a formula for the slope, a tuple for several inputs, to replace the derived one."""
+        """Decorates a formula that replaces the derived slope: a tuple, for several inputs."""
         self._override("derivative", formula)
         return formula
 
@@ -84,15 +93,28 @@ class Operator:
 
     def _override(self, role: Role, formula: Formula) -> None:
         if self._is_builtin:
-            raise TypeError(f"{self.__name__} is built in; wrap it in an activation to change its {role}")
+            raise TypeError(
+                f"{self.__name__} is built in; wrap it in an activation to change its {role}"
+            )
         self._functor.override(role, formula)
         self._token = tokens.issue(self)
 
-    def _call(self, role: str, arrays: tuple[Any, ...], out: Any, accumulate: bool, keywords: dict[str, Any]) -> Any:
+    def _call(
+        self,
+        role: str,
+        arrays: tuple[Any, ...],
+        out: Any,
+        accumulate: bool,
+        keywords: dict[str, Any],
+    ) -> Any:
         key = _key(role, keywords)
         if request := self._requests.get(key):
             method, floats, _ = request
-            if keywords and (y := ShortPath.replay((method.shortcuts, floats), arrays, out, accumulate)) is not None:
+            if (
+                keywords
+                and (y := ShortPath.replay((method.shortcuts, floats), arrays, out, accumulate))
+                is not None
+            ):
                 return y
             if len(arrays) == len(method.names) and Value not in map(type, arrays):
                 return route(request, arrays, out, accumulate)
@@ -111,6 +133,8 @@ class Operator:
             self._requests[key] = request
         if not keywords:
             self._usual[role] = request.method.shortcuts, request.parameters
+            self._usual_forward = self._usual["forward"]
+            call_slot.install(Operator, "_usual_forward", ShortPath.compile())
         return route(request, arrays, out, accumulate)
 
     def _request(self, role: str, parameters: dict[str, Any]) -> Request:
@@ -128,10 +152,14 @@ class Operator:
         variant = functor.variant(parameters)
         if variant not in self._methods:
             inputs = functor.signature.inputs
-            forward = Method(self.__name__, variant.forward(), inputs, saves_output=self._saves_output)
+            forward = Method(
+                self.__name__, variant.forward(), inputs, saves_output=self._saves_output
+            )
             forward.may_approximate = self._is_builtin and len(inputs) == 1
             if "derivative_from_output" in functor.formulas:
-                forward.from_output = Method(title, variant.backward_from_output(), ("dy", "y"), (1,), 1)
+                forward.from_output = Method(
+                    title, variant.backward_from_output(), ("dy", "y"), (1,), 1
+                )
             self._methods.setdefault(variant, forward)
         forward = self._methods[variant]
         if role == "backward":
@@ -179,4 +207,4 @@ def activation(formula: Callable[..., Any]) -> Operator:
     Positional arguments are arrays, which broadcast and get gradients. Keyword-only ones are
     parameters: a float is a run-time value, and an int, string or bool selects a compiled variant.
     """
-    return Operator(formula)
+    return Operator(getattr(formula, "py_func", formula))  # of an @njit function, its Python

@@ -33,7 +33,9 @@ def compare(run, suite):
             for peer in PEERS
             if peer not in suite.without
         }
-        print(f"The fastest peer's time over actop's (its initial; actop's us), {threads()} threads")
+        print(
+            f"The fastest peer's time over actop's (its initial; actop's us), {threads()} threads"
+        )
         print(f"{'elements':22}" + "".join(f"{math.prod(shape):>18,}" for shape in shapes))
         for name in suite.operators:
             for method in baselines(name):

@@ -64,7 +64,9 @@ def gated(run):
             ("swiglu", actop.swiglu, lambda gate, up: F.silu(gate) * up, shape),
             ("bias + gelu", bias_gelu, lambda x, bias: F.gelu(x + bias), shape[1:]),
         ):
-            times = race_training(run, device, {"actop": ours, "eager": eager}, leaves(device, shape, other))
+            times = race_training(
+                run, device, {"actop": ours, "eager": eager}, leaves(device, shape, other)
+            )
             show_ratio(f"{name} {shape}, {device}", times, "eager", least=1.5)
 
 
@@ -90,7 +92,13 @@ def snake(run):
     for device in run.devices:
         (x,) = leaves(device, run.size((8, 256, 8192), (2, 256, 16)))
         inputs = [x, (torch.rand(256, 1, device=device) + 0.5).requires_grad_()]
-        times = race_training(run, device, {"actop": actop.snake, "eager": eager, "compiled": compiled}, inputs, rounds=5)
+        times = race_training(
+            run,
+            device,
+            {"actop": actop.snake, "eager": eager, "compiled": compiled},
+            inputs,
+            rounds=5,
+        )
         show_ratio(f"against eager, {device}", times, "eager", least=2.5)
         show_ratio(f"against torch.compile, {device}", times, "compiled", least=0.95)
         saved = saved_bytes(actop.snake, *inputs) / saved_bytes(eager, *inputs)
@@ -102,16 +110,24 @@ def autograd(run):
     for device in run.devices:
         for size in run.size((2**20, 2**23) if device == "cpu" else (2**20, 2**24, 2**26), (64,)):
             for name in ("relu", "sigmoid", "tanh", "softplus", "gelu", "silu", "mish"):
-                functions = {"actop": actop.get(name), "eager": getattr(torch, name, None) or getattr(F, name)}
+                functions = {
+                    "actop": actop.get(name),
+                    "eager": getattr(torch, name, None) or getattr(F, name),
+                }
                 times = race_training(run, device, functions, leaves(device, size), rounds=5)
                 leads = device == "cpu" and name in ("gelu", "mish", "softplus")
-                show_ratio(f"{name}, {size} elements, {device}", times, "eager", least=1 if leads else 0.95)
+                show_ratio(
+                    f"{name}, {size} elements, {device}", times, "eager", least=1 if leads else 0.95
+                )
 
 
 def small_tensor(run):
     """A CPU tensor of 784 elements, without grad, against PyTorch eager."""
     x = torch.randn(784)
     for name in ("relu", "sigmoid", "tanh", "softplus"):
-        calls = {"actop": partial(actop.get(name), x), "eager": partial(getattr(torch, name, F.softplus), x)}
+        calls = {
+            "actop": partial(actop.get(name), x),
+            "eager": partial(getattr(torch, name, F.softplus), x),
+        }
         assert_close(calls["actop"](), calls["eager"]())
         show_ratio(name, run.race(calls), "eager", least=0.8)

@@ -18,11 +18,19 @@ INTO = {
     ("sigmoid", "forward"): lambda x, out: partial(torch.sigmoid, x, out=out),
     ("tanh", "forward"): lambda x, out: partial(torch.tanh, x, out=out),
     ("softplus", "forward"): lambda x, out: partial(F.softplus, x, out=out),
-    ("relu", "backward"): lambda *a, out: partial(aten.threshold_backward.grad_input, *a, 0, grad_input=out),
-    ("sigmoid", "backward"): lambda *a, out: partial(aten.sigmoid_backward.grad_input, *a, grad_input=out),
-    ("tanh", "backward"): lambda *a, out: partial(aten.tanh_backward.grad_input, *a, grad_input=out),
+    ("relu", "backward"): lambda *a, out: partial(
+        aten.threshold_backward.grad_input, *a, 0, grad_input=out
+    ),
+    ("sigmoid", "backward"): lambda *a, out: partial(
+        aten.sigmoid_backward.grad_input, *a, grad_input=out
+    ),
+    ("tanh", "backward"): lambda *a, out: partial(
+        aten.tanh_backward.grad_input, *a, grad_input=out
+    ),
     # torch has no backward from softplus's output. Its one kernel from the input is the fair rival.
-    ("softplus", "backward"): lambda *a, out: partial(aten.softplus_backward.grad_input, *a, 1, 20, grad_input=out),
+    ("softplus", "backward"): lambda *a, out: partial(
+        aten.softplus_backward.grad_input, *a, 1, 20, grad_input=out
+    ),
 }
 
 
@@ -30,7 +38,9 @@ def _call_costs(run, cell):
     arrays = cell.arrays()
     tensors = [torch.from_numpy(array).cuda() for array in arrays]
     out, operator = torch.full_like(tensors[0], torch.nan), actop.get(cell.operator)
-    ours = partial(operator if cell.method == "forward" else operator.backward_from_output, *tensors)
+    ours = partial(
+        operator if cell.method == "forward" else operator.backward_from_output, *tensors
+    )
     theirs = partial(torch_functions(cell.operator, cell.method, None)[0], *tensors)
     if (cell.operator, cell.method) == ("softplus", "backward_from_output"):
         theirs = partial(aten.softplus_backward.default, *tensors, 1, 20)
@@ -51,7 +61,11 @@ def gpu_calls(run):
             for suffix, series in ratios.items():
                 series += [times["torch" + suffix] / times["actop" + suffix] for times in costs]
                 own = statistics.median(times["actop" + suffix] for times in costs)
-                print(*(f"{ratio:5.2f}" for ratio in series[-len(costs) :]), f"({own * 1e6:.1f} us)", end="  ")
+                print(
+                    *(f"{ratio:5.2f}" for ratio in series[-len(costs) :]),
+                    f"({own * 1e6:.1f} us)",
+                    end="  ",
+                )
             print()
     for what, series, least in (("out=", ratios[" out"], 1.1), ("allocating", ratios[""], 0.95)):
         show(f"{what}, geometric mean", statistics.geometric_mean(series), least=least)
@@ -66,11 +80,16 @@ def gpu_bandwidth(run):
             theirs, operator = torch_functions(name, "forward", None)[0], actop.get(name)
             calls = {"actop": partial(operator, x, out=out), "torch": partial(theirs, x)}
             assert_close(calls["actop"](), calls["torch"](), 2 * torch.finfo(dtype).eps + 1e-6)
-            calls |= {"copy": partial(out.copy_, x), "backward": partial(operator.backward, x, x.flip(0), out=out)}
+            calls |= {
+                "copy": partial(out.copy_, x),
+                "backward": partial(operator.backward, x, x.flip(0), out=out),
+            }
             times = run.race(calls, "cuda", rounds=5, duration=0.005)
             rate, backward = 2 * x.nbytes / times["actop"], 1.5 * times["copy"] / times["backward"]
             note = f"{rate / 1e9:.0f} GB/s; backward {backward:.2f}"
-            show(f"{name} {dtype} over a copy", times["copy"] / times["actop"], least=0.95, note=note)
+            show(
+                f"{name} {dtype} over a copy", times["copy"] / times["actop"], least=0.95, note=note
+            )
             if dtype == torch.bfloat16 and name in ("softplus", "mish"):
                 show_ratio(f"{name} {dtype} against PyTorch", times, "torch", least=1.3)
 
@@ -80,8 +99,17 @@ def gpu_views(run):
     for dtype in (torch.float32, torch.bfloat16):
         for side in run.size((1024, 8192), (64,)):
             base = torch.randn(side, 2 * side, device="cuda", dtype=dtype)
-            views = {"misaligned": base.view(-1)[1:], "half rows": base[:, :side], "odd rows": base[:, 1 : side + 2]}
+            views = {
+                "misaligned": base.view(-1)[1:],
+                "half rows": base[:, :side],
+                "odd rows": base[:, 1 : side + 2],
+            }
             for what, x in views.items():
                 calls = {"actop": partial(actop.tanh, x), "torch": partial(torch.tanh, x)}
                 assert_close(calls["actop"](), calls["torch"](), 2 * torch.finfo(dtype).eps + 1e-6)
-                show_ratio(f"tanh, {what} of {side}, {dtype}", run.race(calls, "cuda", 5, 0.005), "torch", least=0.95)
+                show_ratio(
+                    f"tanh, {what} of {side}, {dtype}",
+                    run.race(calls, "cuda", 5, 0.005),
+                    "torch",
+                    least=0.95,
+                )

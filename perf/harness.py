@@ -23,7 +23,10 @@ class Run:
 def show(what, figure, *, least=None, most=None, note=""):
     target = f">= {least}" if least is not None else f"<= {most}" if most is not None else ""
     missed = (least is not None and figure < least) or (most is not None and figure > most)
-    print(f"{what:<58}{figure:7.2f} {target:8}{'MISSED' if missed else '':7}{note}".rstrip(), flush=True)
+    print(
+        f"{what:<58}{figure:7.2f} {target:8}{'MISSED' if missed else '':7}{note}".rstrip(),
+        flush=True,
+    )
 
 
 def show_ratio(what, times, theirs, *, ours="actop", least=None):

@@ -21,7 +21,9 @@ def actop_calls(name, method, arrays):
     import actop
 
     operator = actop.get(name)
-    return [partial(operator if method == "forward" else getattr(operator, method), *arrays)], np.asarray
+    return [
+        partial(operator if method == "forward" else getattr(operator, method), *arrays)
+    ], np.asarray
 
 
 def _chain(first, *steps):
@@ -57,7 +59,10 @@ def numpy_calls(name, method, arrays):
         "silu": [lambda x: _chain(np.negative(x), (np.exp,), (np.add, 1), (np.divide, x))],
         "mish": [lambda x: _chain(np.exp(x), (np.log1p,), (np.tanh,), (np.multiply, x))],
         "elu": [lambda x: _chain(np.minimum(x, 0), (np.expm1,), (np.maximum, x))],
-        "log_sigmoid": [special.log_expit, lambda x: _chain(-x, (np.exp,), (np.log1p,), (np.negative,))],
+        "log_sigmoid": [
+            special.log_expit,
+            lambda x: _chain(-x, (np.exp,), (np.log1p,), (np.negative,)),
+        ],
     }
     backward = {
         "relu": [lambda dy, y: dy * (y > 0)],
@@ -151,7 +156,9 @@ def onnx_calls(name, method, arrays):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads(), 4
     try:
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
     except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:  # several, in float64
         return [], None
     feed, binding = dict(zip(names, arrays, strict=True)), session.io_binding()
@@ -168,4 +175,10 @@ def onnx_calls(name, method, arrays):
     return [partial(session.run, ["r"], feed), bound], read
 
 
-PEERS = {"actop": actop_calls, "NumPy": numpy_calls, "PyTorch": torch_calls, "JAX": jax_calls, "ONNX Runtime": onnx_calls}
+PEERS = {
+    "actop": actop_calls,
+    "NumPy": numpy_calls,
+    "PyTorch": torch_calls,
+    "JAX": jax_calls,
+    "ONNX Runtime": onnx_calls,
+}

@@ -18,7 +18,14 @@ class Composed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, start, width, low, high):
         rate = (high - low) / width
-        y = x.clamp(start, start + width).sub_(start).mul_(rate).sub_((-start * rate).round()).round_().div_(rate)
+        y = (
+            x.clamp(start, start + width)
+            .sub_(start)
+            .mul_(rate)
+            .sub_((-start * rate).round())
+            .round_()
+            .div_(rate)
+        )
         ctx.save_for_backward(x, y, start, width)
         ctx.share_below = low / high
         return y
@@ -52,7 +59,11 @@ def contenders(mode, x, channels):
 
     step = torch.randint(8, 24, (channels,), device=x.device) / 1024
     if mode == "symmetric":
-        ours, composed, ranges = actop.fake_quantize_symmetric, composed_symmetric, [leaf(step * 127)]
+        ours, composed, ranges = (
+            actop.fake_quantize_symmetric,
+            composed_symmetric,
+            [leaf(step * 127)],
+        )
         zero, levels = step * 0, (-128, 127)
     else:
         ours, ranges = actop.fake_quantize_asymmetric, [leaf(step * -100), leaf(step * 255)]
@@ -64,7 +75,10 @@ def contenders(mode, x, channels):
     return {
         "actop": (ours, [x, *ranges]),
         "composed": (composed, [x, *ranges]),
-        "learnable": (lambda *inputs: learnable(*inputs, *levels), [x, leaf(step, -1), leaf(zero, -1)]),
+        "learnable": (
+            lambda *inputs: learnable(*inputs, *levels),
+            [x, leaf(step, -1), leaf(zero, -1)],
+        ),
     }
 
 
@@ -87,19 +101,33 @@ def synchronised(function, inputs, dy, rounds):
 def quantize(run):
     """Fake quantization, forward and backward: a whole loop's wall time, and each synchronised."""
     for device, shape in itertools.product(run.devices, run.size(SIZES, [(2, 96, 4, 4)])):
-        x, dy = torch.randn(shape, device=device, requires_grad=True), torch.rand(shape, device=device)
+        x, dy = (
+            torch.randn(shape, device=device, requires_grad=True),
+            torch.rand(shape, device=device),
+        )
         is_slow = run.quick or (device == "cpu" and shape == SIZES[1])
         for mode, channels in itertools.product(("symmetric", "asymmetric"), (1, 96)):
-            what, each = f"{mode[:4]}, {channels} ranges, batch {shape[0]}, {device}", contenders(mode, x, channels)
-            steps = {name: training_step(function, dy, *inputs) for name, (function, inputs) in each.items()}
+            what, each = (
+                f"{mode[:4]}, {channels} ranges, batch {shape[0]}, {device}",
+                contenders(mode, x, channels),
+            )
+            steps = {
+                name: training_step(function, dy, *inputs)
+                for name, (function, inputs) in each.items()
+            }
             assert_close(steps["actop"](), steps["composed"](), 2e-2)
-            laps = {name: synchronised(*pair, dy, 1 if is_slow else 15) for name, pair in each.items()}
+            laps = {
+                name: synchronised(*pair, dy, 1 if is_slow else 15) for name, pair in each.items()
+            }
             # On the CPU nothing is asynchronous, so one slow lap serves as both timings.
             totals = {name: sum(pair) for name, pair in laps.items()}
             times = totals if is_slow else run.race(steps, device, rounds=5)
             for rival, least in (("composed", 4), ("learnable", 1.2)):
                 show_ratio(f"{what}: {rival}", times, rival, least=least)
-            print("  synchronised us:", *(f"{n} {a * 1e6:.0f}+{b * 1e6:.0f}" for n, (a, b) in laps.items()))
+            print(
+                "  synchronised us:",
+                *(f"{n} {a * 1e6:.0f}+{b * 1e6:.0f}" for n, (a, b) in laps.items()),
+            )
             if device == "cuda" and shape == SIZES[1]:
                 copy = run.race({"copy": x.detach().clone}, device)["copy"]
                 show(f"{what}: over a copy", 2.5 * copy / times["actop"], least=0.8)

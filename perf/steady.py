@@ -1,4 +1,4 @@
-"""Speed on the CPU where it is easily lost: odd values, large sizes, a busy machine, a cold start."""
+"""CPU speed where it is easily lost: odd values, large sizes, a busy machine, a cold start."""
 
 import contextlib
 import os
@@ -30,17 +30,27 @@ def tuning(run):
     """The tuned call against the better of one thread and all threads, on the sweep."""
     for name in run.size(CORE, CORE[:1]):
         for method in ("forward", "backward_from_output"):
-            cells = [sweep.Cell(name, method, s, "float32") for s in run.size(sweep.SHAPES, [(784,)])]
+            cells = [
+                sweep.Cell(name, method, s, "float32") for s in run.size(sweep.SHAPES, [(784,)])
+            ]
             times = [sweep.on_cpu(cell).microseconds for cell in cells]
             ratios = [t["tuned"] / min(t["one_thread"], t["all_threads"]) for t in times]
-            note = " ".join(f"{t['one_thread']:.1f}/{t['all_threads']:.1f}/{t['tuned']:.1f}" for t in times)
+            note = " ".join(
+                f"{t['one_thread']:.1f}/{t['all_threads']:.1f}/{t['tuned']:.1f}" for t in times
+            )
             show(f"{name} {method}, worst shape", max(ratios), most=1.15, note=note)
 
 
 def values(run):
     """Awkward values and in-place calls, as a multiple of the time on ordinary ones."""
     x = uniform(run.size(2**16, 2**8))
-    inputs = {"usual": x, "huge": x * 1e38, "large": x * 90, "tiny": x * 1e-22, "subnormal": x * 1e-39}
+    inputs = {
+        "usual": x,
+        "huge": x * 1e38,
+        "large": x * 90,
+        "tiny": x * 1e-22,
+        "subnormal": x * 1e-39,
+    }
     inputs["NaN"], out = x * np.nan, x.copy()
     for name in run.size(CORE + MODERN, CORE[:1]):
         operator = actop.get(name)
@@ -79,7 +89,10 @@ def sizes(run):
     x = uniform(10 * size)
     out = np.zeros_like(x)
     for kind, small, large in (("out=", out[:size], out), ("allocating", None, None)):
-        calls = {"small": partial(actop.tanh, x[:size], out=small), "large": partial(actop.tanh, x, out=large)}
+        calls = {
+            "small": partial(actop.tanh, x[:size], out=small),
+            "large": partial(actop.tanh, x, out=large),
+        }
         assert_close(calls["large"]()[-size:], np.tanh(x[-size:]))
         times = run.race(calls, rounds=3)
         show(f"tanh, {kind}", times["large"] / times["small"] / 10, most=1.25)
@@ -89,7 +102,9 @@ def busy(run):
     """With another process spinning on every core: the tuned call over the serial one."""
     with contextlib.ExitStack() as stack:
         for _ in range(actop.get_num_threads()):
-            spinner = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            spinner = stack.enter_context(
+                subprocess.Popen([sys.executable, "-c", "while True: pass"])
+            )
             stack.callback(spinner.kill)
         for size in run.size((28_800, 86_400, 983_040, 2**24), (28_800,)):
             x, times = uniform(size), {"never": [], "tuned": []}
@@ -124,7 +139,10 @@ def startup(run):
 
     def start(folder):
         env = {**os.environ, "ACTOP_CACHE_DIR": folder}
-        return [float(t) for t in subprocess.check_output([sys.executable, "-c", FIRST_CALLS], env=env).split()]
+        return [
+            float(t)
+            for t in subprocess.check_output([sys.executable, "-c", FIRST_CALLS], env=env).split()
+        ]
 
     trials = []
     for _ in range(run.size(3, 1)):
@@ -145,7 +163,11 @@ def memory(run):
         ("tanh with out=", lambda: actop.tanh(gate, out=out), 0),
         ("swiglu on two halves", lambda: actop.swiglu(gate, up), 1),
         ("prelu backward", lambda: actop.prelu.backward(gate, up, out[0]), 1),
-        ("quantizer backward", lambda: actop.fake_quantize_symmetric.backward(gate, up, out[:, :1]), 1),
+        (
+            "quantizer backward",
+            lambda: actop.fake_quantize_symmetric.backward(gate, up, out[:, :1]),
+            1,
+        ),
     ):
         call()
         tracemalloc.start()

@@ -14,7 +14,7 @@ def _flat_where(flat: Value, x: Value, slope: Value | float = 1) -> Value:
     return where(flat, 0, unless_nan(x, slope))
 
 
-def _scaled(factor: Value, x: Value) -> Value:
+def _scaled(factor: Value | float, x: Value) -> Value:
     """factor * x, but 0 * inf is 0: the limit of a flat piece."""
     return factor * where(factor == 0, clip(x, -LARGEST, LARGEST), x)
 
@@ -31,7 +31,12 @@ def _relu6_slope(x: Value) -> Value:
     return _flat_where((x <= 0) | (x >= 6), x)
 
 
-@builtin(from_output_needs=Rule("negative_slope >= 0 for its output to decide its slope, so use backward", lambda negative_slope: negative_slope >= 0))
+@builtin(
+    from_output_needs=Rule(
+        "negative_slope >= 0 for its output to decide its slope, so use backward",
+        lambda negative_slope: negative_slope >= 0,
+    )
+)
 def leaky_relu(x: Value, *, negative_slope: float = 0.01) -> Value:
     """x if x > 0, else negative_slope * x. The slope at 0 is negative_slope."""
     return where(x > 0, x, _scaled(negative_slope, x))
@@ -45,7 +50,7 @@ def _leaky_relu_slope(x: Value, *, negative_slope: float) -> Value:
 
 @builtin()
 def prelu(x: Value, weight: Value) -> Value:
-    """x if x > 0, else weight * x. The weight broadcasts as in NumPy. The slope at 0 is the weight."""
+    """x if x > 0, else weight * x, broadcast as in NumPy. The slope at 0 is the weight."""
     return where(x > 0, x, _scaled(weight, x))
 
 

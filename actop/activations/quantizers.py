@@ -81,8 +81,10 @@ def _symmetric_slopes(
 
 
 @builtin(needs=BITS)
-def fake_quantize_asymmetric(x: Value, input_low: Value, input_range: Value, *, bits: int = 8) -> Value:
-    """x rounded to the nearest of 2^bits levels from input_low over |input_range|, one of them 0."""
+def fake_quantize_asymmetric(
+    x: Value, input_low: Value, input_range: Value, *, bits: int = 8
+) -> Value:
+    """x rounded to the nearest of 2^bits levels over |input_range| from input_low; one is 0."""
     return _asymmetric_grid(input_low, input_range, bits).snap(x)
 
 

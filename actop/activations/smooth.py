@@ -22,6 +22,7 @@ from actop.functor.functions import (
     fma,
     fold,
     log1p,
+    quotient,
     sin,
 )
 from actop.functor.functor import Rule
@@ -31,10 +32,16 @@ _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 _QUICK_GELU_RATE = 1.702
-GELU_FORMS = Rule('approximate "none" or "tanh"', lambda approximate: approximate in ("none", "tanh"))
+GELU_FORMS = Rule(
+    'approximate "none" or "tanh"', lambda approximate: approximate in ("none", "tanh")
+)
 
 
-@builtin(from_output_needs=Rule("alpha >= 0 for its output to decide its slope, so use backward", lambda alpha: alpha >= 0))
+@builtin(
+    from_output_needs=Rule(
+        "alpha >= 0 for its output to decide its slope, so use backward", lambda alpha: alpha >= 0
+    )
+)
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
     """x if x > 0, else alpha * (exp(x) - 1). The slope at 0 is alpha."""
     return where(x > 0, x, alpha * expm1(clip(x, high=0)))
@@ -79,14 +86,13 @@ def _selu_slope_from_output(y: Value) -> Value:
 
 def _gated(x: Value, logit: Value) -> Value:
     """x * sigmoid(logit), for a logit with the sign of x."""
-    e = exp(fold(logit))
-    return where(x < 0, clip(x, low=-_FAR) * e, x) / (e + 1)
+    return clip(x, low=-_FAR) * expit(logit)
 
 
 def _gated_slope(x: Value, logit: Value, growth: Value) -> Value:
     """The slope of `_gated`, where `growth` is x times the slope of the logit."""
     e = exp(fold(logit))
-    return where(x < 0, e * (growth + 1 + e), fma(growth, e, e + 1)) / fma(e, e + 2, 1)
+    return quotient(where(x < 0, e * (growth + 1 + e), fma(growth, e, e + 1)), fma(e, e + 2, 1))
 
 
 def _gelu_logit(x: Value) -> Value:
@@ -139,7 +145,7 @@ def mish(x: Value) -> Value:
     # tanh(log(1 + e)) = (e² + 2e) / (e² + 2e + 2), which is 1 long before x reaches 20. Written
     # as min(e, 1) less a small share of it, the roundings of the quotient hardly count.
     e = exp(clip(x, high=20))
-    whole, share = clip(e, high=1), clip(fma(e, e, e), high=2) / fma(e, e + 2, 2)
+    whole, share = clip(e, high=1), quotient(clip(fma(e, e, e), high=2), fma(e, e + 2, 2))
     return clip(x, low=-_FAR) * fma(-whole, share, whole)
 
 
@@ -148,7 +154,7 @@ def _mish_slope(x: Value) -> Value:
     x = clip(x, -_FAR, 21)
     e = exp(x)
     cubic = fma(fma(e, e + 4, fma(x, 4, 6)), e, fma(x, 4, 4))
-    return e * cubic / fma(e, e + 2, 2) ** 2
+    return quotient(e * cubic, fma(e, e + 2, 2) ** 2)
 
 
 @builtin()

@@ -60,6 +60,9 @@ class CupyKind(_DeviceKind):
     def owns(self, value: object) -> bool:
         return isinstance(value, getattr(self._cupy, "ndarray", ()))
 
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
     def view(self, array: Array) -> View:
         return View(array.data.ptr, self.layout(array), array.device.id)
 
@@ -102,7 +105,9 @@ class NumbaKind(_DeviceKind):
     def view(self, array: Array) -> View:
         address = array.__cuda_array_interface__["data"][0] or 0
         current = compiler.load_numba_cuda().get_current_device
-        return View(address, self.layout(array), driver.device_of(address) if address else current().id)
+        return View(
+            address, self.layout(array), driver.device_of(address) if address else current().id
+        )
 
     def allocator(self, result: Result, prototype: Array) -> Allocator:
         strides, step = [0] * len(result.shape), numpy_dtype(result.dtype).itemsize
@@ -111,7 +116,9 @@ class NumbaKind(_DeviceKind):
             order.sort(key=lambda axis: -abs(prototype.strides[axis]))
         for axis in reversed(order):
             strides[axis], step = step, step * max(result.shape[axis], 1)
-        return lambda like: self._empty(result.shape, numpy_dtype(result.dtype), like, tuple(strides))
+        return lambda like: self._empty(
+            result.shape, numpy_dtype(result.dtype), like, tuple(strides)
+        )
 
     def scratch(self, size: int, beside: Array) -> Array:
         return self._empty((size,), np.dtype(np.uint8), beside)
@@ -123,7 +130,9 @@ class NumbaKind(_DeviceKind):
                 array.stream.synchronize()
         return lambda: first
 
-    def _empty(self, shape: tuple[int, ...], dtype: Any, beside: Array, strides: Any = None) -> Array:
+    def _empty(
+        self, shape: tuple[int, ...], dtype: Any, beside: Array, strides: Any = None
+    ) -> Array:
         numba_cuda = compiler.load_numba_cuda()
         with numba_cuda.gpus[self.view(beside).device]:
             return numba_cuda.device_array(shape, dtype, strides, stream=beside.stream)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from itertools import combinations
+from operator import is_
 from typing import Any
 from weakref import WeakSet
 
 from actop.arrays import rules
-from actop.arrays.call import Call, make_plan
+from actop.arrays.call import Call
 from actop.arrays.kind import Kind, View
 from actop.arrays.method import Method
 from actop.arrays.overlap import coincide, overlaps
@@ -24,6 +25,12 @@ def _before_compiling(*_: object) -> None:
 class ShortPath:
     replay: Callable[..., Any] = _before_compiling
 
+    @classmethod
+    def compile(cls) -> Callable[..., Any]:
+        if cls.replay is _before_compiling:
+            cls.replay = replay.bind(fingerprint.bind())
+        return cls.replay
+
 
 def execute(
     kind: Kind,
@@ -34,7 +41,11 @@ def execute(
     accumulate: bool = False,
 ) -> Any:
     result = ShortPath.replay((method.shortcuts, parameters), inputs, out, accumulate)
-    return _check_and_run(kind, method, parameters, inputs, out, accumulate) if result is None else result
+    return (
+        _check_and_run(kind, method, parameters, inputs, out, accumulate)
+        if result is None
+        else result
+    )
 
 
 def _check_and_run(
@@ -46,54 +57,42 @@ def _check_and_run(
     accumulate: bool,
 ) -> Any:
     outs = rules.outputs_of(method, out, accumulate)
-    rules.check_kind(method, kind, outs)
+    rules.check_outs(method, kind, outs)
     arrays, dtype = kind.admit(method.names, inputs, method.leading)
-    names = rules.out_names(method)
-    staged = [o if o is None else kind.stage(name, o) for name, o in zip(names, outs, strict=True)]
+    staged = [out if out is None else kind.stage(out) for out in outs]
     views = [kind.view(array) for array in arrays]
     targets = [None if array is None else kind.view(array) for array in staged]
-    rules.check_devices(method, [*views, *targets])
-    results = rules.results(method, [view.layout for view in views], dtype)
-    for name, target, result in zip(names, targets, results, strict=True):
-        if target:
-            rules.check_out(method.title, name, target.layout, result)
+    layouts = [view and view[1:] for view in (*views, *targets)]
+    key = dtype, bool(accumulate), *map(type, arrays), *layouts
+    if (call := method.calls.get(key)) is None:
+        call = Call(kind, method, dtype, arrays, views, targets, accumulate=bool(accumulate))
+        _remember(method, method.calls, key, call)
 
-    written = [target for target in targets if target]
-    if any(overlaps(a, b) for a, b in combinations(written, 2)):
-        raise ValueError(f"{method.title}: the arrays in out must not overlap each other")
-    shape = rules.domain(method, [view.layout.shape for view in views])
-    arrays = tuple(
-        kind.copy(array) if _is_at_risk(view, written, shape) else array
-        for array, view in zip(arrays, views, strict=True)
+    if written := [target for target in targets if target]:
+        if any(overlaps(a, b) for a, b in combinations(written, 2)):
+            raise ValueError(f"{method.title}: the arrays in out must not overlap each other")
+        at_risk = [_is_at_risk(view, written, call.shape) for view in views]
+        if any(at_risk):
+            triples = zip(inputs, arrays, at_risk, strict=True)
+            safe = tuple(kind.copy(array) if risk else given for given, array, risk in triples)
+            return _check_and_run(kind, method, parameters, safe, out, accumulate)
+
+    outputs = call.outputs(arrays, staged)
+    may_stream = (
+        len(outs) == len(written) == 1 and not accumulate and _is_streamable(views, *written)
     )
-
-    makers = [(kind.allocator(r, arrays[r.prototype]), r.prototype) for r in results]
-    pairs = zip(staged, makers, strict=True)
-    outputs = tuple(make(arrays[like]) if o is None else o for o, (make, like) in pairs)
-    views = [kind.view(array) for array in arrays + outputs]
-    may_stream = len(outs) == len(written) == 1 and not accumulate and _is_streamable(views)
-    key = kind, dtype, bool(accumulate), may_stream, views[0].device, *(view.layout for view in views)
-    if (plan := method.plans.get(key)) is None:
-        plan = make_plan(kind, method, dtype, views, bool(accumulate), may_stream)
-        _remember(method, method.plans, key, plan)
-
-    call, queue = Call(kind, plan, makers), kind.queue(arrays + outputs)
+    plan, queue = call.plan(outputs, may_stream=may_stream), kind.queue(arrays + outputs)
     if kind.mark_written and written:
-        kind.mark_written(tuple(o for o in outs if o is not None))
-    call.run(parameters, arrays + outputs, queue)
-    for given, output in zip(outs, outputs, strict=True):
-        if given is not None:
-            kind.unstage(given, output)
+        kind.mark_written(tuple(given for given in outs if given is not None))
+    call.run(plan, parameters, arrays + outputs, queue)
+    results = tuple(map(kind.deliver, outs, outputs))
 
-    returned = [kind.present(new) if o is None else o for o, new in zip(outs, outputs, strict=True)]
-    if all(a is b for a, b in zip((*inputs, *returned), arrays + outputs, strict=True)):
-        identify = fingerprint.bind()
-        if ShortPath.replay is _before_compiling:
-            ShortPath.replay = replay.bind(identify)
-        if (identity := identify(inputs, out, accumulate)) is not None:
-            shortcut = call.shortcut(queue, out_is_tuple=isinstance(out, tuple))
+    if kind.reads_natively and all(map(is_, inputs + results, arrays + outputs)):
+        ShortPath.compile()
+        if (identity := fingerprint.bind()(inputs, out, accumulate)) is not None:
+            shortcut = call.shortcut(plan, queue, out_is_tuple=isinstance(out, tuple))
             _remember(method, method.shortcuts, identity, shortcut)
-    return tuple(returned) if len(returned) > 1 else returned[0]
+    return results if len(results) > 1 else results[0]
 
 
 def _is_at_risk(read: View, written: Sequence[View], shape: tuple[int, ...]) -> bool:
@@ -105,8 +104,7 @@ def _is_at_risk(read: View, written: Sequence[View], shape: tuple[int, ...]) -> 
     )
 
 
-def _is_streamable(views: Sequence[View]) -> bool:
-    *inputs, target = views
+def _is_streamable(inputs: Sequence[View], target: View) -> bool:
     aligned = target.address % target.layout.itemsize == 0
     return aligned and all(view.address != target.address for view in inputs)
 
@@ -122,4 +120,4 @@ def forget_calls() -> None:
     """Makes every call plan again, after a change to how plans are made."""
     for method in list(_remembering):
         method.shortcuts.clear()
-        method.plans.clear()
+        method.calls.clear()

@@ -35,10 +35,8 @@ def working_dtype(dtype: str) -> str:
 
 
 def unsupported(name: str, dtype: object) -> TypeError:
-    return TypeError(
-        f"{name} must hold real numbers (float16, bfloat16, float32, float64, integers or booleans), "
-        f"not {dtype}"
-    )
+    kinds = "float16, bfloat16, float32, float64, integers or booleans"
+    return TypeError(f"{name} must hold real numbers ({kinds}), not {dtype}")
 
 
 class Kind(ABC):
@@ -52,7 +50,7 @@ class Kind(ABC):
     def admit(
         self, names: Sequence[str], values: Sequence[Any], leading: int
     ) -> tuple[tuple[Array, ...], str]:
-        """The values as float arrays, and the dtype that those after the leading ones promote to."""
+        """The values as float arrays, and the dtype that all but the leading ones promote to."""
 
     @abstractmethod
     def layout(self, array: Array) -> Layout: ...
@@ -76,15 +74,18 @@ class Kind(ABC):
     @abstractmethod
     def queue(self, arrays: Sequence[Array]) -> Queue: ...
 
-    def stage(self, name: str, out: Array) -> Array:
+    def address(self, array: Array) -> int:
+        return self.view(array).address
+
+    def check_out(self, name: str, out: Array) -> None:  # noqa: B027
+        """Raises if an array of this kind cannot be written to."""
+
+    def stage(self, out: Array) -> Array:
         """What to write to in place of `out`: nearly always `out` itself."""
         return out
 
-    def unstage(self, out: Array, staged: Array) -> None:  # noqa: B027
-        """Completes a write to an array that `stage` replaced."""
-
-    def present(self, result: Array) -> Array:
-        """A new result as the library would return it."""
-        return result
+    def deliver(self, out: Array | None, written: Array) -> Array:
+        """What the caller gets: `out`, brought up to date if it was staged, or the new result."""
+        return written if out is None else out
 
     mark_written: Callable[[tuple[Array, ...]], object] | None = None

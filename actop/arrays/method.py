@@ -10,7 +10,6 @@ from actop.functor.lower import lower
 from actop.functor.precision import Precision
 from actop.functor.program import Program
 from actop.launch.native.replay import OneLaunch
-from actop.launch.plan import Plan
 
 Shortcut: TypeAlias = OneLaunch | Callable[[tuple[float, ...], tuple[Any, ...], Any], Any]
 """A checked and planned call, in a form that `replay` can repeat."""
@@ -32,39 +31,39 @@ class Method:
     saves_output: bool = False  # whether autograd prefers that one
 
     shortcuts: dict[object, Shortcut] = field(default_factory=dict)  # by fingerprint
-    plans: dict[object, Plan] = field(default_factory=dict)  # by layouts
-    _made: dict[object, Any] = field(default_factory=dict)
+    calls: dict[object, Any] = field(default_factory=dict)  # by layouts
+    _lowered: dict[tuple[Precision, bool], Program] = field(default_factory=dict)
+    _backwards: dict[tuple[int, ...], Method] = field(default_factory=dict)
+    _tangents: dict[tuple[int, ...], Method] = field(default_factory=dict)
 
     def lowered(self, precision: Precision, *, approximately: bool) -> Program:
         key = precision, approximately
-        if key not in self._made:
-            self._made[key] = lower(self.program, precision, approximately=approximately)
-        program: Program = self._made[key]
-        return program
+        if key not in self._lowered:
+            self._lowered[key] = lower(self.program, precision, approximately=approximately)
+        return self._lowered[key]
 
     def backward(self, wanted: tuple[int, ...]) -> Method:
         """Gradients of the wanted inputs, from a gradient per output and then the inputs."""
-        count = len(self.like)
-        names = ("dy",) if self.like == (None,) else ("gradient",) * count
-        like = tuple(count + index for index in wanted)
-        return self._derived("backward", Program.pull_back, wanted, names, like)
+        if wanted not in self._backwards:
+            count = len(self.like)
+            names = ("dy",) if self.like == (None,) else ("gradient",) * count
+            like = tuple(count + index for index in wanted)
+            method = self._derived("backward", self.program.pull_back(wanted), names, like)
+            self._backwards.setdefault(wanted, method)
+        return self._backwards[wanted]
 
     def tangent(self, moving: tuple[int, ...]) -> Method:
         """Tangents of the outputs, from a tangent per moving input and then the inputs."""
-        like = tuple(None if index is None else len(moving) + index for index in self.like)
-        return self._derived("tangent", Program.push_forward, moving, ("tangent",) * len(moving), like)
+        if moving not in self._tangents:
+            like = tuple(None if index is None else len(moving) + index for index in self.like)
+            names = ("tangent",) * len(moving)
+            method = self._derived("tangent", self.program.push_forward(moving), names, like)
+            self._tangents.setdefault(moving, method)
+        return self._tangents[moving]
 
     def _derived(
-        self,
-        what: str,
-        derive: Callable[[Program, tuple[int, ...]], Program],
-        inputs: tuple[int, ...],
-        names: tuple[str, ...],
-        like: tuple[int | None, ...],
+        self, what: str, program: Program, names: tuple[str, ...], like: tuple[int | None, ...]
     ) -> Method:
-        if (what, inputs) not in self._made:
-            title, program = f"{self.title}.{what}", derive(self.program, inputs)
-            method = Method(title, program, names + self.names, like, len(names) + self.leading)
-            self._made.setdefault((what, inputs), method)
-        derived: Method = self._made[what, inputs]
-        return derived
+        return Method(
+            f"{self.title}.{what}", program, names + self.names, like, len(names) + self.leading
+        )

@@ -58,7 +58,7 @@ def _read(name: str, value: Any) -> Any:
         return value
     if not isinstance(value, np.ndarray) and _is_on_a_device(value):
         raise TypeError(
-            f"{name} is a {type(value).__name__} on a GPU, and actop copies nothing between devices: "
+            f"{name} is a {type(value).__name__} on a GPU, and actop does not copy it: "
             "pass a CUDA tensor, a CuPy array or a numba device array"
         )
     try:
@@ -106,7 +106,9 @@ class NumpyKind(Kind):
         dtype = numpy_dtype(result.dtype)
         if not result.follows_prototype:
             return lambda _: np.empty(result.shape, dtype)
-        return ndarray_like.bind() if prototype.dtype == dtype else partial(np.empty_like, dtype=dtype)
+        return (
+            ndarray_like.bind() if prototype.dtype == dtype else partial(np.empty_like, dtype=dtype)
+        )
 
     def scratch(self, size: int, beside: Array) -> Array:
         return np.empty(size, np.uint8)
@@ -120,18 +122,20 @@ class NumpyKind(Kind):
     def queue(self, arrays: Sequence[Array]) -> Queue:
         return sys.maxsize.__int__  # NumPy has no thread limit of its own
 
-    def stage(self, name: str, out: Array) -> Array:
+    def check_out(self, name: str, out: Array) -> None:
         if not out.flags.writeable:
             raise ValueError(f"{name} is read-only")
+
+    def stage(self, out: Array) -> Array:
         plain = np.asarray(out)
         return plain if plain.dtype.isnative else plain.astype(plain.dtype.type)
 
-    def unstage(self, out: Array, staged: Array) -> None:
+    def deliver(self, out: Array | None, written: Array) -> Array:
+        if out is None:
+            return written if written.ndim else written[()]
         if not out.dtype.isnative:
-            np.asarray(out)[...] = staged
-
-    def present(self, result: Array) -> Array:
-        return result if result.ndim else result[()]
+            np.asarray(out)[...] = written
+        return out
 
 
 NUMPY = NumpyKind()

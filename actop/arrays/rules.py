@@ -40,10 +40,14 @@ def check_inputs(method: Method, kind: Kind, inputs: Sequence[Any]) -> None:
             )
 
 
-def check_kind(method: Method, kind: Kind, outs: Sequence[Array | None]) -> None:
+def check_outs(method: Method, kind: Kind, outs: Sequence[Array | None]) -> None:
     for name, out in zip(out_names(method), outs, strict=True):
-        if out is not None and not kind.owns(out):
-            raise TypeError(f"{method.title}: {name} must be a {kind.name}, not {type(out).__name__}")
+        if out is None:
+            continue
+        if not kind.owns(out):
+            got = type(out).__name__
+            raise TypeError(f"{method.title}: {name} must be a {kind.name}, not {got}")
+        kind.check_out(f"{method.title}: {name}", out)
 
 
 def domain(method: Method, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
@@ -54,7 +58,9 @@ def domain(method: Method, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]
         listed = ", ".join(f"{name} {shape}" for name, shape in named)
         raise ValueError(f"{method.title}: these shapes do not broadcast: {listed}")
     if method.leading and method.names[0] == "dy" and shapes[0] != shape:
-        raise ValueError(f"{method.title}: dy must have the output's shape {shape}, not {shapes[0]}")
+        raise ValueError(
+            f"{method.title}: dy must have the output's shape {shape}, not {shapes[0]}"
+        )
     return shape
 
 
@@ -71,7 +77,9 @@ def results(method: Method, layouts: Sequence[Layout], dtype: str) -> list[Resul
         return Result(shape, dtype, candidates[0], follows_prototype=False)
 
     return [
-        result(shape, dtype, deciding) if i is None else result(layouts[i].shape, layouts[i].dtype, [i])
+        result(shape, dtype, deciding)
+        if i is None
+        else result(layouts[i].shape, layouts[i].dtype, [i])
         for i in method.like
     ]
 
@@ -89,5 +97,7 @@ def check_devices(method: Method, views: Sequence[View | None]) -> None:
     named = zip((*method.names, *out_names(method)), views, strict=True)
     devices = {view.device: name for name, view in named if view}
     if len(devices) > 1:
-        listed = (f"{name} on {'the CPU' if d == CPU else f'GPU {d}'}" for d, name in devices.items())
+        listed = (
+            f"{name} on {'the CPU' if d == CPU else f'GPU {d}'}" for d, name in devices.items()
+        )
         raise ValueError(f"{method.title}: arrays must share a device; got {', '.join(listed)}")

@@ -36,7 +36,7 @@ def _check(name: str, tensor: torch.Tensor) -> None:
 
 
 def promote(tensors: Sequence[torch.Tensor], ranks: Sequence[int]) -> torch.dtype:
-    """torch's rule: floats with axes decide; failing those, the others; failing all, the default."""
+    """torch's rule: floats with axes decide, or else those without, or else the default."""
     floats = [(t.dtype, rank) for t, rank in zip(tensors, ranks, strict=True) if t.dtype in _NAMES]
     deciding = [dtype for dtype, rank in floats if rank] or [dtype for dtype, _ in floats]
     return reduce(torch.promote_types, deciding) if deciding else torch.get_default_dtype()
@@ -96,11 +96,22 @@ class TorchKind(Kind):
         return View(array.data_ptr(), self.layout(array), array.get_device())
 
     def allocator(self, result: Result, prototype: Array) -> Allocator:
-        allocate, dense = self.plain_allocator(result, prototype), Layout.dense(result.dtype, result.shape)
-        is_plain = type(prototype) in PLAIN_TYPES and result.follows_prototype and prototype.is_contiguous()
+        allocate, dense = (
+            self.plain_allocator(result, prototype),
+            Layout.dense(result.dtype, result.shape),
+        )
+        is_plain = (
+            type(prototype) in PLAIN_TYPES
+            and result.follows_prototype
+            and prototype.is_contiguous()
+        )
         if is_plain and dense.size and (make := torch_private.quick_empty(prototype.device)):
             allocate = tensor_like.bind((make, DTYPES[result.dtype]))
-        if sys.platform == "linux" and prototype.is_cpu and dense.size * dense.itemsize >= _HUGE_RESULT:
+        if (
+            sys.platform == "linux"
+            and prototype.is_cpu
+            and dense.size * dense.itemsize >= _HUGE_RESULT
+        ):
             return partial(_on_huge_pages, allocate)
         return allocate
 
@@ -108,7 +119,9 @@ class TorchKind(Kind):
         dtype = DTYPES[result.dtype]
         if not result.follows_prototype:
             return lambda like: like.new_empty(result.shape, dtype=dtype)
-        return torch.empty_like if prototype.dtype is dtype else partial(torch.empty_like, dtype=dtype)
+        return (
+            torch.empty_like if prototype.dtype is dtype else partial(torch.empty_like, dtype=dtype)
+        )
 
     def scratch(self, size: int, beside: Array) -> Array:
         return beside.new_empty(size, dtype=torch.uint8)
@@ -124,13 +137,14 @@ class TorchKind(Kind):
         device = arrays[0].get_device()
         return torch.get_num_threads if device == CPU else torch_private.stream_getter(device)
 
-    def stage(self, name: str, out: Array) -> Array:
+    def check_out(self, name: str, out: Array) -> None:
         _check(name, out)
+
+    def stage(self, out: Array) -> Array:
         return out.resolve_neg()
 
-    def unstage(self, out: Array, staged: Array) -> None:
-        if staged is not out:
-            out.copy_(staged)
+    def deliver(self, out: Array | None, written: Array) -> Array:
+        return written if out is None or out is written else out.copy_(written)
 
 
 TORCH = TorchKind()

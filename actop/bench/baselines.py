@@ -37,6 +37,7 @@ _SPELLED_OUT: dict[str, Baseline] = {
     "or": np.logical_or,
     "not": np.logical_not,
     "fma": lambda a, b, c: a * b + c,
+    "quotient": np.divide,
     "fold": lambda x: -abs(x),
     "expit": NAIVE["sigmoid"][0],
     "gelu": lambda x: x * _normal_cdf(x),
@@ -70,7 +71,9 @@ def _in_numpy(program: Program, parameters: tuple[float, ...]) -> Baseline:
 def benchable() -> list[str]:
     """The operators that need nothing but one array."""
     signatures = {name: get(name)._functor.signature for name in names()}
-    return [n for n, s in signatures.items() if len(s.inputs) == 1 and len(s.defaults) == len(s.kinds)]
+    return [
+        n for n, s in signatures.items() if len(s.inputs) == 1 and len(s.defaults) == len(s.kinds)
+    ]
 
 
 def baselines(name: str) -> dict[str, Baseline]:

@@ -28,14 +28,23 @@ def gpu_problem() -> str | None:
 
 
 def gpu_arrays() -> GpuArrays:
-    if importlib.util.find_spec("torch") and (torch := importlib.import_module("torch")).cuda.is_available():
+    if (
+        importlib.util.find_spec("torch")
+        and (torch := importlib.import_module("torch")).cuda.is_available()
+    ):
 
         def send(array: Any) -> Any:
-            return torch.from_numpy(array.astype(np.float64)).to("cuda", getattr(torch, array.dtype.name))
+            return torch.from_numpy(array.astype(np.float64)).to(
+                "cuda", getattr(torch, array.dtype.name)
+            )
 
-        return GpuArrays("torch", send, lambda tensor: tensor.double().cpu().numpy(), torch.cuda.synchronize)
+        return GpuArrays(
+            "torch", send, lambda tensor: tensor.double().cpu().numpy(), torch.cuda.synchronize
+        )
     if importlib.util.find_spec("cupy"):
         cupy = importlib.import_module("cupy")
         return GpuArrays("CuPy", cupy.asarray, cupy.asnumpy, cupy.cuda.Device().synchronize)
     numba_cuda = compiler.load_numba_cuda()
-    return GpuArrays("numba", numba_cuda.to_device, lambda array: array.copy_to_host(), numba_cuda.synchronize)
+    return GpuArrays(
+        "numba", numba_cuda.to_device, lambda array: array.copy_to_host(), numba_cuda.synchronize
+    )

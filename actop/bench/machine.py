@@ -55,20 +55,22 @@ def describe() -> dict[str, str]:
     }
 
 
-def _dense_kernel(name: str, role: str, precision: Precision) -> Kernel:
+def dense_kernel(name: str, role: str, precision: Precision) -> Kernel:
     operator = get(name)
     method = operator._request(role, operator._functor.signature.defaults).method
     operands = (Operand(precision.name, Access.CONTIGUOUS),) * (len(method.names) + 1)
-    return Kernel(method.lowered(precision, approximately=False), precision, operands, Sums.NONE, 0, 0)
+    return Kernel(
+        method.lowered(precision, approximately=False), precision, operands, Sums.NONE, 0, 0
+    )
 
 
 def tune(name: str) -> Iterator[tuple[str, list[tuple[float, float | None]]]]:
-    """Per method, for float32 and float64: (seconds per element, elements at which threads start)."""
+    """Per method and precision: (seconds per element, the size at which threads start)."""
     threads = get_num_threads()
     for role in baselines(name):
         figures = []
         for precision in (SINGLE, DOUBLE):
-            kernel = _dense_kernel(name, role, precision)
+            kernel = dense_kernel(name, role, precision)
             cost = tuning.cost(kernel)
             work = tuning.overhead(kernel, threads).break_even(threads) if threads > 1 else None
             figures.append((cost, work and work / cost))

@@ -12,7 +12,12 @@ from rich.table import Table
 from actop.bench.sweep import Row
 
 JSON_FORMAT = 1
-_HEADINGS = {"numpy": "NumPy", "one_thread": "1 thread", "all_threads": "all threads", "tuned": "tuned"}
+_HEADINGS = {
+    "numpy": "NumPy",
+    "one_thread": "1 thread",
+    "all_threads": "all threads",
+    "tuned": "tuned",
+}
 
 
 def _own_time(row: Row) -> float:
@@ -43,7 +48,9 @@ def tables(rows: Sequence[Row]) -> Iterator[Table]:
             own = _own_time(row)
             gain = [f"{row.microseconds['numpy'] / own:.1f}×"] if device == "cpu" else []
             cells = [f"{value:.2f}" for value in row.microseconds.values()]
-            result.add_row(",".join(map(str, row.shape)), *cells, *gain, f"{row.bytes_moved / own / 1e3:.1f}")
+            result.add_row(
+                ",".join(map(str, row.shape)), *cells, *gain, f"{row.bytes_moved / own / 1e3:.1f}"
+            )
         yield result
 
 

@@ -48,15 +48,23 @@ class Cell:
 
     def arrays(self) -> list[Any]:
         """x for a forward; otherwise dy, then x or y. Values are uniform in ±1."""
-        dtype = importlib.import_module("ml_dtypes").bfloat16 if self.dtype == "bfloat16" else self.dtype
+        dtype = (
+            importlib.import_module("ml_dtypes").bfloat16
+            if self.dtype == "bfloat16"
+            else self.dtype
+        )
         dy, x = np.random.default_rng(0).uniform(-1, 1, (2, *self.shape))
         if self.method == "backward_from_output":
             x = baselines(self.operator)["forward"](x)
         return [array.astype(dtype) for array in ([x] if self.method == "forward" else [dy, x])]
 
     def checker(self, arrays: list[Any]) -> Callable[[str, Any], None]:
-        exact = baselines(self.operator)[self.method](*(array.astype(np.float64) for array in arrays))
-        tolerance = _EPSILON[self.dtype] * (8 if arrays[0].itemsize > 2 else 2) * np.maximum(abs(exact), 1)
+        exact = baselines(self.operator)[self.method](
+            *(array.astype(np.float64) for array in arrays)
+        )
+        tolerance = (
+            _EPSILON[self.dtype] * (8 if arrays[0].itemsize > 2 else 2) * np.maximum(abs(exact), 1)
+        )
 
         def check(who: str, result: Any) -> None:
             if not (abs(np.asarray(result, np.float64) - exact) <= tolerance).all():

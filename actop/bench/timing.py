@@ -9,7 +9,9 @@ def _nothing() -> None:
     pass
 
 
-def seconds_per_call(call: Callable[[], object], duration: float, wait: Callable[[], object] = _nothing) -> float:
+def seconds_per_call(
+    call: Callable[[], object], duration: float, wait: Callable[[], object] = _nothing
+) -> float:
     """The mean of a batch that takes about `duration`, after a warm-up that finds its size.
 
     `wait` synchronises a device; it runs before each reading of the clock.

@@ -9,8 +9,16 @@ from actop.functor.expression import Value
 from actop.functor.precision import Precision
 
 _INSTRUCTIONS = {
-    **{"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"},
-    **{"negative": "fneg", "and": "and_", "or": "or_", "not": "not_", "where": "select"},
+    "add": "fadd",
+    "subtract": "fsub",
+    "multiply": "fmul",
+    "divide": "fdiv",
+    "quotient": "fdiv",
+    "negative": "fneg",
+    "and": "and_",
+    "or": "or_",
+    "not": "not_",
+    "where": "select",
 }
 _INTRINSICS = {
     "absolute": "fabs",

@@ -62,10 +62,14 @@ class Storage:
         builder, bits = self.builder, self._bits(value)
         size = builder.and_(bits, self._int(2**31 - 1))
         normal = self._round_off(builder.sub(size, self._int(_REBIAS)), _DROPPED_BITS["float16"])
-        half = builder.select(self._below(normal, _HALF_INFINITY), normal, self._int(_HALF_INFINITY))
+        half = builder.select(
+            self._below(normal, _HALF_INFINITY), normal, self._int(_HALF_INFINITY)
+        )
         # One half's last place is float16's smallest step, so adding it rounds a subnormal.
         offset = self.math.constant(F32, 0.5)
-        subnormal = builder.sub(self._bits(builder.fadd(self._float(size), offset)), self._bits(offset))
+        subnormal = builder.sub(
+            self._bits(builder.fadd(self._float(size), offset)), self._bits(offset)
+        )
         half = builder.select(self._below(size, _REBIAS + (1 << 23)), subnormal, half)
         return builder.or_(half, builder.lshr(builder.xor(bits, size), self._int(16)))
 

@@ -44,6 +44,7 @@ _PARTIALS: dict[str, Callable[..., Sequence[Operand]]] = {
     "subtract": lambda y, a, b: (1, -1),
     "multiply": lambda y, a, b: (b, a),
     "divide": lambda y, a, b: (1 / b, -y / b),
+    "quotient": lambda y, a, b: (1 / b, -y / b),
     "fma": lambda y, a, b, c: (b, a, 1),
     "negative": lambda y, x: (-1,),
     "absolute": lambda y, x: (where(x == 0, 0, f.sign(x)),),
@@ -125,7 +126,9 @@ def slope(y: Value, x: Value) -> Value:
         else:
             moving = [index for index, arg in enumerate(args) if arg in slopes]
             partials = _partials(value, moving)
-            result = total(product(p, slopes[args[i]]) for i, p in zip(moving, partials, strict=True))
+            result = total(
+                product(p, slopes[args[i]]) for i, p in zip(moving, partials, strict=True)
+            )
         if not result.is_constant(0):
             slopes[value] = result
     return slopes.get(y, ZERO)

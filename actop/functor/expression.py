@@ -120,9 +120,9 @@ class Value:
     def __array_function__(self, function: Any, _: object, args: Any, kwargs: Any) -> Value:
         if function is np.where and len(args) == 3:
             return where(*args)
-        if function is np.clip:
-            return _numpy_clip(*args, **kwargs)
-        _refuse_function(function.__name__)
+        if function is not np.clip:
+            _refuse_function(function.__name__)
+        return _numpy_clip(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<element: {self.op}>"
@@ -143,9 +143,9 @@ def node(op: str, *args: Value, payload: Any = None) -> Value:
 
 
 @contextmanager
-def size_limit() -> Iterator[None]:
+def size_limit(*, applies: bool = True) -> Iterator[None]:
     """Stops a formula as soon as it has built too many distinct operations."""
-    token = _traced.set(set())
+    token = _traced.set(set() if applies else None)
     try:
         yield
     finally:

@@ -54,6 +54,11 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
     return apply("fma", a, b, c)
 
 
+def quotient(a: Operand, b: Operand) -> Value:
+    """a / b for a finite `a` and 1/2 <= b < 2^125, where a GPU can divide without a branch."""
+    return apply("quotient", a, b)
+
+
 def fold(x: Operand) -> Value:
     """-|x|, taken as -x at zero.
 
@@ -89,7 +94,7 @@ def unless_nan(x: Value, result: Operand) -> Value:
 def expit_slope(x: Value) -> Value:
     # y * (1 - y) would be all rounding error once y is near 1.
     e = exp(fold(x))
-    return e / fma(e, e + 2, 1)
+    return quotient(e, fma(e, e + 2, 1))
 
 
 LARGEST = node("largest")

@@ -50,20 +50,14 @@ class Functor:
             raise ValueError(f"{self.name} has already been used; define its {role} before that")
         inputs = self.signature.inputs
         if role == "derivative_from_output" and len(inputs) > 1:
-            raise TypeError(f"{self.name} has several inputs, so its output cannot give their slopes")
+            raise TypeError(
+                f"{self.name} has several inputs, so its output cannot give their slopes"
+            )
         try:
-            inspect.signature(formula).bind(*inputs, **self._accepted(formula, self.signature.kinds))
+            inspect.signature(formula).bind(*inputs, **_accepted(formula, self.signature.kinds))
         except TypeError as error:
             raise TypeError(f"the {role} of {self.name} must take its arguments: {error}") from None
         self.formulas[role] = formula
-
-    @staticmethod
-    def _accepted(formula: Formula, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        """An override may leave out the parameters that it does not need."""
-        declared = inspect.signature(formula).parameters
-        if any(argument.kind is argument.VAR_KEYWORD for argument in declared.values()):
-            return dict(parameters)
-        return {name: value for name, value in parameters.items() if name in declared}
 
     def check(self, role: Role, parameters: Mapping[str, Any]) -> None:
         rule = self.rules.get(role)
@@ -98,13 +92,14 @@ class Variant:
         self.functor = functor
         self._inputs = tuple(map(input_at, range(len(signature.inputs))))
         self._floats = tuple(map(parameter_at, range(len(signature.floats))))
+        self._leaves = (*self._inputs, *self._floats)
         self._keywords = dict(
             zip((*signature.floats, *signature.options), (*self._floats, *options), strict=True)
         )
         self._traces: dict[Role, tuple[Value, ...]] = {}
 
     def forward(self) -> Program:
-        y = self.apply((*self._inputs, *self._floats))
+        y = self.apply(self._leaves)
         # Tracing the overrides now reads their globals at the first call, with the formula's.
         for role in self.functor.formulas:
             self._trace(role)
@@ -129,8 +124,7 @@ class Variant:
         return self._at(args, slope(self._trace("value")[0], parameter))
 
     def _at(self, args: tuple[Value, ...], expression: Value) -> Value:
-        leaves = (*self._inputs, *self._floats)
-        return substitute([expression], dict(zip(leaves, args, strict=True)))[0]
+        return substitute([expression], dict(zip(self._leaves, args, strict=True)))[0]
 
     def _trace(self, role: Role) -> tuple[Value, ...]:
         if role not in self._traces:
@@ -147,21 +141,33 @@ class Variant:
     def _run(self, role: Role, formula: Formula) -> tuple[Value, ...]:
         name, count = self.functor.name, len(self._inputs) if role == "derivative" else 1
         what = name if role == "value" else f"the {role} of {name}"
+        # Leaves of this run's own, so that an element captured from another formula shows.
+        leaves = {leaf: node("placeholder", payload=object()) for leaf in self._leaves}
+        inputs = [leaves[leaf] for leaf in self._inputs]
+        keywords = {k: leaves[v] if isinstance(v, Value) else v for k, v in self._keywords.items()}
         token = _being_traced.set((*_being_traced.get(), (self, role)))
         try:
             with size_limit():
-                result = formula(*self._inputs, **Functor._accepted(formula, self._keywords))
+                result = formula(*inputs, **_accepted(formula, keywords))
         finally:
             _being_traced.reset(token)
         results = result if isinstance(result, tuple) and role == "derivative" else (result,)
         if result is None or len(results) != count or isinstance(results[0], tuple | list):
             expected = "one value" if count == 1 else f"a tuple of {count} slopes, one per input"
             raise TypeError(f"{what} must return {expected}")
-        values = tuple(map(number, results))
-        own = {*self._inputs, *self._floats}
-        if any(v.op in ("input", "parameter") and v not in own for v in walk(values)):
+        with size_limit(applies=False):
+            values = substitute(map(number, results), {own: leaf for leaf, own in leaves.items()})
+        if any(value.op == "placeholder" for value in walk(values)):
             raise TypeError(f"{what} uses an element of another activation: pass it as an input")
         return values
+
+
+def _accepted(formula: Formula, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """An override may leave out the parameters that it does not need."""
+    declared = inspect.signature(formula).parameters
+    if any(argument.kind is argument.VAR_KEYWORD for argument in declared.values()):
+        return dict(parameters)
+    return {name: value for name, value in parameters.items() if name in declared}
 
 
 def _snapshot(formula: Formula) -> Formula:

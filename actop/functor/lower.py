@@ -63,6 +63,7 @@ _RESTRICTED = {
 
 _APPROXIMATIONS: dict[str, Callable[..., Value]] = {
     "divide": approximate.divide,
+    "quotient": approximate.divide,
     "exp": approximate.exp,
     "expm1": approximate.expm1,
     "expit": approximate.expit,

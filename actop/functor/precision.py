@@ -1,5 +1,6 @@
 """The two types that arithmetic is done in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -50,11 +51,16 @@ class Precision:
         return COEFFICIENTS[name][self.name]
 
     def polynomial(self, name: str, x: Value) -> Value:
-        *lower, highest = self.coefficients(name)
-        result = number(highest)
-        for coefficient in reversed(lower):
-            result = fma(result, x, coefficient)
-        return result
+        return horner(self.coefficients(name), x)
+
+
+def horner(coefficients: Sequence[float], x: Value) -> Value:
+    """The polynomial with these coefficients, the constant one first."""
+    *lower, highest = coefficients
+    result = number(highest)
+    for coefficient in reversed(lower):
+        result = fma(result, x, coefficient)
+    return result
 
 
 SINGLE = Precision("float32", bits=32, fraction_bits=23, bias=127)

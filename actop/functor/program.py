@@ -65,7 +65,7 @@ class Program:
         return list(uniform)
 
     def hoist(self, inputs: Collection[int]) -> tuple[Program, Program]:
-        """(early, late): `early` needs only `inputs`; `late` takes its results as further inputs."""
+        """(early, late): `early` needs only `inputs`, and `late` reads its results as inputs."""
         nodes = self.nodes()
         early = set(self.uniform_nodes(inputs)) - set(self.uniform_nodes(()))
         # Only numbers can be stored, so a condition that late work reads is computed late.
@@ -73,8 +73,12 @@ class Program:
         for value in reversed(nodes):
             if value in read_late and (value not in early or value.is_condition):
                 read_late.update(value.args)
-        handed = [v for v in nodes if v in early and v in read_late and v.args and not v.is_condition]
-        late = substitute(self.outputs, {v: input_at(self.inputs + i) for i, v in enumerate(handed)})
+        handed = [
+            v for v in nodes if v in early and v in read_late and v.args and not v.is_condition
+        ]
+        late = substitute(
+            self.outputs, {v: input_at(self.inputs + i) for i, v in enumerate(handed)}
+        )
         return (
             Program(self.inputs, self.parameters, tuple(handed)),
             Program(self.inputs + len(handed), self.parameters, late),
@@ -88,7 +92,11 @@ class Program:
     def _text(self) -> str:
         place = {value: index for index, value in enumerate(self.nodes())}
         lines = [
-            (value.op, None if value.op == "call" else value.payload, [place[a] for a in value.args])
+            (
+                value.op,
+                None if value.op == "call" else value.payload,
+                [place[a] for a in value.args],
+            )
             for value in place
         ]
         return repr((self.inputs, self.parameters, lines, [place[y] for y in self.outputs]))

@@ -13,6 +13,7 @@ from actop.functor.expression import Value
 RESERVED = ("dy", "out", "accumulate")
 Option = int | str | bool
 _KINDS: dict[str, type] = {"float": float, "int": int, "str": str, "bool": bool}
+_ACCEPTED: dict[type, type] = {float: numbers.Real, int: numbers.Integral}
 _EXPECTED = {float: "a real number", int: "an integer", str: "a string", bool: "True or False"}
 
 
@@ -95,7 +96,9 @@ class Signature:
             arrays += tuple(keywords[name] for name in missing if name in keywords)
         if len(arrays) != len(names):
             hint = "; parameters are keywords" if self.kinds and not missing else ""
-            raise TypeError(f"{self.name} takes ({', '.join(names)}), got {len(arrays)} arrays{hint}")
+            raise TypeError(
+                f"{self.name} takes ({', '.join(names)}), got {len(arrays)} arrays{hint}"
+            )
         if len(parameters) != len(self.kinds):
             absent = ", ".join(name for name in self.kinds if name not in parameters)
             raise TypeError(f"{self.name} needs a value for {absent}")
@@ -105,4 +108,4 @@ class Signature:
 def _fits(value: object, kind: type) -> bool:
     if isinstance(value, bool | np.bool_):
         return kind is bool
-    return isinstance(value, {float: numbers.Real, int: numbers.Integral}.get(kind, kind))
+    return isinstance(value, _ACCEPTED.get(kind, kind))

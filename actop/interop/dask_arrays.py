@@ -13,7 +13,9 @@ from actop.interop.request import Request
 
 def _on_blocks(again: Callable[..., Any], *blocks: Any) -> Any:
     results = again(*blocks)
-    return tuple(map(np.asanyarray, results)) if isinstance(results, tuple) else np.asanyarray(results)
+    return (
+        tuple(map(np.asanyarray, results)) if isinstance(results, tuple) else np.asanyarray(results)
+    )
 
 
 def _shape(array: Any) -> tuple[int, ...]:
@@ -36,19 +38,30 @@ def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) 
     index = tuple(range(len(shape)))
     arguments: list[Any] = [request.again, None]
     for array, own in zip(arrays, shapes, strict=True):
-        arguments += [array, index[len(shape) - len(own) :] if isinstance(array, da.Array) else None]
-    blocks = da.blockwise(_on_blocks, index, *arguments, meta=samples[0], token=method.title.split(".")[0])
+        arguments += [
+            array,
+            index[len(shape) - len(own) :] if isinstance(array, da.Array) else None,
+        ]
+    blocks = da.blockwise(
+        _on_blocks, index, *arguments, meta=samples[0], token=method.title.split(".")[0]
+    )
     if len(samples) == 1:
         return blocks
     owns = [shapes[like or 0] for like in method.like]
-    return tuple(_gradient(blocks, place, shape, owns[place], samples[place]) for place in range(len(owns)))
+    return tuple(
+        _gradient(blocks, place, shape, owns[place], samples[place]) for place in range(len(owns))
+    )
 
 
-def _gradient(blocks: Any, place: int, shape: tuple[int, ...], own: tuple[int, ...], sample: Any) -> Any:
+def _gradient(
+    blocks: Any, place: int, shape: tuple[int, ...], own: tuple[int, ...], sample: Any
+) -> Any:
     """One gradient out of the tuples in `blocks`, with the blocks' partial sums added up."""
     extra = len(shape) - len(own)
     summed = tuple(a for a in range(len(shape)) if a < extra or own[a - extra] != shape[a])
-    chunks = [(1,) * len(sizes) if axis in summed else sizes for axis, sizes in enumerate(blocks.chunks)]
+    chunks = [
+        (1,) * len(sizes) if axis in summed else sizes for axis, sizes in enumerate(blocks.chunks)
+    ]
     parts = da.map_blocks(_pick, blocks, place, extra, chunks=tuple(chunks), meta=sample)
     if not summed:
         return parts

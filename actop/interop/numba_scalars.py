@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from numba.core import errors, types
+from numba.core.types.misc import Omitted
 from numba.core.typing import templates
 from numba.extending import intrinsic
 
@@ -46,18 +47,24 @@ def _define(functor: Functor) -> Any:
         bound = declared.bind(*args, **keywords)
         bound.apply_defaults()
         given = {name: bound.arguments[name] for name in names}
-        return _typed_call(functor, {n: types.Omitted(None) if t is None else t for n, t in given.items()})
+        return _typed_call(
+            functor, {n: Omitted(None) if t is None else t for n, t in given.items()}
+        )
 
     type_call.__name__, type_call.__signature__ = functor.name, declared  # type: ignore[attr-defined]
     handle = intrinsic(prefer_literal=True)(type_call)
-    return types.Function(templates.make_intrinsic_template(handle, type_call, functor.name, prefer_literal=True))
+    return types.Function(
+        templates.make_intrinsic_template(handle, type_call, functor.name, prefer_literal=True)
+    )
 
 
 def _constant(functor: Functor, name: str, kind: Any) -> Any:
     """What is known of a parameter when the caller compiles; None for a run-time float."""
     if isinstance(kind, types.Literal):
         return kind.literal_value
-    if functor.signature.kinds[name] is not float or not isinstance(kind, types.Float | types.Integer):
+    if functor.signature.kinds[name] is not float or not isinstance(
+        kind, types.Float | types.Integer
+    ):
         expected = "a number" if functor.signature.kinds[name] is float else "a constant"
         raise errors.TypingError(f"{functor.name}: in compiled code, {name} must be {expected}")
     return None
@@ -68,10 +75,10 @@ def _typed_call(functor: Functor, given: dict[str, Any]) -> Any:
     for name in signature.inputs:
         if not isinstance(given[name], types.Float | types.Integer | types.Boolean):
             raise errors.TypingError(
-                f"{functor.name}: in compiled code, {name} must be a real scalar, not {given[name]}; "
-                "loop over an array, or call the operator from Python"
+                f"{functor.name}: in compiled code, {name} must be a real scalar, "
+                f"not {given[name]}; loop over an array, or call the operator from Python"
             )
-    passed = {n: t for n, t in given.items() if n in signature.kinds and not isinstance(t, types.Omitted)}
+    passed = {n: t for n, t in given.items() if n in signature.kinds and not isinstance(t, Omitted)}
     constants = {name: _constant(functor, name, kind) for name, kind in passed.items()}
     keywords = {name: parameter_at(0) if c is None else c for name, c in constants.items()}
     try:
@@ -82,14 +89,18 @@ def _typed_call(functor: Functor, given: dict[str, Any]) -> Any:
     except (TypeError, ValueError) as error:
         raise errors.TypingError(str(error)) from None
     floats = [given[name] for name in signature.inputs if isinstance(given[name], types.Float)]
-    result = types.float32 if floats and all(kind.bitwidth <= 32 for kind in floats) else types.float64
+    result = (
+        types.float32 if floats and all(kind.bitwidth <= 32 for kind in floats) else types.float64
+    )
     precision = SINGLE if result is types.float32 else DOUBLE
     program = lower(program, precision)
 
     def emit(context: Any, builder: Any, call: Any, arguments: Any) -> Any:
         code = Code(builder)
         on_gpu = builder.module.triple.startswith("nvptx")
-        math = PtxArithmetic(code, precision, _OLDEST_GPU) if on_gpu else Arithmetic(code, precision)
+        math = (
+            PtxArithmetic(code, precision, _OLDEST_GPU) if on_gpu else Arithmetic(code, precision)
+        )
         values = dict(zip(given, zip(arguments, call.args, strict=True), strict=True))
 
         def read(name: str) -> Any:

@@ -33,7 +33,7 @@ def _values(value: Any) -> Any:
 
 
 def _align(inputs: tuple[Any, ...]) -> list[Any]:
-    """An outer join, as in pandas arithmetic: beside a DataFrame, a Series runs along the columns."""
+    """An outer join, as in pandas arithmetic. Beside a frame, a Series runs along the columns."""
 
     def union(indexes: list[Any]) -> Any:
         return reduce(lambda a, b: a if a.equals(b) else a.union(b), indexes) if indexes else None
@@ -57,7 +57,9 @@ def _label(result: Any, sources: list[Any]) -> Any:
         return result
     model = max(sources, key=lambda value: (value.ndim, isinstance(value, _LABELLED)))
     if result.shape != model.shape:
-        raise ValueError(f"a {type(model).__name__} of shape {model.shape} cannot grow to {result.shape}")
+        raise ValueError(
+            f"a {type(model).__name__} of shape {model.shape} cannot grow to {result.shape}"
+        )
     if isinstance(model, pd.DataFrame):
         labelled = pd.DataFrame(result, model.index, model.columns, copy=False)
     else:
@@ -74,7 +76,9 @@ def _label(result: Any, sources: list[Any]) -> Any:
 def _by_column(request: Request, frames: list[Any]) -> Any:
     """Each column of a mixed frame keeps its own dtype."""
     model = frames[-1]
-    columns = [request.again(*(f.iloc[:, place] for f in frames)) for place in range(model.shape[1])]
+    columns = [
+        request.again(*(f.iloc[:, place] for f in frames)) for place in range(model.shape[1])
+    ]
     result = pd.concat(columns, axis=1).set_axis(model.columns, axis=1)
     result.attrs = model.attrs
     return result
@@ -93,7 +97,6 @@ def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) 
         return _by_column(request, aligned)
     results = []
     for result, like in zip(request.on(*map(_values, aligned)), method.like, strict=True):
-
         labelled = _label(result, aligned if like is None else [aligned[like]])
         if like is not None and aligned[like] is not inputs[like]:
             labelled = labelled.reindex_like(inputs[like])

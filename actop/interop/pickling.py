@@ -17,9 +17,12 @@ _FORMAT = 1
 def _import_name(operator: Any) -> str | None:
     """The name under which the operator's module holds it."""
     module = sys.modules.get(operator.__module__)
-    if getattr(module, operator.__name__, None) is operator:
-        return str(operator.__name__)
-    return next((k for k, v in list(getattr(module, "__dict__", {}).items()) if v is operator), None)
+    name: str = operator.__name__
+    if getattr(module, name, None) is operator:
+        return name
+    return next(
+        (k for k, v in list(getattr(module, "__dict__", {}).items()) if v is operator), None
+    )
 
 
 def _is_importable(operator: Any) -> bool:

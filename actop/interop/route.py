@@ -52,7 +52,9 @@ def route(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool)
             if any(map(kind.owns, inputs)):
                 rules.check_inputs(method, kind, inputs)
                 return execute(kind, method, parameters, inputs, out, accumulate)
-        if out is None and any(isinstance(v, np.ndarray) and type(v) is not np.ndarray for v in inputs):
+        if out is None and any(
+            isinstance(v, np.ndarray) and type(v) is not np.ndarray for v in inputs
+        ):
             return _keep_subclass(request, inputs)
     return execute(NUMPY, method, parameters, inputs, out, accumulate)
 

@@ -4,7 +4,8 @@ A method's backward and its tangent are methods too, and go through `call` again
 derivatives of any order, in either mode, each in one fused pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -44,11 +45,11 @@ def call(
     if out is not None or accumulate is not False:
         outs = rules.outputs_of(method, out, accumulate)
         if any(entry is not None for entry in outs):
-            rules.check_kind(method, TORCH, outs)
+            rules.check_outs(method, TORCH, outs)
             _refuse_derivatives(method, (*inputs, *(o for o in outs if o is not None)))
             return torch_ops.compute_into(method, parameters, inputs, out, accumulate)
     if is_wrapped or torch_private.in_func_transform():
-        return _Transformable.apply(Bound(method, parameters), *inputs)
+        return _apply_transformable(Bound(method, parameters), *inputs)
     if (requires_grad and torch.is_grad_enabled()) or torch_private.forward_ad_level() >= 0:
         return _apply_eagerly(Bound(method, parameters), *inputs)
     return torch_ops.compute(method, parameters, inputs)
@@ -83,24 +84,30 @@ def _gradients(
     needed: Sequence[bool],
 ) -> list[Tensor | None]:
     wanted = tuple([index for index, need in enumerate(needed) if need])
-    given = [0.0 if dy is None else dy for dy in dys]
-    if any(isinstance(dy, Tensor) and torch_private.is_legacy_batch(dy) for dy in given):
-        found = [_batched_gradient(method, parameters, saved, given, index) for index in wanted]
-    else:
-        results = call(method.backward(wanted), parameters, (*given, *saved))
-        found = list(results) if len(wanted) > 1 else [results]
-    found.reverse()
-    return [found.pop() if need else None for need in needed]
+    backward = method.backward(wanted)
+    found = torch_ops.repeat(backward, parameters, (*dys, *saved))
+    if found is None:
+        given = [0.0 if dy is None else dy for dy in dys]
+        if any(isinstance(dy, Tensor) and torch_private.is_legacy_batch(dy) for dy in given):
+            found = tuple(_batched_gradient(method, parameters, saved, given, i) for i in wanted)
+        else:
+            found = call(backward, parameters, (*given, *saved))
+    gradients = iter(found if isinstance(found, tuple) else (found,))
+    return [next(gradients) if need else None for need in needed]
 
 
 def _batched_gradient(
-    method: Method, parameters: tuple[float, ...], saved: tuple[Tensor, ...], dys: Sequence[Any], index: int
+    method: Method,
+    parameters: tuple[float, ...],
+    saved: tuple[Tensor, ...],
+    dys: Sequence[Any],
+    index: int,
 ) -> Tensor:
     """For `is_grads_batched=True`, whose batches only torch's own operators can read."""
     expanded = torch.broadcast_tensors(*saved)
     slopes = call(method.tangent((index,)), parameters, (1.0, *expanded))
     terms = zip(dys, slopes if isinstance(slopes, tuple) else (slopes,), strict=True)
-    return sum(dy * slope for dy, slope in terms).sum_to_size(saved[index].shape)
+    return reduce(Tensor.add, (slope * dy for dy, slope in terms)).sum_to_size(saved[index].shape)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -112,8 +119,12 @@ class _Differentiable(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         if not ctx.from_output:
             return None, *_gradients(method, parameters, saved, dys, ctx.needs_input_grad[1:])
+        if (dx := torch_ops.repeat(method.from_output, parameters, (first, *saved))) is not None:
+            return None, dx
         if first is not None and torch_private.is_legacy_batch(first):
-            return None, first * call(method.from_output, parameters, (torch.ones_like(*saved), *saved))
+            return None, first * call(
+                method.from_output, parameters, (torch.ones_like(*saved), *saved)
+            )
         return None, call(method.from_output, parameters, (first, *saved))
 
     @staticmethod
@@ -130,7 +141,10 @@ class _Eager(_Differentiable):
 
     @staticmethod
     def forward(ctx: Any, bound: Bound, *inputs: Tensor) -> Any:
-        y, from_output = torch_ops.compute(bound.method, bound.parameters, inputs), bound.method.saves_output
+        y, from_output = (
+            torch_ops.compute(bound.method, bound.parameters, inputs),
+            bound.method.saves_output,
+        )
         _remember(ctx, bound, (y,) if from_output else inputs, from_output=from_output)
         return y
 
@@ -150,7 +164,9 @@ class _Transformable(_Differentiable):
         _remember(ctx, bound, (output,) if from_output else inputs, from_output=from_output)
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[int | None, ...], bound: Bound, *inputs: Tensor) -> tuple[Any, Any]:
+    def vmap(
+        info: Any, axes: tuple[int | None, ...], bound: Bound, *inputs: Tensor
+    ) -> tuple[Any, Any]:
         """Every input gets the batch as its first axis, so that no gradient is summed over it."""
         method, size = bound.method, info.batch_size
         batched = [
@@ -167,9 +183,14 @@ class _Transformable(_Differentiable):
         results = call(method, bound.parameters, aligned)
         shaped = tuple(
             y if like is None else y.reshape(batched[like].shape)
-            for y, like in zip(results if len(method.like) > 1 else (results,), method.like, strict=True)
+            for y, like in zip(
+                results if len(method.like) > 1 else (results,), method.like, strict=True
+            )
         )
         return (shaped, (0,) * len(shaped)) if len(shaped) > 1 else (shaped[0], 0)
+
+
+_apply_transformable: Callable[..., Any] = _Transformable.apply
 
 
 def _setup_traced(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

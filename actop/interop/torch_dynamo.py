@@ -9,7 +9,12 @@ from actop.interop.tokens import live
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def traced_call(
-    token: str, role: str, arrays: tuple[Any, ...], out: Any, accumulate: bool, keywords: dict[str, Any]
+    token: str,
+    role: str,
+    arrays: tuple[Any, ...],
+    out: Any,
+    accumulate: bool,
+    keywords: dict[str, Any],
 ) -> Any:
     plain = {k: float(v) if isinstance(v, torch.SymFloat) else v for k, v in keywords.items()}
     plain = {k: int(v) if isinstance(v, torch.SymInt) else v for k, v in plain.items()}

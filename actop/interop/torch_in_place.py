@@ -34,5 +34,7 @@ def overwrite(request: Request, x: Tensor, *, from_output: bool) -> Tensor:
             return request.again(x, out=x)
         # torch would refuse a leaf, and some views, only after the write.
         if not (x.is_leaf or torch_private.is_view(x)):
-            return _InPlace.apply(x, None if from_output else x.clone(), request)
+            return torch_private.direct_apply(_InPlace)(
+                x, None if from_output else x.clone(), request
+            )
     return x.copy_(request.again(x.clone()))

@@ -28,7 +28,9 @@ def _key(method: Method) -> str:
 
 def method_of(key: str) -> Method:
     if key not in _methods:
-        raise ValueError(f"this graph was traced in another process: trace {key.split(':')[0]} again")
+        raise ValueError(
+            f"this graph was traced in another process: trace {key.split(':')[0]} again"
+        )
     return _methods[key]
 
 
@@ -57,13 +59,20 @@ def is_traced(tensors: Sequence[Any]) -> bool:
     if torch_private.dispatch_modes() or torch_private.is_jit_tracing():
         return True
     for tensor in tensors:
-        if tensor.is_meta or (type(tensor) not in PLAIN_TYPES and torch_private.has_own_dispatch(tensor)):
+        if tensor.is_meta or (
+            type(tensor) not in PLAIN_TYPES and torch_private.has_own_dispatch(tensor)
+        ):
             return True
     return False
 
 
+def repeat(method: Method, parameters: tuple[float, ...], inputs: tuple[Any, ...]) -> Any:
+    """The result if such a call is known and nothing needs to record this one; else None."""
+    return ShortPath.replay((method.shortcuts, parameters), inputs, None, False)
+
+
 def compute(method: Method, parameters: tuple[float, ...], inputs: tuple[Tensor, ...]) -> Any:
-    if (result := ShortPath.replay((method.shortcuts, parameters), inputs, None, False)) is not None:
+    if (result := repeat(method, parameters, inputs)) is not None:
         return result
     if not is_traced(inputs):
         return execute(TORCH, method, parameters, inputs)
@@ -72,15 +81,23 @@ def compute(method: Method, parameters: tuple[float, ...], inputs: tuple[Tensor,
 
 
 def compute_into(
-    method: Method, parameters: tuple[float, ...], inputs: tuple[Tensor, ...], out: Any, accumulate: bool
+    method: Method,
+    parameters: tuple[float, ...],
+    inputs: tuple[Tensor, ...],
+    out: Any,
+    accumulate: bool,
 ) -> Any:
     outs = rules.outputs_of(method, out, accumulate)
     if not is_traced(inputs):
         return execute(TORCH, method, parameters, inputs, out, accumulate)
-    for name, target, result in zip(rules.out_names(method), outs, _describe(method, inputs)[1], strict=True):
+    for name, target, result in zip(
+        rules.out_names(method), outs, _describe(method, inputs)[1], strict=True
+    ):
         if target is not None:
             rules.check_out(method.title, name, TORCH.layout(target), result)
     values = run(_key(method), list(inputs), list(parameters))
     write = Tensor.add_ if accumulate else Tensor.copy_
-    results = [v if target is None else write(target, v) for target, v in zip(outs, values, strict=True)]
+    results = [
+        v if target is None else write(target, v) for target, v in zip(outs, values, strict=True)
+    ]
     return tuple(results) if len(results) > 1 else results[0]

@@ -20,7 +20,9 @@ def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) 
 
 def _gradients(request: Request, inputs: tuple[Any, ...]) -> list[Any]:
     """apply_ufunc cannot give a result with fewer dimensions than the broadcast."""
-    joined = iter(xr.align(*(v for v in inputs if isinstance(v, xr.DataArray)), join="inner", copy=False))
+    joined = iter(
+        xr.align(*(v for v in inputs if isinstance(v, xr.DataArray)), join="inner", copy=False)
+    )
     aligned = [next(joined) if isinstance(value, xr.DataArray) else value for value in inputs]
     dims = list(dict.fromkeys(dim for v in aligned if isinstance(v, _NAMED) for dim in v.dims))
     ordered = [
@@ -46,10 +48,14 @@ def _gradients(request: Request, inputs: tuple[Any, ...]) -> list[Any]:
 
 def _dataset_gradients(request: Request, inputs: tuple[Any, ...], names: list[Any]) -> Any:
     """Variable by variable. An input shared by all of them gets the sum of its gradients."""
-    each = {n: request.on(*(v[n] if isinstance(v, xr.Dataset) else v for v in inputs)) for n in names}
+    each = {
+        n: request.on(*(v[n] if isinstance(v, xr.Dataset) else v for v in inputs)) for n in names
+    }
     gradients = []
     for place, like in enumerate(request.method.like):
         parts = {name: results[place] for name, results in each.items()}
         own = inputs[like or 0]
-        gradients.append(own.assign(parts)[names] if isinstance(own, xr.Dataset) else sum(parts.values()))
+        gradients.append(
+            own.assign(parts)[names] if isinstance(own, xr.Dataset) else sum(parts.values())
+        )
     return request.give(gradients)

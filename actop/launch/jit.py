@@ -22,7 +22,9 @@ lock: Any = global_compiler_lock
 """Held around all that actop does only once. A fork waits for it, so no child sees half of that."""
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
 
 _libraries: dict[object, tuple[Any, int]] = {}  # by key; machine code lives as long as the process
 

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 from actop.codegen.storage import ITEMSIZE
 from actop.functor.expression import Value
+from actop.functor.nans import may_mix_nans
 from actop.functor.precision import Precision
 from actop.functor.program import Program
-
-_ARITHMETIC = ("add", "subtract", "multiply", "divide", "fma", "sqrt")
 
 
 class Access(Enum):
@@ -52,7 +51,9 @@ class Kernel:
     @property
     def key(self) -> str:
         slots = self.kept_slots, self.summed_slots
-        return repr((self.program.digest(), self.precision, self.operands, self.sums, slots, self.streaming))
+        return repr(
+            (self.program.digest(), self.precision, self.operands, self.sums, slots, self.streaming)
+        )
 
     @property
     def is_flat(self) -> bool:
@@ -68,10 +69,9 @@ class Kernel:
     def summed(self) -> list[int]:
         return [index for index, operand in enumerate(self.operands) if operand.summed]
 
-    def only_selects(self) -> bool:
-        """Whether each result is a plain copy of an input or a constant, whose NaN is then its own."""
-        has_arithmetic = any(value.op in _ARITHMETIC for value in self.program.nodes())
-        return not (has_arithmetic or self.operands[-1].accumulated)
+    def must_settle_nans(self) -> bool:
+        """Whether results need `settle_nan`, for their bits not to depend on their position."""
+        return self.operands[-1].accumulated or may_mix_nans(self.program)
 
     def row_constants(self) -> list[Value]:
         """The nodes that need computing only once per row."""

@@ -88,7 +88,7 @@ class Plan:
         return [work.only(groups[0]), work.only(rest)]
 
     def _hoist(self, work: Work, axes: list[Axis]) -> list[Work]:
-        """Work on small inputs alone is done once per row, unless they vary along it: then first."""
+        """Work on small inputs alone runs once per row; if they vary along the row, beforehand."""
         size = math.prod(work.shape)
         used = work.program.used_inputs()
         small = [i for i in used if work.inputs[i].layout.size * _SMALL <= size]
@@ -141,11 +141,13 @@ class Plan:
         operands = []
         for index, slot in enumerate((*work.inputs, *work.outputs)):
             stride, layout = grid.inner.strides[index], slot.layout
-            access = {0: Access.CONSTANT, layout.itemsize: Access.CONTIGUOUS}.get(stride, Access.STRIDED)
+            access = {0: Access.CONSTANT, layout.itemsize: Access.CONTIGUOUS}.get(
+                stride, Access.STRIDED
+            )
             accumulated = work.accumulate and index >= len(work.inputs)
             operands.append(Operand(layout.dtype, access, index in summed, accumulated))
-        slots = (ceil_div(len(axes), _SLOTS) * _SLOTS for axes in (grid.kept, grid.summed))
-        kernel = Kernel(work.program, work.precision, tuple(operands), sums, *slots)
+        kept, over = (ceil_div(len(axes), _SLOTS) * _SLOTS for axes in (grid.kept, grid.summed))
+        kernel = Kernel(work.program, work.precision, tuple(operands), sums, kept, over)
         result = operands[-1]
         streaming = (
             self.may_stream
@@ -159,7 +161,8 @@ class Plan:
     def _add_step(self, work: Work, kernel: Kernel, slots: list[Slot], words: list[int]) -> None:
         size = math.prod(work.shape)
         places = tuple(slot.place for slot in slots)
-        resizable = kernel.is_flat and all(slot.layout.size == size for slot in slots)
+        is_whole = (slot.place < self.operands and slot.layout.size == size for slot in slots)
+        resizable = kernel.is_flat and all(is_whole)
         self.steps.append(Step(self.backend.bind(kernel, words, size, resizable=resizable), places))
 
 

@@ -3,7 +3,9 @@
 import importlib.util
 
 if importlib.util.find_spec("torch") is None:
-    raise ModuleNotFoundError("actop.nn needs PyTorch: install actop with its extra [torch]", name="torch")
+    raise ModuleNotFoundError(
+        "actop.nn needs PyTorch: install actop with its extra [torch]", name="torch"
+    )
 
 from actop.nn.activation import Activation
 from actop.nn.patching import patch

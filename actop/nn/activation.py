@@ -19,7 +19,9 @@ class Activation(nn.Module):
     def __init__(self, operator: Operator | str, /, **keywords: Any) -> None:
         super().__init__()
         if not isinstance(operator, Operator | str):
-            raise TypeError(f"expected an actop operator or its name, not {type(operator).__name__}")
+            raise TypeError(
+                f"expected an actop operator or its name, not {type(operator).__name__}"
+            )
         self.operator = get(operator) if isinstance(operator, str) else operator
         functor = self.operator._functor
         inputs = functor.signature.inputs
@@ -43,7 +45,9 @@ class Activation(nn.Module):
             return self.operator(*inputs, **self.options)
         given = dict(zip(self.free, inputs, strict=True))
         names = self.operator._functor.signature.inputs
-        return self.operator(*[given[n] if n in given else getattr(self, n) for n in names], **self.options)
+        return self.operator(
+            *[given[n] if n in given else getattr(self, n) for n in names], **self.options
+        )
 
     def extra_repr(self) -> str:
         return ", ".join([self.operator.__name__, *(f"{k}={v!r}" for k, v in self.options.items())])

@@ -60,7 +60,9 @@ _HUGGING_FACE: dict[str, tuple[str, dict[str, Any]]] = {
 
 def _equivalent(old: nn.Module) -> Activation | None:
     kind = type(old)  # a subclass may compute anything
-    if "forward" in vars(old) or (kind is nn.Softplus and old.threshold < _HIDDEN_THRESHOLD):
+    if "forward" in vars(old) or (
+        isinstance(old, nn.Softplus) and old.threshold < _HIDDEN_THRESHOLD
+    ):
         return None
     if kind in _TORCH:
         name, *attributes = _TORCH[kind]

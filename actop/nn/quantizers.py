@@ -12,7 +12,9 @@ from actop.operator import Operator
 
 
 class _Quantizer(nn.Module):
-    def __init__(self, operator: Operator, scale_shape: Sequence[int] | int, **options: Any) -> None:
+    def __init__(
+        self, operator: Operator, scale_shape: Sequence[int] | int, **options: Any
+    ) -> None:
         super().__init__()
         functor = operator._functor
         _, self.options = functor.signature.bind((), (), options)
@@ -28,8 +30,12 @@ class _Quantizer(nn.Module):
 
     def _check(self, x: Tensor) -> None:
         pairs = zip(reversed(self.scale_shape), reversed(x.shape), strict=False)
-        if len(self.scale_shape) > x.ndim or any(own != 1 and own != extent for own, extent in pairs):
-            raise ValueError(f"scale_shape {self.scale_shape} does not broadcast to {tuple(x.shape)}")
+        if len(self.scale_shape) > x.ndim or any(
+            own != 1 and own != extent for own, extent in pairs
+        ):
+            raise ValueError(
+                f"scale_shape {self.scale_shape} does not broadcast to {tuple(x.shape)}"
+            )
 
     def _extremes(self, sample: Tensor) -> tuple[Tensor, Tensor]:
         """The least and greatest values that share each scale, with zero among them."""
@@ -39,10 +45,14 @@ class _Quantizer(nn.Module):
         padded = (1,) * (sample.ndim - len(self.scale_shape)) + self.scale_shape
         axes = [axis for axis, extent in enumerate(padded) if extent == 1]
         low, high = (sample.amin(axes), sample.amax(axes)) if axes else (sample, sample)
-        return tuple(t.reshape(self.scale_shape).double() for t in (low.clamp(max=0), high.clamp(min=0)))  # type: ignore[return-value]
+        return tuple(
+            t.reshape(self.scale_shape).double() for t in (low.clamp(max=0), high.clamp(min=0))
+        )  # type: ignore[return-value]
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{k}={v}" for k, v in {**self.options, "scale_shape": self.scale_shape}.items())
+        return ", ".join(
+            f"{k}={v}" for k, v in {**self.options, "scale_shape": self.scale_shape}.items()
+        )
 
 
 def _like(y: Tensor, x: Tensor) -> Tensor:
@@ -88,7 +98,9 @@ class AsymmetricQuantizer(_Quantizer):
 
     def forward(self, x: Tensor) -> Tensor:
         self._check(x)
-        return _like(fake_quantize_asymmetric(x, self.input_low, self.input_range, **self.options), x)
+        return _like(
+            fake_quantize_asymmetric(x, self.input_low, self.input_range, **self.options), x
+        )
 
     def calibrate(self, sample: Tensor) -> Self:
         """Sets the range to that of `sample`, widened to hold zero."""

@@ -42,7 +42,9 @@ class PReLU(Activation):
         if weight.numel() == 1:
             return self.operator(x, weight.reshape(()))
         if x.ndim < 2 or x.shape[1] != weight.numel():
-            raise ValueError(f"expected {weight.numel()} channels on axis 1, got shape {tuple(x.shape)}")
+            raise ValueError(
+                f"expected {weight.numel()} channels on axis 1, got shape {tuple(x.shape)}"
+            )
         return self.operator(x, weight.reshape(-1, *[1] * (x.ndim - 2)))
 
 

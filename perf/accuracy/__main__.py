@@ -37,7 +37,8 @@ def on_host(case, x):
 def sweep_float32(case, devices, step, with_peers):
     """{who: (error, input)}. The first of the devices computes the reference and runs the peers."""
     results = {
-        device: case.actual if device == devices[0] else lambda x: on_host(case, x) for device in devices
+        device: case.actual if device == devices[0] else lambda x: on_host(case, x)
+        for device in devices
     }
     results |= peer_functions(case) if with_peers else {}
     found, chunk = {}, (2**28 if devices[0] == "cuda" else 2**20) * step
@@ -63,9 +64,13 @@ def text(error, at=None):
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(ONE_INPUT), metavar="[OPERATOR]...")
-@click.option("--device", "devices", multiple=True, type=click.Choice(["cpu", "cuda"]), help="Default: all.")
+@click.option(
+    "--device", "devices", multiple=True, type=click.Choice(["cpu", "cuda"]), help="Default: all."
+)
 @click.option("--step", default=1, type=click.IntRange(1), help="Take every so-manyth float32.")
-@click.option("--samples", default=100_000, type=click.IntRange(5), help="float64 inputs.", show_default=True)
+@click.option(
+    "--samples", default=100_000, type=click.IntRange(5), help="float64 inputs.", show_default=True
+)
 @click.option("--peers/--no-peers", default=importlib.util.find_spec("jax") is not None)
 def main(names, devices, step, samples, peers):
     """Prints the worst errors in ULP, and fails if one is beyond its bound."""
@@ -78,18 +83,28 @@ def main(names, devices, step, samples, peers):
     headings = ["Function", "Bound", *(f"float32, {d}" for d in devices), "float64", "Halves"]
     headings += ["PyTorch", "JAX"] * peers
     print("| " + " | ".join(headings) + " |\n|" + " --- |" * len(headings))
-    with ProcessPoolExecutor(max(1, os.cpu_count() // 2), multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(
+        max(1, os.cpu_count() // 2), multiprocessing.get_context("spawn")
+    ) as pool:
         judges = [pool.submit(judge_float64, case, sample) for case in tabled]
         for case, judge in zip(tabled, judges, strict=True):
             singles, bound = sweep_float32(case, devices, step, peers), case.bound(torch.float32)
-            double = max(judge.result()(case.actual(sample.to(d)).cpu()).max().item() for d in devices)
-            halves = (bit_patterns(t, 0, 2**16, device=d) for t in (torch.float16, torch.bfloat16) for d in devices)
+            double = max(
+                judge.result()(case.actual(sample.to(d)).cpu()).max().item() for d in devices
+            )
+            halves = (
+                bit_patterns(t, 0, 2**16, device=d)
+                for t in (torch.float16, torch.bfloat16)
+                for d in devices
+            )
             half = max(worst(case, x)[0] for x in halves)
             if half > 1 or max(double, *(singles[d][0] for d in devices)) > bound.ulp:
                 failures.append(str(case))
             cells = [str(case), f"{bound.ulp}{'+' * bound.allows_wobble}"]
             cells += [*(text(*singles[d]) for d in devices), text(double), text(half)]
-            cells += [text(singles[p][0]) if p in singles else "" for p in ("PyTorch", "JAX") * peers]
+            cells += [
+                text(singles[p][0]) if p in singles else "" for p in ("PyTorch", "JAX") * peers
+            ]
             print("| " + " | ".join(cells) + " |", flush=True)
     if failures:
         raise click.ClickException(f"beyond the bound: {', '.join(failures)}")

@@ -33,7 +33,9 @@ class Case:
     output: int = 0
 
     def __str__(self):
-        given = {k: v for k, v in self.parameters.items() if k not in REFERENCES[self.name].required}
+        given = {
+            k: v for k, v in self.parameters.items() if k not in REFERENCES[self.name].required
+        }
         title = self.name + "".join(f" {key}={value}" for key, value in given.items())
         return f"{title} {self.method}" + (f" {self.output}" if self.output else "")
 
@@ -103,10 +105,14 @@ def _in_mpmath(exact: Callable, xs):
     heads, tails = [], []
     with mpmath.workdps(40):
         for point in zip(*(x.tolist() for x in xs), strict=True):
-            value = mpmath.nan if any(map(math.isnan, point)) else exact(Exact, *map(mpmath.mpf, point))
+            value = (
+                mpmath.nan if any(map(math.isnan, point)) else exact(Exact, *map(mpmath.mpf, point))
+            )
             heads.append(float(value))
             tails.append(float(value - heads[-1]) if math.isfinite(heads[-1]) else 0.0)
-    return tuple(torch.tensor(part, dtype=torch.float64, device=xs[0].device) for part in (heads, tails))
+    return tuple(
+        torch.tensor(part, dtype=torch.float64, device=xs[0].device) for part in (heads, tails)
+    )
 
 
 class Judge:
@@ -125,7 +131,9 @@ class Judge:
             changes = [(value - self.head).abs().nan_to_num(0, 0) for value in moved]
             self.excused = self.excused + torch.maximum(*changes)
         # A subnormal input may count as zero, except in float16.
-        self.flushed = (xs[0].abs() < torch.finfo(dtype).tiny) & (xs[0] != 0) & (dtype != torch.float16)
+        self.flushed = (
+            (xs[0].abs() < torch.finfo(dtype).tiny) & (xs[0] != 0) & (dtype != torch.float16)
+        )
         self.at_zero = evaluate([xs[0][self.flushed] * 0, *(x[self.flushed] for x in xs[1:])])[0]
 
     def __call__(self, actual):
@@ -140,9 +148,13 @@ class Judge:
         # An overflow counts as the first number past the largest.
         beyond = min(2.0 ** (math.frexp(info.max)[1] - 1) * 2, torch.finfo(torch.float64).max)
         gap = ((actual.clamp(-beyond, beyond) - head.clamp(-beyond, beyond)) - tail).abs()
-        errors = ((gap - excused).clamp(min=0) / spacing(head, self.dtype)).nan_to_num(math.inf, math.inf)
+        errors = ((gap - excused).clamp(min=0) / spacing(head, self.dtype)).nan_to_num(
+            math.inf, math.inf
+        )
         negligible = head.abs() < (1e-303 if self.dtype == torch.float64 else 1e-35)
-        return torch.where((negligible & (actual == 0)) | (head.isnan() & actual.isnan()), 0, errors)
+        return torch.where(
+            (negligible & (actual == 0)) | (head.isnan() & actual.isnan()), 0, errors
+        )
 
 
 def worst(case, *xs):

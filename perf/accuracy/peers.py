@@ -5,7 +5,12 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-IN_JAX = {"hardtanh": "hard_tanh", "hardsigmoid": "hard_sigmoid", "hardswish": "hard_swish", "softsign": "soft_sign"}
+IN_JAX = {
+    "hardtanh": "hard_tanh",
+    "hardsigmoid": "hard_sigmoid",
+    "hardswish": "hard_swish",
+    "softsign": "soft_sign",
+}
 
 
 def _torch(case):

@@ -68,7 +68,9 @@ def elu_slope(m, x, alpha=1.0):
 
 
 def selu_constants(m):
-    return m.number("1.0507009873554804934193349852946"), m.number("1.6732632423543772848170429916717")
+    return m.number("1.0507009873554804934193349852946"), m.number(
+        "1.6732632423543772848170429916717"
+    )
 
 
 def normal_cdf(m, x):
@@ -144,7 +146,9 @@ def hardtanh_slope(m, x, min_val=-1.0, max_val=1.0):
 
 def snake_slopes(m, x, alpha):
     sine = m.sin(alpha * x)
-    return 2 * m.sin(alpha * x + m.pi / 4) ** 2, x * m.sin(2 * alpha * x) / alpha - (sine / alpha) ** 2
+    return 2 * m.sin(alpha * x + m.pi / 4) ** 2, x * m.sin(2 * alpha * x) / alpha - (
+        sine / alpha
+    ) ** 2
 
 
 @dataclass(frozen=True)
@@ -182,7 +186,9 @@ REFERENCES = {
         others=({"beta": 0.3}, {"beta": 7.0}),
     ),
     "relu6": Reference(
-        lambda m, x: m.clip(x, 0, 6), lambda m, x: between(m, x, 0, 6), lambda m, y: between(m, y, 0, 6)
+        lambda m, x: m.clip(x, 0, 6),
+        lambda m, x: between(m, x, 0, 6),
+        lambda m, y: between(m, y, 0, 6),
     ),
     "leaky_relu": Reference(
         lambda m, x, negative_slope=0.01: m.where(x > 0, x, negative_slope * x),
@@ -212,7 +218,9 @@ REFERENCES = {
         lambda m, x: m.where(x <= -3, 0, m.where(x < 3, (2 * x + 3) / 6, 1)),
     ),
     "hardshrink": Reference(
-        lambda m, x, lambd=0.5: m.where(abs(x) > lambd, x, 0), shrink_slope, others=({"lambd": 2.0},)
+        lambda m, x, lambd=0.5: m.where(abs(x) > lambd, x, 0),
+        shrink_slope,
+        others=({"lambd": 2.0},),
     ),
     "softshrink": Reference(
         lambda m, x, lambd=0.5: x - m.clip(x, -lambd, lambd), shrink_slope, others=({"lambd": 2.0},)
@@ -223,7 +231,10 @@ REFERENCES = {
         required={"threshold": 0.75, "value": -2.0},
     ),
     "elu": Reference(
-        elu, elu_slope, lambda m, y, alpha=1.0: m.where(y > 0, 1, y + alpha), others=({"alpha": 0.5},)
+        elu,
+        elu_slope,
+        lambda m, y, alpha=1.0: m.where(y > 0, 1, y + alpha),
+        others=({"alpha": 0.5},),
     ),
     "celu": Reference(
         lambda m, x, alpha=1.0: m.where(x > 0, x, alpha * m.expm1(near(m, x / alpha))),
@@ -244,11 +255,15 @@ REFERENCES = {
     "silu": Reference(silu, silu_slope),
     "mish": Reference(lambda m, x: gate(m, x, m.tanh(softplus(m, x))), mish_slope),
     "log_sigmoid": Reference(
-        lambda m, x: -softplus(m, -x), lambda m, x: sigmoid(m, -x), lambda m, y: -m.expm1(near(m, y))
+        lambda m, x: -softplus(m, -x),
+        lambda m, x: sigmoid(m, -x),
+        lambda m, y: -m.expm1(near(m, y)),
     ),
     "softsign": Reference(softsign, lambda m, x: 1 / (1 + abs(x)) ** 2),
     "tanhshrink": Reference(tanhshrink, lambda m, x: m.tanh(x) ** 2),
-    "snake": Reference(lambda m, x, alpha: x + m.sin(alpha * x) ** 2 / alpha, snake_slopes, inputs=2),
+    "snake": Reference(
+        lambda m, x, alpha: x + m.sin(alpha * x) ** 2 / alpha, snake_slopes, inputs=2
+    ),
     "glu": gated(sigmoid, sigmoid_slope),
     "reglu": gated(relu, step),
     "geglu": gated(gelu, gelu_slope, TANH_FORM),

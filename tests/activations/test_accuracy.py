@@ -63,7 +63,11 @@ def test_reference_slopes_are_derivatives(name):
 )
 def test_values_that_other_libraries_get_wrong(name, parameters, is_slope, x, expected, device):
     operator, x = actop.get(name), torch.tensor([x], dtype=torch.float32, device=device)
-    y = operator.backward(torch.ones_like(x), x, **parameters) if is_slope else operator(x, **parameters)
+    y = (
+        operator.backward(torch.ones_like(x), x, **parameters)
+        if is_slope
+        else operator(x, **parameters)
+    )
     assert y.item() == pytest.approx(expected, rel=4e-7, abs=0)
 
 

@@ -11,7 +11,7 @@ symmetric, asymmetric = actop.fake_quantize_symmetric, actop.fake_quantize_asymm
 
 
 def stated(x, lo, width, low, high):
-    """The formulas in float64: (y, the step, how near a tie, slopes for x, the low end, the width)."""
+    """In float64: (y, the step, how near a tie, and slopes for x, the low end and the width)."""
     rate = (high - low) / width
     position = (np.clip(x, lo, lo + width) - lo) * rate - np.rint(-lo * rate)
     y, below, above = np.rint(position) / rate, x < lo, x > lo + width
@@ -25,7 +25,9 @@ def stated_symmetric(x, scale, bits=8, signed=True, narrow_range=False):
     else:
         low, high = 0, 2**bits - 1 - narrow_range
     size = abs(scale) + 1e-16
-    *forward, for_x, _, for_width = stated(x, size * low / high, size - size * low / high, low, high)
+    *forward, for_x, _, for_width = stated(
+        x, size * low / high, size - size * low / high, low, high
+    )
     return *forward, [for_x, for_width * np.sign(scale)]
 
 
@@ -50,7 +52,9 @@ def check(operator, statement, arrays, device, dtype=torch.float32, **options):
     error = abs(operator(*tensors, **options).double().cpu().numpy() - y)
     assert (error <= 8 * eps * abs(y) + near_tie * step * 1.01).all()
     dy[torch.from_numpy(near_tie).to(device)] = 0
-    for gradient, slope, tensor in zip(operator.backward(dy, *tensors, **options), slopes, tensors, strict=True):
+    for gradient, slope, tensor in zip(
+        operator.backward(dy, *tensors, **options), slopes, tensors, strict=True
+    ):
         terms = dy.double().cpu() * torch.from_numpy(slope * 1.0)
         slack = 8 * eps * (terms.abs() + dy.double().cpu() * 0.5).sum_to_size(tensor.shape)
         assert (gradient.shape, gradient.dtype) == (tensor.shape, dtype)
@@ -89,7 +93,9 @@ def test_forward_is_pytorchs(device):
     expected = torch.fake_quantize_per_channel_affine(x, steps, zero * 0, 1, -128, 127)
     assert torch.equal(symmetric(x, (steps * 127)[:, None]), expected)
     expected = torch.fake_quantize_per_channel_affine(x, steps, zero, 1, 0, 255)
-    torch.testing.assert_close(asymmetric(x, (-zero * steps)[:, None], (steps * 255)[:, None]), expected)
+    torch.testing.assert_close(
+        asymmetric(x, (-zero * steps)[:, None], (steps * 255)[:, None]), expected
+    )
 
 
 def test_ties_go_to_even(device):
@@ -104,7 +110,9 @@ def test_zero_stays_zero_and_no_range_gives_nan(device):
     for operator, others in ((symmetric, [ranges]), (asymmetric, [ranges.roll(1), ranges])):
         y = operator(x, *others)
         assert not y[0].any()
-        assert all(t.isfinite().all() for t in (y, *operator.backward(torch.ones_like(y), x, *others)))
+        assert all(
+            t.isfinite().all() for t in (y, *operator.backward(torch.ones_like(y), x, *others))
+        )
 
 
 def test_the_ends_are_inside():

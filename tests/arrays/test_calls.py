@@ -54,7 +54,12 @@ def test_each_gradient_has_its_inputs_dtype():
 
 
 def test_a_scalar_gives_a_scalar():
-    for x, kind in ((1, np.float64), (True, np.float64), (np.float32(1), np.float32), (np.array(1.0), np.float64)):
+    for x, kind in (
+        (1, np.float64),
+        (True, np.float64),
+        (np.float32(1), np.float32),
+        (np.array(1.0), np.float64),
+    ):
         for _ in range(2):
             assert type(actop.tanh(x)) is kind
             assert actop.tanh(x) == pytest.approx(np.tanh(1.0))
@@ -72,7 +77,9 @@ def test_empty_arrays():
     assert actop.tanh(np.empty((0, 3), np.float32)).shape == (0, 3)
     empty, weight = np.empty((0, 3)), np.ones(3)
     assert actop.prelu.backward(empty, empty, weight)[1].tolist() == [0, 0, 0]
-    actop.prelu.backward(empty, empty, weight, out=(empty.copy(), out := np.ones(3)), accumulate=True)
+    actop.prelu.backward(
+        empty, empty, weight, out=(empty.copy(), out := np.ones(3)), accumulate=True
+    )
     assert out.tolist() == [1, 1, 1]
 
 
@@ -96,7 +103,11 @@ ONE_ADDRESS = np.lib.stride_tricks.as_strided(np.zeros(6, np.float32), (4, 6), (
         (lambda out: actop.tanh("1.0", out=out), TypeError, "x must hold"),
         (lambda out: actop.tanh(None), TypeError, "x must hold"),
         (lambda out: actop.tanh([[1], [2, 3]]), ValueError, "x is not an array"),
-        (lambda out: actop.tanh(X.astype(float), out=out), TypeError, "out must have dtype float64"),
+        (
+            lambda out: actop.tanh(X.astype(float), out=out),
+            TypeError,
+            "out must have dtype float64",
+        ),
         (lambda out: actop.tanh(X[0], out=out), ValueError, r"out must have shape \(6,\)"),
         (lambda out: actop.tanh(X, out=[0]), TypeError, "out must be a NumPy array"),
         (lambda out: actop.tanh(X, out=READ_ONLY), ValueError, "read-only"),
@@ -109,7 +120,11 @@ ONE_ADDRESS = np.lib.stride_tricks.as_strided(np.zeros(6, np.float32), (4, 6), (
         (lambda out: actop.elu(X, beta=1, out=out), TypeError, "no parameter 'beta'.*alpha"),
         (lambda out: actop.elu(X, alpha=X, out=out), TypeError, "alpha must be a real number"),
         (lambda out: actop.threshold(X, value=1, out=out), TypeError, "a value for threshold"),
-        (lambda out: actop.tanh.backward(X[0], X, out=out), ValueError, "dy must have the output's"),
+        (
+            lambda out: actop.tanh.backward(X[0], X, out=out),
+            ValueError,
+            "dy must have the output's",
+        ),
         (lambda out: actop.glu(X, X.T, out=out), ValueError, r"gate \(4, 6\), up \(6, 4\)"),
         (lambda out: actop.glu.backward(X, X, X, out=out), TypeError, "tuple of 2"),
         (lambda out: actop.glu.backward(X, X, X, out=(out, out)), ValueError, "overlap each other"),

@@ -32,11 +32,15 @@ def windows(draw, shape, steps=(1, 1, 2, -1)):
 @given(st.data(), shapes, st.sampled_from(NUMPY_DTYPES), st.booleans(), st.booleans())
 def test_any_layout_dtype_and_overlap(data, shape, dtype, unaligned, accumulate):
     dtype = np.dtype(dtype)
-    memory = np.zeros(2 * ROOM * dtype.itemsize + 1, np.uint8)[int(unaligned) :][: 2 * ROOM * dtype.itemsize]
+    memory = np.zeros(2 * ROOM * dtype.itemsize + 1, np.uint8)[int(unaligned) :][
+        : 2 * ROOM * dtype.itemsize
+    ]
     memory.view(dtype)[:] = np.random.default_rng(0).normal(0, 3, 2 * ROOM)
 
     def view(offset, strides):
-        return np.ndarray(shape, dtype, memory, offset * dtype.itemsize, np.multiply(strides, dtype.itemsize))
+        return np.ndarray(
+            shape, dtype, memory, offset * dtype.itemsize, np.multiply(strides, dtype.itemsize)
+        )
 
     x = view(*data.draw(windows(shape, (1, 1, 2, -1, 0))))
     x.flags.writeable = False
@@ -61,7 +65,9 @@ def test_any_tensor_layout_and_overlap(dtype, device):
         windows_of = [data.draw(windows(shape, steps)) for steps in ((1, 1, 2, 0), (1, 1, 2))]
         x, out = (memory.as_strided(shape, strides, offset) for offset, strides in windows_of)
         expected = memory.clone()
-        clean = actop.silu(x.contiguous().clone(), out=out.contiguous().clone(), accumulate=accumulate)
+        clean = actop.silu(
+            x.contiguous().clone(), out=out.contiguous().clone(), accumulate=accumulate
+        )
         expected.as_strided(shape, out.stride(), out.storage_offset()).copy_(clean)
         actop.silu(x, out=out, accumulate=accumulate)
         assert_same_bits(memory, expected)
@@ -72,7 +78,9 @@ def test_any_tensor_layout_and_overlap(dtype, device):
 @pytest.mark.parametrize("name", ["relu", "tanh", "softplus", "gelu", "mish", "hardswish", "elu"])
 def test_bits_do_not_depend_on_position(name, device):
     assert name in ACTIVATIONS
-    values = torch.tensor([0.3, -2.7, 1e-40, -1e-40, -0.0, 1e30, -88, torch.inf, torch.nan], device=device)
+    values = torch.tensor(
+        [0.3, -2.7, 1e-40, -1e-40, -0.0, 1e30, -88, torch.inf, torch.nan], device=device
+    )
     operator = actop.get(name)
     for call in (operator, lambda x: operator.backward(x, x)):
         expected = call(values)

@@ -1,4 +1,4 @@
-"""Each function that a formula may use, over its whole domain, against mpmath or torch's float64."""
+"""Each function that a formula may use, over its whole domain, against a higher precision."""
 
 import math
 
@@ -16,7 +16,10 @@ from tests.support import ROOT
 
 LIBRARY = {
     name: getattr(np, name, None) or getattr(scipy.special, name)
-    for name in "exp expm1 log log1p sqrt square tanh sin cos floor ceil rint erf erfc expit".split()  # noqa: SIM905
+    for name in (
+        *("exp", "expm1", "log", "log1p", "sqrt", "square", "tanh", "sin", "cos"),
+        *("floor", "ceil", "rint", "erf", "erfc", "expit"),
+    )
 }
 BOUNDED = {"exp", "expm1", "erf", "erfc", "expit", "tanh"}  # mpmath is slow on huge arguments
 IN_MPMATH = {"square": lambda x: x * x, "rint": mpmath.nint, "expit": mpmath.sigmoid}
@@ -90,7 +93,13 @@ def test_two_arguments_at_special_values(name, device):
 
 def test_sign_abs_and_clip_pass_nan_on(device):
     x = torch.tensor([*SPECIAL, 0.3, -7])
-    for formula in (np.sign, np.abs, abs, lambda x: np.clip(x, -1, 0.5), lambda x: np.clip(x, None, 0)):
+    for formula in (
+        np.sign,
+        np.abs,
+        abs,
+        lambda x: np.clip(x, -1, 0.5),
+        lambda x: np.clip(x, None, 0),
+    ):
         actual = actop.activation(lambda x: formula(x))(x.to(device))  # noqa: B023
         np.testing.assert_array_equal(actual.cpu(), formula(x.numpy()))
 

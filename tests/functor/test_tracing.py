@@ -13,7 +13,12 @@ X = np.linspace(-2, 2, 9, dtype=np.float32)
 
 def test_constants_take_the_elements_type():
     def formula(x):
-        return np.float32(2) * x + np.float64(0.5) - (np.float32(1) < x) + ((x > 0) & ~(x > 1.5) | False)
+        return (
+            np.float32(2) * x
+            + np.float64(0.5)
+            - (np.float32(1) < x)
+            + ((x > 0) & ~(x > 1.5) | False)
+        )
 
     y = actop.activation(formula)(X)
     assert y.dtype == np.float32
@@ -145,3 +150,9 @@ def test_a_formula_that_calls_itself():
     operator = actop.activation(lambda x: operator(x))
     with pytest.raises(TypeError, match="calls itself"):
         operator(1.0)
+
+
+def test_an_element_captured_from_another_formula():
+    outer = actop.activation(lambda x: actop.activation(lambda z: z * x)(x + 1))
+    with pytest.raises(TypeError, match="another activation"):
+        outer(2.0)

@@ -24,7 +24,12 @@ def test_a_loop_vectorises_and_keeps_the_arrays_bits():
 
 
 def mixture(v, alpha):
-    return actop.elu(v, alpha=alpha) + actop.gelu(v, approximate="tanh") + squareplus(v) + actop.snake(v, 2)
+    return (
+        actop.elu(v, alpha=alpha)
+        + actop.gelu(v, approximate="tanh")
+        + squareplus(v)
+        + actop.snake(v, 2)
+    )
 
 
 @pytest.mark.parametrize("v", [-1.5, np.float32(-1.5), -2])
@@ -65,7 +70,11 @@ def make_kernel(numba_cuda):
     def kernel(x, y):
         i = grid(1)
         if i < x.size:
-            y[i] = actop.softplus(x[i], beta=2.0) + squareplus(x[i]) + actop.gelu(x[i], approximate="tanh")
+            y[i] = (
+                actop.softplus(x[i], beta=2.0)
+                + squareplus(x[i])
+                + actop.gelu(x[i], approximate="tanh")
+            )
 
     return kernel
 

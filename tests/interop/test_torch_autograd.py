@@ -36,7 +36,9 @@ def test_first_and_second_derivatives(name):
     assert gradgradcheck(call, inputs)
 
 
-@pytest.mark.parametrize("operator", [actop.snake, bias_gelu, actop.tanh], ids=["snake", "user", "tanh"])
+@pytest.mark.parametrize(
+    "operator", [actop.snake, bias_gelu, actop.tanh], ids=["snake", "user", "tanh"]
+)
 def test_every_mode_with_a_per_channel_input(operator, device):
     inputs = leaves((2, 3, 4), (3, 1), device=device)[: 1 if operator is actop.tanh else 2]
     assert gradcheck(operator, inputs, check_forward_ad=True, check_batched_grad=True)
@@ -57,7 +59,9 @@ def test_fourth_derivatives_at_zero_too(name, theirs):
     x = torch.tensor([-1.5, 0, 0.7], dtype=torch.float64, requires_grad=True)
     ours, theirs = actop.get(name)(x), theirs(x)
     for _ in range(4):
-        ours, theirs = (torch.autograd.grad(y.sum(), x, create_graph=True)[0] for y in (ours, theirs))
+        ours, theirs = (
+            torch.autograd.grad(y.sum(), x, create_graph=True)[0] for y in (ours, theirs)
+        )
         assert_close(ours, theirs)
 
 
@@ -86,7 +90,7 @@ def test_gradients_that_nobody_needs_are_not_computed():
     product, (x,) = actop.activation(lambda a, b: a * b), leaves((4, 5))
     product(x, torch.ones(5)).sum().backward()
     (method,) = product._methods.values()
-    assert (bool(method.backward((0,)).plans), bool(method.backward((0, 1)).plans)) == (True, False)
+    assert (bool(method.backward((0,)).calls), bool(method.backward((0, 1)).calls)) == (True, False)
 
 
 TRANSFORMS = {
@@ -94,7 +98,9 @@ TRANSFORMS = {
     "jvp": lambda f, x, a: func.jvp(f, (x, a), (x.cos(), a.sin())),
     "vmap": lambda f, x, a: func.vmap(f, (1, 0))(x, a),
     "vmap of one": lambda f, x, a: func.vmap(f, (None, 0))(x, a),
-    "per-sample grad": lambda f, x, a: func.vmap(func.grad(lambda *v: f(*v).sum(), 1), (0, None))(x, a),
+    "per-sample grad": lambda f, x, a: func.vmap(func.grad(lambda *v: f(*v).sum(), 1), (0, None))(
+        x, a
+    ),
     "vjp": lambda f, x, a: func.vjp(f, x, a)[1](x),
     "jacrev": lambda f, x, a: func.jacrev(f, (0, 1))(x, a),
     "hessian": lambda f, x, a: func.hessian(lambda a: f(x, a).sum())(a),
@@ -117,7 +123,9 @@ def test_dual_tensors():
     actop.sigmoid(x)
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, torch.ones(5))
-        assert_close(*(forward_ad.unpack_dual(f(dual)).tangent for f in (actop.sigmoid, torch.sigmoid)))
+        assert_close(
+            *(forward_ad.unpack_dual(f(dual)).tangent for f in (actop.sigmoid, torch.sigmoid))
+        )
         with pytest.raises(ValueError, match="out cannot"):
             actop.sigmoid(dual, out=torch.empty(5))
 
@@ -151,7 +159,8 @@ def test_unusual_tensors(device):
     actop.gelu(parameter).sum().backward()  # the gradient of a sum has stride 0
     assert_close(parameter.grad, func.grad(lambda x: F.gelu(x).sum())(x))
     with torch.inference_mode():
-        assert type(y := actop.relu(parameter)) is torch.Tensor
+        y = actop.relu(parameter)
+        assert type(y) is torch.Tensor
         assert_close(actop.relu(y, out=y), x.relu())
 
 

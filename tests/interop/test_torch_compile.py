@@ -93,3 +93,9 @@ def test_cuda_graph_mode():
     for _ in range(4):
         x = torch.randn(1000, device="cuda")
         assert_close(compiled(x), F.silu(x * 2))
+
+
+def test_an_operator_compiled_on_its_own():
+    x = torch.randn(5, requires_grad=True)
+    compiled = torch.compile(actop.gelu, fullgraph=True, backend="aot_eager")
+    assert_close(values_and_gradients(compiled, x), values_and_gradients(F.gelu, x))

@@ -25,7 +25,11 @@ def test_runs_on_the_current_stream():
 
 def test_graph_capture_even_of_a_first_call():
     fresh = actop.activation(lambda x, w: np.tanh(x * w) + 0.125)
-    x, w, graph = torch.randn(300, 700, device="cuda"), torch.randn(700, device="cuda"), torch.cuda.CUDAGraph()
+    x, w, graph = (
+        torch.randn(300, 700, device="cuda"),
+        torch.randn(700, device="cuda"),
+        torch.cuda.CUDAGraph(),
+    )
     with torch.cuda.graph(graph):
         y, (_, dw), leaky = fresh(x, w), fresh.backward(x, x, w), actop.prelu(x, 0.5)
     x.normal_()
@@ -38,7 +42,9 @@ def test_graph_capture_even_of_a_first_call():
 def test_from_threads_that_have_no_context():
     fresh, x = actop.activation(lambda x: x * 3 + 0.25), torch.arange(1000.0, device="cuda")
     with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda out: fresh(x, out=out), torch.empty(16, 1000, device="cuda")))
+        results = list(
+            pool.map(lambda out: fresh(x, out=out), torch.empty(16, 1000, device="cuda"))
+        )
     assert all(torch.equal(y, x * 3 + 0.25) for y in results)
 
 
@@ -54,7 +60,11 @@ def test_nothing_is_copied_between_devices():
 
 def test_memory_is_the_result_alone():
     x = torch.randn(4096, 2048, device="cuda")
-    for call, most in ((lambda: actop.gelu(x), 1), (lambda: actop.gelu(x, out=x), 0), (lambda: actop.prelu.backward(x, x, x[0]), 1.2)):
+    for call, most in (
+        (lambda: actop.gelu(x), 1),
+        (lambda: actop.gelu(x, out=x), 0),
+        (lambda: actop.prelu.backward(x, x, x[0]), 1.2),
+    ):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         call()

@@ -42,7 +42,14 @@ class CompilesOnly(NumpyKind):
     def call(self, operator, role, arrays, out=None, **keywords):
         _, parameters = operator._functor.signature.bind((), (), keywords)
         method, floats, _ = operator._request(role, parameters)
-        own = Method(method.title, method.program, method.names, method.like, method.leading, method.may_approximate)
+        own = Method(
+            method.title,
+            method.program,
+            method.names,
+            method.like,
+            method.leading,
+            method.may_approximate,
+        )
         execute(self, own, floats, tuple(arrays), out, out is not None)
 
 
@@ -55,7 +62,12 @@ def test_every_operator(name):
         roles["backward_from_output"] = 2
     for dtype in DTYPES:
         for role, count in roles.items():
-            gpu.call(operator, role, [np.ones(64, dtype)] * count, **(reference.required if reference else {}))
+            gpu.call(
+                operator,
+                role,
+                [np.ones(64, dtype)] * count,
+                **(reference.required if reference else {}),
+            )
     assert len(gpu.kernels) == len(DTYPES) * len(roles)
 
 

@@ -22,6 +22,7 @@ SHAPES = [
     ((5, 50_001), (5, 1), (5, 1)),
     ((40, 6, 7, 7), (6, 1, 1), (1, 6, 1, 1)),
     ((9, 6, 900), (6, 1), ()),
+    ((2, 6, 90), (6, 1), ()),
     ((90, 6, 40), (90, 1, 40), (90, 1, 40)),
     ((300, 20, 8), (8,), (20, 1)),
     ((40, 50), (40, 1), (50,)),
@@ -88,4 +89,4 @@ def test_work_on_a_small_input_is_hoisted_without_changing_a_bit(device):
     x, w = torch.randn(500, 40, device=device), torch.randn(40, device=device)
     assert_same_bits(operator(x, w), operator(x, w.expand_as(x).contiguous()))
     method = next(iter(operator._methods.values()))
-    assert sorted(len(plan.steps) for plan in method.plans.values()) == [1, 2]
+    assert sorted(len(call._plans[False].steps) for call in method.calls.values()) == [1, 2]

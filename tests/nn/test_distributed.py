@@ -15,7 +15,8 @@ def train(rank, store):
         actop.nn.SymmetricQuantizer(scale_shape=(6,)),
         actop.nn.AsymmetricQuantizer(),
     ).double()
-    shared, x = nn.parallel.DistributedDataParallel(copy.deepcopy(alone)), torch.randn(2, 8, 6).double()
+    shared = nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
+    x = torch.randn(2, 8, 6).double()
     shared(x[rank]).square().mean().backward()
     alone(x).square().mean().backward()
     for a, b in zip(shared.parameters(), alone.parameters()):

@@ -11,7 +11,10 @@ import actop.nn
 
 MODULES = [
     *(kind() for kind in (nn.ReLU, nn.Sigmoid, nn.Tanh, nn.ReLU6, nn.Hardsigmoid, nn.Hardswish)),
-    *(kind() for kind in (nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.LogSigmoid, nn.Softsign, nn.PReLU)),
+    *(
+        kind()
+        for kind in (nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.LogSigmoid, nn.Softsign, nn.PReLU)
+    ),
     *(nn.Tanhshrink(), nn.Softplus(2), nn.LeakyReLU(0.2), nn.PReLU(4), nn.Hardtanh(-2, 0.5)),
     *(nn.Hardshrink(1), nn.Softshrink(1), nn.Threshold(0.3, 7), nn.ELU(0.5), nn.CELU(2)),
     *(nn.GELU("tanh"), nn.GLU(1), nn.ReLU(True), nn.SiLU(True), nn.ELU(inplace=True)),
@@ -44,7 +47,10 @@ def test_patch_matches_hugging_face():
         original, x = nn.Sequential(activations.ACT2FN[name]), torch.randn(50) * 3
         patched = copy.deepcopy(original)
         assert actop.nn.patch(patched) == ["0"]
-        assert_close(outputs_and_gradients(pickle.loads(pickle.dumps(patched)), x), outputs_and_gradients(original, x))
+        assert_close(
+            outputs_and_gradients(pickle.loads(pickle.dumps(patched)), x),
+            outputs_and_gradients(original, x),
+        )
     assert actop.nn.patch(nn.Sequential(activations.ACT2FN["gelu_10"])) == []
 
 
@@ -104,7 +110,10 @@ def test_activation_holds_further_inputs(device):
     fixed = actop.nn.Activation("prelu", weight=torch.ones(1))
     assert (list(fixed.state_dict()), list(fixed.parameters())) == (["weight"], [])
     assert_close(actop.nn.Activation("swiglu")(x, x), nn.functional.silu(x) * x)
-    assert repr(actop.nn.Activation("gelu", approximate="tanh")) == "Activation(gelu, approximate='tanh')"
+    assert (
+        repr(actop.nn.Activation("gelu", approximate="tanh"))
+        == "Activation(gelu, approximate='tanh')"
+    )
 
 
 def test_activation_checks_at_once():

@@ -5,8 +5,8 @@ from fractions import Fraction
 
 from actop.functor.elementary.primitives import at_least, at_most, bitwise
 from actop.functor.expression import Value, where
-from actop.functor.functions import copysign, fma
-from actop.functor.precision import Precision
+from actop.functor.functions import copysign, fma, quotient
+from actop.functor.precision import Precision, horner
 
 LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
 
@@ -67,13 +67,16 @@ def expm1_of_negative(p: Precision, x: Value) -> Value:
 
 
 def tanh(p: Precision, x: Value) -> Value:
-    """e / (e + 2) with e = expm1(2|x|): nothing cancels, and it cannot pass 1."""
-    size = abs(x)
-    s, q = split_exp(p, at_most(size + size, _saturation_point(p)), pieces=1)
-    e = fma(s, q, s - 1)
-    return copysign(e / (e + 2), x)
+    """h / (h + 1) with h = expm1(2|x|) / 2: nothing cancels, and it cannot pass 1."""
+    # `split_exp` of 2|x|, with the doubling moved into its constants.
+    size, magic = at_most(abs(x), _saturation_point(p) / 2), p.rounder + p.bias
+    shifted = fma(size, 2 / math.log(2), magic)
+    r, s = fma(shifted - magic, -math.log(2) / 2, size), bitwise(shifted, "shl", p.fraction_bits)
+    stretched = [c * 2 ** (power + 1) for power, c in enumerate(p.coefficients("expm1"))]
+    h = fma(s, fma(horner(stretched, r), r * r, r), fma(s, 0.5, -0.5))
+    return copysign(quotient(h, h + 1), x)
 
 
 def expit(p: Precision, x: Value) -> Value:
     e = exp_without_overflow(p, -abs(x))
-    return where(x < 0, e, 1) / (e + 1)
+    return quotient(where(x < 0, e, 1), e + 1)

@@ -6,7 +6,7 @@ from actop.functor.coefficients import ERFC_CENTRE, NORMAL_CENTRE
 from actop.functor.elementary.exponential import split_exp, underflow_point
 from actop.functor.elementary.primitives import at_least, at_most, exact_product
 from actop.functor.expression import Operand, Value, where
-from actop.functor.functions import copysign, fma
+from actop.functor.functions import copysign, fma, quotient
 from actop.functor.precision import DOUBLE, Precision
 
 _PDF_PEAK = 1 / math.sqrt(2 * math.pi)
@@ -43,7 +43,7 @@ def gelu(p: Precision, x: Value) -> Value:
     """relu(x) - a cdf(-a), where a = |x| and a cdf(-a) = u P(u) exp(-a^2 / 2)."""
     # Four times u and a quarter of the exponential: u itself would underflow before x does.
     a = at_most(abs(x), math.sqrt(-2 * underflow_point(p, halvings=2)))
-    u4 = a / fma(a, 0.25, NORMAL_CENTRE / 4)
+    u4 = quotient(a, fma(a, 0.25, NORMAL_CENTRE / 4))
     ratio = p.polynomial("normal", fma(u4, 0.25, -0.5))
     factor = u4 * ratio
     if p is DOUBLE:
@@ -59,7 +59,7 @@ def gelu(p: Precision, x: Value) -> Value:
 def gelu_slope(p: Precision, x: Value) -> Value:
     """cdf(x) + x pdf(x), with the exponential taken out so that both terms underflow together."""
     a = _size(p, x, rate=0.5)
-    inverse = 1 / (a + NORMAL_CENTRE)
+    inverse = quotient(1, a + NORMAL_CENTRE)
     ratio = p.polynomial("normal", fma(a, inverse, -0.5))
     left = _times_gaussian(p, fma(ratio, inverse, a * -_PDF_PEAK), a, rate=0.5)
     return where(x < 0, left, 1 - left)

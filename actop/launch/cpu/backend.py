@@ -36,7 +36,7 @@ class Cpu:
     def bind(self, kernel: Kernel, words: list[int], size: int, *, resizable: bool) -> Run:
         launch = record([address(kernel)], words, resizable=resizable)
         if self.parallel == "always":
-            return always_parallel(launch)
+            return always_parallel(kernel, launch)
         if self.parallel == "tuned" and size > _NEVER_PARALLEL and words[Field.TASKS] > 1:
             work = tuning.cost(kernel) * (size + _ROW_COST * size // words[Field.COLUMNS])
             if work > 2 * tuning.LEAST_OVERHEAD:

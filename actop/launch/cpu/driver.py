@@ -11,7 +11,6 @@ from actop.launch.job import Field
 from actop.launch.native.python import Builtin, Python, share
 from actop.launch.native.record import FilledJob
 
-
 _RECHECK = 50_000_000  # nanoseconds between looks at the CPU affinity
 _ALLOWANCE = 500_000  # nanoseconds that waking the workers may lose
 _MOST_CREDIT = 10_000_000
@@ -107,16 +106,12 @@ def _run_shared(py: Python, job: FilledJob, threads: Int, shares: Int) -> Int:
     return code.word(shared, _Shared.QUICKEST) * shares - elapsed
 
 
-def _parallel(py: Python, record: Int, arguments: Int) -> None:
-    """(parameters, operands, threads, shares) -> None, past the gate: for measuring."""
-    code = py.code
-    job = FilledJob(py, record, code.word(arguments, 0), code.word(arguments, 1))
-    _run_shared(py, job, py.as_int(code.word(arguments, 2)), py.as_int(code.word(arguments, 3)))
-    py.give_none()
-
-
 def _threaded(py: Python, bound: Int, arguments: Int) -> None:
-    """(parameters, operands, queue) -> None. Bind it to (record, shares by threads, refresh)."""
+    """(parameters, operands, queue) -> None
+
+    Bind it to (record, a function from threads to shares, a function that refreshes the gate's
+    limit, whether to heed the gate's credit).
+    """
     code, now = py.code, _nanoseconds(py.code)
     with code.when(now > _get(code, "recheck_at"), likely=False):
         _set(code, "recheck_at", now + _RECHECK)
@@ -129,13 +124,14 @@ def _threaded(py: Python, bound: Int, arguments: Int) -> None:
         shares.value *= py.call_for_int(_get(code, "permit"))
 
     job = FilledJob(py, py.item(bound, 0), code.word(arguments, 0), code.word(arguments, 1))
-    is_closed = (now < _get(code, "resting_until")) | (_get(code, "in_use") != 0)
+    heeds_credit = py.item(bound, 3) == py["True"]
+    is_closed = heeds_credit & (now < _get(code, "resting_until")) | (_get(code, "in_use") != 0)
     with code.when(is_closed | (shares.value <= 1)):
         _run_alone(py, job)
     _set(code, "in_use", 1)
     gain = _run_shared(py, job, threads, shares.value)
     _set(code, "in_use", 0)
-    credit = (_get(code, "credit") + gain).min(_MOST_CREDIT)
+    credit = (_get(code, "credit") + code.choose(heeds_credit, gain, 0)).min(_MOST_CREDIT)
     _set(code, "credit", code.choose(credit < 0, _ALLOWANCE, credit))
     with code.when(credit < 0, likely=False):
         _set(code, "resting_until", _nanoseconds(code) - credit * _REST)
@@ -143,5 +139,4 @@ def _threaded(py: Python, bound: Int, arguments: Int) -> None:
 
 
 serial = Builtin("serial", _serial)
-parallel = Builtin("parallel", _parallel)
 threaded = Builtin("threaded", _threaded)

@@ -24,7 +24,9 @@ def _was_forked() -> bool:
         return False
 
 
-def cgroup_quota(groups: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> float:
+def cgroup_quota(
+    groups: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
+) -> float:
     """The processors' worth of time allowed by this process's cgroup and those above it."""
     quota = math.inf
     try:

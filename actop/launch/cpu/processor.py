@@ -21,7 +21,9 @@ def processor() -> Processor:
     triple, name, listed = jit.target()
     features = {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
     is_x86 = triple.startswith("x86_64")
-    vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features or "avx2" in features else 16
+    vector_bytes = (
+        64 if "avx512f" in features else 32 if "avx" in features or "avx2" in features else 16
+    )
     converts = "f16c" in features or triple.startswith(("aarch64", "arm64"))
     return Processor(name, is_x86, vector_bytes, converts)
 

@@ -39,7 +39,9 @@ class RowSum:
         """Adds the two halves of a vector until it has this many lanes."""
         while (half := vector.type.count // 2) >= lanes:
             picks = (ir.VectorType(I32, half)(list(range(s, s + half))) for s in (0, half))
-            vector = self.builder.fadd(*(self.builder.shuffle_vector(vector, vector, p) for p in picks))
+            vector = self.builder.fadd(
+                *(self.builder.shuffle_vector(vector, vector, p) for p in picks)
+            )
         return vector
 
 

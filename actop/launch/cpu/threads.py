@@ -1,7 +1,10 @@
 """What a threaded launch asks of Python: how many shares, and whether the limits have changed."""
 
+import math
 import threading
 import warnings
+
+import numba
 
 from actop.launch.backend import Run
 from actop.launch.cpu import driver, tuning
@@ -47,20 +50,20 @@ class _Shares(dict[int, int]):
             driver.gate.permit = _workqueue_is_free
             if not _workqueue_is_free():
                 return 1
+        if self._work == math.inf:
+            return self.setdefault(threads, threads)
+        if (allowed := numba.get_num_threads()) < threads:  # a full team cannot be measured now
+            return self[allowed]
         overhead = tuning.overhead(self._kernel, threads)
         return self.setdefault(threads, overhead.shares(self._work, threads))
 
 
 def threaded(kernel: Kernel, record: bytes, work: float) -> Run:
     """A launch of `work` seconds on one thread, which goes parallel when that pays."""
-    return driver.threaded.bind((record, _Shares(kernel, work).__getitem__, limits.refresh))
+    return driver.threaded.bind((record, _Shares(kernel, work).__getitem__, limits.refresh, True))
 
 
-def always_parallel(record: bytes) -> Run:
-    """For benchmarks, which run on one Python thread: every thread gets a share."""
-    threads = limits.refresh()
-    if threads == 1:
-        return driver.serial.bind(record)
-    pool()
-    run = driver.parallel.bind(record)
-    return lambda parameters, operands, _: run(parameters, operands, threads, threads)
+def always_parallel(kernel: Kernel, record: bytes) -> Run:
+    """For benchmarks: every thread gets a share, whatever comes of it."""
+    shares = _Shares(kernel, math.inf)
+    return driver.threaded.bind((record, shares.__getitem__, limits.refresh, False))

@@ -15,6 +15,7 @@ import numpy as np
 
 from actop.launch import cache, jit, job
 from actop.launch.cpu import driver
+from actop.launch.cpu.limits import limits
 from actop.launch.cpu.loops import FLAT_TILE, address
 from actop.launch.cpu.pool import pool
 from actop.launch.cpu.sums import MAX_COLUMN_TILE
@@ -96,15 +97,17 @@ class _Trial:
         self.record = record([address(kernel)], words, resizable=False)
         self.parameters = (1.0,) * kernel.program.parameters
         # These bytes are an ordinary number in each of the four types.
-        self.operands = tuple(np.full(columns * o.itemsize, 0x3F, np.uint8) for o in kernel.operands)
+        self.operands = tuple(
+            np.full(columns * o.itemsize, 0x3F, np.uint8) for o in kernel.operands
+        )
 
     def serial(self) -> float:
         run = driver.serial.bind(self.record)
         return _seconds(functools.partial(run, self.parameters, self.operands, None))
 
     def parallel(self, threads: int, shares: int) -> float:
-        run = driver.parallel.bind(self.record)
-        return _seconds(functools.partial(run, self.parameters, self.operands, threads, shares))
+        run = driver.threaded.bind((self.record, lambda _: shares, limits.refresh, False))
+        return _seconds(functools.partial(run, self.parameters, self.operands, threads.__int__))
 
 
 def cost(kernel: Kernel) -> float:

@@ -22,7 +22,8 @@ class Vectors:
         lanes = self.math.of(I32)(list(range(self.lanes)))
         first, stop = self.column * -1, end - self.column
         low, high = (
-            self.math.spread(self.code.c_int(bound.max(0).min(self.lanes))) for bound in (first, stop)
+            self.math.spread(self.code.c_int(bound.max(0).min(self.lanes)))
+            for bound in (first, stop)
         )
         compare = self.builder.icmp_signed
         return self.builder.and_(compare(">=", lanes, low), compare("<", lanes, high))
@@ -41,7 +42,7 @@ class Vectors:
         operand = self.job.kernel.operands[index]
         if operand.accumulated:
             value = self.builder.fadd(self.load(index, row, math), value)
-        if not self.job.kernel.only_selects():
+        if self.job.kernel.must_settle_nans():
             value = (math or self.math).settle_nan(value)
         stored, place = storage(self.math).narrow(value, operand.dtype), self._place(index, row)
         if operand.access is not Access.CONTIGUOUS or self.mask is not None:

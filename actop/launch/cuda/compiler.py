@@ -44,7 +44,9 @@ def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
         code = Code(builder, GLOBAL_MEMORY)
         words = arguments[0]
-        Thread(code, kernel, lambda i: code.integer(builder.extract_value(words, i)), capability).emit()
+        Thread(
+            code, kernel, lambda i: code.integer(builder.extract_value(words, i)), capability
+        ).emit()
 
     run = intrinsic(lambda _, words: (types.void(words), emit))
 

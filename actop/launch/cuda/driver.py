@@ -18,7 +18,12 @@ _CAPABILITY_ATTRIBUTES = (75, 76)
 _POINTER_DEVICE = 9
 _RELAXED_CAPTURE = 2
 _PARAMETER_BUFFER, _PARAMETER_SIZE, _PARAMETER_END = 1, 2, 0
-_CALLED_NATIVELY = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+_CALLED_NATIVELY = (
+    "cuLaunchKernel",
+    "cuCtxGetCurrent",
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+)
 
 
 def _check(library: ctypes.CDLL, what: str, status: int) -> None:

@@ -37,7 +37,10 @@ class Thread:
         self.code, self.builder, self.kernel = code, code.builder, kernel
         self.job, self.lanes = Job(code, kernel, word), lanes_of(kernel)
         self.math = PtxArithmetic(code, kernel.precision, capability)
-        self.elements, self.doubles = Elements(self.math), Elements(PtxArithmetic(code, DOUBLE, capability))
+        self.elements, self.doubles = (
+            Elements(self.math),
+            Elements(PtxArithmetic(code, DOUBLE, capability)),
+        )
         shift = code.integer(WARP_SHIFT) if kernel.is_flat else self.job[Field.TEAM_SHIFT]
         block, inside = (code.call_int(f"llvm.nvvm.read.ptx.sreg.{r}.x") for r in ("ctaid", "tid"))
         self.thread = thread = block * BLOCK + inside
@@ -53,8 +56,10 @@ class Thread:
         # Nearly every thread of the commonest kernel can skip the bookkeeping of tasks, which
         # takes as many instructions as a half-precision activation.
         job, column = self.job, self.thread * self.lanes
-        moving = [job.addresses[i] for i in (*self.kernel.varying_inputs(), *self.kernel.outputs)]
-        is_plain = are_aligned(self.code, moving) & (column + self.lanes <= job[Field.COLUMNS])
+        first_output = job.addresses[self.kernel.program.inputs]  # if aligned, there is no skew
+        is_plain = are_aligned(self.code, [first_output]) & (
+            column + self.lanes <= job[Field.COLUMNS]
+        )
         with self.code.either(is_plain, likely=True) as (plain, otherwise):
             with plain:
                 unit = Unit(job, self.elements, job.addresses, column, end=None)
@@ -68,7 +73,9 @@ class Thread:
         with code.when(has_task), task.rows() as row:
             constants = self._row_constants(row)
             begin, end = task.columns(task.skew(row, self.lanes))
-            with code.range(begin + self.member * self.lanes, end, self.team * self.lanes) as column:
+            with code.range(
+                begin + self.member * self.lanes, end, self.team * self.lanes
+            ) as column:
                 self._step(Unit(self.job, self.elements, row, column, end), constants)
         for index, totals in self.totals.items():
             if self.kernel.sums is Sums.ROWS:
@@ -95,7 +102,11 @@ class Thread:
         return known
 
     def _step(self, unit: Unit, constants: dict[Value, ir.Value]) -> None:
-        kernel, inputs, nodes = self.kernel, self.kernel.varying_inputs(), self.kernel.program.nodes()
+        kernel, inputs, nodes = (
+            self.kernel,
+            self.kernel.varying_inputs(),
+            self.kernel.program.nodes(),
+        )
         results: dict[int, list[ir.Value]] = {i: [] for i in kernel.outputs if i not in self.totals}
         added_to = [i for i in results if kernel.operands[i].accumulated]
         loaded = unit.load(inputs + added_to)
@@ -110,7 +121,9 @@ class Thread:
                 if index in added_to:
                     value = self.builder.fadd(loaded[index][lane], value)
                 # The GPU's float32 arithmetic has only one NaN anyway.
-                results[index].append(self.math.settle_nan(value) if kernel.precision is DOUBLE else value)
+                results[index].append(
+                    self.math.settle_nan(value) if kernel.precision is DOUBLE else value
+                )
         unit.store(results)
 
     def _add_term(self, index: int, lane: int, value: ir.Value, counts: Int) -> None:

@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from actop.codegen.builder import F32, I1, I16, I32, I64, Code, Int, Variable
+from actop.codegen.builder import F32, I16, I32, I64, Code, Int, Variable
 from actop.codegen.ptx import AMPERE, PtxArithmetic
 from actop.codegen.storage import ITEMSIZE, STORED, Storage
 from actop.launch.job import Job
@@ -32,7 +32,9 @@ class Elements:
 
     def widen(self, stored: ir.Value, dtype: str) -> ir.Value:
         if dtype == "float16":
-            return self.math.convert(self.code.assembly("cvt.f32.f16 $0, $1;", "=f,h", F32, [stored]))
+            return self.math.convert(
+                self.code.assembly("cvt.f32.f16 $0, $1;", "=f,h", F32, [stored])
+            )
         return self._storage.widen(stored, dtype)
 
     def narrow(self, value: ir.Value, dtype: str) -> ir.Value:
@@ -55,7 +57,9 @@ class Elements:
         builder = self.builder
         if ITEMSIZE[dtype] > 2:
             return [builder.bitcast(word, STORED[dtype]) for word in words]
-        return [builder.trunc(h, I16) for word in words for h in (word, builder.lshr(word, I32(16)))]
+        return [
+            builder.trunc(h, I16) for word in words for h in (word, builder.lshr(word, I32(16)))
+        ]
 
     def to_words(self, values: list[ir.Value], dtype: str) -> list[ir.Value]:
         if ITEMSIZE[dtype] > 2 or self.math.capability < AMPERE:
@@ -80,25 +84,29 @@ class Unit:
     between is the same instructions either way.
     """
 
-    def __init__(self, job: Job, elements: Elements, row: list[Int], column: Int, end: Int | None) -> None:
-        """Without `end`, the unit is known to be whole and aligned."""
+    def __init__(
+        self, job: Job, elements: Elements, row: list[Int], column: Int, end: Int | None
+    ) -> None:
+        """Without `end`, the unit is known to be whole."""
         self.job, self.elements, self.code, self.builder = job, elements, job.code, job.code.builder
         self.operands, self.lanes = job.kernel.operands, lanes_of(job.kernel)
         self._starts = [address + column * job.stride(i) for i, address in enumerate(row)]
-        self._column, self._is_plain = column, end is None
-        self._end = column + self.lanes if end is None else end
+        # The lanes in [first, stop) are inside. 32 bits, because a GPU has no 64-bit comparison.
+        bounds = I32(0), I32(self.lanes)
+        if end is not None:
+            wide = (column * -1).max(0), (end - column).min(self.lanes)
+            bounds = self.code.c_int(wide[0]), self.code.c_int(wide[1])
+        self._first, self._stop = (Int(self.builder, bound) for bound in bounds)
 
     def has(self, lane: int) -> Int:
-        return (self._column + lane >= 0) & (self._column + lane < self._end)
+        return (self._first <= lane) & (self._stop > lane)
 
     def address(self, index: int, lane: int) -> Int:
         return self._starts[index] + self.job.stride(index) * lane
 
     def _can_vectorise(self, indices: list[int]) -> Int:
-        if self._is_plain:
-            return Int(self.builder, I1(1))
-        is_whole = (self._column >= 0) & (self._column + self.lanes <= self._end)
-        return is_whole & are_aligned(self.code, [self._starts[index] for index in indices])
+        aligned = are_aligned(self.code, [self._starts[index] for index in indices])
+        return aligned & (self._first == 0) & (self._stop == self.lanes)
 
     def _contiguous(self, indices: list[int]) -> list[int]:
         return [i for i in indices if self.operands[i].access is Access.CONTIGUOUS]
@@ -115,7 +123,9 @@ class Unit:
         words = {i: self._load_elements(i) for i in indices if i not in contiguous}
         held = {i: [Variable(self.code, word) for word in self._no_words(i)] for i in contiguous}
         with self.code.either(self._can_vectorise(contiguous), likely=True) as branches:
-            for branch, load in zip(branches, (self._load_vectors, self._load_elements), strict=True):
+            for branch, load in zip(
+                branches, (self._load_vectors, self._load_elements), strict=True
+            ):
                 with branch:
                     for index in contiguous:
                         for variable, word in zip(held[index], load(index), strict=True):
@@ -131,17 +141,17 @@ class Unit:
         return [word(0)] * (self.lanes * self.operands[index].itemsize * 8 // word.width)
 
     def _load_vectors(self, index: int) -> list[ir.Value]:
-        vectors = [self.builder.load(place, align=LOAD_BYTES) for place in self._vector_places(index)]
+        vectors = [
+            self.builder.load(place, align=LOAD_BYTES) for place in self._vector_places(index)
+        ]
         extract = self.builder.extract_element
         return [extract(vector, I32(k)) for vector in vectors for k in range(vector.type.count)]
 
     def _load_elements(self, index: int) -> list[ir.Value]:
         # A lane outside the row reads the nearest one inside: no branch keeps the loads apart.
         dtype, stored = self.operands[index].dtype, []
-        first = self.code.c_int((self._column * -1).max(0))
-        last = self.code.c_int((self._end - self._column).min(self.lanes) - 1)
         for lane in range(self.lanes):
-            nearest = Int(self.builder, first).max(lane).min(Int(self.builder, last))
+            nearest = self._first.max(lane).min(self._stop - 1)
             offset = self.code.integer(nearest.ir) * self.job.stride(index)
             place = self.code.pointer(self._starts[index], STORED[dtype], offset)
             stored.append(self.builder.load(place))
@@ -151,7 +161,9 @@ class Unit:
         words = {i: self.elements.to_words(v, self.operands[i].dtype) for i, v in values.items()}
         contiguous = self._contiguous(list(values))
         with self.code.either(self._can_vectorise(contiguous), likely=True) as branches:
-            for branch, store in zip(branches, (self._store_vectors, self._store_elements), strict=True):
+            for branch, store in zip(
+                branches, (self._store_vectors, self._store_elements), strict=True
+            ):
                 with branch:
                     for index in contiguous:
                         store(index, words[index])
@@ -170,4 +182,6 @@ class Unit:
     def _store_elements(self, index: int, words: list[ir.Value]) -> None:
         for lane, stored in enumerate(self.elements.split(words, self.operands[index].dtype)):
             with self.code.when(self.has(lane)):
-                self.builder.store(stored, self.code.pointer(self.address(index, lane), stored.type))
+                self.builder.store(
+                    stored, self.code.pointer(self.address(index, lane), stored.type)
+                )

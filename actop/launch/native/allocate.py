@@ -12,7 +12,9 @@ _NEW_LIKE_ARRAY = 277  # its place in NumPy's table of C functions, which never 
 _KEEP_ORDER = 2
 
 _table = capsule_address(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
-jit.provide("actop_new_like_array", c_void_p.from_address(_table + _NEW_LIKE_ARRAY * WORD).value or 0)
+jit.provide(
+    "actop_new_like_array", c_void_p.from_address(_table + _NEW_LIKE_ARRAY * WORD).value or 0
+)
 
 
 def _ndarray_like(py: Python, _: Int, arguments: Int) -> None:

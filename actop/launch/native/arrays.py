@@ -126,7 +126,9 @@ def size_of(py: Python, array: Array) -> Int:
 def _read_ndarray(py: Python, array: Int) -> Array:
     read = py.code.read
     dtype = read(array, _Array.dtype.offset)
-    element = read(dtype, _DType.number.offset, I32) << 16 | read(dtype, _DType.byte_order.offset, I8)
+    element = read(dtype, _DType.number.offset, I32) << 16 | read(
+        dtype, _DType.byte_order.offset, I8
+    )
     return Array(
         data=read(array, _Array.data.offset),
         ndim=read(array, _Array.ndim.offset, I32),

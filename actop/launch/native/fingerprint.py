@@ -110,7 +110,8 @@ class _Reader:
         """Notes which earlier operands start where this one does. Other overlaps need a look."""
         code, shared = self.code, self.code.variable(0)
         with code.range(0, self.starts.count.value) as other:
-            with code.when((low < self.highs[other]) & (high > self.lows[other])):
+            meets = (low < self.highs[other]) & (high > self.lows[other])
+            with code.when(meets):
                 self.decline_if(start != self.starts[other])
                 shared.value |= code.integer(1) << other
         self.key.append(shared.value)

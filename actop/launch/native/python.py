@@ -58,7 +58,9 @@ class Builtin:
         return builtin
 
     def _define(self) -> _MethodDef:
-        definition = _MethodDef(self._name.encode(), jit.function(self._name, self._build), _FASTCALL)
+        definition = _MethodDef(
+            self._name.encode(), jit.function(self._name, self._build), _FASTCALL
+        )
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # each builtin points into it
         return definition
 

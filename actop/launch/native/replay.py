@@ -29,7 +29,10 @@ def _replay(py: Python, fingerprint: Int, arguments: Int) -> None:
     known, inputs, out, accumulate = (code.word(arguments, index) for index in range(4))
     key = py.call(fingerprint, inputs, out, accumulate)
     py.raise_if(key == 0)
-    shortcut, parameters = code.call_word("PyDict_GetItem", py.item(known, 0), key), py.item(known, 1)
+    shortcut, parameters = (
+        code.call_word("PyDict_GetItem", py.item(known, 0), key),
+        py.item(known, 1),
+    )
     py.release(key)
     with code.when(shortcut == 0):
         py.give_none()
@@ -63,7 +66,9 @@ def _replay(py: Python, fingerprint: Int, arguments: Int) -> None:
     count = py.length(inputs)
 
     def operand(index: Int) -> Int:
-        return py.retain(code.choose(index < count, py.item(inputs, index.min(count - 1)), result.value))
+        return py.retain(
+            code.choose(index < count, py.item(inputs, index.min(count - 1)), result.value)
+        )
 
     operands = py.new_tuple(count + 1, operand)
     answer = py.call(part[_Part.RUN], parameters, operands, part[_Part.QUEUE])

@@ -1,0 +1,36 @@
+"""Whether the bits of a NaN result are the compiler's to choose.
+
+An instruction passes on one of its NaN operands, and a compiler may swap operands, or fold a
+negation into a product, differently in each copy of a loop.
+"""
+
+from actop.functor.expression import Value
+from actop.functor.program import Program
+
+_ARITHMETIC = (
+    "add",
+    "subtract",
+    "multiply",
+    "divide",
+    "quotient",
+    "fma",
+    "sqrt",
+    "approximate",
+    "libm",
+)
+_SETS_SIGN = ("absolute", "negative", "copysign")
+
+
+def may_mix_nans(program: Program) -> bool:
+    """False if all NaNs that meet in an operation of this lowered program are the same NaN."""
+    sources: dict[Value, frozenset[Value]] = {}
+    for value in program.nodes():
+        found = frozenset().union(*(sources[arg] for arg in value.args if not arg.is_condition))
+        if value.op in _ARITHMETIC and (
+            len(found) > 1 or any(a.op == "negative" for a in value.args)
+        ):
+            return True
+        is_nan = value.op == "constant" and value.payload != value.payload
+        is_source = value.op == "input" or is_nan or (value.op in _SETS_SIGN and found)
+        sources[value] = frozenset([value]) if is_source else found
+    return False

@@ -1,0 +1,70 @@
+"""Lets `operator(x)` and `operator(x, out=y)` reach `replay` without a Python frame.
+
+Entering a Python `__call__` takes as long as the rest of a small call. A class written in C would
+avoid that, but torch.compile can trace only Python. So the class keeps its Python `__call__`, for
+tracers to read and for every other call, and its C-level slot tries `replay` first.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from ctypes import c_void_p, py_object
+
+from llvmlite import ir
+
+from actop.codegen.builder import I64, Code, Int
+from actop.launch import jit
+from actop.launch.native.python import Python, share
+
+_CALL_SLOT = 50  # Py_tp_call
+
+
+class _Context(ctypes.Structure):
+    _fields_ = (("original", c_void_p), *((n, py_object) for n in ("replay", "attribute", "out")))
+
+
+_context = _Context(out="out")
+share("actop_call_slot", _context)
+
+
+def _build(module: ir.Module, symbol: str) -> None:
+    code = Code.define(module, symbol, I64, arguments=3)
+    py, (instance, inputs, keywords) = Python(code), code.arguments
+
+    def context(name: str) -> Int:
+        return code.read(code.symbol("actop_call_slot"), getattr(_Context, name).offset)
+
+    out = code.variable(py["None"])  # zero if there are other keywords
+    with code.when(keywords != 0):
+        count = code.call_word("PyDict_Size", keywords)
+        given = code.choose(
+            count == 1, code.call_word("PyDict_GetItem", keywords, context("out")), 0
+        )
+        out.value = code.choose(count == 0, py["None"], given)
+    with code.when(out.value != 0):
+        known = code.call_word("PyObject_GetAttr", instance, context("attribute"))
+        py.raise_if(known == 0)
+        result = py.call(context("replay"), known, inputs, out.value, py["False"])
+        py.release(known)
+        with code.when(result != py["None"]):
+            code.give(result)
+        py.release(result)
+    code.give(code.call_word(context("original"), instance, inputs, keywords))
+
+
+def install(kind: type, attribute: str, replay: Callable[..., object]) -> None:
+    """`attribute` names what an instance gives `replay` as its first argument."""
+    get_slot = ctypes.PYFUNCTYPE(c_void_p, py_object, ctypes.c_int)(
+        ("PyType_GetSlot", ctypes.pythonapi)
+    )
+    with jit.lock:
+        if _context.original:
+            return
+        address, original = jit.function("call slot", _build), get_slot(kind, _CALL_SLOT)
+        words = (c_void_p * (type.__basicsize__ // ctypes.sizeof(c_void_p))).from_address(id(kind))
+        _context.original, _context.replay, _context.attribute = (
+            original,
+            replay,
+            sys.intern(attribute),
+        )
+        words[list(words).index(original)] = address

@@ -1,0 +1,58 @@
+"""Quantization-aware training on scikit-learn's digits, with 4-bit weights and activations."""
+
+import copy
+
+import torch
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from torch import nn
+from torch.nn.utils.parametrize import register_parametrization
+
+import actop.nn
+
+BITS = 4
+
+
+def train(model, images, labels, rate, epochs):
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    for _ in range(epochs):
+        for rows in torch.randperm(len(images)).split(64):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
+            optimizer.step()
+
+
+def quantized(model, sample):
+    """A copy that quantizes each linear layer's input, and its weights channel by channel."""
+    layers = []
+    for layer in copy.deepcopy(model):
+        if isinstance(layer, nn.Linear):
+            layers.append(actop.nn.AsymmetricQuantizer(BITS).calibrate(sample))
+            for_weights = actop.nn.SymmetricQuantizer(BITS, (layer.out_features, 1))
+            register_parametrization(layer, "weight", for_weights.calibrate(layer.weight))
+        layers.append(layer)
+        sample = layer(sample)
+    return nn.Sequential(*layers)
+
+
+def main():
+    torch.manual_seed(0)
+    images, labels = map(torch.tensor, load_digits(return_X_y=True))
+    seen, unseen, seen_labels, unseen_labels = train_test_split(
+        images.float() / 16, labels, random_state=0
+    )
+
+    def report(title, model):
+        print(f"{title}: {(model(unseen).argmax(1) == unseen_labels).float().mean():.1%}")
+
+    model = nn.Sequential(nn.Linear(64, 32), actop.nn.Activation("relu"), nn.Linear(32, 10))
+    train(model, seen, seen_labels, rate=1e-2, epochs=30)
+    report("float32", model)
+    small = quantized(model, seen)
+    report(f"{BITS} bits, calibrated", small)
+    train(small, seen, seen_labels, rate=1e-3, epochs=15)
+    report(f"{BITS} bits, trained", small)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import actop
+from actop.bench import baselines, devices, sweep
+from actop.cli import main
+from tests.support import python
+
+SMALL = ["--op", "tanh", "--shape", "3,50"]
+
+
+def actop_command(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)))
+
+
+def test_bench_prints_and_writes(tmp_path, device):
+    files = ["--json", tmp_path / "out.json", "--plot", tmp_path / "out.png"]
+    done = actop_command("bench", *SMALL, "--op", "gelu", "--device", device, *files)
+    assert done.exit_code == 0, done.output
+    assert "tanh backward_from_output" in done.stdout
+    document = json.loads((tmp_path / "out.json").read_text())
+    assert document["format_version"] == 1
+    first = document["results"][0]
+    times = first.pop("microseconds")
+    assert first == {
+        "operator": "tanh",
+        "method": "forward",
+        "shape": [3, 50],
+        "dtype": "float32",
+        "device": device,
+        "bytes_moved": 1200,
+    }
+    assert list(times) == (
+        ["numpy", "one_thread", "all_threads", "tuned"] if device == "cpu" else ["actop"]
+    )
+    assert min(times.values()) > 0
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+def test_bench_in_other_dtypes(dtype, device):
+    done = actop_command(
+        "bench", "--op", "softrelu", "--shape", "999", "--dtype", dtype, "--device", device
+    )
+    assert done.exit_code == 0, done.output
+
+
+@pytest.mark.parametrize("name", baselines.benchable())
+def test_every_baseline_passes_the_check(name):
+    for method, naive in baselines.baselines(name).items():
+        cell = sweep.Cell(name, method, (999,), "float32")
+        arrays = cell.arrays()
+        for result in (naive(*arrays), getattr(actop.get(name), method)(*arrays)):
+            cell.checker(arrays)("either", result)
+
+
+def test_a_wrong_result_fails_the_run_and_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(sweep, "get", lambda _: actop.activation(lambda x: np.tanh(x) + 1e-5))
+    done = actop_command("bench", *SMALL, "--json", tmp_path / "out.json")
+    assert done.exit_code == 1
+    assert "wrong result for tanh forward" in done.output
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--op", "tan"], "--op"),
+        (["--shape", "3,0"], "positive integers"),
+        (["--json", "missing/out.json"], "cannot write"),
+        (["--plot", "out.docx"], "name of a picture"),
+    ],
+)
+def test_bad_options(arguments, message):
+    done = actop_command("bench", *arguments)
+    assert done.exit_code == 2
+    assert message in done.output
+
+
+def test_asking_for_a_missing_gpu():
+    if not (problem := devices.gpu_problem()):
+        pytest.skip("there is a GPU")
+    done = actop_command("bench", "--device", "cuda")
+    assert done.exit_code == 1
+    assert problem in done.output
+
+
+def test_info_and_tune():
+    text = python("-m", "actop", "info", OMP_NUM_THREADS="1").stdout
+    for fact in ("numba", "-bit vectors", "1, limited by", "OMP_NUM_THREADS", "GPU:", "cache:"):
+        assert fact in text
+    text = python("-m", "actop", "tune", "--op", "tanh").stdout
+    assert "parallel from" in text
+    assert "tanh" in text

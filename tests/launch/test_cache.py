@@ -1,0 +1,82 @@
+import errno
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from actop.launch import cache
+from tests.support import script
+
+CLOSURES = """
+    import random, numpy as np, actop
+    for factor in random.sample(range(2, 6), 4):
+        assert (actop.activation(lambda x: x * factor)(np.ones(5000)) == factor).all()
+"""
+NO_COMPILING = """
+    from actop.launch import jit
+    jit.compile_library = None
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACTOP_CACHE_DIR", str(tmp_path))
+    return tmp_path / "kernels"
+
+
+def test_eight_processes_fill_it_at_once(folder):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(script, [CLOSURES] * 8))
+    script(NO_COMPILING + CLOSURES)
+
+
+def test_damage_costs_only_a_recompile(folder):
+    script(CLOSURES)
+    files = sorted(folder.iterdir())
+    contents = [file.read_bytes() for file in files]
+    for index, (file, content) in enumerate(zip(files, contents, strict=True)):
+        flipped = content[:-5] + bytes([content[-5] ^ 1]) + content[-4:]
+        file.write_bytes(
+            [content[: len(content) // 2], flipped, contents[index - 1], b""][index % 4]
+        )
+    script(CLOSURES)
+    script(NO_COMPILING + CLOSURES)
+
+
+def test_a_folder_that_cannot_be_made(tmp_path):
+    (tmp_path / "file").touch()
+    assert not script(CLOSURES, ACTOP_CACHE_DIR=str(tmp_path / "file/cache")).stderr
+
+
+def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    assert cache.fetch("name", lambda: b"code") == b"code"
+    assert not list(folder.iterdir())
+
+
+@pytest.mark.skipif(not hasattr(os, "geteuid"), reason="POSIX permissions")
+def test_code_that_others_could_replace_is_not_loaded(folder):
+    cache.store("name", b"code")
+    assert (cache.load("name"), folder.stat().st_mode & 0o777) == (b"code", 0o700)
+    folder.chmod(0o777)
+    assert cache.load("name") is None
+    assert "others can write" in cache.problem()
+
+
+def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
+    monkeypatch.setenv("ACTOP_CACHE_MAX_MB", "1")
+    for age, name in enumerate("abc"):
+        cache.store(name, bytes(300_000))
+        os.utime(folder / f"actop-{name}", (age, age))
+    (folder / "notes.txt").write_bytes(bytes(2**21))
+    cache.load("a")
+    cache.store("d", bytes(300_000))
+    assert {file.name for file in folder.iterdir()} == {
+        "actop-a",
+        "actop-c",
+        "actop-d",
+        "notes.txt",
+    }

@@ -1,0 +1,209 @@
+"""actop as a guest: threads, forks and shutdown, on each of numba's threading layers."""
+
+import ctypes.util
+import os
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.support import python
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="uses fork and /proc"),
+    pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two cores"),
+]
+
+PRELUDE = """
+import multiprocessing, os, sys, threading, time
+import numpy as np
+X = np.linspace(-4, 4, 2**21, dtype=np.float32)
+
+def check(operator=None):
+    import actop
+    assert abs((operator or actop.tanh)(X) - np.tanh(X)).max() < 1e-6
+
+def in_fork(function):
+    pid = os.fork()
+    if not pid:
+        try:
+            function()
+        except BaseException:
+            import traceback; traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
+
+def goes_parallel():
+    '''Whether another thread does a fair part of the work of some call.'''
+    import actop
+    for _ in range(15):
+        time.sleep(0.05)
+        own, everyone = time.thread_time(), time.process_time()
+        actop.gelu(X)
+        own, everyone = time.thread_time() - own, time.process_time() - everyone
+        if everyone - own > 0.25 * own:
+            return True
+    return False
+"""
+
+
+@pytest.fixture(params=["omp", "workqueue", "tbb"])
+def run(request, tmp_path):
+    layer, libraries = request.param, Path(sys.prefix, "lib")
+    if layer == "tbb" and not (
+        list(libraries.glob("libtbb.so.12")) or ctypes.util.find_library("tbb")
+    ):
+        pytest.skip("tbb is not installed")
+    if layer == "omp" and not ctypes.util.find_library("gomp"):
+        pytest.skip("GNU OpenMP is not installed")
+    search = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(libraries)]))
+    usual = {"NUMBA_THREADING_LAYER": layer, "NUMBA_NUM_THREADS": "2", "OMP_NUM_THREADS": "2"}
+    usual |= {"LD_LIBRARY_PATH": search, "OPENBLAS_NUM_THREADS": "1"}
+
+    def run(text, **environment):
+        (tmp_path / "host.py").write_text(PRELUDE + textwrap.dedent(text))
+        return python(tmp_path / "host.py", timeout=120, **usual | environment)
+
+    run.layer = layer
+    return run
+
+
+def test_many_threads_make_their_first_calls_at_once(run):
+    done = run("""
+        import actop
+        from concurrent.futures import ThreadPoolExecutor
+        shared, barrier = actop.activation(lambda x: np.tanh(x)), threading.Barrier(8)
+        def work(index):
+            barrier.wait()
+            for _ in range(10):
+                check(shared if index % 2 else None)
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(work, range(8)))
+        assert goes_parallel()
+    """)
+    assert done.stderr.count("RuntimeWarning") == (run.layer == "workqueue")
+
+
+def test_the_gil_is_released():
+    python(
+        "-c",
+        PRELUDE
+        + textwrap.dedent("""
+        import actop
+        sys.setswitchinterval(100)
+        actop.set_num_threads(1)
+        actop.gelu(X, out=X)
+        go, ran = threading.Event(), []
+        threading.Thread(target=lambda: ran.append(go.wait())).start()
+        go.set()
+        for _ in range(200):
+            actop.gelu(X, out=X)
+        assert ran
+    """),
+    )
+
+
+def test_fork_spawn_and_exit_after_threads_were_used(run):
+    done = run("""
+        import atexit, actop
+        def child():
+            check(); check(actop.activation(lambda x: np.tanh(x) + 0))
+        if __name__ == "__main__":
+            assert goes_parallel()
+            in_fork(child)
+            in_fork(lambda: in_fork(child))
+            process = multiprocessing.get_context("spawn").Process(target=child)
+            process.start(); process.join()
+            assert process.exitcode == 0 and goes_parallel()
+            atexit.register(lambda: print("at exit", check()))
+    """)
+    assert (done.stdout, done.stderr) == ("at exit None\n", "")
+
+
+def test_a_first_call_at_exit(run):
+    done = run("""
+        import atexit, actop
+        atexit.register(lambda: print("at exit", check()))
+    """)
+    assert done.stdout == "at exit None\n"
+
+
+def test_fork_during_another_threads_compile(run):
+    run("""
+        import actop
+        def compile_many():
+            for offset in range(3):
+                actop.activation(lambda x: np.sin(x) + offset + os.getpid())(X[:9])
+        thread = threading.Thread(target=compile_many)
+        thread.start()
+        while thread.is_alive():
+            in_fork(check)
+    """)
+
+
+def test_beside_torch(run):
+    run("""
+        import torch
+        torch.set_num_threads(2)
+        torch.ones(2**22).exp()
+        in_fork(check)  # the child is the first to import actop
+        import actop, numba
+        torch.set_num_threads(3)
+        assert goes_parallel()
+        in_fork(lambda: actop.tanh(torch.from_numpy(X)))
+        assert (torch.get_num_threads(), numba.get_num_threads()) == (3, 2)
+    """)
+
+
+def test_the_hosts_settings_are_left_alone(run):
+    run(
+        """
+        import actop, numba
+        assert goes_parallel()
+        assert multiprocessing.get_start_method(allow_none=True) is None
+        assert numba.get_num_threads() == 3  # though actop may use only 2
+        with np.errstate(all="raise"):
+            actop.gelu(X * 1e30)
+            assert np.float32(2.0**-126) / np.float32(4) > 0
+        @numba.njit(parallel=True)
+        def quarter(x):
+            for i in numba.prange(x.size):
+                x[i] /= 4
+            return x
+        assert quarter(np.full(64, 2.0**-1022)).view(np.int64).all()  # the workers flush nothing
+        numba.set_num_threads(1)
+        check()
+        assert numba.get_num_threads() == 1
+        """,
+        NUMBA_NUM_THREADS="3",
+    )
+
+
+def test_limits_set_while_running(run):
+    run("""
+        import actop, threadpoolctl
+        def is_serial():
+            return actop.get_num_threads() == 1 and not goes_parallel()
+        with threadpoolctl.threadpool_limits(1):
+            assert is_serial()
+        assert goes_parallel()
+        time.sleep(0.5)  # for the workers to stop spinning
+        with threadpoolctl.threadpool_limits(1, user_api="openmp"):
+            assert is_serial()
+        actop.set_num_threads(1)
+        assert is_serial()
+        actop.set_num_threads(2)
+        assert actop.get_num_threads() == 2
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        assert not goes_parallel() and is_serial()
+    """)
+
+
+@pytest.mark.parametrize("variable", ["OMP_NUM_THREADS", "NUMBA_NUM_THREADS"])
+def test_limits_from_the_environment(run, variable):
+    run(
+        "import actop; assert actop.get_num_threads() == 1 and not goes_parallel()",
+        **{variable: "1"},
+    )

@@ -1,0 +1,75 @@
+"""The machine code itself, and processors narrower than this one."""
+
+import platform
+import re
+from functools import partial
+
+import numpy as np
+import pytest
+from llvmlite import binding
+
+import actop
+from actop.bench.machine import dense_kernel
+from actop.functor.precision import DOUBLE, SINGLE
+from actop.launch import jit
+from actop.launch.cpu import loops
+from tests.support import script
+
+on_x86 = pytest.mark.skipif(
+    platform.machine() not in ("x86_64", "AMD64"), reason="names x86 features"
+)
+
+CHECK = """
+    import ml_dtypes, numpy as np, scipy.special, actop
+    every = np.arange(2**16, dtype=np.uint16)
+    for dtype in (np.float16, ml_dtypes.bfloat16):
+        x = every.view(dtype)
+        x = x[~(abs(x.astype(np.float32)) < 1e-37)]
+        for factor in (1.0, 1.37):
+            with np.errstate(all="ignore"):
+                expected = (x.astype(np.float32) * np.float32(factor)).astype(dtype)
+                actual = actop.activation(lambda x, *, by: x * by)(x, by=factor)
+                assert np.array_equal(actual.astype(float), expected.astype(float), equal_nan=True)
+    for dtype in (np.float32, np.float64):
+        x = np.linspace(-5, 5, 3003).astype(dtype).reshape(3, -1)[:, 1::2]
+        wide, close = x.astype(np.float64), dict(rtol=40 * np.finfo(dtype).eps)
+        np.testing.assert_allclose(actop.gelu(x), wide * scipy.special.ndtr(wide), **close)
+        steps = actop.activation(lambda x: np.rint(x) + np.floor(x) + np.sin(x * 2**40) ** 2 + 20)
+        expected = np.rint(wide) + np.floor(wide) + np.sin(wide * 2**40) ** 2 + 20
+        np.testing.assert_allclose(steps(x), expected, **close)
+        _, dweight = actop.prelu.backward(x, x, x[0])
+        np.testing.assert_allclose(dweight, (wide.clip(None, 0) ** 2).sum(0), **close)
+"""
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("name", "features"), [("x86-64", ""), ("haswell", "+avx,+avx2,+fma,+f16c")]
+)
+def test_narrower_processors(name, features):
+    host = binding.get_host_cpu_features()
+    if not all(host[feature[1:]] for feature in features.split(",") if feature):
+        pytest.skip("this processor is narrower still")
+    script(CHECK, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
+
+
+@pytest.mark.parametrize("precision", [SINGLE, DOUBLE], ids=lambda precision: precision.name)
+@pytest.mark.parametrize("name", ["tanh", "softplus", "gelu"])
+def test_kernels_are_vector_code_that_calls_no_library(name, precision):
+    kernel = dense_kernel(name, "forward", precision)
+    text = jit.compile_library(
+        f"inspected_{name}_{precision.name}", partial(loops.build, kernel)
+    ).get_llvm_str()
+    called = set(re.findall(r"call [^@\n]*@([\w.]+)", text))
+    assert any(function.startswith("llvm.fma.v") for function in called)
+    assert all(function.startswith(("llvm.", "inspected_")) for function in called)
+
+
+def test_a_new_shape_or_rank_compiles_nothing():
+    x = np.ones((4, 5, 6, 40))
+    actop.relu(x)
+    actop.relu(x[0, 0, :, :30])
+    compiled = len(jit._libraries)
+    for view in (x.T, x[0], x[..., :7], x[::2, ::2, ::2]):
+        actop.relu(view)
+    assert len(jit._libraries) == compiled

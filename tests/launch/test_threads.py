@@ -1,0 +1,78 @@
+import math
+
+import numpy as np
+import pytest
+
+import actop
+from actop.bench.sweep import parallel
+from actop.launch.cpu.limits import cgroup_quota
+from actop.launch.cpu.tuning import Overhead
+from tests.support import assert_same_bits, script
+
+
+def test_bits_do_not_depend_on_the_thread_count(rng):
+    x = rng.normal(size=(301, 1003)).astype(np.float32)
+    for view in (x, x.ravel()[1:], x[:, 3:], x[:2, :50]):
+        with parallel("never"):
+            expected = actop.mish(view)
+        with parallel("always"):
+            assert_same_bits(actop.mish(view), expected)
+
+
+def test_the_choice_of_threads():
+    overhead = Overhead(fixed=4e-6, per_thread=0.5e-6)
+    assert [overhead.shares(work, 16) for work in (1e-6, 6e-6, 18e-6, 1e-3)] == [1, 1, 6, 16]
+    assert overhead.break_even(2) == pytest.approx(10e-6, rel=0.02)
+
+
+def test_measurements_are_remembered(tmp_path):
+    program = """
+        import numpy as np, actop
+        from actop.launch.cpu import tuning
+        trials = []
+        tuning._seconds = lambda call: trials.append(call) or 1e-4 / len(trials)
+        actop.tanh(np.ones(10**6))
+        print(len(trials))
+    """
+    first, second = (int(script(program, ACTOP_CACHE_DIR=str(tmp_path)).stdout) for _ in range(2))
+    assert first > 0
+    assert second == 0
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 2.5),
+        ("0::/seen/from/outside", {"cpu.max": "50000 100000"}, 0.5),
+        (
+            "3:cpu,cpuacct:/a",
+            {"cpu,cpuacct/a/cpu.cfs_quota_us": "300", "cpu,cpuacct/a/cpu.cfs_period_us": "100"},
+            3,
+        ),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, math.inf),
+    ],
+)
+def test_cgroup_quotas(membership, files, expected, tmp_path):
+    for name, text in {"membership": f"5:memory:/x\n{membership}\n", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cgroup_quota(tmp_path / "membership", tmp_path) == expected
+
+
+def test_a_quota_limits_the_threads():
+    script("""
+        import actop
+        from actop.launch.cpu import limits
+        limits.cgroup_quota = lambda: 1.5
+        assert actop.get_num_threads() == 1
+    """)
+
+
+@pytest.mark.parametrize(
+    ("threads", "error"), [(0, ValueError), (1.5, TypeError), (True, TypeError)]
+)
+def test_bad_thread_counts(threads, error):
+    before = actop.get_num_threads()
+    with pytest.raises(error, match="threads must be"):
+        actop.set_num_threads(threads)
+    assert actop.get_num_threads() == before

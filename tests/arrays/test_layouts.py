@@ -1,5 +1,7 @@
 """However an array is held, it gives the bits of a clean copy."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -123,9 +125,9 @@ def test_more_than_two_billion_elements(device):
 
 
 def test_a_result_past_the_last_cache(rng, monkeypatch):
-    monkeypatch.setattr("actop.launch.cpu.backend.cpu.streaming_bytes", 4096)
+    monkeypatch.setattr("actop.launch.cpu.backend.cpu.streaming_bytes", 64)
     doubled = actop.activation(lambda x: x + x)
-    for dtype in (np.float16, np.float32):
-        x, memory = rng.normal(size=70_001).astype(dtype), np.zeros(300_000, np.uint8)
+    for dtype, size in itertools.product((np.float16, np.float32), (100, 70_001)):
+        x, memory = rng.normal(size=size).astype(dtype), np.zeros(300_000, np.uint8)
         for offset in (0, 4, 20, 1):
             assert np.array_equal(doubled(x, out=np.ndarray(x.shape, dtype, memory, offset)), x + x)

@@ -1,3 +1,4 @@
+import ctypes
 import math
 
 import numpy as np
@@ -5,6 +6,9 @@ import pytest
 
 import actop
 from actop.bench.sweep import parallel
+from actop.codegen.builder import VOID, Code
+from actop.launch import jit
+from actop.launch.cpu import feedback
 from actop.launch.cpu.limits import cgroup_quota
 from actop.launch.cpu.tuning import Overhead
 from tests.support import assert_same_bits, script
@@ -21,7 +25,8 @@ def test_bits_do_not_depend_on_the_thread_count(rng):
 
 def test_the_choice_of_threads():
     overhead = Overhead(fixed=4e-6, per_thread=0.5e-6)
-    assert [overhead.shares(work, 16) for work in (1e-6, 6e-6, 18e-6, 1e-3)] == [1, 1, 6, 16]
+    assert [overhead.best(work, 16)[0] for work in (1e-6, 18e-6, 1e-3)] == [2, 6, 16]
+    assert overhead.best(18e-6, 16)[1] == pytest.approx(10e-6)
     assert overhead.break_even(2) == pytest.approx(10e-6, rel=0.02)
 
 
@@ -76,3 +81,20 @@ def test_bad_thread_counts(threads, error):
     with pytest.raises(error, match="threads must be"):
         actop.set_num_threads(threads)
     assert actop.get_num_threads() == before
+
+
+def test_feedback_overrules_a_wrong_prediction():
+    def build(module, symbol):
+        code = Code.define(module, symbol, VOID, arguments=2)
+        feedback.note_time(code, *code.arguments)
+        code.builder.ret_void()
+
+    note = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(jit.function("note_time", build))
+    contest = feedback.Contest()
+    contest.predict(serial=6e-6, parallel=5e-6)
+    for parallel_ns, share_parallel in ((11_000, 0), (4000, 1)):
+        choices = []
+        for _ in range(4000):
+            choices.append(contest.is_parallel)
+            note(ctypes.addressof(contest), parallel_ns if contest.is_parallel else 6000)
+        assert np.mean(choices) == pytest.approx(share_parallel, abs=0.1)

@@ -1,11 +1,13 @@
 """How the CPU cuts work into tasks, and which way it launches them."""
 
+import math
+
 from actop.launch.backend import Run
 from actop.launch.cpu import driver, tuning
 from actop.launch.cpu.loops import FLAT_TILE, address
 from actop.launch.cpu.processor import last_cache_bytes
 from actop.launch.cpu.sums import MAX_COLUMN_TILE
-from actop.launch.cpu.threads import always_parallel, threaded
+from actop.launch.cpu.threads import threaded
 from actop.launch.job import Field, Grid, Tiling, ceil_div
 from actop.launch.kernel import Kernel, Sums
 from actop.launch.native.record import record
@@ -36,7 +38,7 @@ class Cpu:
     def bind(self, kernel: Kernel, words: list[int], size: int, *, resizable: bool) -> Run:
         launch = record([address(kernel)], words, resizable=resizable)
         if self.parallel == "always":
-            return always_parallel(kernel, launch)
+            return threaded(kernel, launch, math.inf)
         if self.parallel == "tuned" and size > _NEVER_PARALLEL and words[Field.TASKS] > 1:
             work = tuning.cost(kernel) * (size + _ROW_COST * size // words[Field.COLUMNS])
             if work > 2 * tuning.LEAST_OVERHEAD:

@@ -87,6 +87,7 @@ class Limits:
 
 
 limits = Limits()
+gate.refresh = limits.refresh
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=limits.note_fork)
 

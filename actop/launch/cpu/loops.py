@@ -81,7 +81,8 @@ class _Loops:
         accumulator = RowSum if self.kernel.sums is Sums.ROWS else ColumnSums
         self.sums = {i: accumulator(task, i, self.lanes) for i in self.kernel.summed}
         with task.rows() as row:
-            is_long = self.job[Field.COLUMNS] >= _WORTH_ALIGNING
+            # A streaming store faults unless it is aligned.
+            is_long = self.job[Field.COLUMNS] >= (0 if self.kernel.streaming else _WORTH_ALIGNING)
             skew = self.code.choose(is_long, task.skew(row, self.lanes), 0)
             self._row(row, *task.columns(skew, tiles))
         for total in self.sums.values():

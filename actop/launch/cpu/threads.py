@@ -1,5 +1,6 @@
 """What a threaded launch asks of Python: how many shares, and whether the limits have changed."""
 
+import ctypes
 import math
 import threading
 import warnings
@@ -8,7 +9,7 @@ import numba
 
 from actop.launch.backend import Run
 from actop.launch.cpu import driver, tuning
-from actop.launch.cpu.limits import limits
+from actop.launch.cpu.feedback import Contest
 from actop.launch.cpu.pool import pool
 from actop.launch.kernel import Kernel
 
@@ -17,6 +18,8 @@ WORKQUEUE_NOTE = (
     "core per call while several are running; install tbb or an OpenMP runtime to lift this"
 )
 
+_HOPELESS = 1.3  # a parallel launch predicted to take this much longer is never tried
+_NEGLIGIBLE = 0.02  # with an overhead below this share of the work, serial is never tried
 _said: set[str] = set()
 
 
@@ -38,7 +41,7 @@ class _Shares(dict[int, int]):
 
     def __init__(self, kernel: Kernel, work: float) -> None:
         super().__init__({1: 1})
-        self._kernel, self._work = kernel, work
+        self._kernel, self._work, self.contest = kernel, work, Contest()
 
     def __missing__(self, threads: int) -> int:
         try:
@@ -54,16 +57,19 @@ class _Shares(dict[int, int]):
             return self.setdefault(threads, threads)
         if (allowed := numba.get_num_threads()) < threads:  # a full team cannot be measured now
             return self[allowed]
-        overhead = tuning.overhead(self._kernel, threads)
-        return self.setdefault(threads, overhead.shares(self._work, threads))
+        shares, seconds = tuning.overhead(self._kernel, threads).best(self._work, threads)
+        self.contest.predict(serial=self._work, parallel=seconds)
+        if seconds - self._work / shares < _NEGLIGIBLE * self._work:
+            self.contest.concede()
+        self.contest.is_hopeless = seconds > _HOPELESS * self._work
+        return self.setdefault(threads, shares)
 
 
 def threaded(kernel: Kernel, record: bytes, work: float) -> Run:
-    """A launch of `work` seconds on one thread, which goes parallel when that pays."""
-    return driver.threaded.bind((record, _Shares(kernel, work).__getitem__, limits.refresh, True))
+    """A launch of `work` seconds on one thread, which goes parallel when that pays.
 
-
-def always_parallel(kernel: Kernel, record: bytes) -> Run:
-    """For benchmarks: every thread gets a share, whatever comes of it."""
-    shares = _Shares(kernel, math.inf)
-    return driver.threaded.bind((record, shares.__getitem__, limits.refresh, False))
+    With `work` infinite, for benchmarks, every thread gets a share whatever comes of it.
+    """
+    shares = _Shares(kernel, work)
+    contest = ctypes.addressof(shares.contest) if work < math.inf else 0
+    return driver.threaded.bind((record, shares.__getitem__, contest))

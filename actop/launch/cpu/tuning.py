@@ -15,7 +15,6 @@ import numpy as np
 
 from actop.launch import cache, jit, job
 from actop.launch.cpu import driver
-from actop.launch.cpu.limits import limits
 from actop.launch.cpu.loops import FLAT_TILE, address
 from actop.launch.cpu.pool import pool
 from actop.launch.cpu.sums import MAX_COLUMN_TILE
@@ -37,15 +36,15 @@ class Overhead(NamedTuple):
     fixed: float
     per_thread: float
 
-    def shares(self, work: float, threads: int) -> int:
-        """The best number of threads for this many seconds of work."""
-        best = min(threads, max(2, round(math.sqrt(work / self.per_thread))))
-        return best if self.fixed + best * self.per_thread + work / best < work else 1
+    def best(self, work: float, threads: int) -> tuple[int, float]:
+        """(shares, seconds) of the quickest parallel launch of this many seconds of work."""
+        shares = min(threads, max(2, round(math.sqrt(work / self.per_thread))))
+        return shares, self.fixed + shares * self.per_thread + work / shares
 
     def break_even(self, threads: int) -> float:
-        """The least work, to a hundredth, that goes parallel."""
+        """The least work, to a hundredth, that is quicker in parallel."""
         work = LEAST_OVERHEAD
-        while self.shares(work, threads) == 1:
+        while self.best(work, threads)[1] >= work:
             work *= 1.01
         return work
 
@@ -106,7 +105,7 @@ class _Trial:
         return _seconds(functools.partial(run, self.parameters, self.operands, None))
 
     def parallel(self, threads: int, shares: int) -> float:
-        run = driver.threaded.bind((self.record, lambda _: shares, limits.refresh, False))
+        run = driver.threaded.bind((self.record, lambda _: shares, 0))
         return _seconds(functools.partial(run, self.parameters, self.operands, threads.__int__))
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from actop.codegen.builder import I8, I32, WORD, Int, Variable
-from actop.launch.native.python import HEADER_SIZE, Python, capsule_address, share
+from actop.launch.native.python import HEADER_SIZE, Fields, Python, capsule_address, share
 
 _WRITEABLE = 0x400
 
@@ -84,7 +84,7 @@ def register_tensors(
 
 
 def known(py: Python, name: str) -> Int:
-    return py.code.read(py.code.symbol("actop_known"), getattr(Known, name).offset)
+    return Fields(py.code, Known, py.code.symbol("actop_known"))[name]
 
 
 @dataclass

@@ -12,9 +12,9 @@ from ctypes import c_void_p, py_object
 
 from llvmlite import ir
 
-from actop.codegen.builder import I64, Code, Int
+from actop.codegen.builder import I64, Code
 from actop.launch import jit
-from actop.launch.native.python import Python, share
+from actop.launch.native.python import Fields, Python, share
 
 _CALL_SLOT = 50  # Py_tp_call
 
@@ -31,25 +31,23 @@ def _build(module: ir.Module, symbol: str) -> None:
     code = Code.define(module, symbol, I64, arguments=3)
     py, (instance, inputs, keywords) = Python(code), code.arguments
 
-    def context(name: str) -> Int:
-        return code.read(code.symbol("actop_call_slot"), getattr(_Context, name).offset)
-
+    context = Fields(code, _Context, code.symbol("actop_call_slot"))
     out = code.variable(py["None"])  # zero if there are other keywords
     with code.when(keywords != 0):
         count = code.call_word("PyDict_Size", keywords)
         given = code.choose(
-            count == 1, code.call_word("PyDict_GetItem", keywords, context("out")), 0
+            count == 1, code.call_word("PyDict_GetItem", keywords, context["out"]), 0
         )
         out.value = code.choose(count == 0, py["None"], given)
     with code.when(out.value != 0):
-        known = code.call_word("PyObject_GetAttr", instance, context("attribute"))
+        known = code.call_word("PyObject_GetAttr", instance, context["attribute"])
         py.raise_if(known == 0)
-        result = py.call(context("replay"), known, inputs, out.value, py["False"])
+        result = py.call(context["replay"], known, inputs, out.value, py["False"])
         py.release(known)
         with code.when(result != py["None"]):
             code.give(result)
         py.release(result)
-    code.give(code.call_word(context("original"), instance, inputs, keywords))
+    code.give(code.call_word(context["original"], instance, inputs, keywords))
 
 
 def install(kind: type, attribute: str, replay: Callable[..., object]) -> None:

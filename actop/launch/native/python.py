@@ -7,7 +7,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from actop.codegen.builder import F64, I64, VOID, Code, Int, IntLike
+from actop.codegen.builder import F64, I64, VOID, WORD, Code, Int, IntLike
 from actop.launch import jit
 
 _FASTCALL = 0x80
@@ -42,6 +42,19 @@ def share(symbol: str, data: ctypes.Structure) -> None:
     """Lets generated code use this structure by name, even while the interpreter shuts down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(data))
     jit.provide(symbol, ctypes.addressof(data))
+
+
+class Fields:
+    """The word-sized fields of a ctypes structure at an address, in generated code."""
+
+    def __init__(self, code: Code, layout: type[ctypes.Structure], address: Int) -> None:
+        self._code, self._layout, self._address = code, layout, address
+
+    def __getitem__(self, name: str) -> Int:
+        return self._code.read(self._address, getattr(self._layout, name).offset)
+
+    def __setitem__(self, name: str, value: IntLike) -> None:
+        self._code.set_word(self._address, getattr(self._layout, name).offset // WORD, value)
 
 
 class Builtin:

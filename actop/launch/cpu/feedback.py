@@ -1,0 +1,90 @@
+"""Corrects the tuner by what launches actually take, in generated code under the GIL.
+
+Measurements say what threads can gain on a quiet machine with a core for each. Two things undo
+that: threads that turn out to share a core or a cache, and other processes.
+"""
+
+import ctypes
+from ctypes import c_int64
+
+from actop.codegen.builder import Code, Int
+from actop.launch.native.python import Fields, share
+
+_BLOCK = 4  # calls timed together; the first of them pays for moving the data or waking a worker
+_LEAST_WAIT = 8  # blocks between trials
+_TRIAL_SHARE = 64  # trials cost at most one part in this many
+_NEVER = 2**62
+
+_ALLOWANCE = 500_000  # nanoseconds that waking the workers may lose
+_MOST_CREDIT = 10_000_000
+_REST = 8  # nanoseconds of serial running for each one lost
+
+
+class Contest(ctypes.Structure):
+    """One launch's latest nanoseconds each way. The quicker way runs; the other gets trials."""
+
+    _fields_ = tuple(
+        (name, c_int64)
+        for name in (
+            *("serial", "parallel", "is_parallel", "is_hopeless"),
+            *("calls", "quickest", "blocks_to_trial"),
+        )
+    )
+
+    def predict(self, serial: float, parallel: float) -> None:
+        self.serial, self.parallel = round(serial * 1e9), round(parallel * 1e9)
+        self.is_parallel, self.calls, self.quickest = parallel < serial, 0, _NEVER
+        self.blocks_to_trial = 1 if max(serial, parallel) < 2 * min(serial, parallel) else 64
+
+    def concede(self) -> None:
+        """Parallel for good."""
+        self.serial, self.is_parallel, self.blocks_to_trial = _NEVER, True, _NEVER
+
+
+def note_time(code: Code, address: Int, nanoseconds: Int) -> None:
+    contest = Fields(code, Contest, address)
+    contest["quickest"] = contest["quickest"].min(nanoseconds).max(1)
+    contest["calls"] += 1
+    with code.when(contest["calls"] >= _BLOCK):
+        was_parallel = contest["is_parallel"] != 0
+        serial = contest["serial"] = code.choose(
+            was_parallel, contest["serial"], contest["quickest"]
+        )
+        parallel = contest["parallel"] = code.choose(
+            was_parallel, contest["quickest"], contest["parallel"]
+        )
+        contest["calls"], contest["quickest"] = 0, _NEVER
+        contest["blocks_to_trial"] -= 1
+        contest["is_parallel"] = code.choose(parallel < serial, 1, 0)
+        with code.when(contest["blocks_to_trial"] <= 0):
+            quicker, slower = serial.min(parallel).max(1), serial.max(parallel)
+            contest["blocks_to_trial"] = (slower - quicker) * _TRIAL_SHARE // quicker + _LEAST_WAIT
+            contest["is_parallel"] = code.choose(parallel < serial, 0, 1)
+
+
+class _Account(ctypes.Structure):
+    """What all parallel launches have gained lately.
+
+    On a busy machine a launch waits milliseconds for a worker that is not running. Once such losses
+    use up the credit, launches stay serial for long enough to make the loss small.
+    """
+
+    _fields_ = (("credit", c_int64), ("resting_until", c_int64))
+
+
+share("actop_account", _Account(credit=_ALLOWANCE))
+
+
+def _account(code: Code) -> Fields:
+    return Fields(code, _Account, code.symbol("actop_account"))
+
+
+def is_resting(code: Code, now: Int) -> Int:
+    return now < _account(code)["resting_until"]
+
+
+def note_gain(code: Code, now: Int, nanoseconds: Int) -> None:
+    account = _account(code)
+    credit = account["credit"] = (account["credit"] + nanoseconds).min(_MOST_CREDIT)
+    with code.when(credit < 0, likely=False):
+        account["credit"], account["resting_until"] = _ALLOWANCE, now - credit * _REST

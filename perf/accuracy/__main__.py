@@ -4,14 +4,13 @@ import importlib.util
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
 
 import click
 import torch
 
-from perf.accuracy.contract import Judge, bit_patterns, cases, float64_sample, worst
-from perf.accuracy.peers import peer_functions
+from perf.accuracy.contract import bit_patterns, cases, float64_sample, worst
 from perf.accuracy.reference import REFERENCES
+from perf.accuracy.sweep import judge_float64, sweep_float32
 
 ONE_INPUT = [name for name, reference in REFERENCES.items() if reference.inputs == 1]
 
@@ -21,40 +20,6 @@ def is_tabled(case):
     is_variant = all(isinstance(value, str) for value in case.parameters.values())
     usual = case.parameters == REFERENCES[case.name].required
     return case.method != "backward_from_output" and (usual or is_variant)
-
-
-@cache
-def _pinned(count):
-    return torch.empty(2, count, pin_memory=True)
-
-
-def on_host(case, x):
-    """actop's CPU result for inputs that lie on a GPU, where the reference is quicker."""
-    inputs, out = _pinned(len(x))
-    return case.actual(inputs.copy_(x), out=out).to(x.device)
-
-
-def sweep_float32(case, devices, step, with_peers):
-    """{who: (error, input)}. The first of the devices computes the reference and runs the peers."""
-    results = {
-        device: case.actual if device == devices[0] else lambda x: on_host(case, x)
-        for device in devices
-    }
-    results |= peer_functions(case) if with_peers else {}
-    found, chunk = {}, (2**28 if devices[0] == "cuda" else 2**20) * step
-    for start in range(0, 2**32, chunk):
-        x = bit_patterns(torch.float32, start, min(start + chunk, 2**32), step, devices[0])
-        judge = Judge(case.exact, [x], allows_wobble=case.bound(x.dtype).allows_wobble)
-        for who, function in results.items():
-            error, place = judge(function(x)).max(0)
-            if error > found.get(who, (-1,))[0]:
-                found[who] = error.item(), x[place].item()
-    return found
-
-
-def judge_float64(case, x):
-    torch.set_num_threads(1)
-    return Judge(case.exact, [x], allows_wobble=case.bound(x.dtype).allows_wobble)
 
 
 def text(error, at=None):

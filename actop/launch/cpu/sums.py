@@ -9,7 +9,7 @@ from actop.functor.precision import DOUBLE
 from actop.launch.cpu.vectors import Vectors, storage
 from actop.launch.job import Task
 
-MAX_COLUMN_TILE = 1024
+MAX_COLUMN_TILE = 2048
 
 
 class RowSum:

@@ -31,12 +31,8 @@ def _public_method(role: str, doc: str) -> Callable[..., Any]:
     def method(
         self: Operator, /, *arrays: Any, out: Any = None, accumulate: bool = False, **keywords: Any
     ) -> Any:
-        if (
-            arrays
-            and type(arrays[0]) is not ndarray
-            and "torch" in modules
-            and modules["torch"].compiler.is_dynamo_compiling()
-        ):
+        is_numpy = arrays and type(arrays[0]) is ndarray
+        if not is_numpy and "torch" in modules and modules["torch"].compiler.is_dynamo_compiling():
             from actop.interop.torch_dynamo import traced_call
 
             return traced_call(self._token, role, arrays, out, accumulate, keywords)
@@ -64,12 +60,12 @@ class Operator:
         self.__qualname__ = getattr(formula, "__qualname__", self.__name__)
         self.__module__, self.__doc__ = getattr(formula, "__module__", ""), formula.__doc__
         self._functor = Functor(self.__name__, formula)
+        self.__signature__ = _public_signature(self._functor.signature.declared)
         self._is_builtin = self._saves_output = False
         self._methods: dict[Variant, Method] = {}
         self._requests: dict[object, Request] = {}  # by role and keywords
         # What `replay` needs for a call without keywords, by role.
         self._usual: dict[str, tuple[object, ...]] = dict.fromkeys(_ROLES, ({}, ()))
-        self._usual_forward = self._usual["forward"]  # for the call slot
         self._token = tokens.issue(self)
 
     __call__ = forward = _public_method("forward", "y from the inputs, which broadcast together.")
@@ -110,11 +106,8 @@ class Operator:
         key = _key(role, keywords)
         if request := self._requests.get(key):
             method, floats, _ = request
-            if (
-                keywords
-                and (y := ShortPath.replay((method.shortcuts, floats), arrays, out, accumulate))
-                is not None
-            ):
+            known = method.shortcuts, floats
+            if keywords and (y := ShortPath.replay(known, arrays, out, accumulate)) is not None:
                 return y
             if len(arrays) == len(method.names) and Value not in map(type, arrays):
                 return route(request, arrays, out, accumulate)
@@ -133,45 +126,34 @@ class Operator:
             self._requests[key] = request
         if not keywords:
             self._usual[role] = request.method.shortcuts, request.parameters
-            self._usual_forward = self._usual["forward"]
-            call_slot.install(Operator, "_usual_forward", ShortPath.compile())
+            call_slot.install(Operator, "_usual", "forward", ShortPath.compile())
         return route(request, arrays, out, accumulate)
 
     def _request(self, role: str, parameters: dict[str, Any]) -> Request:
-        floats = tuple([parameters[name] for name in self._functor.signature.floats])
-        again = functools.partial(getattr(self, role), **parameters)
-        return Request(self._method(role, parameters), floats, again)
-
-    def _method(self, role: str, parameters: dict[str, Any]) -> Method:
-        functor, title = self._functor, f"{self.__name__}.backward_from_output"
+        functor = self._functor
         functor.check("value", parameters)
-        if role == "backward_from_output":
-            if "derivative_from_output" not in functor.formulas:
-                raise TypeError(f"{title}: the output does not decide the slope; use backward")
-            functor.check("derivative_from_output", parameters)
         variant = functor.variant(parameters)
         if variant not in self._methods:
-            inputs = functor.signature.inputs
-            forward = Method(
-                self.__name__, variant.forward(), inputs, saves_output=self._saves_output
-            )
-            forward.may_approximate = self._is_builtin and len(inputs) == 1
-            if "derivative_from_output" in functor.formulas:
-                forward.from_output = Method(
-                    title, variant.backward_from_output(), ("dy", "y"), (1,), 1
-                )
-            self._methods.setdefault(variant, forward)
-        forward = self._methods[variant]
+            self._methods.setdefault(variant, self._forward_method(variant))
+        method = self._methods[variant]
         if role == "backward":
-            return forward.backward(tuple(range(len(forward.names))))
-        return forward.from_output if forward.from_output and role != "forward" else forward
+            method = method.backward(tuple(range(len(method.names))))
+        elif role == "backward_from_output":
+            if method.from_output is None:
+                raise TypeError(f"{self.__name__}'s output does not decide its slope: use backward")
+            functor.check("derivative_from_output", parameters)
+            method = method.from_output
+        floats = tuple([parameters[name] for name in functor.signature.floats])
+        return Request(method, floats, functools.partial(getattr(self, role), **parameters))
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        declared = self._functor.signature.declared.parameters.values()
-        own = inspect.signature(Operator.forward).parameters
-        plain = [argument.replace(annotation=argument.empty) for argument in declared]
-        return inspect.Signature([*plain, own["out"], own["accumulate"]])
+    def _forward_method(self, variant: Variant) -> Method:
+        inputs = self._functor.signature.inputs
+        forward = Method(self.__name__, variant.forward(), inputs, saves_output=self._saves_output)
+        forward.may_approximate = self._is_builtin and len(inputs) == 1
+        if "derivative_from_output" in self._functor.formulas:
+            title, program = f"{self.__name__}.backward_from_output", variant.backward_from_output()
+            forward.from_output = Method(title, program, ("dy", "y"), like=(1,), leading=1)
+        return forward
 
     @property
     def _numba_type_(self) -> Any:
@@ -189,6 +171,17 @@ class Operator:
 
     def __deepcopy__(self, _: object) -> Operator:
         return self
+
+
+def _public_signature(declared: inspect.Signature) -> inspect.Signature:
+    plain = [
+        argument.replace(annotation=argument.empty) for argument in declared.parameters.values()
+    ]
+    own = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+        for name, default in (("out", None), ("accumulate", False))
+    ]
+    return inspect.Signature([*plain, *own])
 
 
 def _key(role: str, keywords: dict[str, Any]) -> tuple[object, ...] | None:

@@ -33,34 +33,37 @@ def compare(run, suite):
             for peer in PEERS
             if peer not in suite.without
         }
-        print(
-            f"The fastest peer's time over actop's (its initial; actop's us), {threads()} threads"
-        )
-        print(f"{'elements':22}" + "".join(f"{math.prod(shape):>18,}" for shape in shapes))
+        print(f"The fastest peer's time over actop's, and its initial, on {threads()} threads")
+        print(_row("Elements", [f"{math.prod(shape):,}" for shape in shapes]))
+        print(_row("---", ["---:"] * len(shapes)))
         for name in suite.operators:
             for method in baselines(name):
-                print(f"{name + ' ' + method.split('_')[0]:22}", end="")
-                for shape in shapes:
-                    ratio, peer, own = _race(run, workers, Cell(name, method, shape, suite.dtype))
-                    ratios.append(ratio)
-                    print(f"{f'{ratio:.2f} {peer[0]} {own * 1e6:.1f}':>18}", end="", flush=True)
-                print()
+                races = [_race(run, workers, Cell(name, method, s, suite.dtype)) for s in shapes]
+                cells = [f"{ratio:.2f} {peer[0]}" for ratio, peer in races]
+                print(_row(f"{name} {method.split('_')[0]}", cells), flush=True)
+                ratios += [ratio for ratio, _ in races]
     show("geometric mean", statistics.geometric_mean(ratios), least=suite.mean)
     show("worst cell", min(ratios), least=suite.worst)
 
 
+def _row(title, cells):
+    return f"| {title:20} |" + "".join(f" {cell:>10} |" for cell in cells)
+
+
 def _race(run, workers, cell):
-    """After the first round, a peer far behind the best one sits out."""
+    """A peer that has twice been far behind the best one sits out the other rounds."""
     times = {peer: [] for peer in workers}
     for _ in range(run.size(5, 1)):
         for peer, series in times.items():
             series.append(workers[peer].time(cell, run.size(0.01, 0.001)))
         best = min(min(series) for peer, series in times.items() if peer != "actop" and series[0])
-        times = {p: s for p, s in times.items() if p == "actop" or (s[0] and min(s) < 2.5 * best)}
+        for peer, series in list(times.items()):
+            if peer != "actop" and (not series[0] or (series[1:] and min(series) > 2 * best)):
+                del times[peer]
     medians = {peer: statistics.median(series) for peer, series in times.items()}
     own = medians.pop("actop")
     fastest = min(medians, key=medians.get)
-    return medians[fastest] / own, fastest, own
+    return medians[fastest] / own, fastest
 
 
 def sweep(run):

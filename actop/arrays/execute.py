@@ -41,21 +41,9 @@ def execute(
     accumulate: bool = False,
 ) -> Any:
     result = ShortPath.replay((method.shortcuts, parameters), inputs, out, accumulate)
-    return (
-        _check_and_run(kind, method, parameters, inputs, out, accumulate)
-        if result is None
-        else result
-    )
+    if result is not None:
+        return result
 
-
-def _check_and_run(
-    kind: Kind,
-    method: Method,
-    parameters: tuple[float, ...],
-    inputs: tuple[Any, ...],
-    out: Any,
-    accumulate: bool,
-) -> Any:
     outs = rules.outputs_of(method, out, accumulate)
     rules.check_outs(method, kind, outs)
     arrays, dtype = kind.admit(method.names, inputs, method.leading)
@@ -75,7 +63,7 @@ def _check_and_run(
         if any(at_risk):
             triples = zip(inputs, arrays, at_risk, strict=True)
             safe = tuple(kind.copy(array) if risk else given for given, array, risk in triples)
-            return _check_and_run(kind, method, parameters, safe, out, accumulate)
+            return execute(kind, method, parameters, safe, out, accumulate)
 
     outputs = call.outputs(arrays, staged)
     may_stream = (

@@ -56,7 +56,7 @@ def test_an_error_in_a_shortcut_reaches_the_caller():
 
     operator, x = actop.activation(lambda x: x), np.ones(3)
     operator(x)
-    shortcuts = operator._usual_forward[0]
+    shortcuts = operator._usual["forward"][0]
     ((key, shortcut),) = shortcuts.items()
     shortcuts[key] = (exhausted, *shortcut[1:])
     with pytest.raises(MemoryError):

@@ -130,6 +130,18 @@ def test_a_first_call_at_exit(run):
     assert done.stdout == "at exit None\n"
 
 
+def test_exit_while_a_daemon_thread_is_in_a_kernel(run):
+    run("""
+        import actop
+        check()
+        def forever():
+            while True:
+                actop.tanh(X)
+        threading.Thread(target=forever, daemon=True).start()
+        time.sleep(0.1)
+    """)
+
+
 def test_fork_during_another_threads_compile(run):
     run("""
         import actop

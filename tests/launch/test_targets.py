@@ -6,13 +6,14 @@ from functools import partial
 
 import numpy as np
 import pytest
-from llvmlite import binding
+from llvmlite import binding, ir
 
 import actop
 from actop.bench.machine import dense_kernel
 from actop.functor.precision import DOUBLE, SINGLE
 from actop.launch import jit
-from actop.launch.cpu import loops
+from actop.launch.cpu import loops, vectors
+from actop.launch.cpu.processor import Processor
 from tests.support import script
 
 on_x86 = pytest.mark.skipif(
@@ -63,6 +64,21 @@ def test_kernels_are_vector_code_that_calls_no_library(name, precision):
     called = set(re.findall(r"call [^@\n]*@([\w.]+)", text))
     assert any(function.startswith("llvm.fma.v") for function in called)
     assert all(function.startswith(("llvm.", "inspected_")) for function in called)
+
+
+def test_kernels_compile_for_arm(monkeypatch):
+    arm = Processor("neoverse-n1", is_x86=False, vector_bytes=16, converts_float16=True)
+    for module in (loops, vectors):
+        monkeypatch.setattr(module, "processor", lambda: arm)
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    module = ir.Module()
+    module.triple = "aarch64-unknown-linux-gnu"
+    loops.build(dense_kernel("gelu", "forward", SINGLE), module, "kernel")
+    machine = binding.Target.from_triple(module.triple).create_target_machine(cpu=arm.name)
+    assembly = machine.emit_assembly(binding.parse_assembly(str(module)))
+    assert re.search(r"fmla\s+v\d+\.4s", assembly)
+    assert set(re.findall(r"\bbl\s+(\S+)", assembly)) <= {"kernel_tasks"}
 
 
 def test_a_new_shape_or_rank_compiles_nothing():

@@ -130,4 +130,5 @@ def overhead(kernel: Kernel, threads: int) -> Overhead:
         per_thread = max((every - two) / max(threads - 2, 1), 1e-9) if threads > 2 else 1e-9
         return max(two - alone - 2 * per_thread, LEAST_OVERHEAD), per_thread
 
-    return Overhead(*_memory.recall(("overhead", pool(), threads), measure))
+    waiting = [os.environ.get(name) for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")]
+    return Overhead(*_memory.recall(("overhead", pool(), threads, waiting), measure))

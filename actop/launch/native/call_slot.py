@@ -20,7 +20,10 @@ _CALL_SLOT = 50  # Py_tp_call
 
 
 class _Context(ctypes.Structure):
-    _fields_ = (("original", c_void_p), *((n, py_object) for n in ("replay", "attribute", "out")))
+    _fields_ = (
+        ("original", c_void_p),
+        *((n, py_object) for n in ("replay", "attribute", "key", "out")),
+    )
 
 
 _context = _Context(out="out")
@@ -40,8 +43,10 @@ def _build(module: ir.Module, symbol: str) -> None:
         )
         out.value = code.choose(count == 0, py["None"], given)
     with code.when(out.value != 0):
-        known = code.call_word("PyObject_GetAttr", instance, context["attribute"])
-        py.raise_if(known == 0)
+        table = code.call_word("PyObject_GetAttr", instance, context["attribute"])
+        py.raise_if(table == 0)
+        known = py.retain(code.call_word("PyDict_GetItem", table, context["key"]))
+        py.release(table)
         result = py.call(context["replay"], known, inputs, out.value, py["False"])
         py.release(known)
         with code.when(result != py["None"]):
@@ -50,8 +55,8 @@ def _build(module: ir.Module, symbol: str) -> None:
     code.give(code.call_word(context["original"], instance, inputs, keywords))
 
 
-def install(kind: type, attribute: str, replay: Callable[..., object]) -> None:
-    """`attribute` names what an instance gives `replay` as its first argument."""
+def install(kind: type, attribute: str, key: str, replay: Callable[..., object]) -> None:
+    """The first argument of `replay` is `getattr(instance, attribute)[key]`."""
     get_slot = ctypes.PYFUNCTYPE(c_void_p, py_object, ctypes.c_int)(
         ("PyType_GetSlot", ctypes.pythonapi)
     )
@@ -65,4 +70,5 @@ def install(kind: type, attribute: str, replay: Callable[..., object]) -> None:
             replay,
             sys.intern(attribute),
         )
+        _context.key = key
         words[list(words).index(original)] = address

@@ -1,0 +1,101 @@
+"""Draws the manual's pictures and writes its table of operators: python docs/figures.py"""
+
+import inspect
+import re
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+import actop
+
+DOCS = Path(__file__).parent
+NAMES = [name for name in actop.names() if actop.get(name).__name__ == name]
+BLUE, ORANGE, GREY = "#1f5fa8", "#d9741a", "#777777"
+# What to draw with, for arguments that have no default.
+EXAMPLES = {
+    "weight": 0.25, "alpha": 2.0, "up": 1.5, "threshold": 1.0, "value": -1.0,
+    "scale": 1.5, "input_low": -1.0, "input_range": 3.5, "bits": 3,
+}
+TABLE = re.compile(r"(?<=<!-- catalogue -->\n).*(?=<!-- end -->)", re.DOTALL)
+
+
+def arguments(name):
+    return list(inspect.signature(actop.get(name)).parameters.values())[:-2]
+
+
+def operator_table():
+    lines = ["| Operator | Definition | From output |", "| --- | --- | --- |"]
+    for name in NAMES:
+        operator = actop.get(name)
+        from_output = "yes" if "derivative_from_output" in operator._functor.formulas else ""
+        definition = operator.__doc__.replace("|", r"\|").replace("*", r"\*")
+        lines.append(
+            f"| `{name}{inspect.Signature(arguments(name))}` | {definition} | {from_output} |"
+        )
+    return "\n".join(lines) + "\n"
+
+
+def draw_operators(columns=6):
+    rows = -(-len(NAMES) // columns)
+    figure, x = Figure(figsize=(13, 2 * rows), layout="constrained"), np.linspace(-4, 4, 1601)
+    panels = figure.subplots(rows, columns, sharex=True).ravel()
+    for name, panel in zip(NAMES, panels, strict=False):
+        needed = (a for a in arguments(name)[1:] if a.default is a.empty or a.name == "bits")
+        given, operator = {a.name: EXAMPLES[a.name] for a in needed}, actop.get(name)
+        slopes = operator.backward(np.ones_like(x), x, **given)
+        panel.plot(x, operator(x, **given), color=BLUE, label="value")
+        panel.plot(
+            x, slopes[0] if isinstance(slopes, tuple) else slopes, color=ORANGE, label="slope"
+        )
+        panel.set_title(name, fontsize=11)
+        panel.text(
+            0.03,
+            0.96,
+            "\n".join(f"{k}={v:g}" for k, v in given.items()),
+            color=GREY,
+            fontsize=8,
+            va="top",
+            transform=panel.transAxes,
+        )
+        panel.grid(alpha=0.3)
+    for panel in panels[len(NAMES) :]:
+        panel.remove()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+    figure.savefig(DOCS / "operators.png", dpi=80)
+
+
+def measured(heading):
+    """(sizes, {row: ratios}) from the first table under this heading of the performance page."""
+    section = (DOCS / "performance.md").read_text().split(heading)[1]
+    header, _, *rows = re.search(r"(\|.*\n)+", section)[0].splitlines()
+    cells = [[cell.strip() for cell in row.split("|")[1:-1]] for row in (header, *rows)]
+    sizes = [int(size.replace(",", "")) for size in cells[0][1:]]
+    return sizes, {row[0]: [float(cell.split()[0]) for cell in row[1:]] for row in cells[1:]}
+
+
+def draw_speed():
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for panel, cores in zip(panels, ("2 cores", "16 cores"), strict=True):
+        sizes, rows = measured(f"### float32, {cores}")
+        for place, (title, ratios) in enumerate(rows.items()):
+            name, method = title.split()
+            style, label = ("o-", name) if method == "forward" else ("o--", None)
+            panel.loglog(sizes, ratios, style, color=f"C{place // 2}", label=label, markersize=4)
+        panel.axhline(1, color="black", linewidth=1)
+        panel.set(title=f"float32, {cores}", xlabel="elements")
+        panel.set_yticks([0.8, 1, 1.5, 2, 3, 5, 8], ["0.8×", "1×", "1.5×", "2×", "3×", "5×", "8×"])
+        panel.minorticks_off()
+    panels[0].set_ylabel("actop's speed over the fastest peer")
+    panels[0].plot([], [], "-", color=GREY, label="forward")
+    panels[0].plot([], [], "--", color=GREY, label="backward")
+    figure.legend(loc="outside right center")
+    figure.savefig(DOCS / "speed.png", dpi=100)
+
+
+if __name__ == "__main__":
+    page = DOCS / "operators.md"
+    page.write_text(TABLE.sub(lambda _: operator_table(), page.read_text()))
+    draw_operators()
+    draw_speed()

@@ -1,0 +1,32 @@
+"""The manual's code runs, its links lead somewhere, and its table of operators is current."""
+
+import re
+import runpy
+
+import pytest
+
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name
+)
+def test_code_runs(page):
+    exec(compile("\n".join(code_of(page)), page.name, "exec"), {"__name__": "manual"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_table_of_operators_is_current():
+    figures = runpy.run_path(str(ROOT / "docs/figures.py"))
+    assert figures["operator_table"]() in (ROOT / "docs/operators.md").read_text()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from sys import modules
 from typing import Any, TypeVar
 
-from numpy import ndarray
+from numpy import ndarray, ufunc
 
 from actop.arrays.execute import ShortPath
 from actop.arrays.method import Method
@@ -200,4 +200,6 @@ def activation(formula: Callable[..., Any]) -> Operator:
     Positional arguments are arrays, which broadcast and get gradients. Keyword-only ones are
     parameters: a float is a run-time value, and an int, string or bool selects a compiled variant.
     """
+    if isinstance(formula, ufunc):
+        raise TypeError(f"write a formula that calls it: lambda x: np.{formula.__name__}(x)")
     return Operator(getattr(formula, "py_func", formula))  # of an @njit function, its Python

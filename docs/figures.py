@@ -14,8 +14,15 @@ NAMES = [name for name in actop.names() if actop.get(name).__name__ == name]
 BLUE, ORANGE, GREY = "#1f5fa8", "#d9741a", "#777777"
 # What to draw with, for arguments that have no default.
 EXAMPLES = {
-    "weight": 0.25, "alpha": 2.0, "up": 1.5, "threshold": 1.0, "value": -1.0,
-    "scale": 1.5, "input_low": -1.0, "input_range": 3.5, "bits": 3,
+    "weight": 0.25,
+    "alpha": 2.0,
+    "up": 1.5,
+    "threshold": 1.0,
+    "value": -1.0,
+    "scale": 1.5,
+    "input_low": -1.0,
+    "input_range": 3.5,
+    "bits": 3,
 }
 TABLE = re.compile(r"(?<=<!-- catalogue -->\n).*(?=<!-- end -->)", re.DOTALL)
 
@@ -36,10 +43,13 @@ def operator_table():
     return "\n".join(lines) + "\n"
 
 
-def draw_operators(columns=6):
+def draw_operators(columns=5):
     rows = -(-len(NAMES) // columns)
-    figure, x = Figure(figsize=(13, 2 * rows), layout="constrained"), np.linspace(-4, 4, 1601)
-    panels = figure.subplots(rows, columns, sharex=True).ravel()
+    figure, x = Figure(figsize=(12, 2 * rows), layout="constrained"), np.linspace(-4, 4, 1601)
+    panels = figure.subplots(
+        rows,
+        columns,
+    ).ravel()
     for name, panel in zip(NAMES, panels, strict=False):
         needed = (a for a in arguments(name)[1:] if a.default is a.empty or a.name == "bits")
         given, operator = {a.name: EXAMPLES[a.name] for a in needed}, actop.get(name)
@@ -49,15 +59,7 @@ def draw_operators(columns=6):
             x, slopes[0] if isinstance(slopes, tuple) else slopes, color=ORANGE, label="slope"
         )
         panel.set_title(name, fontsize=11)
-        panel.text(
-            0.03,
-            0.96,
-            "\n".join(f"{k}={v:g}" for k, v in given.items()),
-            color=GREY,
-            fontsize=8,
-            va="top",
-            transform=panel.transAxes,
-        )
+        panel.set_xlabel(" ".join(f"{k}={v:g}" for k, v in given.items()), color=GREY, fontsize=8)
         panel.grid(alpha=0.3)
     for panel in panels[len(NAMES) :]:
         panel.remove()

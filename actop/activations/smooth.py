@@ -49,12 +49,12 @@ def elu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @elu.derivative
 def _elu_slope(x: Value, *, alpha: float) -> Value:
-    return where(x > 0, 1, alpha * exp(clip(x, high=0)))
+    return where(x > 0, 1, where((alpha == 0) & (x <= 0), 0, alpha * exp(clip(x, high=0))))
 
 
 @elu.derivative_from_output
 def _elu_slope_from_output(y: Value, *, alpha: float) -> Value:
-    return where(y > 0, 1, y + alpha)
+    return where(y > 0, 1, where((alpha == 0) & (y <= 0), 0, y + alpha))
 
 
 @builtin(needs=Rule("a finite alpha != 0", lambda alpha: 0 < abs(alpha) < math.inf))

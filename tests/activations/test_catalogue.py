@@ -74,6 +74,7 @@ def test_a_negative_slope_hides_the_input(name, key):
         *((name, -7.0, {}) for name in ("relu", "relu6", "squared_relu", "hardtanh", "hardswish")),
         *((name, 0.25, {}) for name in ("hardshrink", "softshrink")),
         ("hardsigmoid", 4.0, {}),
+        ("elu", -1.0, {"alpha": 0.0}),
         ("leaky_relu", -1.0, {"negative_slope": 0.0}),
         ("threshold", 0.0, {"threshold": 1.0, "value": 2.0}),
     ],

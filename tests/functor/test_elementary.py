@@ -91,6 +91,13 @@ def test_two_arguments_at_special_values(name, device):
     np.testing.assert_allclose(actual.cpu(), expected, rtol=5e-7)
 
 
+def test_logaddexp_where_its_terms_do_not_cancel(device):
+    a, b = torch.rand(2, 200_000, device=device) * torch.tensor([[-60], [-80]], device=device)
+    operator = actop.activation(lambda a, b: np.logaddexp(a, b))
+    for pair in ((a.exp(), b), (b, a.exp()), (a - 2, b - 2)):
+        assert_within_bound(operator(*pair), lambda m, a, b: torch.logaddexp(a, b), *pair)
+
+
 def test_sign_abs_and_clip_pass_nan_on(device):
     x = torch.tensor([*SPECIAL, 0.3, -7])
     for formula in (

@@ -132,6 +132,7 @@ def test_mistakes_are_named(formula, message):
         (lambda x, alpha=1.0: x, r"after a \*"),
         (lambda x, *, table=(): x, "float, int, str or bool"),
         (3, "from a function"),
+        (np.tanh, "lambda x: np.tanh"),
     ],
 )
 def test_bad_declarations(formula, message):

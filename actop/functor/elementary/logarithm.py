@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from fractions import Fraction
 
-from actop.functor.elementary.exponential import LN2, exp, exp_without_overflow
-from actop.functor.elementary.primitives import at_least, at_most, bitwise, exact_product, exact_sum
+from actop.functor.elementary.exponential import LN2, exp
+from actop.functor.elementary.primitives import at_most, bitwise, exact_product, exact_sum
 from actop.functor.expression import Value, apply, number, where
 from actop.functor.functions import copysign, fma, rint
 from actop.functor.precision import Precision
@@ -84,8 +84,12 @@ def power(p: Precision, x: Value, y: Value) -> Value:
 
 
 def logaddexp(p: Precision, a: Value, b: Value) -> Value:
-    gap = where(a == b, 0, -abs(a - b))
-    return at_least(a, b) + log1p_of_fraction(p, exp_without_overflow(p, gap))
+    larger, smaller = where(a < b, b, a), where(a < b, a, b)
+    # exp turns the rounding of a wide gap into as many ULP, so that is kept.
+    is_deeper = abs(smaller) > abs(larger)
+    gap, tail = exact_sum(where(is_deeper, smaller, -larger), where(is_deeper, -larger, smaller))
+    share = exp(p, where(a == b, 0, gap), where(gap > -p.bias, tail, 0))
+    return larger + log1p_of_fraction(p, share)
 
 
 # Powers that plain arithmetic gives within 3 ULP.

@@ -17,6 +17,8 @@ _ENOUGH_TASKS = 512  # to balance any number of threads; more would only add pie
 _LEAST_ROWS = 32  # under one piece of a column sum, to keep the pieces small beside the input
 _ROW_COST = 32  # elements' worth of time to start and end a row
 _NEVER_PARALLEL = 256  # elements
+_CHUNK = 100e-6  # seconds of work that a thread takes at a time
+_MOST_CHUNKS = 64  # more would put several threads on each fresh huge page
 
 
 class Cpu:
@@ -36,13 +38,15 @@ class Cpu:
         return Tiling(task, ceil_div(task, grid.columns))
 
     def bind(self, kernel: Kernel, words: list[int], size: int, *, resizable: bool) -> Run:
-        launch = record([address(kernel)], words, resizable=resizable)
+        work = 0.0
+        if self.parallel != "never" and size > _NEVER_PARALLEL and words[Field.TASKS] > 1:
+            work = tuning.cost(kernel) * (size + _ROW_COST * size // words[Field.COLUMNS])
+        chunks = min(int(work / _CHUNK), _MOST_CHUNKS)
+        launch = record([address(kernel), chunks], words, resizable=resizable)
         if self.parallel == "always":
             return threaded(kernel, launch, math.inf)
-        if self.parallel == "tuned" and size > _NEVER_PARALLEL and words[Field.TASKS] > 1:
-            work = tuning.cost(kernel) * (size + _ROW_COST * size // words[Field.COLUMNS])
-            if work > 2 * tuning.LEAST_OVERHEAD:
-                return threaded(kernel, launch, work)
+        if work > 2 * tuning.LEAST_OVERHEAD:
+            return threaded(kernel, launch, work)
         return driver.serial.bind(launch)
 
 

@@ -93,7 +93,7 @@ class _Trial:
         strides = (0 if o.access is Access.CONSTANT else o.itemsize for o in kernel.operands)
         tiling = Tiling(FLAT_TILE if kernel.is_flat else MAX_COLUMN_TILE)
         words = job.pack(kernel, Grid(Axis(columns, tuple(strides))), tiling)
-        self.record = record([address(kernel)], words, resizable=False)
+        self.record = record([address(kernel), 1], words, resizable=False)
         self.parameters = (1.0,) * kernel.program.parameters
         # These bytes are an ordinary number in each of the four types.
         self.operands = tuple(

@@ -131,3 +131,11 @@ def test_a_result_past_the_last_cache(rng, monkeypatch):
         x, memory = rng.normal(size=size).astype(dtype), np.zeros(300_000, np.uint8)
         for offset in (0, 4, 20, 1):
             assert np.array_equal(doubled(x, out=np.ndarray(x.shape, dtype, memory, offset)), x + x)
+
+
+def test_mixed_dtypes_at_any_alignment(device):
+    gate, up = torch.rand(2, 1026, device=device)
+    for offset in (0, 1, 4):
+        out = torch.ones(1040, device=device)[offset:][:1026]
+        actop.reglu(gate.half(), up, out=out, accumulate=True)
+        assert torch.equal(out, 1 + gate.half() * up)

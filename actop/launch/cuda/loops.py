@@ -8,7 +8,7 @@ from actop.codegen.builder import F64, I32, Code, Int, Variable
 from actop.codegen.ptx import PtxArithmetic
 from actop.functor.expression import Value, input_at
 from actop.functor.precision import DOUBLE
-from actop.launch.cuda.units import Elements, Unit, are_aligned, lanes_of
+from actop.launch.cuda.units import Elements, Unit, lanes_of
 from actop.launch.job import Field, Job, Task
 from actop.launch.kernel import Access, Kernel, Sums
 
@@ -46,6 +46,7 @@ class Thread:
         self.thread = thread = block * BLOCK + inside
         self.team = code.integer(1) << shift
         self.member, self.index = thread & (self.team - 1), thread >> shift
+        self.task = Task(self.job, self.index)
         totals = self.lanes if kernel.sums is Sums.COLUMNS else 1
         self.totals = {i: [Variable(code, F64(0)) for _ in range(totals)] for i in kernel.summed}
 
@@ -56,10 +57,8 @@ class Thread:
         # Nearly every thread of the commonest kernel can skip the bookkeeping of tasks, which
         # takes as many instructions as a half-precision activation.
         job, column = self.job, self.thread * self.lanes
-        first_output = job.addresses[self.kernel.program.inputs]  # if aligned, there is no skew
-        is_plain = are_aligned(self.code, [first_output]) & (
-            column + self.lanes <= job[Field.COLUMNS]
-        )
+        has_no_skew = self.code.integer(self.task.skew(job.addresses, self.lanes)) == 0
+        is_plain = has_no_skew & (column + self.lanes <= job[Field.COLUMNS])
         with self.code.either(is_plain, likely=True) as (plain, otherwise):
             with plain:
                 unit = Unit(job, self.elements, job.addresses, column, end=None)
@@ -68,7 +67,7 @@ class Thread:
                 self._task()
 
     def _task(self) -> None:
-        code, task = self.code, Task(self.job, self.index)
+        code, task = self.code, self.task
         has_task = self.index < self.job[Field.TASKS]
         with code.when(has_task), task.rows() as row:
             constants = self._row_constants(row)

@@ -16,7 +16,7 @@ def lanes_of(kernel: Kernel) -> int:
     return LOAD_BYTES // min((operand.itemsize for operand in moving), default=4)
 
 
-def are_aligned(code: Code, addresses: list[Int]) -> Int:
+def _are_aligned(code: Code, addresses: list[Int]) -> Int:
     low_bits = code.integer(0)
     for address in addresses:
         low_bits |= address
@@ -105,7 +105,7 @@ class Unit:
         return self._starts[index] + self.job.stride(index) * lane
 
     def _can_vectorise(self, indices: list[int]) -> Int:
-        aligned = are_aligned(self.code, [self._starts[index] for index in indices])
+        aligned = _are_aligned(self.code, [self._starts[index] for index in indices])
         return aligned & (self._first == 0) & (self._stop == self.lanes)
 
     def _contiguous(self, indices: list[int]) -> list[int]:

@@ -18,7 +18,7 @@ WORKQUEUE_NOTE = (
     "core per call while several are running; install tbb or an OpenMP runtime to lift this"
 )
 
-_HOPELESS = 1.3  # a parallel launch predicted to take this much longer is never tried
+_HOPELESS = 0.85  # predictions are optimistic: above this share of the serial time, never try
 _NEGLIGIBLE = 0.02  # with an overhead below this share of the work, serial is never tried
 _said: set[str] = set()
 

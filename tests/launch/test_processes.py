@@ -61,6 +61,7 @@ def run(request, tmp_path):
     search = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(libraries)]))
     usual = {"NUMBA_THREADING_LAYER": layer, "NUMBA_NUM_THREADS": "2", "OMP_NUM_THREADS": "2"}
     usual |= {"LD_LIBRARY_PATH": search, "OPENBLAS_NUM_THREADS": "1"}
+    usual["PYTHONWARNINGS"] = "ignore::DeprecationWarning"  # Python 3.12 warns of any such fork
 
     def run(text, **environment):
         (tmp_path / "host.py").write_text(PRELUDE + textwrap.dedent(text))

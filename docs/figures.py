@@ -92,7 +92,7 @@ def draw_speed():
     panels[0].set_ylabel("actop's speed over the fastest peer")
     panels[0].plot([], [], "-", color=GREY, label="forward")
     panels[0].plot([], [], "--", color=GREY, label="backward")
-    figure.legend(loc="outside right center")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
     figure.savefig(DOCS / "speed.png", dpi=100)
 
 

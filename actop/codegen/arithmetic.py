@@ -14,6 +14,7 @@ _INSTRUCTIONS = {
     "multiply": "fmul",
     "divide": "fdiv",
     "quotient": "fdiv",
+    "vanishing_quotient": "fdiv",
     "negative": "fneg",
     "and": "and_",
     "or": "or_",

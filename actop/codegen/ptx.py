@@ -33,6 +33,10 @@ class PtxArithmetic(Arithmetic):
                 return self._instruction(f"{value.payload}.approx.ftz", args)
             case "quotient" if self.precision.bits == 32:
                 return self._refined_quotient(*args)
+            case "vanishing_quotient" if self.precision.bits == 32:
+                a, b = args  # an infinite b would turn the correction into a NaN
+                finite = self._instruction("min", [b, self.type(self.precision.largest)])
+                return self._refined_quotient(a, finite)
             case "sqrt":
                 return self._instruction("sqrt.rn", args)
             case "absolute":

@@ -8,15 +8,8 @@ from actop.functor.expression import Value
 from actop.functor.program import Program
 
 _ARITHMETIC = (
-    "add",
-    "subtract",
-    "multiply",
-    "divide",
-    "quotient",
-    "fma",
-    "sqrt",
-    "approximate",
-    "libm",
+    *("add", "subtract", "multiply", "fma", "sqrt", "approximate", "libm"),
+    *("divide", "quotient", "vanishing_quotient"),
 )
 _SETS_SIGN = ("absolute", "negative", "copysign")
 

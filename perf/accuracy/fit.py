@@ -61,6 +61,13 @@ FITS = {
         {"float32": 5, "float64": 10},
         lambda _: (-0.3467, 0.3467),
     ),
+    "bernoulli": Fit(
+        "r / expm1(r) = 1 - r / 2 + r^2 P(r^2), |r| <= ln 2 / 2",
+        of_root(lambda r: (r / mp.expm1(r) - 1 + r / 2) / r**2),
+        of_root(lambda r: 1 / r**2),
+        {"float32": 2, "float64": 5},
+        lambda _: (0, 0.1202),
+    ),
     "log": Fit(
         "log1p(f) = f + f^2 P(f), sqrt(1/2) <= 1 + f <= sqrt(2)",
         log_remainder,

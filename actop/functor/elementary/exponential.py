@@ -1,33 +1,48 @@
-"""exp and its relatives, from exp(x) = 2^n * (1 + q), where |x - n ln 2| <= ln 2 / 2."""
+"""exp and its relatives, from exp(x) = 2^n exp(r), where r = x - n ln 2 and |r| <= ln 2 / 2.
+
+Where a division follows anyway, exp(r) is the ratio (b + r) / b, with b = r / expm1(r). Every
+other term of that series is zero, so it takes half the work, and its rounding nearly cancels.
+"""
 
 import math
 from fractions import Fraction
 
-from actop.functor.elementary.primitives import at_least, at_most, bitwise
-from actop.functor.expression import Value, where
+from actop.functor.elementary.primitives import at_least, at_most, bitwise, vanishing_quotient
+from actop.functor.expression import Value
 from actop.functor.functions import copysign, fma, quotient
-from actop.functor.precision import Precision, horner
+from actop.functor.precision import Precision
 
 LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
 
 
-def split_exp(
-    p: Precision, x: Value, tail: Value | None = None, *, halvings: int = 0, pieces: int = 2
-) -> tuple[Value, Value]:
-    """(s, q) with exp(x + tail) = s * (1 + q) and s a power of two, halved as often as asked.
+def _reduce(p: Precision, x: Value, *, halvings: int = 0, pieces: int = 2) -> tuple[Value, Value]:
+    """(s, r) with exp(x) = s * exp(r) and s a power of two, halved as often as asked.
 
-    `x` must keep the exponent of `s` in range. At the very bottom of that range `s` is zero,
-    which is how underflow costs no instruction. One piece of ln 2 does where a large |x| hides
-    the error of `q`.
+    `x` must keep the exponent of `s` in range. At the ends of that range `s` is zero and infinity,
+    so neither limit costs an instruction. One piece of ln 2 does where a large |x| hides the error
+    of `r`.
     """
     magic = p.rounder + p.bias - halvings
     shifted = fma(x, 1 / math.log(2), magic)
     n, r = shifted - magic, x
     for piece in p.pieces(LN2, pieces):
         r = fma(n, -piece, r)
+    return bitwise(shifted, "shl", p.fraction_bits), r
+
+
+def split_exp(
+    p: Precision, x: Value, tail: Value | None = None, *, halvings: int = 0, pieces: int = 2
+) -> tuple[Value, Value]:
+    """(s, q) with exp(x + tail) = s * (1 + q), and s as `_reduce` gives it."""
+    s, r = _reduce(p, x, halvings=halvings, pieces=pieces)
     if tail is not None:
         r = r + tail
-    return bitwise(shifted, "shl", p.fraction_bits), fma(p.polynomial("expm1", r), r * r, r)
+    return s, fma(p.polynomial("expm1", r), r * r, r)
+
+
+def _bernoulli(p: Precision, r: Value) -> Value:
+    """r / expm1(r)."""
+    return fma(fma(p.polynomial("bernoulli", r * r), r, -0.5), r, 1)
 
 
 def underflow_point(p: Precision, halvings: int = 0) -> float:
@@ -67,16 +82,16 @@ def expm1_of_negative(p: Precision, x: Value) -> Value:
 
 
 def tanh(p: Precision, x: Value) -> Value:
-    """h / (h + 1) with h = expm1(2|x|) / 2: nothing cancels, and it cannot pass 1."""
-    # `split_exp` of 2|x|, with the doubling moved into its constants.
-    size, magic = at_most(abs(x), _saturation_point(p) / 2), p.rounder + p.bias
-    shifted = fma(size, 2 / math.log(2), magic)
-    r, s = fma(shifted - magic, -math.log(2) / 2, size), bitwise(shifted, "shl", p.fraction_bits)
-    stretched = [c * 2 ** (power + 1) for power, c in enumerate(p.coefficients("expm1"))]
-    h = fma(s, fma(horner(stretched, r), r * r, r), fma(s, 0.5, -0.5))
-    return copysign(quotient(h, h + 1), x)
+    """h / (h + b) with h = b * expm1(2|x|) / 2: nothing cancels, and it cannot pass 1."""
+    size = at_most(abs(x), _saturation_point(p) / 2)
+    half, r = _reduce(p, size + size, halvings=1, pieces=1)
+    b = _bernoulli(p, r)
+    h = fma(half - 0.5, b, half * r)
+    return copysign(quotient(h, h + b), x)
 
 
 def expit(p: Precision, x: Value) -> Value:
-    e = exp_without_overflow(p, -abs(x))
-    return quotient(where(x < 0, e, 1), e + 1)
+    """b / (b + b * exp(-x)), whose denominator becomes infinite far to the left."""
+    s, r = _reduce(p, -at_least(at_most(x, -underflow_point(p)), -(p.bias + 1) * math.log(2)))
+    b = _bernoulli(p, r)
+    return vanishing_quotient(b, fma(s, b + r, b))

@@ -13,6 +13,11 @@ def at_most(x: Value, bound: Operand) -> Value:
     return apply("at_most", x, bound)
 
 
+def vanishing_quotient(a: Value, b: Value) -> Value:
+    """`quotient` for an `a` near 1 and any larger `b`. From 2^126 to infinity it may give 0."""
+    return apply("vanishing_quotient", a, b)
+
+
 def bitwise(x: Value, operation: str, integer: int) -> Value:
     """An integer operation of LLVM's (shl, lshr, add, and_, or_) on the bits of `x`."""
     return node("bitwise", x, payload=(operation, integer))

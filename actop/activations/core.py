@@ -45,8 +45,9 @@ def _tanh_slope(y: Value) -> Value:
 @builtin(needs=Rule("a finite beta > 0", lambda beta: 0 < beta < math.inf), alias="softrelu")
 def softplus(x: Value, *, beta: float = 1.0) -> Value:
     """log(1 + exp(beta * x)) / beta: a relu with its corner rounded off."""
-    # Taking relu(x) out keeps the exponent at or below zero, so nothing overflows.
-    return fma(log1p(exp(fold(beta * x))), 1 / beta, where(x < 0, 0, x))
+    # Taking relu(x) out keeps the exponent at or below zero, so nothing overflows. This
+    # spelling of relu drops a NaN, which spares the CPU settling which of two NaNs wins.
+    return fma(log1p(exp(fold(beta * x))), 1 / beta, where(x > 0, x, 0))
 
 
 @softplus.derivative

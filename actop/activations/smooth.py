@@ -160,7 +160,7 @@ def _mish_slope(x: Value) -> Value:
 @builtin()
 def log_sigmoid(x: Value) -> Value:
     """log(sigmoid(x)), which is -softplus(-x)."""
-    return clip(x, high=0) - log1p(exp(fold(x)))
+    return where(x < 0, x, 0) - log1p(exp(fold(x)))
 
 
 @log_sigmoid.derivative

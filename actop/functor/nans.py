@@ -14,14 +14,22 @@ _ARITHMETIC = (
 _SETS_SIGN = ("absolute", "negative", "copysign")
 
 
+def _may_pass_nan(value: Value) -> list[Value]:
+    """The arguments whose NaN can reach the result. In `where(x > 0, x, 0)` that of x cannot."""
+    if value.op == "where" and value.args[0].op in ("less", "less_equal"):
+        condition, then, otherwise = value.args
+        if any(then is compared for compared in condition.args):
+            return [otherwise]
+    return [arg for arg in value.args if not arg.is_condition]
+
+
 def may_mix_nans(program: Program) -> bool:
     """False if all NaNs that meet in an operation of this lowered program are the same NaN."""
     sources: dict[Value, frozenset[Value]] = {}
     for value in program.nodes():
-        found = frozenset().union(*(sources[arg] for arg in value.args if not arg.is_condition))
-        if value.op in _ARITHMETIC and (
-            len(found) > 1 or any(a.op == "negative" for a in value.args)
-        ):
+        found = frozenset().union(*(sources[arg] for arg in _may_pass_nan(value)))
+        is_negated = any(arg.op == "negative" and sources[arg] for arg in value.args)
+        if value.op in _ARITHMETIC and (len(found) > 1 or is_negated):
             return True
         is_nan = value.op == "constant" and value.payload != value.payload
         is_source = value.op == "input" or is_nan or (value.op in _SETS_SIGN and found)

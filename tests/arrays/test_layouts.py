@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import actop
-from tests.support import ACTIVATIONS, DTYPES, assert_same_bits
+from perf.compare import CORE, MODERN
+from tests.support import DTYPES, assert_same_bits
 
 ROOM = 6000
 NUMPY_DTYPES = ["f2", "f4", "f8", ">f4", ">f8", ml_dtypes.bfloat16]
@@ -77,11 +78,10 @@ def test_any_tensor_layout_and_overlap(dtype, device):
     check()
 
 
-@pytest.mark.parametrize("name", ["relu", "tanh", "softplus", "gelu", "mish", "hardswish", "elu"])
+@pytest.mark.parametrize("name", [*CORE, *MODERN, "hardswish"])
 def test_bits_do_not_depend_on_position(name, device):
-    assert name in ACTIVATIONS
     values = torch.tensor(
-        [0.3, -2.7, 1e-40, -1e-40, -0.0, 1e30, -88, torch.inf, torch.nan], device=device
+        [0.3, -2.7, 1e-40, -1e-40, -0.0, 1e30, -88, torch.inf, torch.nan, -torch.nan], device=device
     )
     operator = actop.get(name)
     for call in (operator, lambda x: operator.backward(x, x)):

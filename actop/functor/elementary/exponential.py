@@ -10,23 +10,25 @@ from fractions import Fraction
 from actop.functor.elementary.primitives import at_least, at_most, bitwise, vanishing_quotient
 from actop.functor.expression import Value
 from actop.functor.functions import copysign, fma, quotient
-from actop.functor.precision import Precision
+from actop.functor.precision import Precision, horner
 
 LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
 
 
-def _reduce(p: Precision, x: Value, *, halvings: int = 0, pieces: int = 2) -> tuple[Value, Value]:
-    """(s, r) with exp(x) = s * exp(r) and s a power of two, halved as often as asked.
+def _reduce(
+    p: Precision, x: Value, *, sign: int = 1, halvings: int = 0, pieces: int = 2
+) -> tuple[Value, Value]:
+    """(s, r) with exp(sign * x) = s * exp(sign * r), and s a power of two, halved as asked.
 
     `x` must keep the exponent of `s` in range. At the ends of that range `s` is zero and infinity,
     so neither limit costs an instruction. One piece of ln 2 does where a large |x| hides the error
     of `r`.
     """
     magic = p.rounder + p.bias - halvings
-    shifted = fma(x, 1 / math.log(2), magic)
+    shifted = fma(x, sign / math.log(2), magic)
     n, r = shifted - magic, x
     for piece in p.pieces(LN2, pieces):
-        r = fma(n, -piece, r)
+        r = fma(n, -sign * piece, r)
     return bitwise(shifted, "shl", p.fraction_bits), r
 
 
@@ -38,6 +40,24 @@ def split_exp(
     if tail is not None:
         r = r + tail
     return s, fma(p.polynomial("expm1", r), r * r, r)
+
+
+def split_gaussian(
+    p: Precision, a: Value, rate: float, *, halvings: int = 0
+) -> tuple[Value, Value]:
+    """`split_exp` of -rate * a^2, for a rate that is a power of two.
+
+    Rounding a^2 would cost up to 700 ULP, so it is reduced inside a fused multiply-add, by a piece
+    of ln 2 short enough for its multiples to be exact.
+    """
+    magic = p.rounder + p.bias - halvings
+    shifted = fma(a * a, -rate / math.log(2), magic)
+    n, unit = shifted - magic, 2 ** (p.fraction_bits - p.bias.bit_length())
+    short = Fraction(round(LN2 * unit), unit)
+    t = fma(n, float(LN2 - short) / rate, fma(a, a, n * (float(short) / rate)))  # r = -rate * t
+    series = enumerate((1, *p.coefficients("expm1")), start=1)
+    q = horner([c * (-rate) ** power for power, c in series], t) * t
+    return bitwise(shifted, "shl", p.fraction_bits), q
 
 
 def _bernoulli(p: Precision, r: Value) -> Value:
@@ -91,7 +111,8 @@ def tanh(p: Precision, x: Value) -> Value:
 
 
 def expit(p: Precision, x: Value) -> Value:
-    """b / (b + b * exp(-x)), whose denominator becomes infinite far to the left."""
-    s, r = _reduce(p, -at_least(at_most(x, -underflow_point(p)), -(p.bias + 1) * math.log(2)))
+    """1 / (1 + s * exp(-r)). Far to the left `s` is infinite."""
+    x = at_least(at_most(x, -underflow_point(p)), -(p.bias + 1) * math.log(2))
+    s, r = _reduce(p, x, sign=-1)
     b = _bernoulli(p, r)
-    return vanishing_quotient(b, fma(s, b + r, b))
+    return vanishing_quotient(b + r, fma(s, b, b + r))

@@ -3,8 +3,8 @@
 import math
 
 from actop.functor.coefficients import ERFC_CENTRE, NORMAL_CENTRE
-from actop.functor.elementary.exponential import split_exp, underflow_point
-from actop.functor.elementary.primitives import at_least, at_most, exact_product
+from actop.functor.elementary.exponential import split_gaussian, underflow_point
+from actop.functor.elementary.primitives import at_least, at_most
 from actop.functor.expression import Operand, Value, where
 from actop.functor.functions import copysign, fma, quotient
 from actop.functor.precision import DOUBLE, Precision
@@ -12,37 +12,49 @@ from actop.functor.precision import DOUBLE, Precision
 _PDF_PEAK = 1 / math.sqrt(2 * math.pi)
 
 
+def _reach(p: Precision, rate: float, halvings: int = 0) -> float:
+    """Where exp(-rate * x^2) becomes zero."""
+    return math.sqrt(-underflow_point(p, halvings) / rate)
+
+
 def _size(p: Precision, x: Value, rate: float) -> Value:
-    """|x|, but no further than where exp(-rate * x^2) becomes zero."""
-    return at_most(abs(x), math.sqrt(-underflow_point(p) / rate))
+    return at_most(abs(x), _reach(p, rate))
 
 
 def _times_gaussian(p: Precision, factor: Operand, a: Value, rate: float) -> Value:
-    """factor * exp(-rate * a^2). The rounding of a^2 alone would cost up to 700 ULP."""
-    s, q = split_exp(p, *exact_product(a * -rate, a))
+    """factor * exp(-rate * a^2)."""
+    s, q = split_gaussian(p, a, rate)
     return s * fma(factor, q, factor)
 
 
-def erfc(p: Precision, x: Value) -> Value:
+def _erfc_of_size(p: Precision, x: Value) -> Value:
     a = _size(p, x, rate=1)
     # exp(a^2) erfc(a) = (1 + excess) / (1 + 2a), and the excess stays below 0.3.
     excess = p.polynomial("erfc", (a - ERFC_CENTRE) / (a + ERFC_CENTRE))
     inverse = 1 / fma(a, 2, 1)
     correction = fma(inverse, -2 * a, 1 - inverse)
-    tail = _times_gaussian(p, fma(excess + correction, inverse, inverse), a, rate=1)
-    return where(x < 0, 2 - tail, tail)
+    return _times_gaussian(p, fma(excess + correction, inverse, inverse), a, rate=1)
+
+
+def _erf_near_zero(p: Precision, x: Value) -> Value:
+    return fma(p.polynomial("erf", x * x), x, x)
+
+
+def erfc(p: Precision, x: Value) -> Value:
+    # Just below 1 the long way would use up all of 4 ULP.
+    tail = _erfc_of_size(p, x)
+    return where(abs(x) < 0.75, 1 - _erf_near_zero(p, x), where(x < 0, 2 - tail, tail))
 
 
 def erf(p: Precision, x: Value) -> Value:
-    a = abs(x)
-    near_zero = fma(p.polynomial("erf", x * x), x, x)
-    return where(a < 1, near_zero, copysign(1 - erfc(p, a), x))
+    return where(abs(x) < 1, _erf_near_zero(p, x), copysign(1 - _erfc_of_size(p, x), x))
 
 
 def gelu(p: Precision, x: Value) -> Value:
     """relu(x) - a cdf(-a), where a = |x| and a cdf(-a) = u P(u) exp(-a^2 / 2)."""
     # Four times u and a quarter of the exponential: u itself would underflow before x does.
-    a = at_most(abs(x), math.sqrt(-2 * underflow_point(p, halvings=2)))
+    reach = _reach(p, 0.5, halvings=2)
+    a = where(abs(x) < reach, abs(x), reach)  # a NaN reaches the result through relu(x) alone
     u4 = quotient(a, fma(a, 0.25, NORMAL_CENTRE / 4))
     ratio = p.polynomial("normal", fma(u4, 0.25, -0.5))
     factor = u4 * ratio
@@ -52,7 +64,7 @@ def gelu(p: Precision, x: Value) -> Value:
         lost = fma(u4 * -0.25, a, fma(u4, -NORMAL_CENTRE / 4, a))
         rest = fma(u4, -0.25, 1) * fma(u4, -0.25, 1)
         factor = fma(u4, ratio, (lost + lost) * (rest * rest))
-    s, q = split_exp(p, *exact_product(a * -0.5, a), halvings=2)
+    s, q = split_gaussian(p, a, 0.5, halvings=2)
     return fma(-s, fma(factor, q, factor), at_least(x, 0))
 
 

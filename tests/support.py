@@ -1,5 +1,6 @@
 """Helpers that several test files share."""
 
+import math
 import os
 import subprocess
 import sys
@@ -10,12 +11,24 @@ import numpy as np
 import torch
 
 import actop
+from actop.arrays.numpy_kind import NumpyKind
+from actop.launch.cuda import backend
 
 ROOT = Path(__file__).parent.parent
 HALVES = [torch.float16, torch.bfloat16]
 DTYPES = [*HALVES, torch.float32, torch.float64]
 OPERATORS = [name for name in actop.names() if actop.get(name).__name__ == name]
 ACTIVATIONS = [name for name in OPERATORS if not name.startswith("fake_quantize")]
+
+
+class PlannedForGpu(NumpyKind):
+    """Plans calls on host arrays as a GPU would. A subclass says what a launch does."""
+
+    has_approximate_instructions, streaming_bytes = True, math.inf
+    tiling = staticmethod(backend.tiling)
+
+    def backend(self, device):
+        return self
 
 
 def python(*arguments, timeout=300, **environment):

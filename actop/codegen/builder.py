@@ -191,6 +191,11 @@ class Code:
             self.set_word(address, index, value)
         return address
 
+    def prefetch(self, address: Int) -> None:
+        for_reading, into_every_cache, as_data = I32(0), I32(3), I32(1)
+        place = self.pointer(address, I8)
+        self.call("llvm.prefetch.p0", VOID, place, for_reading, into_every_cache, as_data)
+
     def symbol(self, name: str) -> Int:
         """The address of data outside the module."""
         module = self.builder.module
@@ -221,7 +226,14 @@ class Code:
         return self.builder.trunc(value.ir, I32)
 
     def assembly(
-        self, text: str, constraints: str, result: ir.Type, args: Sequence[ir.Value]
+        self,
+        text: str,
+        constraints: str,
+        result: ir.Type,
+        args: Sequence[ir.Value],
+        *,
+        ordered: bool = False,
     ) -> ir.Value:
+        """If `ordered`, it is never dropped, nor moved past another such instruction."""
         signature = ir.FunctionType(result, [arg.type for arg in args])
-        return self.builder.asm(signature, text, constraints, args, side_effect=False)
+        return self.builder.asm(signature, text, constraints, args, side_effect=ordered)

@@ -121,15 +121,33 @@ class Job:
         operand = self.kernel.operands[index]
         return operand.itemsize if operand.access is Access.CONTIGUOUS else self._strides[index]
 
+    def is_broadcast(self, index: int) -> Int:
+        """Whether neighbouring rows read the same elements of this operand."""
+        axes = self.summed or self.kept
+        return (axes[0][1 + index] if axes else self.code.integer(1)) == 0
+
     def advance(self, addresses: list[Int], axes: list[list[Int]], position: Int) -> list[Int]:
         """The addresses moved to the element with this number in the nest of `axes`."""
-        for axis in axes:
-            extent, *strides = axis
-            index = position
-            if axis is not axes[-1]:
-                position, index = self.code.divmod(position, extent)
-            addresses = [a + index * stride for a, stride in zip(addresses, strides, strict=True)]
-        return addresses
+        if not axes:
+            return addresses
+        (extent, *strides), code = axes[0], self.code
+        starts, index = [code.variable(a) for a in addresses], code.variable(position)
+        if outer := axes[1:]:
+            with code.when(position >= extent):  # most slots are spare, and cost nothing this way
+                carry = position // extent
+                index.value -= carry * extent
+                for start, moved in zip(starts, self.advance(addresses, outer, carry), strict=True):
+                    start.value = moved
+        return _moved([start.value for start in starts], strides, index.value)
+
+
+def _moved(addresses: list[Int], strides: list[Int], steps: Int) -> list[Int]:
+    return [address + steps * stride for address, stride in zip(addresses, strides, strict=True)]
+
+
+class Row(NamedTuple):
+    addresses: list[Int]  # of each operand at column zero
+    following: list[Int]  # the same for the task's next row if that is one stride on, else for this
 
 
 class Task:
@@ -144,15 +162,23 @@ class Task:
         self._addresses = job.advance(job.addresses, job.kept, group)
 
     @contextmanager
-    def rows(self) -> Iterator[list[Int]]:
-        """Loops over the task's rows, giving each operand's address at column zero."""
+    def rows(self) -> Iterator[Row]:
+        """Loops over the task's rows."""
         job = self.job
         if not job.summed:
-            yield self._addresses
+            yield Row(self._addresses, self._addresses)
             return
-        first = self._part * job[Field.PART_ROWS]
-        with job.code.range(first, (first + job[Field.PART_ROWS]).min(job[Field.ROWS])) as row:
-            yield job.advance(self._addresses, job.summed, row)
+        code, (extent, *strides) = job.code, job.summed[0]
+        row = code.variable(self._part * job[Field.PART_ROWS])
+        last = (row.value + job[Field.PART_ROWS]).min(job[Field.ROWS])
+        # Along the innermost summed axis a row is one stride on, with no division to find it.
+        with code.loop_while(lambda: row.value < last):
+            starts = job.advance(self._addresses, job.summed, row.value)
+            count = (extent - code.divmod(row.value, extent)[1]).min(last - row.value)
+            with code.range(0, count) as step:
+                steps = step, (step + 1).min(count - 1)
+                yield Row(*(_moved(starts, strides, taken) for taken in steps))
+            row.value += count
 
     def columns(self, skew: IntLike = 0, tiles: IntLike = 1) -> tuple[Int, Int]:
         """(begin, end) of this tile and those after it. A skew makes the first begin negative."""

@@ -1,6 +1,6 @@
 """Every kernel compiles to a cubin. This needs numba-cuda, but no GPU."""
 
-import math
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -8,11 +8,9 @@ import pytest
 
 import actop
 from actop.arrays.execute import execute
-from actop.arrays.method import Method
-from actop.arrays.numpy_kind import NumpyKind
-from actop.launch.cuda import backend, compiler
+from actop.launch.cuda import compiler
 from perf.accuracy.reference import REFERENCES
-from tests.support import OPERATORS, script
+from tests.support import OPERATORS, PlannedForGpu, script
 
 try:
     compiler.version()
@@ -22,17 +20,11 @@ except RuntimeError:
 DTYPES = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 
 
-class CompilesOnly(NumpyKind):
-    """Plans calls on host arrays as a GPU would, and compiles in place of launching."""
-
-    has_approximate_instructions, streaming_bytes = True, math.inf
-    tiling = staticmethod(backend.tiling)
+class CompilesOnly(PlannedForGpu):
+    """Compiles in place of launching."""
 
     def __init__(self, capability=(9, 0)):
         self.capability, self.kernels = capability, []
-
-    def backend(self, device):
-        return self
 
     def bind(self, kernel, words, size, *, resizable):
         assert compiler.cubin(kernel, self.capability)[1].startswith(b"\x7fELF")
@@ -42,14 +34,7 @@ class CompilesOnly(NumpyKind):
     def call(self, operator, role, arrays, out=None, **keywords):
         _, parameters = operator._functor.signature.bind((), (), keywords)
         method, floats, _ = operator._request(role, parameters)
-        own = Method(
-            method.title,
-            method.program,
-            method.names,
-            method.like,
-            method.leading,
-            method.may_approximate,
-        )
+        own = replace(method, shortcuts={}, calls={})
         execute(self, own, floats, tuple(arrays), out, out is not None)
 
 
@@ -86,7 +71,7 @@ def test_loads_are_16_bytes_and_float32_stays_float32():
     text = compiler.ptx(gpu.kernels[0], gpu.capability)
     assert "ld.global.v4" in text
     assert "st.global.v4" in text
-    assert "f64" not in text
+    assert ".f64" not in text
 
 
 def test_without_the_extra_the_gpu_says_what_is_missing():

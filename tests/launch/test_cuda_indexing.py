@@ -16,12 +16,12 @@ import pytest
 
 import actop
 from actop.arrays.execute import execute
-from actop.arrays.numpy_kind import NumpyKind
 from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import F64, VOID, Code
 from actop.launch import jit
-from actop.launch.cuda import backend, loops
+from actop.launch.cuda import loops, sums
 from actop.launch.job import Field
+from tests.support import PlannedForGpu
 
 
 class HostArithmetic(Arithmetic):
@@ -33,33 +33,32 @@ class HostArithmetic(Arithmetic):
 class HostCode(Code):
     """Of a function (job, block, thread, running totals)."""
 
+    exchanges = 0
+
     def call_int(self, target, *args):
         return self.arguments[1 if "ctaid" in target else 2]
 
+    def assembly(self, text, *args, **options):
+        assert text.startswith("prefetch")
 
-class HostThread(loops.Thread):
-    exchanges = 0
 
+class HostRowSum(sums.RowSum):
     def _over_team(self, total):
         """Threads run from last to first, so a team's first member sees the sum of all."""
-        place = self.code.pointer(self.code.arguments[3], F64, 8 * self.exchanges)
-        self.exchanges += 1
+        place = self.code.pointer(self.code.arguments[3], F64, 8 * self.code.exchanges)
+        self.code.exchanges += 1
         total = self.builder.fadd(self.builder.load(place), total)
-        self.builder.store(self.builder.select((self.member == 0).ir, F64(0), total), place)
+        self.builder.store(self.builder.select((self.team.member == 0).ir, F64(0), total), place)
         return total
 
 
-class Emulated(NumpyKind):
-    reads_natively, has_approximate_instructions, streaming_bytes = False, False, math.inf
-    tiling = staticmethod(backend.tiling)
-
-    def backend(self, device):
-        return self
+class Emulated(PlannedForGpu):
+    reads_natively = has_approximate_instructions = False
 
     def bind(self, kernel, words, size, *, resizable):
         def build(module, symbol):
             code = HostCode.define(module, symbol, VOID, arguments=4)
-            HostThread(code, kernel, lambda i: code.word(code.arguments[0], i), (7, 0)).emit()
+            loops.Thread(code, kernel, lambda i: code.word(code.arguments[0], i), (7, 0)).emit()
             code.builder.ret_void()
 
         signature = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 2, ctypes.c_void_p)
@@ -80,6 +79,7 @@ class Emulated(NumpyKind):
 @pytest.fixture
 def emulate(monkeypatch):
     monkeypatch.setattr(loops, "PtxArithmetic", HostArithmetic)
+    monkeypatch.setattr(loops, "RowSum", HostRowSum)
     product = actop.activation(lambda x, weight: x * weight)
 
     def call(role, *arrays, out):

@@ -6,11 +6,12 @@ import pytest
 
 import actop
 from actop.bench.sweep import parallel
-from actop.codegen.builder import VOID, Code
+from actop.codegen.builder import I64, Code
 from actop.launch import jit
 from actop.launch.cpu import feedback
 from actop.launch.cpu.limits import cgroup_quota
 from actop.launch.cpu.tuning import Overhead
+from actop.launch.native.python import Fields
 from tests.support import assert_same_bits, script
 
 
@@ -83,13 +84,20 @@ def test_bad_thread_counts(threads, error):
     assert actop.get_num_threads() == before
 
 
-def test_feedback_overrules_a_wrong_prediction():
-    def build(module, symbol):
-        code = Code.define(module, symbol, VOID, arguments=2)
-        feedback.note_time(code, *code.arguments)
-        code.builder.ret_void()
+def native(step, arguments):
+    """A step of the feedback as a function of a Contest's address and integers."""
 
-    note = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(jit.function("note_time", build))
+    def build(module, symbol):
+        code = Code.define(module, symbol, I64, arguments)
+        address, *numbers = code.arguments
+        result = step(code, Fields(code, feedback.Contest, address), *numbers)
+        code.give(0 if result is None else code.choose(result, 1, 0))
+
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + arguments))(jit.function(step.__name__, build))
+
+
+def test_feedback_overrules_a_wrong_prediction():
+    note = native(feedback.note_time, 2)
     contest = feedback.Contest()
     contest.predict(serial=6e-6, parallel=5e-6)
     for parallel_ns, share_parallel in ((11_000, 0), (4000, 1)):
@@ -98,3 +106,14 @@ def test_feedback_overrules_a_wrong_prediction():
             choices.append(contest.is_parallel)
             note(ctypes.addressof(contest), parallel_ns if contest.is_parallel else 6000)
         assert np.mean(choices) == pytest.approx(share_parallel, abs=0.1)
+
+
+def test_after_a_loss_only_short_launches_rest():
+    note, is_resting = native(feedback.note_gain, 3), native(feedback.is_resting, 2)
+    contests = short, long, _ = [feedback.Contest() for _ in range(3)]
+    short.predict(serial=1e-4, parallel=6e-5)
+    long.predict(serial=1.0, parallel=0.6)
+    long_ago, loss = -(10**12), 50_000_000
+    note(ctypes.addressof(short), long_ago, -loss)
+    for now, expected in ((long_ago + loss, [1, 0, 0]), (0, [0, 0, 0])):
+        assert [is_resting(ctypes.addressof(each), now) for each in contests] == expected

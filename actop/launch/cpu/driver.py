@@ -43,45 +43,47 @@ def _serial(py: Python, record: Int, arguments: Int) -> None:
     py.give_none()
 
 
+def _shares(py: Python, gate: Fields, shares_for: Int, threads: Int) -> Int:
+    count = py.new_int(threads)
+    shares = py.code.variable(py.call_for_int(shares_for, count))
+    py.release(count)
+    with py.code.when((shares.value > 1) & (gate["permit"] != 0)):
+        shares.value *= py.call_for_int(gate["permit"])
+    return shares.value
+
+
 def _threaded(py: Python, bound: Int, arguments: Int) -> None:
     """(parameters, operands, queue) -> None
 
-    Bind it to (record, a function from threads to shares, the address of a Contest). With zero for
-    that address the launch heeds no feedback, which is how one is measured.
+    Bind it to (record, a function from threads to shares, the address of a Contest).
     """
     code, gate = py.code, Fields(py.code, Gate, py.code.symbol("actop_gate"))
-    job = FilledJob(py, py.item(bound, 0), code.word(arguments, 0), code.word(arguments, 1))
-    contest = py.as_int(py.item(bound, 2))
-    with code.when(contest != 0), code.when(Fields(code, Contest, contest)["is_hopeless"] != 0):
-        _run_alone(py, job)
-        py.give_none()
-    start = nanoseconds(code)
-    with code.when(start > gate["recheck_at"], likely=False):
-        gate["recheck_at"] = start + _RECHECK
-        py.call_for_int(gate["refresh"])
-    threads = py.call_for_int(code.word(arguments, 2)).min(gate["limit"])
-    count = py.new_int(threads)
-    shares = code.variable(py.call_for_int(py.item(bound, 1), count))
-    py.release(count)
-    with code.when((shares.value > 1) & (gate["permit"] != 0)):
-        shares.value *= py.call_for_int(gate["permit"])
-
-    is_resting = (contest != 0) & feedback.is_resting(code, start)
-    with code.when(is_resting | (gate["in_use"] != 0) | (shares.value <= 1)):
-        _run_alone(py, job)
-        py.give_none()
-    with code.when(contest != 0), code.when(Fields(code, Contest, contest)["is_parallel"] == 0):
+    record, shares_for, address = (py.item(bound, index) for index in range(3))
+    parameters, operands, queue = (code.word(arguments, index) for index in range(3))
+    job = FilledJob(py, record, parameters, operands)
+    contest, start = Fields(code, Contest, py.as_int(address)), nanoseconds(code)
+    with code.when(contest["is_parallel"] == 0):
         _run_alone(py, job)
         feedback.note_time(code, contest, nanoseconds(code) - start)
         py.give_none()
+
+    with code.when(start > gate["recheck_at"], likely=False):
+        gate["recheck_at"] = start + _RECHECK
+        py.call_for_int(gate["refresh"])
+    threads = py.call_for_int(queue).min(gate["limit"])
+    shares = _shares(py, gate, shares_for, threads)  # may make a new prediction
+    is_free = (gate["in_use"] == 0) & ~feedback.is_resting(code, contest, start)
+    with code.when(~is_free | (shares <= 1) | (contest["is_parallel"] == 0)):
+        _run_alone(py, job)
+        py.give_none()
+
     gate["in_use"] = 1
     with py.without_gil():
-        gain = run_shared(code, gate, job, threads, shares.value)
+        gain = run_shared(code, gate, job, threads, shares)
     gate["in_use"] = 0
-    with code.when(contest != 0):
-        end = nanoseconds(code)
-        feedback.note_time(code, contest, end - start)
-        feedback.note_gain(code, end, gain)
+    end = nanoseconds(code)
+    feedback.note_time(code, contest, end - start)
+    feedback.note_gain(code, contest, end, gain)
     py.give_none()
 
 

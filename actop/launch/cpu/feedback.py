@@ -21,38 +21,43 @@ _REST = 8  # nanoseconds of serial running for each one lost
 
 
 class Contest(ctypes.Structure):
-    """One launch's latest nanoseconds each way. The quicker way runs; the other gets trials."""
+    """One launch's latest nanoseconds each way. The quicker way runs; the other gets trials.
+
+    Before a prediction it is parallel whatever comes of that, which is how a launch is measured.
+    """
 
     _fields_ = tuple(
         (name, c_int64)
         for name in (
-            *("serial", "parallel", "is_parallel", "is_hopeless"),
+            *("work", "serial", "parallel", "is_parallel"),
             *("calls", "quickest", "blocks_to_trial"),
         )
     )
 
+    def __init__(self) -> None:
+        super().__init__(work=_NEVER)
+        self.decide(is_parallel=True)
+
     def predict(self, serial: float, parallel: float) -> None:
-        self.serial, self.parallel = round(serial * 1e9), round(parallel * 1e9)
-        self.is_parallel, self.calls, self.quickest = parallel < serial, 0, _NEVER
+        """In seconds."""
+        self.work = self.serial = round(serial * 1e9)
+        self.parallel, self.is_parallel = round(parallel * 1e9), parallel < serial
+        self.calls, self.quickest = 0, _NEVER
         self.blocks_to_trial = 1 if max(serial, parallel) < 2 * min(serial, parallel) else 64
 
-    def concede(self) -> None:
-        """Parallel for good."""
-        self.serial, self.is_parallel, self.blocks_to_trial = _NEVER, True, _NEVER
+    def decide(self, *, is_parallel: bool) -> None:
+        """One way for good."""
+        self.serial, self.parallel = (_NEVER, 0) if is_parallel else (0, _NEVER)
+        self.is_parallel, self.blocks_to_trial = is_parallel, _NEVER
 
 
-def note_time(code: Code, address: Int, nanoseconds: Int) -> None:
-    contest = Fields(code, Contest, address)
+def note_time(code: Code, contest: Fields, nanoseconds: Int) -> None:
     contest["quickest"] = contest["quickest"].min(nanoseconds).max(1)
     contest["calls"] += 1
     with code.when(contest["calls"] >= _BLOCK):
-        was_parallel = contest["is_parallel"] != 0
-        serial = contest["serial"] = code.choose(
-            was_parallel, contest["serial"], contest["quickest"]
-        )
-        parallel = contest["parallel"] = code.choose(
-            was_parallel, contest["quickest"], contest["parallel"]
-        )
+        was_parallel, quickest = contest["is_parallel"] != 0, contest["quickest"]
+        serial = contest["serial"] = code.choose(was_parallel, contest["serial"], quickest)
+        parallel = contest["parallel"] = code.choose(was_parallel, quickest, contest["parallel"])
         contest["calls"], contest["quickest"] = 0, _NEVER
         contest["blocks_to_trial"] -= 1
         contest["is_parallel"] = code.choose(parallel < serial, 1, 0)
@@ -66,10 +71,11 @@ class _Account(ctypes.Structure):
     """What all parallel launches have gained lately.
 
     On a busy machine a launch waits milliseconds for a worker that is not running. Once such losses
-    use up the credit, launches stay serial for long enough to make the loss small.
+    use up the credit, launches stay serial for long enough to make the loss small. A launch much
+    longer than the loss goes ahead, since it gains even if that happens again.
     """
 
-    _fields_ = (("credit", c_int64), ("resting_until", c_int64))
+    _fields_ = tuple((name, c_int64) for name in ("credit", "loss", "resting_until"))
 
 
 share("actop_account", _Account(credit=_ALLOWANCE))
@@ -79,12 +85,15 @@ def _account(code: Code) -> Fields:
     return Fields(code, _Account, code.symbol("actop_account"))
 
 
-def is_resting(code: Code, now: Int) -> Int:
-    return now < _account(code)["resting_until"]
-
-
-def note_gain(code: Code, now: Int, nanoseconds: Int) -> None:
+def is_resting(code: Code, contest: Fields, now: Int) -> Int:
     account = _account(code)
-    credit = account["credit"] = (account["credit"] + nanoseconds).min(_MOST_CREDIT)
-    with code.when(credit < 0, likely=False):
-        account["credit"], account["resting_until"] = _ALLOWANCE, now - credit * _REST
+    return (now < account["resting_until"]) & (contest["work"] < account["loss"] * 2)
+
+
+def note_gain(code: Code, contest: Fields, now: Int, nanoseconds: Int) -> None:
+    account = _account(code)
+    with code.when(contest["work"] != _NEVER):
+        credit = account["credit"] = (account["credit"] + nanoseconds).min(_MOST_CREDIT)
+        with code.when(credit < 0, likely=False):
+            account["credit"], account["loss"] = _ALLOWANCE, credit * -1
+            account["resting_until"] = now + account["loss"] * _REST

@@ -1,6 +1,7 @@
 """The CPU kernel, `void kernel(job, first_task, last_task)`, as explicit vector code."""
 
 from functools import partial
+from itertools import product
 
 from llvmlite import ir
 
@@ -9,7 +10,7 @@ from actop.codegen.builder import I32, VOID, Code, Int, IntLike
 from actop.codegen.storage import STORED
 from actop.functor.expression import Value, input_at
 from actop.launch import jit
-from actop.launch.cpu.processor import processor
+from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.cpu.sums import ColumnSums, RowSum
 from actop.launch.cpu.vectors import Vectors, storage
 from actop.launch.job import Field, Job, Task
@@ -18,6 +19,9 @@ from actop.launch.kernel import Access, Kernel, Sums
 # Round to nearest, mask every exception, and flush subnormals: they stall x86 tenfold.
 _MXCSR = 0x9FC0
 _WORTH_ALIGNING = 256  # columns; aligning a shorter row costs more than it saves
+_SHORT_CHAIN, _LONG_CHAIN, _MANY_OPERATIONS = 10, 25, 150  # operations per element
+_WITH_LATENCY = ("add", "subtract", "multiply", "fma")
+_AHEAD = 4096  # bytes; a quarter of this gains half as much
 FLAT_TILE = 64  # threads divide a single row at multiples of this many columns
 
 
@@ -52,7 +56,18 @@ def _unrolling(kernel: Kernel, operations: int) -> int:
     """Vectors in flight. Independent chains hide latency, until their values spill."""
     if any(operand.access is Access.STRIDED for operand in kernel.operands) or operations > 400:
         return 1
-    return 4 if operations < 150 else 2
+    return 6 if _needs_lockstep(operations) else 4 if operations < _MANY_OPERATIONS else 2
+
+
+def _needs_lockstep(operations: int) -> bool:
+    """With 16 registers LLVM runs long chains one after another, which costs softplus a fifth."""
+    is_narrow = processor().is_x86 and processor().vector_bytes < 64
+    return is_narrow and _LONG_CHAIN <= operations < _MANY_OPERATIONS
+
+
+def _pinned(code: Code, value: ir.Value) -> ir.Value:
+    """The same x86 vector, through an empty instruction that LLVM keeps in order."""
+    return code.assembly("", "=x,0", value.type, [value], ordered=True)
 
 
 class _Loops:
@@ -80,7 +95,7 @@ class _Loops:
         task = Task(self.job, index)
         accumulator = RowSum if self.kernel.sums is Sums.ROWS else ColumnSums
         self.sums = {i: accumulator(task, i, self.lanes) for i in self.kernel.summed}
-        with task.rows() as row:
+        with task.rows() as (row, _):
             # A streaming store faults unless it is aligned.
             is_long = self.job[Field.COLUMNS] >= (0 if self.kernel.streaming else _WORTH_ALIGNING)
             skew = self.code.choose(is_long, task.skew(row, self.lanes), 0)
@@ -94,11 +109,25 @@ class _Loops:
         with code.loop_while(lambda: column.value < end):
             last_wide = code.choose(column.value >= 0, end - self.wide, -self.wide)
             with code.loop_while(lambda: column.value <= last_wide):
-                self._step(Vectors(self.job, self.wide, column.value), row, constants)
+                # The processor's own prefetch keeps up only with a short loop.
+                if len(self.varying) > _SHORT_CHAIN:
+                    self._prefetch(row, column.value, end)
+                offsets = range(0, self.wide, self.lanes)
+                group = [Vectors(self.job, self.lanes, column.value + k) for k in offsets]
+                self._step(group, row, constants)
                 column.value += self.wide
             with code.when(column.value < end):
-                self._step(Vectors(self.job, self.lanes, column.value, end), row, constants)
+                self._step([Vectors(self.job, self.lanes, column.value, end)], row, constants)
                 column.value += self.lanes
+
+    def _prefetch(self, row: list[Int], column: Int, end: Int) -> None:
+        """Asks for the inputs of a later wide step, or near the end for the row's last ones."""
+        for index in self.kernel.varying_inputs():
+            operand = self.kernel.operands[index]
+            if operand.access is Access.CONTIGUOUS:
+                later = (column + _AHEAD // operand.itemsize).min(end - self.wide)
+                for line in range(0, self.wide * operand.itemsize, CACHE_LINE):
+                    self.code.prefetch(row[index] + later * operand.itemsize + line)
 
     def _row_constants(self, row: list[Int]) -> dict[Value, ir.Value]:
         math, known = Arithmetic(self.code, self.kernel.precision), {}
@@ -112,13 +141,19 @@ class _Loops:
         math.evaluate(self.constants, known)
         return known
 
-    def _step(self, vectors: Vectors, row: list[Int], constants: dict[Value, ir.Value]) -> None:
-        known = {value: vectors.math.spread(scalar) for value, scalar in constants.items()}
-        for index in self.kernel.varying_inputs():
-            known[input_at(index)] = vectors.load(index, row[index])
-        vectors.math.evaluate(self.varying, known)
+    def _step(self, group: list[Vectors], row: list[Int], constants: dict[Value, ir.Value]) -> None:
+        """Each operation on every vector of the group, before the next operation on any."""
+        math, inputs = group[0].math, self.kernel.varying_inputs()
+        spread = {value: math.spread(scalar) for value, scalar in constants.items()}
+        tracks = [spread | {input_at(i): each.load(i, row[i]) for i in inputs} for each in group]
+        in_lockstep = len(group) > 1 and _needs_lockstep(len(self.varying))
+        for value, known in product(self.varying, tracks):
+            math.evaluate([value], known)
+            if in_lockstep and value.op in _WITH_LATENCY:
+                known[value] = _pinned(self.code, known[value])
         for index, output in self.kernel.outputs.items():
-            if index in self.sums:
-                self.sums[index].add(vectors, known[output])
-            else:
-                vectors.store(index, row[index], known[output])
+            for vectors, known in zip(group, tracks, strict=True):
+                if index in self.sums:
+                    self.sums[index].add(vectors, known[output])
+                else:
+                    vectors.store(index, row[index], known[output])

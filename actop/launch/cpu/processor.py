@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from actop.launch import jit
 
+CACHE_LINE = 64  # bytes
 _USUAL_CACHE_BYTES = 32 * 2**20
 
 

@@ -16,33 +16,32 @@ class RowSum:
     """One number for the whole task, in a vector register until the end."""
 
     def __init__(self, task: Task, index: int, lanes: int) -> None:
-        self.task, self.index, self.lanes = task, index, lanes
+        self.task, self.index = task, index
         self.builder = task.job.code.builder
         self.total = Variable(task.job.code, ir.VectorType(F64, lanes)(None))
 
     def add(self, vectors: Vectors, value: ir.Value) -> None:
         if vectors.mask is not None:
             value = self.builder.select(vectors.mask, value, value.type(None))
-        terms = self._fold(vectors.math.convert(value, vectors.math.of(F64)), self.lanes)
+        terms = vectors.math.convert(value, vectors.math.of(F64))
         self.total.set(self.builder.fadd(self.total.get(), terms))
 
     def finish(self) -> None:
         job, builder = self.task.job, self.builder
         operand, scalars = job.kernel.operands[self.index], storage(Arithmetic(job.code, DOUBLE))
         place = job.code.pointer(self.task.sum_address(self.index), STORED[operand.dtype])
-        total = builder.extract_element(self._fold(self.total.get(), 1), I32(0))
+        total = self._across(self.total.get())
         if operand.accumulated:
             total = builder.fadd(scalars.widen(builder.load(place, align=1), operand.dtype), total)
         builder.store(scalars.narrow(total, operand.dtype), place, align=1)
 
-    def _fold(self, vector: ir.Value, lanes: int) -> ir.Value:
-        """Adds the two halves of a vector until it has this many lanes."""
-        while (half := vector.type.count // 2) >= lanes:
+    def _across(self, vector: ir.Value) -> ir.Value:
+        """The sum of the lanes, by adding halves."""
+        while half := vector.type.count // 2:
             picks = (ir.VectorType(I32, half)(list(range(s, s + half))) for s in (0, half))
-            vector = self.builder.fadd(
-                *(self.builder.shuffle_vector(vector, vector, p) for p in picks)
-            )
-        return vector
+            halves = [self.builder.shuffle_vector(vector, vector, pick) for pick in picks]
+            vector = self.builder.fadd(*halves)
+        return self.builder.extract_element(vector, I32(0))
 
 
 class ColumnSums:

@@ -18,7 +18,7 @@ WORKQUEUE_NOTE = (
     "core per call while several are running; install tbb or an OpenMP runtime to lift this"
 )
 
-_HOPELESS = 0.85  # predictions are optimistic: above this share of the serial time, never try
+_HOPELESS = 1.1  # predicted to take this many times the serial time, threads are never tried
 _NEGLIGIBLE = 0.02  # with an overhead below this share of the work, serial is never tried
 _said: set[str] = set()
 
@@ -60,8 +60,9 @@ class _Shares(dict[int, int]):
         shares, seconds = tuning.overhead(self._kernel, threads).best(self._work, threads)
         self.contest.predict(serial=self._work, parallel=seconds)
         if seconds - self._work / shares < _NEGLIGIBLE * self._work:
-            self.contest.concede()
-        self.contest.is_hopeless = seconds > _HOPELESS * self._work
+            self.contest.decide(is_parallel=True)
+        elif seconds > _HOPELESS * self._work:
+            self.contest.decide(is_parallel=False)
         return self.setdefault(threads, shares)
 
 
@@ -71,5 +72,4 @@ def threaded(kernel: Kernel, record: bytes, work: float) -> Run:
     With `work` infinite, for benchmarks, every thread gets a share whatever comes of it.
     """
     shares = _Shares(kernel, work)
-    contest = ctypes.addressof(shares.contest) if work < math.inf else 0
-    return driver.threaded.bind((record, shares.__getitem__, contest))
+    return driver.threaded.bind((record, shares.__getitem__, ctypes.addressof(shares.contest)))

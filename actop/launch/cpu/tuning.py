@@ -3,6 +3,7 @@
 Work that takes `w` on one thread takes `fixed + k * per_thread + w / k` on k of them.
 """
 
+import ctypes
 import functools
 import math
 import os
@@ -15,6 +16,7 @@ import numpy as np
 
 from actop.launch import cache, jit, job
 from actop.launch.cpu import driver
+from actop.launch.cpu.feedback import Contest
 from actop.launch.cpu.loops import FLAT_TILE, address
 from actop.launch.cpu.pool import pool
 from actop.launch.cpu.sums import MAX_COLUMN_TILE
@@ -105,7 +107,8 @@ class _Trial:
         return _seconds(functools.partial(run, self.parameters, self.operands, None))
 
     def parallel(self, threads: int, shares: int) -> float:
-        run = driver.threaded.bind((self.record, lambda _: shares, 0))
+        contest = Contest()
+        run = driver.threaded.bind((self.record, lambda _: shares, ctypes.addressof(contest)))
         return _seconds(functools.partial(run, self.parameters, self.operands, threads.__int__))
 
 

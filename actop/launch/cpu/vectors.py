@@ -49,8 +49,7 @@ class Vectors:
             name = self._intrinsic(index, stored.type, "store", "scatter")
             self.code.call(name, VOID, stored, place, I32(1), self._active())
         elif self.job.kernel.streaming:
-            native_lanes = processor().vector_bytes * 8 // self.math.precision.bits
-            store = self.builder.store(stored, place, align=native_lanes * operand.itemsize)
+            store = self.builder.store(stored, place, align=self.lanes * operand.itemsize)
             store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
         else:
             self.builder.store(stored, place, align=1)

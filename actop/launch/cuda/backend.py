@@ -6,8 +6,8 @@ import math
 from actop.launch import jit
 from actop.launch.backend import Run
 from actop.launch.cuda import compiler, driver
-from actop.launch.cuda.loops import WARP_SHIFT, is_one_unit_per_thread
-from actop.launch.cuda.units import lanes_of
+from actop.launch.cuda.loops import is_one_unit_per_thread
+from actop.launch.cuda.units import WARP_SHIFT, lanes_of
 from actop.launch.job import Grid, Tiling, ceil_div
 from actop.launch.kernel import Kernel, Sums
 from actop.launch.native.record import record
@@ -16,6 +16,7 @@ _ENOUGH_THREADS = 2**18  # to fill the largest GPU
 _MOST_STEPS = 4  # units per thread, to spread the work of finding a row and its constants
 _FINISHING_STEPS = 16
 _LEAST_ROWS = 16  # under one piece of a column sum, to keep the pieces small beside the input
+_MOST_ROWS = 32  # longer tasks leave the GPU half empty while the last ones finish
 
 
 def tiling(kernel: Kernel, grid: Grid) -> Tiling:
@@ -26,7 +27,7 @@ def tiling(kernel: Kernel, grid: Grid) -> Tiling:
     sweep = lanes << shift  # the columns that a team covers in one step
     plenty = grid.size // (lanes * _ENOUGH_THREADS)
     if kernel.sums is Sums.COLUMNS:
-        rows = max(2 * plenty, _LEAST_ROWS)
+        rows = max(min(2 * plenty, _MOST_ROWS), _LEAST_ROWS)
         return Tiling(sweep, grid.rows if grid.rows <= 2 * rows else rows, shift)
     if kernel.sums is Sums.ROWS:
         # A short sum is better finished in one launch than spread over more threads.

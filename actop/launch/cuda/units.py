@@ -1,26 +1,30 @@
 """A thread's unit of work: as many neighbouring columns as fill a 16-byte load."""
 
+from typing import Any, NamedTuple
+
 from llvmlite import ir
 
-from actop.codegen.builder import F32, I16, I32, I64, Code, Int, Variable
+from actop.codegen.builder import F32, I1, I16, I32, I64, Int, IntLike, Variable
 from actop.codegen.ptx import AMPERE, PtxArithmetic
 from actop.codegen.storage import ITEMSIZE, STORED, Storage
 from actop.launch.job import Job
 from actop.launch.kernel import Access, Kernel
 
 LOAD_BYTES = 16
+WARP_SHIFT = 5
+Words = dict[int, list[ir.Value]]  # by operand
+
+
+class Team(NamedTuple):
+    """The threads that share a task, a warp at most, and this thread's number among them."""
+
+    size: Int
+    member: Int
 
 
 def lanes_of(kernel: Kernel) -> int:
     moving = (o for o in kernel.operands if o.access is not Access.CONSTANT and not o.summed)
     return LOAD_BYTES // min((operand.itemsize for operand in moving), default=4)
-
-
-def _are_aligned(code: Code, addresses: list[Int]) -> Int:
-    low_bits = code.integer(0)
-    for address in addresses:
-        low_bits |= address
-    return (low_bits & (LOAD_BYTES - 1)) == 0
 
 
 class Elements:
@@ -61,6 +65,9 @@ class Elements:
             builder.trunc(h, I16) for word in words for h in (word, builder.lshr(word, I32(16)))
         ]
 
+    def from_words(self, words: list[ir.Value], dtype: str) -> list[ir.Value]:
+        return [self.widen(stored, dtype) for stored in self.split(words, dtype)]
+
     def to_words(self, values: list[ir.Value], dtype: str) -> list[ir.Value]:
         if ITEMSIZE[dtype] > 2 or self.math.capability < AMPERE:
             return self.join([self.narrow(value, dtype) for value in values], dtype)
@@ -78,38 +85,43 @@ def _pairs(items: list[ir.Value]) -> list[tuple[ir.Value, ir.Value]]:
 
 
 class Unit:
-    """The columns from `column` on that lie in [0, end).
+    """The columns from `column` on, for when all are inside the row and `is_aligned` holds."""
 
-    Whole, aligned units move 16 bytes at a time and others element by element. The arithmetic
-    between is the same instructions either way.
-    """
-
-    def __init__(
-        self, job: Job, elements: Elements, row: list[Int], column: Int, end: Int | None
-    ) -> None:
-        """Without `end`, the unit is known to be whole."""
+    def __init__(self, job: Job, elements: Elements, row: list[Int], column: Int) -> None:
         self.job, self.elements, self.code, self.builder = job, elements, job.code, job.code.builder
         self.operands, self.lanes = job.kernel.operands, lanes_of(job.kernel)
         self._starts = [address + column * job.stride(i) for i, address in enumerate(row)]
-        # The lanes in [first, stop) are inside. 32 bits, because a GPU has no 64-bit comparison.
-        bounds = I32(0), I32(self.lanes)
-        if end is not None:
-            wide = (column * -1).max(0), (end - column).min(self.lanes)
-            bounds = self.code.c_int(wide[0]), self.code.c_int(wide[1])
-        self._first, self._stop = (Int(self.builder, bound) for bound in bounds)
+
+    def is_aligned(self) -> Int:
+        kernel = self.job.kernel
+        moved = [i for i in (*kernel.varying_inputs(), *kernel.outputs) if i not in kernel.summed]
+        return self._are_aligned(moved)
+
+    def address(self, index: int, lane: IntLike = 0) -> Int:
+        return self._starts[index] + self.code.integer(lane) * self.job.stride(index)
 
     def has(self, lane: int) -> Int:
-        return (self._first <= lane) & (self._stop > lane)
+        return Int(self.builder, I1(True))
 
-    def address(self, index: int, lane: int) -> Int:
-        return self._starts[index] + self.job.stride(index) * lane
+    def load(self, indices: list[int]) -> dict[int, list[ir.Value]]:
+        words = {i: self._load_elements(i) for i in indices if i not in self._contiguous(indices)}
+        words |= self._load_contiguous(self._contiguous(indices))
+        return {i: self.elements.from_words(words[i], self.operands[i].dtype) for i in indices}
 
-    def _can_vectorise(self, indices: list[int]) -> Int:
-        aligned = _are_aligned(self.code, [self._starts[index] for index in indices])
-        return aligned & (self._first == 0) & (self._stop == self.lanes)
+    def store(self, values: dict[int, list[ir.Value]]) -> None:
+        words = {i: self.elements.to_words(v, self.operands[i].dtype) for i, v in values.items()}
+        self._store_contiguous({i: words.pop(i) for i in self._contiguous(list(values))})
+        for index, strided in words.items():
+            self._store_elements(index, strided)
 
     def _contiguous(self, indices: list[int]) -> list[int]:
         return [i for i in indices if self.operands[i].access is Access.CONTIGUOUS]
+
+    def _are_aligned(self, indices: list[int]) -> Int:
+        low_bits = self.code.integer(0)
+        for index in self._contiguous(indices):
+            low_bits |= self._starts[index]
+        return (low_bits & (LOAD_BYTES - 1)) == 0
 
     def _vector_places(self, index: int) -> list[ir.Value]:
         operand = self.operands[index]
@@ -118,70 +130,83 @@ class Unit:
         offsets = range(0, self.lanes * operand.itemsize, LOAD_BYTES)
         return [self.code.pointer(self._starts[index], kind, offset) for offset in offsets]
 
-    def load(self, indices: list[int]) -> dict[int, list[ir.Value]]:
-        contiguous = self._contiguous(indices)
-        words = {i: self._load_elements(i) for i in indices if i not in contiguous}
-        held = {i: [Variable(self.code, word) for word in self._no_words(i)] for i in contiguous}
-        with self.code.either(self._can_vectorise(contiguous), likely=True) as branches:
-            for branch, load in zip(
-                branches, (self._load_vectors, self._load_elements), strict=True
-            ):
-                with branch:
-                    for index in contiguous:
-                        for variable, word in zip(held[index], load(index), strict=True):
-                            variable.set(word)
-        words |= {i: [variable.get() for variable in held[i]] for i in contiguous}
-        return {i: self._values(words[i], self.operands[i].dtype) for i in indices}
+    def _load_contiguous(self, indices: list[int]) -> Words:
+        words: Words = {index: [] for index in indices}
+        for index in indices:
+            for place in self._vector_places(index):
+                vector = self.builder.load(place, align=LOAD_BYTES)
+                positions = map(I32, range(vector.type.count))
+                words[index] += [self.builder.extract_element(vector, k) for k in positions]
+        return words
 
-    def _values(self, words: list[ir.Value], dtype: str) -> list[ir.Value]:
-        return [self.elements.widen(stored, dtype) for stored in self.elements.split(words, dtype)]
+    def _store_contiguous(self, words: Words) -> None:
+        for index in words:
+            remaining = iter(words[index])
+            for place in self._vector_places(index):
+                vector = place.type.pointee(ir.Undefined)
+                for k in range(vector.type.count):
+                    vector = self.builder.insert_element(vector, next(remaining), I32(k))
+                self.builder.store(vector, place, align=LOAD_BYTES)
 
-    def _no_words(self, index: int) -> list[ir.Value]:
-        word = word_type(self.operands[index].dtype)
-        return [word(0)] * (self.lanes * self.operands[index].itemsize * 8 // word.width)
-
-    def _load_vectors(self, index: int) -> list[ir.Value]:
-        vectors = [
-            self.builder.load(place, align=LOAD_BYTES) for place in self._vector_places(index)
-        ]
-        extract = self.builder.extract_element
-        return [extract(vector, I32(k)) for vector in vectors for k in range(vector.type.count)]
+    def _lane_to_read(self, lane: int) -> Int:
+        return self.code.integer(lane)
 
     def _load_elements(self, index: int) -> list[ir.Value]:
-        # A lane outside the row reads the nearest one inside: no branch keeps the loads apart.
-        dtype, stored = self.operands[index].dtype, []
-        for lane in range(self.lanes):
-            nearest = self._first.max(lane).min(self._stop - 1)
-            offset = self.code.integer(nearest.ir) * self.job.stride(index)
-            place = self.code.pointer(self._starts[index], STORED[dtype], offset)
-            stored.append(self.builder.load(place))
+        dtype = self.operands[index].dtype
+        addresses = (self.address(index, self._lane_to_read(lane)) for lane in range(self.lanes))
+        stored = [self.builder.load(self.code.pointer(a, STORED[dtype])) for a in addresses]
         return self.elements.join(stored, dtype)
-
-    def store(self, values: dict[int, list[ir.Value]]) -> None:
-        words = {i: self.elements.to_words(v, self.operands[i].dtype) for i, v in values.items()}
-        contiguous = self._contiguous(list(values))
-        with self.code.either(self._can_vectorise(contiguous), likely=True) as branches:
-            for branch, store in zip(
-                branches, (self._store_vectors, self._store_elements), strict=True
-            ):
-                with branch:
-                    for index in contiguous:
-                        store(index, words[index])
-        for index in values:
-            if index not in contiguous:
-                self._store_elements(index, words[index])
-
-    def _store_vectors(self, index: int, words: list[ir.Value]) -> None:
-        remaining = iter(words)
-        for place in self._vector_places(index):
-            vector = place.type.pointee(ir.Undefined)
-            for k in range(vector.type.count):
-                vector = self.builder.insert_element(vector, next(remaining), I32(k))
-            self.builder.store(vector, place, align=LOAD_BYTES)
 
     def _store_elements(self, index: int, words: list[ir.Value]) -> None:
         for lane, stored in enumerate(self.elements.split(words, self.operands[index].dtype)):
+            place = self.code.pointer(self.address(index, lane), stored.type)
             with self.code.when(self.has(lane)):
-                self.builder.store(
-                    stored, self.code.pointer(self.address(index, lane), stored.type)
-                )
+                self.builder.store(stored, place)
+
+
+class RaggedUnit(Unit):
+    """Only the columns in [0, end), at any alignment.
+
+    If it is whole, its inputs or its outputs may still be aligned and move 16 bytes at a time.
+    """
+
+    def __init__(
+        self, job: Job, elements: Elements, row: list[Int], column: Int, end: Int | None = None
+    ) -> None:
+        """Without `end`, the unit is known to be whole."""
+        super().__init__(job, elements, row, column)
+        # The lanes in [first, stop) are inside. 32 bits, because a GPU has no 64-bit comparison.
+        bounds = self.code.integer(0), self.code.integer(self.lanes)
+        if end is not None:
+            bounds = (column * -1).max(0), (end - column).min(self.lanes)
+        self._first, self._stop = (Int(self.builder, self.code.c_int(bound)) for bound in bounds)
+
+    def has(self, lane: int) -> Int:
+        return (self._first <= lane) & (self._stop > lane)
+
+    def _lane_to_read(self, lane: int) -> Int:
+        """The nearest one inside, so that no branch keeps the loads apart."""
+        return self.code.integer(self._first.max(lane).min(self._stop - 1).ir)
+
+    def _either_way(self, indices: list[int]) -> Any:
+        is_whole = (self._first == 0) & (self._stop == self.lanes)
+        return self.code.either(is_whole & self._are_aligned(indices))
+
+    def _load_contiguous(self, indices: list[int]) -> Words:
+        with self._either_way(indices) as (together, apart):
+            with together:
+                vectors = super()._load_contiguous(indices)
+                held = {i: [Variable(self.code, word) for word in vectors[i]] for i in indices}
+            with apart:
+                for index in indices:
+                    for variable, word in zip(held[index], self._load_elements(index), strict=True):
+                        variable.set(word)
+        return {index: [variable.get() for variable in held[index]] for index in indices}
+
+    def _store_contiguous(self, words: Words) -> None:
+        with self._either_way(list(words)) as (together, apart):
+            with together:
+                super()._store_contiguous(words)
+            with apart:
+                for index in words:
+                    self._store_elements(index, words[index])

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from actop.bench.baselines import baselines
 from actop.bench.sweep import SHAPES, Cell
+from actop.bench.timing import typical
 from perf.harness import show
 from perf.peers import PEERS, threads
 from perf.worker import Worker
@@ -53,14 +54,14 @@ def _row(title, cells):
 def _race(run, workers, cell):
     """A peer that has twice been far behind the best one sits out the other rounds."""
     times = {peer: [] for peer in workers}
-    for _ in range(run.size(5, 1)):
+    for _ in range(run.size(9, 1)):
         for peer, series in times.items():
             series.append(workers[peer].time(cell, run.size(0.01, 0.001)))
         best = min(min(series) for peer, series in times.items() if peer != "actop" and series[0])
         for peer, series in list(times.items()):
             if peer != "actop" and (not series[0] or (series[1:] and min(series) > 2 * best)):
                 del times[peer]
-    medians = {peer: statistics.median(series) for peer, series in times.items()}
+    medians = typical(times)
     own = medians.pop("actop")
     fastest = min(medians, key=medians.get)
     return medians[fastest] / own, fastest

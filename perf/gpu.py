@@ -48,7 +48,7 @@ def _call_costs(run, cell):
     calls["torch out"] = INTO[cell.operator, cell.method.split("_")[0]](*tensors, out=out)
     for name in ("actop", "actop out"):
         cell.checker(arrays)(name, calls[name]().cpu())
-    return run.race(calls, "cuda", rounds=5, duration=0.004)
+    return run.race(calls, "cuda", rounds=15, duration=0.003)
 
 
 def gpu_calls(run):
@@ -109,7 +109,7 @@ def gpu_views(run):
                 assert_close(calls["actop"](), calls["torch"](), 2 * torch.finfo(dtype).eps + 1e-6)
                 show_ratio(
                     f"tanh, {what} of {side}, {dtype}",
-                    run.race(calls, "cuda", 5, 0.005),
+                    run.race(calls, "cuda", 15, 0.005),
                     "torch",
                     least=0.95,
                 )

@@ -1,19 +1,9 @@
 """One library in a process of its own, timing a cell whenever it is its turn."""
 
 import multiprocessing
-import time
 
-from actop.bench.timing import seconds_per_call
+from actop.bench.timing import seconds_per_call, settle
 from perf.peers import PEERS
-
-
-def _settle():
-    """Waits for this process's threads to stop spinning, which would slow the next library."""
-    for _ in range(400):
-        before = time.process_time()
-        time.sleep(0.005)
-        if time.process_time() - before < 0.001:
-            return
 
 
 def _prepare(peer, cell):
@@ -35,7 +25,7 @@ def _serve(peer, connection):
         if request[0] != cell:
             cell, call = request[0], _prepare(peer, request[0])
         seconds = call and seconds_per_call(call, request[1])
-        _settle()
+        settle()
         connection.send(seconds)
 
 

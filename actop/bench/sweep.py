@@ -1,7 +1,6 @@
 """The shape sweep: each operator and shape, forward and backward, into an existing buffer."""
 
 import importlib
-import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from actop.activations.catalogue import get
 from actop.arrays.execute import forget_calls
 from actop.bench.baselines import baselines
 from actop.bench.devices import GpuArrays
-from actop.bench.timing import seconds_per_call
+from actop.bench.timing import seconds_per_call, settle, typical
 from actop.launch.cpu.backend import cpu
 
 OPERATORS = ("relu", "sigmoid", "tanh", "softrelu")
@@ -73,7 +72,7 @@ class Cell:
         return check
 
     def row(self, device: str, arrays: list[Any], times: dict[str, list[float]]) -> Row:
-        medians = {name: 1e6 * statistics.median(values) for name, values in times.items()}
+        medians = {name: 1e6 * seconds for name, seconds in typical(times).items()}
         moved = arrays[0].nbytes * (len(arrays) + 1)
         return Row(self.operator, self.method, self.shape, self.dtype, device, moved, medians)
 
@@ -101,9 +100,10 @@ def on_cpu(cell: Cell) -> Row:
     check("NumPy", naive())
     times: dict[str, list[float]] = {name: [] for name in ("numpy", *THREADINGS)}
     for turn in range(_ROUNDS):
+        settle()
         times["numpy"].append(seconds_per_call(naive, _DURATION))
-        for name, when in THREADINGS.items():
-            with parallel(when):
+        for name in ("one_thread", "tuned", "all_threads"):  # the last leaves workers spinning
+            with parallel(THREADINGS[name]):
                 out.fill(np.nan)
                 call()
                 times[name].append(seconds_per_call(call, _DURATION))

@@ -1,12 +1,21 @@
 """Timing that holds up on a noisy machine."""
 
 import statistics
-from collections.abc import Callable, Mapping
-from time import perf_counter
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter, process_time, sleep
 
 
 def _nothing() -> None:
     pass
+
+
+def settle() -> None:
+    """Waits for this process's idle threads to stop spinning, which would slow the next timing."""
+    for _ in range(400):
+        before = process_time()
+        sleep(0.005)
+        if process_time() - before < 0.001:
+            return
 
 
 def seconds_per_call(
@@ -37,11 +46,24 @@ def race(
     duration: float = 0.01,
     wait: Callable[[], object] = _nothing,
 ) -> dict[str, float]:
-    """The median seconds of each call. They take turns, so that drift affects all alike."""
+    """The typical seconds of each call. They take turns, so that drift affects all alike."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for call in calls.values():
         call()
     for _ in range(rounds):
         for name, call in calls.items():
             times[name].append(seconds_per_call(call, duration, wait))
-    return {name: statistics.median(values) for name, values in times.items()}
+    return typical(times)
+
+
+def typical(times: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    """Medians over rounds, each scaled to the usual pace of a round.
+
+    A shared machine flips between speeds, and plain medians could come from different ones.
+    """
+    paces = [statistics.geometric_mean(turn) for turn in zip(*times.values(), strict=True)]
+    usual = statistics.median(paces)
+    return {
+        name: usual * statistics.median(t / pace for t, pace in zip(series, paces, strict=True))
+        for name, series in times.items()
+    }

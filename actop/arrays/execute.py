@@ -9,7 +9,7 @@ from weakref import WeakSet
 from actop.arrays import rules
 from actop.arrays.call import Call
 from actop.arrays.kind import Kind, View
-from actop.arrays.method import Method
+from actop.arrays.method import Method, Shortcut
 from actop.arrays.overlap import coincide, overlaps
 from actop.launch.native.fingerprint import fingerprint
 from actop.launch.native.replay import replay
@@ -76,11 +76,22 @@ def execute(
     results = tuple(map(kind.deliver, outs, outputs))
 
     if kind.reads_natively and all(map(is_, inputs + results, arrays + outputs)):
-        ShortPath.compile()
-        if (identity := fingerprint.bind()(inputs, out, accumulate)) is not None:
-            shortcut = call.shortcut(plan, queue, out_is_tuple=isinstance(out, tuple))
-            _remember(method, method.shortcuts, identity, shortcut)
+        shortcut = call.shortcut(plan, queue, out_is_tuple=isinstance(out, tuple))
+        leave_shortcut(method, shortcut, inputs, out, accumulate)
     return results if len(results) > 1 else results[0]
+
+
+def leave_shortcut(
+    method: Method,
+    shortcut: Shortcut,
+    inputs: tuple[Any, ...],
+    out: Any = None,
+    accumulate: bool = False,
+) -> None:
+    """From now on, calls with the fingerprint of this one take the shortcut."""
+    ShortPath.compile()
+    if (identity := fingerprint.bind()(inputs, out, accumulate)) is not None:
+        _remember(method, method.shortcuts, identity, shortcut)
 
 
 def _is_at_risk(read: View, written: Sequence[View], shape: tuple[int, ...]) -> bool:

@@ -2,8 +2,7 @@
 
 import ctypes
 import mmap
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -23,6 +22,7 @@ DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float3
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _HUGE_RESULT = 2**24  # bytes; malloc recycles smaller blocks, so their pages are already mapped
+_HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 
 
 def _check(name: str, tensor: torch.Tensor) -> None:
@@ -49,6 +49,18 @@ def _on_huge_pages(allocate: Allocator, like: torch.Tensor) -> torch.Tensor:
     length = result.nbytes - 2 * mmap.PAGESIZE
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
     return result
+
+
+def _quick_empty(beside: torch.Tensor) -> Callable[..., torch.Tensor] | None:
+    return torch_private.quick_empty(beside.device) if type(beside) in PLAIN_TYPES else None
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(tensor.shape), tensor.stride()
+
+
+def _ignoring(make: Callable[[], torch.Tensor], _: torch.Tensor) -> torch.Tensor:
+    return make()
 
 
 class TorchKind(Kind):
@@ -96,24 +108,16 @@ class TorchKind(Kind):
         return View(array.data_ptr(), self.layout(array), array.get_device())
 
     def allocator(self, result: Result, prototype: Array) -> Allocator:
-        allocate, dense = (
-            self.plain_allocator(result, prototype),
-            Layout.dense(result.dtype, result.shape),
-        )
-        is_plain = (
-            type(prototype) in PLAIN_TYPES
-            and result.follows_prototype
-            and prototype.is_contiguous()
-        )
-        if is_plain and dense.size and (make := torch_private.quick_empty(prototype.device)):
-            allocate = tensor_like.bind((make, DTYPES[result.dtype]))
-        if (
-            sys.platform == "linux"
-            and prototype.is_cpu
-            and dense.size * dense.itemsize >= _HUGE_RESULT
-        ):
-            return partial(_on_huge_pages, allocate)
-        return allocate
+        dense = Layout.dense(result.dtype, result.shape)
+        make = _quick_empty(prototype) if dense.size else None
+        allocate = self.plain_allocator(result, prototype)
+        if make and result.follows_prototype and prototype.is_contiguous():
+            allocate = tensor_like.bind((make, DTYPES[result.dtype]))  # serves other sizes too
+        elif make:
+            model = allocate(prototype.new_empty_strided(*_geometry(prototype), device="meta"))
+            allocate = partial(_ignoring, partial(make, *_geometry(model), model.dtype))
+        is_huge = prototype.is_cpu and dense.size * dense.itemsize >= _HUGE_RESULT
+        return partial(_on_huge_pages, allocate) if is_huge and _HAS_HUGE_PAGES else allocate
 
     def plain_allocator(self, result: Result, prototype: Array) -> Allocator:
         dtype = DTYPES[result.dtype]

@@ -5,7 +5,7 @@ derivatives of any order, in either mode, each in one fused pass.
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from actop.arrays import rules, torch_private
+from actop.arrays.execute import leave_shortcut
 from actop.arrays.method import Method
 from actop.arrays.torch_kind import TORCH, promote
 from actop.interop import torch_ops
@@ -51,8 +52,16 @@ def call(
     if is_wrapped or torch_private.in_func_transform():
         return _apply_transformable(Bound(method, parameters), *inputs)
     if (requires_grad and torch.is_grad_enabled()) or torch_private.forward_ad_level() >= 0:
-        return _apply_eagerly(Bound(method, parameters), *inputs)
+        record = partial(_record, method)
+        leave_shortcut(method, record, inputs)
+        return record(parameters, inputs, None)
     return torch_ops.compute(method, parameters, inputs)
+
+
+def _record(
+    method: Method, parameters: tuple[float, ...], inputs: tuple[Tensor, ...], _: None
+) -> Any:
+    return _apply_eagerly(Bound(method, parameters), *inputs)
 
 
 def _refuse_derivatives(method: Method, tensors: Sequence[Tensor]) -> None:
@@ -68,8 +77,8 @@ def _refuse_derivatives(method: Method, tensors: Sequence[Tensor]) -> None:
             )
 
 
-def _remember(ctx: Any, bound: Bound, saved: Sequence[Tensor], *, from_output: bool) -> None:
-    ctx.bound, ctx.from_output = bound, from_output
+def _remember(ctx: Any, bound: Bound, inputs: Sequence[Tensor], output: Any) -> None:
+    ctx.bound, saved = bound, (output,) if bound.method.saves_output else inputs
     ctx.save_for_backward(*saved)
     if torch_private.forward_ad_level() >= 0:
         ctx.save_for_forward(*saved)
@@ -117,20 +126,19 @@ class _Differentiable(torch.autograd.Function):
         first = dys[0]
         if first is None and len(dys) == 1:
             return (None,) * len(ctx.needs_input_grad)
-        if not ctx.from_output:
+        if not method.saves_output:
             return None, *_gradients(method, parameters, saved, dys, ctx.needs_input_grad[1:])
         if (dx := torch_ops.repeat(method.from_output, parameters, (first, *saved))) is not None:
             return None, dx
         if first is not None and torch_private.is_legacy_batch(first):
-            return None, first * call(
-                method.from_output, parameters, (torch.ones_like(*saved), *saved)
-            )
+            slope = call(method.from_output, parameters, (torch.ones_like(*saved), *saved))
+            return None, first * slope
         return None, call(method.from_output, parameters, (first, *saved))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
         method, parameters, saved = ctx.bound.method, ctx.bound.parameters, ctx.saved_tensors
-        if ctx.from_output:
+        if method.saves_output:
             return call(method.from_output, parameters, (*tangents, *saved))
         moving = tuple(index for index, tangent in enumerate(tangents) if tangent is not None)
         return call(method.tangent(moving), parameters, (*(tangents[i] for i in moving), *saved))
@@ -141,11 +149,8 @@ class _Eager(_Differentiable):
 
     @staticmethod
     def forward(ctx: Any, bound: Bound, *inputs: Tensor) -> Any:
-        y, from_output = (
-            torch_ops.compute(bound.method, bound.parameters, inputs),
-            bound.method.saves_output,
-        )
-        _remember(ctx, bound, (y,) if from_output else inputs, from_output=from_output)
+        y = torch_ops.compute(bound.method, bound.parameters, inputs)
+        _remember(ctx, bound, inputs, y)
         return y
 
 
@@ -159,9 +164,7 @@ class _Transformable(_Differentiable):
 
     @staticmethod
     def setup_context(ctx: Any, arguments: tuple[Any, ...], output: Any) -> None:
-        bound, *inputs = arguments
-        from_output = bound.method.saves_output
-        _remember(ctx, bound, (output,) if from_output else inputs, from_output=from_output)
+        _remember(ctx, arguments[0], arguments[1:], output)
 
     @staticmethod
     def vmap(

@@ -44,7 +44,8 @@ def _describe(method: Method, inputs: Sequence[Tensor]) -> tuple[tuple[Tensor, .
 
 @torch.library.custom_op("actop::run", mutates_args=())
 def run(key: str, inputs: list[Tensor], parameters: list[float]) -> list[Tensor]:
-    results = execute(TORCH, method_of(key), tuple(parameters), tuple(inputs))
+    with torch.no_grad():  # or the shortcut that it leaves would stand for a recorded call
+        results = execute(TORCH, method_of(key), tuple(parameters), tuple(inputs))
     return list(results) if isinstance(results, tuple) else [results]
 
 
@@ -67,7 +68,7 @@ def is_traced(tensors: Sequence[Any]) -> bool:
 
 
 def repeat(method: Method, parameters: tuple[float, ...], inputs: tuple[Any, ...]) -> Any:
-    """The result if such a call is known and nothing needs to record this one; else None."""
+    """The result if the short path knows such a call; else None."""
     return ShortPath.replay((method.shortcuts, parameters), inputs, None, False)
 
 

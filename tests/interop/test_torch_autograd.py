@@ -118,6 +118,18 @@ def test_torch_func(transform, device):
         assert_close(TRANSFORMS[transform](ours, x, alpha), TRANSFORMS[transform](theirs, x, alpha))
 
 
+def test_a_repeated_call_is_recorded_only_when_it_should_be(device):
+    x, alpha = leaves((4, 3), (3,), device=device)
+    for _ in range(3):
+        for inputs in ((x, alpha), (x.detach(), alpha), (x, alpha.detach())):
+            wanted = [tensor for tensor in inputs if tensor.requires_grad]
+            ours, theirs = (f(*inputs).sum() for f in (actop.snake, snake))
+            assert_close(torch.autograd.grad(ours, wanted), torch.autograd.grad(theirs, wanted))
+        assert not actop.snake(x.detach(), alpha.detach()).requires_grad
+        with torch.no_grad():
+            assert not actop.snake(x, alpha).requires_grad
+
+
 def test_dual_tensors():
     x = torch.randn(5)
     actop.sigmoid(x)

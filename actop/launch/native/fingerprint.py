@@ -2,7 +2,8 @@
 
 Calls with one fingerprint can share a launch, so the short path has no rules of its own: it repeats
 what the general path decided. For C-ordered arrays of one shape the fingerprint holds the rough
-size instead of the shape. It is None for any call that needs more than a launch.
+size instead of the shape. It also tells whether autograd must record the call. It is None for any
+call that needs a closer look.
 """
 
 from actop.codegen.builder import I1, I64, VOID, WORD, Code, Int, IntLike
@@ -36,7 +37,7 @@ class _Reader:
         self.geometry = _Words(code, _MAX_OPERANDS * 2 * _MAX_RANK)
         self.starts, self.lows, self.highs = (_Words(code, _MAX_OPERANDS) for _ in range(3))
         self.rank, self.size = code.variable(0), code.variable(0)  # of the first operand
-        self.irregular, self.has_tensor = code.variable(0), code.variable(0)
+        self.irregular, self.has_tensor, self.is_recorded = (code.variable(0) for _ in range(3))
 
     def decline(self) -> None:
         self.code.call("PyErr_Clear", VOID)
@@ -85,7 +86,8 @@ class _Reader:
                 self.decline_if(self.answer(py.item(mode, 0)) != py.item(mode, 1))
         requires_grad = code.call_word("PyObject_GetAttr", tensor, known(py, "requires_grad"))
         with code.when(self._borrow(requires_grad) == py["True"]):
-            self.decline_if(self.answer(known(py, "grad_enabled")) == py["True"])
+            is_recorded = self.answer(known(py, "grad_enabled")) == py["True"]
+            self.is_recorded.value = code.choose(is_recorded, 1, 0)
         self.decline_if(self.answer(known(py, "is_negated"), tensor) == py["True"])
 
     def _add_geometry(self, array: Array) -> tuple[Int, Int]:
@@ -118,6 +120,7 @@ class _Reader:
 
     def finish(self) -> None:
         code, key = self.code, self.key
+        key.append(self.is_recorded.value)
         with code.either(self.irregular.value == 0) as (regular, irregular):
             with regular:
                 size = self.size.value

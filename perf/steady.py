@@ -76,7 +76,7 @@ def bandwidth(run):
             calls["backward"] = partial(operator.backward_from_output, dy, x, out=out)
             assert_close(calls["forward"](), NAIVE[name][0](x))
             assert_close(calls["backward"](), NAIVE[name][1](dy, x))
-            times = run.race(calls | {"copy": copy}, rounds=5)
+            times = run.race(calls | {"copy": copy}, rounds=9)
             for method, arrays in (("forward", 2), ("backward", 3)):
                 rate, ceiling = arrays * x.nbytes / times[method], 2 * x.nbytes / times["copy"]
                 note = f"{rate / 1e9:.0f} against {ceiling / 1e9:.0f} GB/s"

@@ -77,10 +77,6 @@ class CupyKind(_DeviceKind):
 
         return allocate
 
-    def scratch(self, size: int, beside: Array) -> Array:
-        with beside.device:
-            return self._cupy.empty(size, np.uint8)
-
     def queue(self, arrays: Sequence[Array]) -> Queue:
         stream: int = self._cupy.cuda.get_current_stream(arrays[0].device.id).ptr
         return lambda: stream
@@ -119,9 +115,6 @@ class NumbaKind(_DeviceKind):
         return lambda like: self._empty(
             result.shape, numpy_dtype(result.dtype), like, tuple(strides)
         )
-
-    def scratch(self, size: int, beside: Array) -> Array:
-        return self._empty((size,), np.dtype(np.uint8), beside)
 
     def queue(self, arrays: Sequence[Array]) -> Queue:
         first = _handle(arrays[0].stream)

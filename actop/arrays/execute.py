@@ -28,7 +28,7 @@ class ShortPath:
     @classmethod
     def compile(cls) -> Callable[..., Any]:
         if cls.replay is _before_compiling:
-            cls.replay = replay.bind(fingerprint.bind())
+            cls.replay = replay.bind()
         return cls.replay
 
 
@@ -69,14 +69,14 @@ def execute(
     may_stream = (
         len(outs) == len(written) == 1 and not accumulate and _is_streamable(views, *written)
     )
-    plan, queue = call.plan(outputs, may_stream=may_stream), kind.queue(arrays + outputs)
+    launches, queue = call.plan(outputs, may_stream=may_stream), kind.queue(arrays + outputs)
     if kind.mark_written and written:
         kind.mark_written(tuple(given for given in outs if given is not None))
-    call.run(plan, parameters, arrays + outputs, queue)
+    launches.run(parameters, arrays + outputs, 0, queue)
     results = tuple(map(kind.deliver, outs, outputs))
 
     if kind.reads_natively and all(map(is_, inputs + results, arrays + outputs)):
-        shortcut = call.shortcut(plan, queue, out_is_tuple=isinstance(out, tuple))
+        shortcut = call.shortcut(launches, queue, out_is_tuple=isinstance(out, tuple))
         leave_shortcut(method, shortcut, inputs, out, accumulate)
     return results if len(results) > 1 else results[0]
 

@@ -62,10 +62,6 @@ class Kind(ABC):
     def allocator(self, result: Result, prototype: Array) -> Allocator: ...
 
     @abstractmethod
-    def scratch(self, size: int, beside: Array) -> Array:
-        """This many bytes on the device of `beside`, safe to drop once a launch is queued."""
-
-    @abstractmethod
     def copy(self, array: Array) -> Array: ...
 
     @abstractmethod

@@ -11,7 +11,7 @@ from actop.functor.precision import Precision
 from actop.functor.program import Program
 from actop.launch.native.replay import OneLaunch
 
-Shortcut: TypeAlias = OneLaunch | Callable[[tuple[float, ...], tuple[Any, ...], Any], Any]
+Shortcut: TypeAlias = OneLaunch | Callable[[tuple[float, ...], tuple[Any, ...], Any, int], Any]
 """A checked and planned call, in a form that `replay` can repeat."""
 
 

@@ -110,9 +110,6 @@ class NumpyKind(Kind):
             ndarray_like.bind() if prototype.dtype == dtype else partial(np.empty_like, dtype=dtype)
         )
 
-    def scratch(self, size: int, beside: Array) -> Array:
-        return np.empty(size, np.uint8)
-
     def copy(self, array: Array) -> Array:
         return array.copy(order="K")
 

@@ -51,16 +51,9 @@ def _on_huge_pages(allocate: Allocator, like: torch.Tensor) -> torch.Tensor:
     return result
 
 
-def _quick_empty(beside: torch.Tensor) -> Callable[..., torch.Tensor] | None:
-    return torch_private.quick_empty(beside.device) if type(beside) in PLAIN_TYPES else None
-
-
-def _geometry(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return tuple(tensor.shape), tensor.stride()
-
-
-def _ignoring(make: Callable[[], torch.Tensor], _: torch.Tensor) -> torch.Tensor:
-    return make()
+def _always(make: Callable[..., torch.Tensor], model: torch.Tensor) -> Allocator:
+    shape, strides, dtype = tuple(model.shape), model.stride(), model.dtype
+    return lambda _: make(shape, strides, dtype)
 
 
 class TorchKind(Kind):
@@ -109,13 +102,13 @@ class TorchKind(Kind):
 
     def allocator(self, result: Result, prototype: Array) -> Allocator:
         dense = Layout.dense(result.dtype, result.shape)
-        make = _quick_empty(prototype) if dense.size else None
+        is_plain = type(prototype) in PLAIN_TYPES and dense.size > 0
+        make = torch_private.quick_empty(prototype.device) if is_plain else None
         allocate = self.plain_allocator(result, prototype)
         if make and result.follows_prototype and prototype.is_contiguous():
             allocate = tensor_like.bind((make, DTYPES[result.dtype]))  # serves other sizes too
         elif make:
-            model = allocate(prototype.new_empty_strided(*_geometry(prototype), device="meta"))
-            allocate = partial(_ignoring, partial(make, *_geometry(model), model.dtype))
+            allocate = _always(make, model=allocate(prototype))
         is_huge = prototype.is_cpu and dense.size * dense.itemsize >= _HUGE_RESULT
         return partial(_on_huge_pages, allocate) if is_huge and _HAS_HUGE_PAGES else allocate
 
@@ -126,9 +119,6 @@ class TorchKind(Kind):
         return (
             torch.empty_like if prototype.dtype is dtype else partial(torch.empty_like, dtype=dtype)
         )
-
-    def scratch(self, size: int, beside: Array) -> Array:
-        return beside.new_empty(size, dtype=torch.uint8)
 
     def copy(self, array: Array) -> Array:
         return array.detach().clone()

@@ -54,12 +54,12 @@ def call(
     if (requires_grad and torch.is_grad_enabled()) or torch_private.forward_ad_level() >= 0:
         record = partial(_record, method)
         leave_shortcut(method, record, inputs)
-        return record(parameters, inputs, None)
+        return record(parameters, inputs)
     return torch_ops.compute(method, parameters, inputs)
 
 
 def _record(
-    method: Method, parameters: tuple[float, ...], inputs: tuple[Tensor, ...], _: None
+    method: Method, parameters: tuple[float, ...], inputs: tuple[Tensor, ...], *_: object
 ) -> Any:
     return _apply_eagerly(Bound(method, parameters), *inputs)
 

@@ -9,8 +9,12 @@ from actop.launch.kernel import Kernel
 Queue: TypeAlias = Callable[[], int]
 """Asked at each launch: on a GPU, for the stream; on the CPU, for the most threads to use."""
 
-Run: TypeAlias = Callable[[tuple[float, ...], tuple[Any, ...], Queue], object]
-"""A launch, given parameters, operands (NumPy arrays, tensors or addresses) and a queue."""
+Run: TypeAlias = Callable[[tuple[float, ...], tuple[Any, ...], int, Queue], object]
+"""A launch, given (parameters, operands, columns, queue).
+
+An operand is a NumPy array, a tensor or an address. `columns`, unless zero, is a new length for a
+launch that was planned on a single row.
+"""
 
 
 class Backend(Protocol):
@@ -19,6 +23,6 @@ class Backend(Protocol):
 
     def tiling(self, kernel: Kernel, grid: Grid) -> Tiling: ...
 
-    def bind(self, kernel: Kernel, words: list[int], size: int, *, resizable: bool) -> Run:
-        """Compiles if need be. A resizable launch takes its length from its first operand."""
+    def bind(self, kernel: Kernel, words: list[int], size: int) -> Run:
+        """Compiles if need be."""
         ...

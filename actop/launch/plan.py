@@ -50,7 +50,7 @@ class Plan:
     operands: int
     may_stream: bool = False  # the result goes to aligned memory that is neither fresh nor read
     steps: list[Step] = field(default_factory=list)
-    scratch: list[int] = field(default_factory=list)  # sizes in bytes
+    scratch: list[Layout] = field(default_factory=list)
 
     def add(self, work: Work) -> None:
         if 0 in work.shape:
@@ -107,7 +107,7 @@ class Plan:
         ]
 
     def _reserve(self, layout: Layout) -> int:
-        self.scratch.append(layout.size * layout.itemsize)
+        self.scratch.append(layout)
         return self.operands + len(self.scratch) - 1
 
     def _add_kernel(self, work: Work, axes: list[Axis]) -> None:
@@ -159,11 +159,8 @@ class Plan:
         return replace(kernel, streaming=streaming)
 
     def _add_step(self, work: Work, kernel: Kernel, slots: list[Slot], words: list[int]) -> None:
-        size = math.prod(work.shape)
-        places = tuple(slot.place for slot in slots)
-        is_whole = (slot.place < self.operands and slot.layout.size == size for slot in slots)
-        resizable = kernel.is_flat and all(is_whole)
-        self.steps.append(Step(self.backend.bind(kernel, words, size, resizable=resizable), places))
+        run = self.backend.bind(kernel, words, math.prod(work.shape))
+        self.steps.append(Step(run, tuple(slot.place for slot in slots)))
 
 
 def _sum_groups(work: Work, axes: list[Axis]) -> list[list[int]]:

@@ -26,7 +26,7 @@ class CompilesOnly(PlannedForGpu):
     def __init__(self, capability=(9, 0)):
         self.capability, self.kernels = capability, []
 
-    def bind(self, kernel, words, size, *, resizable):
+    def bind(self, kernel, words, size):
         assert compiler.cubin(kernel, self.capability)[1].startswith(b"\x7fELF")
         self.kernels.append(kernel)
         return lambda *_: None

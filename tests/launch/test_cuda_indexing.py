@@ -55,7 +55,7 @@ class HostRowSum(sums.RowSum):
 class Emulated(PlannedForGpu):
     reads_natively = has_approximate_instructions = False
 
-    def bind(self, kernel, words, size, *, resizable):
+    def bind(self, kernel, words, size):
         def build(module, symbol):
             code = HostCode.define(module, symbol, VOID, arguments=4)
             loops.Thread(code, kernel, lambda i: code.word(code.arguments[0], i), (7, 0)).emit()
@@ -67,7 +67,7 @@ class Emulated(PlannedForGpu):
         )
         blocks = -(-(words[Field.TASKS] << words[Field.TEAM_SHIFT]) // loops.BLOCK)
 
-        def run(parameters, addresses, queue):
+        def run(parameters, addresses, columns, queue):
             words[Field.ADDRESSES : Field.ADDRESSES + len(addresses)] = addresses
             job, totals = struct.pack(f"{len(words)}q", *words), (ctypes.c_double * 8)()
             for index in reversed(range(blocks * loops.BLOCK)):

@@ -37,12 +37,12 @@ class Cpu:
             return Tiling(MAX_COLUMN_TILE, max(rows, _LEAST_ROWS))
         return Tiling(task, ceil_div(task, grid.columns))
 
-    def bind(self, kernel: Kernel, words: list[int], size: int, *, resizable: bool) -> Run:
+    def bind(self, kernel: Kernel, words: list[int], size: int) -> Run:
         work = 0.0
         if self.parallel != "never" and size > _NEVER_PARALLEL and words[Field.TASKS] > 1:
             work = tuning.cost(kernel) * (size + _ROW_COST * size // words[Field.COLUMNS])
         chunks = min(int(work / _CHUNK), _MOST_CHUNKS)
-        launch = record([address(kernel), chunks], words, resizable=resizable)
+        launch = record([address(kernel), chunks], words)
         if self.parallel == "always":
             return threaded(kernel, launch, math.inf)
         if work > 2 * tuning.LEAST_OVERHEAD:

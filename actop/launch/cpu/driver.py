@@ -31,15 +31,14 @@ share("actop_gate", gate)
 
 
 def _run_alone(py: Python, job: FilledJob) -> None:
+    kernel = py.code.word(job.handle, Handle.KERNEL)
     with py.without_gil():
-        py.code.call(
-            py.code.word(job.handle, Handle.KERNEL), VOID, job.address, 0, job[Field.TASKS]
-        )
+        py.code.call(kernel, VOID, job.address, 0, job[Field.TASKS])
 
 
 def _serial(py: Python, record: Int, arguments: Int) -> None:
-    """(parameters, operands, queue) -> None"""
-    _run_alone(py, FilledJob(py, record, py.code.word(arguments, 0), py.code.word(arguments, 1)))
+    """A `Run`, once bound to a record."""
+    _run_alone(py, FilledJob(py, record, arguments))
     py.give_none()
 
 
@@ -53,14 +52,10 @@ def _shares(py: Python, gate: Fields, shares_for: Int, threads: Int) -> Int:
 
 
 def _threaded(py: Python, bound: Int, arguments: Int) -> None:
-    """(parameters, operands, queue) -> None
-
-    Bind it to (record, a function from threads to shares, the address of a Contest).
-    """
+    """A `Run`, once bound to (record, a function from threads to shares, a Contest's address)."""
     code, gate = py.code, Fields(py.code, Gate, py.code.symbol("actop_gate"))
     record, shares_for, address = (py.item(bound, index) for index in range(3))
-    parameters, operands, queue = (code.word(arguments, index) for index in range(3))
-    job = FilledJob(py, record, parameters, operands)
+    job = FilledJob(py, record, arguments)
     contest, start = Fields(code, Contest, py.as_int(address)), nanoseconds(code)
     with code.when(contest["is_parallel"] == 0):
         _run_alone(py, job)
@@ -70,7 +65,7 @@ def _threaded(py: Python, bound: Int, arguments: Int) -> None:
     with code.when(start > gate["recheck_at"], likely=False):
         gate["recheck_at"] = start + _RECHECK
         py.call_for_int(gate["refresh"])
-    threads = py.call_for_int(queue).min(gate["limit"])
+    threads = py.call_for_int(job.queue).min(gate["limit"])
     shares = _shares(py, gate, shares_for, threads)  # may make a new prediction
     is_free = (gate["in_use"] == 0) & ~feedback.is_resting(code, contest, start)
     with code.when(~is_free | (shares <= 1) | (contest["is_parallel"] == 0)):

@@ -95,7 +95,7 @@ class _Trial:
         strides = (0 if o.access is Access.CONSTANT else o.itemsize for o in kernel.operands)
         tiling = Tiling(FLAT_TILE if kernel.is_flat else MAX_COLUMN_TILE)
         words = job.pack(kernel, Grid(Axis(columns, tuple(strides))), tiling)
-        self.record = record([address(kernel), 1], words, resizable=False)
+        self.record = record([address(kernel), 1], words)
         self.parameters = (1.0,) * kernel.program.parameters
         # These bytes are an ordinary number in each of the four types.
         self.operands = tuple(
@@ -104,12 +104,12 @@ class _Trial:
 
     def serial(self) -> float:
         run = driver.serial.bind(self.record)
-        return _seconds(functools.partial(run, self.parameters, self.operands, None))
+        return _seconds(functools.partial(run, self.parameters, self.operands, 0, None))
 
     def parallel(self, threads: int, shares: int) -> float:
         contest = Contest()
         run = driver.threaded.bind((self.record, lambda _: shares, ctypes.addressof(contest)))
-        return _seconds(functools.partial(run, self.parameters, self.operands, threads.__int__))
+        return _seconds(functools.partial(run, self.parameters, self.operands, 0, threads.__int__))
 
 
 def cost(kernel: Kernel) -> float:

@@ -50,14 +50,14 @@ class Cuda:
     def tiling(self, kernel: Kernel, grid: Grid) -> Tiling:
         return tiling(kernel, grid)
 
-    def bind(self, kernel: Kernel, words: list[int], size: int, *, resizable: bool) -> Run:
+    def bind(self, kernel: Kernel, words: list[int], size: int) -> Run:
         key, device = kernel.key, self.device
         with jit.lock:
             if key not in self._functions:
                 image = compiler.cubin(kernel, device.capability, driver.version())
                 self._functions[key] = device.load(*image)
         handle = [self._functions[key], device.context()]
-        return driver.launch.bind(record(handle, words, resizable=resizable))
+        return driver.launch.bind(record(handle, words))
 
 
 @functools.cache

@@ -111,11 +111,11 @@ class Device:
 
 
 def _launch(py: Python, record: Int, arguments: Int) -> None:
-    """(parameters, operands, queue) -> None. The record's handle is [function, context]."""
+    """A `Run`, once bound to a record whose handle is [function, context]."""
     code = py.code
-    job = FilledJob(py, record, code.word(arguments, 0), code.word(arguments, 1))
+    job = FilledJob(py, record, arguments)
     function, context = code.word(job.handle, 0), code.word(job.handle, 1)
-    stream = py.call_for_int(code.word(arguments, 2))
+    stream = py.call_for_int(job.queue)
 
     blocks = code.c_int((job[Field.TASKS] << job[Field.TEAM_SHIFT]).ceil_div(BLOCK))
     shape = blocks, I32(1), I32(1), I32(BLOCK), I32(1), I32(1)

@@ -29,42 +29,82 @@ class _Words:
         return self.code.word(self.start, index)
 
 
-class _Reader:
-    def __init__(self, py: Python) -> None:
-        self.py, self.code = py, py.code
-        code = py.code
+class Reading:
+    """A call's arrays, read once. If it has no fingerprint, the function gives None."""
+
+    def __init__(self, py: Python, inputs: Int, out: Int, accumulate: Int) -> None:
+        self.py, self.code = py, (code := py.code)
         self.key = _Words(code, _MAX_OPERANDS * (2 * _MAX_RANK + 5))
         self.geometry = _Words(code, _MAX_OPERANDS * 2 * _MAX_RANK)
         self.starts, self.lows, self.highs = (_Words(code, _MAX_OPERANDS) for _ in range(3))
         self.rank, self.size = code.variable(0), code.variable(0)  # of the first operand
         self.irregular, self.has_tensor, self.is_recorded = (code.variable(0) for _ in range(3))
+        self._add_all(inputs, out, accumulate)
 
-    def decline(self) -> None:
+    def columns(self) -> Int:
+        """For a `Run`: the size if the fingerprint has it only roughly, and otherwise zero."""
+        return self.code.choose(self.irregular.value == 0, self.size.value, 0)
+
+    def fingerprint(self) -> Int:
+        code, key = self.code, self.key
+        key.append(self.is_recorded.value)
+        with code.either(self.irregular.value == 0) as (regular, irregular):
+            with regular:
+                size = self.size.value
+                zeros = code.integer(code.call("llvm.ctlz.i64", I64, size, I1(0)))
+                dropped = (code.integer(64 - _SIZE_BITS) - zeros).max(0)
+                key.append(size >> dropped << dropped)
+            with irregular, code.range(0, self.geometry.count.value) as index:
+                key.append(self.geometry[index])
+        result = code.call_word("PyBytes_FromStringAndSize", key.start, key.count.value * WORD)
+        self.py.raise_if(result == 0)
+        return result
+
+    def _decline(self) -> None:
         self.code.call("PyErr_Clear", VOID)
         self.py.give_none()
 
-    def decline_if(self, condition: Int) -> None:
+    def _decline_if(self, condition: Int) -> None:
         with self.code.when(condition, likely=False):
-            self.decline()
+            self._decline()
 
-    def answer(self, function: Int, *args: Int) -> Int:
+    def _answer(self, function: Int, *args: Int) -> Int:
         """Calls a function that returns a bool or a small integer, which Python keeps alive."""
         return self._borrow(self.py.call(function, *args))
 
     def _borrow(self, result: Int) -> Int:
-        self.decline_if(result == 0)
+        self._decline_if(result == 0)
         self.py.release(result)
         return result
 
-    def add(self, instance: Int, is_output: Int) -> None:
+    def _add_all(self, inputs: Int, out: Int, accumulate: Int) -> None:
+        py, code = self.py, self.code
+        self._decline_if((accumulate != py["True"]) & (accumulate != py["False"]))
+        several, first_output = py.type_of(out) == py["tuple"], py.length(inputs)
+        outputs = code.variable(code.choose(out == py["None"], 0, 1))
+        with code.when(several):
+            outputs.value = py.length(out)
+        count = first_output + outputs.value
+        self._decline_if(count > _MAX_OPERANDS)
+        flags = code.choose(several, 2, 0) | code.choose(accumulate == py["True"], 1, 0)
+        self.key.append(first_output << 16 | count << 2 | flags)
+        with code.range(0, count) as index:
+            instance = code.variable(out)
+            with code.when(index < first_output):
+                instance.value = py.item(inputs, index)
+            with code.when((index >= first_output) & several):
+                instance.value = py.item(out, index - first_output)
+            self._add(instance.value, is_output=index >= first_output)
+
+    def _add(self, instance: Int, is_output: Int) -> None:
         py, code = self.py, self.code
         kind = py.type_of(instance)
         with code.when(kind != known(py, "ndarray")):
-            self.decline_if((kind != known(py, "tensor")) & (kind != known(py, "parameter")))
+            self._decline_if((kind != known(py, "tensor")) & (kind != known(py, "parameter")))
             self._check_tensor(instance)
-        array = read_array(py, instance, self.decline)
+        array = read_array(py, instance, self._decline)
         size = size_of(py, array)
-        self.decline_if((array.ndim > _MAX_RANK) | (array.data == 0) | (size == 0))
+        self._decline_if((array.ndim > _MAX_RANK) | (array.data == 0) | (size == 0))
         misaligned = code.choose((array.data & (array.itemsize - 1)) == 0, 0, 1)
         self.key.append((array.element << 8 | array.ndim << 1 | misaligned), array.device)
         with code.when(self.starts.count.value == 0):
@@ -83,12 +123,12 @@ class _Reader:
             modes = known(py, "modes")
             with code.range(0, py.length(modes)) as index:
                 mode = py.item(modes, index)
-                self.decline_if(self.answer(py.item(mode, 0)) != py.item(mode, 1))
+                self._decline_if(self._answer(py.item(mode, 0)) != py.item(mode, 1))
         requires_grad = code.call_word("PyObject_GetAttr", tensor, known(py, "requires_grad"))
         with code.when(self._borrow(requires_grad) == py["True"]):
-            is_recorded = self.answer(known(py, "grad_enabled")) == py["True"]
+            is_recorded = self._answer(known(py, "grad_enabled")) == py["True"]
             self.is_recorded.value = code.choose(is_recorded, 1, 0)
-        self.decline_if(self.answer(known(py, "is_negated"), tensor) == py["True"])
+        self._decline_if(self._answer(known(py, "is_negated"), tensor) == py["True"])
 
     def _add_geometry(self, array: Array) -> tuple[Int, Int]:
         """Notes shape and strides, last axis first, and returns the span of addresses."""
@@ -114,44 +154,13 @@ class _Reader:
         with code.range(0, self.starts.count.value) as other:
             meets = (low < self.highs[other]) & (high > self.lows[other])
             with code.when(meets):
-                self.decline_if(start != self.starts[other])
+                self._decline_if(start != self.starts[other])
                 shared.value |= code.integer(1) << other
         self.key.append(shared.value)
 
-    def finish(self) -> None:
-        code, key = self.code, self.key
-        key.append(self.is_recorded.value)
-        with code.either(self.irregular.value == 0) as (regular, irregular):
-            with regular:
-                size = self.size.value
-                zeros = code.integer(code.call("llvm.ctlz.i64", I64, size, I1(0)))
-                dropped = (code.integer(64 - _SIZE_BITS) - zeros).max(0)
-                key.append(size >> dropped << dropped)
-            with irregular, code.range(0, self.geometry.count.value) as index:
-                key.append(self.geometry[index])
-        code.give(code.call_word("PyBytes_FromStringAndSize", key.start, key.count.value * WORD))
-
 
 def _fingerprint(py: Python, _: Int, arguments: Int) -> None:
-    code, reader = py.code, _Reader(py)
-    inputs, out, accumulate = (code.word(arguments, index) for index in range(3))
-    reader.decline_if((accumulate != py["True"]) & (accumulate != py["False"]))
-    several, first_output = py.type_of(out) == py["tuple"], py.length(inputs)
-    outputs = code.variable(code.choose(out == py["None"], 0, 1))
-    with code.when(several):
-        outputs.value = py.length(out)
-    count = first_output + outputs.value
-    reader.decline_if(count > _MAX_OPERANDS)
-    flags = code.choose(several, 2, 0) | code.choose(accumulate == py["True"], 1, 0)
-    reader.key.append(first_output << 16 | count << 2 | flags)
-    with code.range(0, count) as index:
-        instance = code.variable(out)
-        with code.when(index < first_output):
-            instance.value = py.item(inputs, index)
-        with code.when((index >= first_output) & several):
-            instance.value = py.item(out, index - first_output)
-        reader.add(instance.value, is_output=index >= first_output)
-    reader.finish()
+    py.code.give(Reading(py, *(py.code.word(arguments, i) for i in range(3))).fingerprint())
 
 
 fingerprint = Builtin("fingerprint", _fingerprint)

@@ -102,7 +102,7 @@ class Python:
         return self.code.word(items + tuple.__basicsize__, index)
 
     def as_int(self, number: Int) -> Int:
-        return self.code.call_word("PyLong_AsLongLong", number)
+        return self.code.call_word("PyLong_AsSsize_t", number)
 
     def float_bits(self, number: Int) -> Int:
         value = self.code.call("PyFloat_AsDouble", F64, number)
@@ -123,6 +123,7 @@ class Python:
         return items
 
     def retain(self, instance: Int) -> Int:
+        """Like `release`, it passes over zero."""
         self.code.call("Py_IncRef", VOID, instance)
         return instance
 

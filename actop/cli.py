@@ -11,6 +11,7 @@ from rich.progress import track
 
 import actop
 from actop.bench import baselines, devices, machine, report, sweep
+from actop.bench.tune import measure
 from actop.codegen.storage import ITEMSIZE
 from actop.launch.cpu import tuning
 
@@ -135,11 +136,11 @@ def tune(operators: tuple[str, ...]) -> None:
         title, ["operator", "float32", "parallel from", "float64", "parallel from"]
     )
     for name in track(names, "Measuring", auto_refresh=False, console=Console(stderr=True)):
-        for method, figures in machine.tune(name):
-            cells = [
-                (f"{cost * 1e9:.2f}", f"{size:,.0f}" if size else "never") for cost, size in figures
-            ]
-            table.add_row(name if method == "forward" else "  backward", *cells[0], *cells[1])
+        for role in baselines.baselines(name):
+            cells = [name if role == "forward" else "  backward"]
+            for cost, size in measure(name, role):
+                cells += [f"{cost * 1e9:.2f}", f"{size:,.0f}" if size else "never"]
+            table.add_row(*cells)
     Console().print(table)
 
 

@@ -46,10 +46,7 @@ def operator_table():
 def draw_operators(columns=5):
     rows = -(-len(NAMES) // columns)
     figure, x = Figure(figsize=(12, 2 * rows), layout="constrained"), np.linspace(-4, 4, 1601)
-    panels = figure.subplots(
-        rows,
-        columns,
-    ).ravel()
+    panels = figure.subplots(rows, columns).ravel()
     for name, panel in zip(NAMES, panels, strict=False):
         needed = (a for a in arguments(name)[1:] if a.default is a.empty or a.name == "bits")
         given, operator = {a.name: EXAMPLES[a.name] for a in needed}, actop.get(name)

@@ -59,12 +59,8 @@ def contenders(mode, x, channels):
 
     step = torch.randint(8, 24, (channels,), device=x.device) / 1024
     if mode == "symmetric":
-        ours, composed, ranges = (
-            actop.fake_quantize_symmetric,
-            composed_symmetric,
-            [leaf(step * 127)],
-        )
-        zero, levels = step * 0, (-128, 127)
+        ours, ranges = actop.fake_quantize_symmetric, [leaf(step * 127)]
+        zero, levels, composed = step * 0, (-128, 127), composed_symmetric
     else:
         ours, ranges = actop.fake_quantize_asymmetric, [leaf(step * -100), leaf(step * 255)]
         zero, levels = step * 0 + 100, (0, 255)
@@ -101,16 +97,12 @@ def synchronised(function, inputs, dy, rounds):
 def quantize(run):
     """Fake quantization, forward and backward: a whole loop's wall time, and each synchronised."""
     for device, shape in itertools.product(run.devices, run.size(SIZES, [(2, 96, 4, 4)])):
-        x, dy = (
-            torch.randn(shape, device=device, requires_grad=True),
-            torch.rand(shape, device=device),
-        )
+        x = torch.randn(shape, device=device, requires_grad=True)
+        dy = torch.rand(shape, device=device)
         is_slow = run.quick or (device == "cpu" and shape == SIZES[1])
         for mode, channels in itertools.product(("symmetric", "asymmetric"), (1, 96)):
-            what, each = (
-                f"{mode[:4]}, {channels} ranges, batch {shape[0]}, {device}",
-                contenders(mode, x, channels),
-            )
+            what = f"{mode[:4]}, {channels} ranges, batch {shape[0]}, {device}"
+            each = contenders(mode, x, channels)
             steps = {
                 name: training_step(function, dy, *inputs)
                 for name, (function, inputs) in each.items()

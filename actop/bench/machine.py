@@ -1,21 +1,15 @@
-"""What actop finds on this machine, and what it measures there."""
+"""What actop finds on this machine."""
 
 import importlib.metadata
 import platform
-from collections.abc import Iterator
 
-from actop.activations.catalogue import get
-from actop.bench.baselines import baselines
 from actop.bench.devices import gpu_problem
-from actop.functor.precision import DOUBLE, SINGLE, Precision
 from actop.launch import cache
-from actop.launch.cpu import tuning
 from actop.launch.cpu.limits import get_num_threads, limits
 from actop.launch.cpu.pool import pool
 from actop.launch.cpu.processor import processor
 from actop.launch.cpu.threads import WORKQUEUE_NOTE
 from actop.launch.cuda.backend import cuda
-from actop.launch.kernel import Access, Kernel, Operand, Sums
 
 _PACKAGES = ("numpy", "numba", "llvmlite", "numba-cuda", "torch")
 
@@ -53,25 +47,3 @@ def describe() -> dict[str, str]:
         "GPU": _gpu(),
         "cache": f"{cache.root()}" + (f" (not in use: {problem})" if problem else ""),
     }
-
-
-def dense_kernel(name: str, role: str, precision: Precision) -> Kernel:
-    operator = get(name)
-    method = operator._request(role, operator._functor.signature.defaults).method
-    operands = (Operand(precision.name, Access.CONTIGUOUS),) * (len(method.names) + 1)
-    return Kernel(
-        method.lowered(precision, approximately=False), precision, operands, Sums.NONE, 0, 0
-    )
-
-
-def tune(name: str) -> Iterator[tuple[str, list[tuple[float, float | None]]]]:
-    """Per method and precision: (seconds per element, the size at which threads start)."""
-    threads = get_num_threads()
-    for role in baselines(name):
-        figures = []
-        for precision in (SINGLE, DOUBLE):
-            kernel = dense_kernel(name, role, precision)
-            cost = tuning.cost(kernel)
-            work = tuning.overhead(kernel, threads).break_even(threads) if threads > 1 else None
-            figures.append((cost, work and work / cost))
-        yield role, figures

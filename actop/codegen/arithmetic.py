@@ -8,6 +8,9 @@ from actop.codegen.builder import F32, F64, I1, I32, Code, Int, Variable
 from actop.functor.expression import Value
 from actop.functor.precision import Precision
 
+Known = dict[Value, ir.Value]
+"""The nodes that have been emitted so far."""
+
 _INSTRUCTIONS = {
     "add": "fadd",
     "subtract": "fsub",
@@ -66,7 +69,7 @@ class Arithmetic:
         ones = self.builder.bitcast(self.constant(ir.IntType(self.precision.bits), -1), self.type)
         return self.builder.select(self.builder.fcmp_unordered("uno", value, value), ones, value)
 
-    def evaluate(self, nodes: Iterable[Value], known: dict[Value, ir.Value]) -> None:
+    def evaluate(self, nodes: Iterable[Value], known: Known) -> None:
         """Adds the nodes, listed arguments first, to `known`, which holds the leaves."""
         for value in nodes:
             if value not in known:

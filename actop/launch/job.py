@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from actop.codegen.arithmetic import Arithmetic, Known
 from actop.codegen.builder import F64, Code, Int, IntLike
 from actop.launch.kernel import Access, Kernel, Sums
 from actop.launch.layout import Axis
@@ -106,7 +107,7 @@ class Job:
 
         self.fields = dict(zip(Field, take(Field.ADDRESSES), strict=False))
         self.addresses = take(operands)
-        self.parameters: list[ir.Value] = [
+        self._parameters: list[ir.Value] = [
             code.builder.bitcast(bits.ir, F64) for bits in take(kernel.program.parameters)
         ]
         self.piece_stride, *self._strides = take(1 + operands)
@@ -120,6 +121,19 @@ class Job:
         """Bytes from one column to the next."""
         operand = self.kernel.operands[index]
         return operand.itemsize if operand.access is Access.CONTIGUOUS else self._strides[index]
+
+    def row_constants(
+        self, math: Arithmetic, row: list[Int], load: Callable[[Int, str], ir.Value]
+    ) -> Known:
+        """Computes all that is the same along a row. `load` reads one element of a dtype."""
+        nodes, known = self.kernel.row_constants(), {}
+        for value in nodes:
+            if value.op == "parameter":
+                known[value] = math.convert(self._parameters[value.payload])
+            elif value.op == "input":
+                known[value] = load(row[value.payload], self.kernel.operands[value.payload].dtype)
+        math.evaluate(nodes, known)
+        return known
 
     def is_broadcast(self, index: int) -> Int:
         """Whether neighbouring rows read the same elements of this operand."""

@@ -45,9 +45,8 @@ class _Quantizer(nn.Module):
         padded = (1,) * (sample.ndim - len(self.scale_shape)) + self.scale_shape
         axes = [axis for axis, extent in enumerate(padded) if extent == 1]
         low, high = (sample.amin(axes), sample.amax(axes)) if axes else (sample, sample)
-        return tuple(
-            t.reshape(self.scale_shape).double() for t in (low.clamp(max=0), high.clamp(min=0))
-        )  # type: ignore[return-value]
+        low, high = (extreme.reshape(self.scale_shape).double() for extreme in (low, high))
+        return low.clamp(max=0), high.clamp(min=0)
 
     def extra_repr(self) -> str:
         return ", ".join(

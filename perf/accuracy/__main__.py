@@ -16,10 +16,10 @@ ONE_INPUT = [name for name, reference in REFERENCES.items() if reference.inputs 
 
 
 def is_tabled(case):
-    """Forward and slope at the default parameters, and in each compiled variant."""
+    """Each method at the default parameters, and in each compiled variant."""
     is_variant = all(isinstance(value, str) for value in case.parameters.values())
     usual = case.parameters == REFERENCES[case.name].required
-    return case.method != "backward_from_output" and (usual or is_variant)
+    return usual or is_variant
 
 
 def text(error, at=None):

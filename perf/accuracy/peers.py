@@ -34,5 +34,7 @@ def _jax(case):
 
 
 def peer_functions(case):
+    if case.method == "backward_from_output":
+        return {}
     functions = {"PyTorch": _torch(case), "JAX": _jax(case)}
     return {name: function for name, function in functions.items() if function}

@@ -101,6 +101,15 @@ def test_the_result_has_the_inputs_memory_order(device):
     assert actop.tanh(np.broadcast_to(fortran[0], fortran.shape)).flags.c_contiguous
 
 
+def test_a_strided_tensor_gets_torchs_strides_every_time(device):
+    x = torch.randn(4, 6, 10, device=device)
+    for view in (x[..., :7], x.permute(2, 0, 1)[::2], x[:1].expand(3, 6, 10)):
+        first, second = actop.relu(view), actop.relu(view)
+        assert first.stride() == second.stride() == view.relu().stride()
+        assert first.data_ptr() != second.data_ptr()
+        assert torch.equal(second, view.relu())
+
+
 def test_many_axes(rng):
     x = rng.normal(size=(3,) * 10)[(slice(None, None, 2),) * 10].transpose(rng.permutation(10))
     assert np.array_equal(actop.relu(x), np.maximum(x, 0))

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import func
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -206,6 +207,11 @@ def test_meta_tensors():
 def test_unsupported_tensors(make):
     with pytest.raises(TypeError, match="x must"):
         actop.relu(make())
+
+
+def test_other_devices_are_refused():
+    with FakeTensorMode(), pytest.raises(TypeError, match="CPU or a CUDA GPU, not on mps"):
+        actop.relu(torch.empty(3, device="mps"))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

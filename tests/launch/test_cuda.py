@@ -25,11 +25,8 @@ def test_runs_on_the_current_stream():
 
 def test_graph_capture_even_of_a_first_call():
     fresh = actop.activation(lambda x, w: np.tanh(x * w) + 0.125)
-    x, w, graph = (
-        torch.randn(300, 700, device="cuda"),
-        torch.randn(700, device="cuda"),
-        torch.cuda.CUDAGraph(),
-    )
+    x, w = torch.randn(300, 700, device="cuda"), torch.randn(700, device="cuda")
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y, (_, dw), leaky = fresh(x, w), fresh.backward(x, x, w), actop.prelu(x, 0.5)
     x.normal_()

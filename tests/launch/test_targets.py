@@ -9,7 +9,7 @@ import pytest
 from llvmlite import binding, ir
 
 import actop
-from actop.bench.machine import dense_kernel
+from actop.bench.tune import dense_kernel
 from actop.functor.precision import DOUBLE, SINGLE
 from actop.launch import jit
 from actop.launch.cpu import loops, vectors

@@ -5,14 +5,13 @@ from itertools import product
 
 from llvmlite import ir
 
-from actop.codegen.arithmetic import Arithmetic
+from actop.codegen.arithmetic import Arithmetic, Known
 from actop.codegen.builder import I32, VOID, Code, Int, IntLike
-from actop.codegen.storage import STORED
-from actop.functor.expression import Value, input_at
+from actop.functor.expression import input_at
 from actop.launch import jit
 from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.cpu.sums import ColumnSums, RowSum
-from actop.launch.cpu.vectors import Vectors, storage
+from actop.launch.cpu.vectors import Vectors, load_scalar
 from actop.launch.job import Field, Job, Task
 from actop.launch.kernel import Access, Kernel, Sums
 
@@ -74,8 +73,7 @@ class _Loops:
     def __init__(self, code: Code, kernel: Kernel) -> None:
         self.code, self.kernel = code, kernel
         self.job = Job(code, kernel, lambda index: code.word(code.arguments[0], index))
-        self.constants = kernel.row_constants()
-        constants = set(self.constants)
+        constants = set(kernel.row_constants())
         self.varying = [value for value in kernel.program.nodes() if value not in constants]
         self.lanes = processor().vector_bytes * 8 // kernel.precision.bits
         self.wide = self.lanes * _unrolling(kernel, len(self.varying))
@@ -129,19 +127,11 @@ class _Loops:
                 for line in range(0, self.wide * operand.itemsize, CACHE_LINE):
                     self.code.prefetch(row[index] + later * operand.itemsize + line)
 
-    def _row_constants(self, row: list[Int]) -> dict[Value, ir.Value]:
-        math, known = Arithmetic(self.code, self.kernel.precision), {}
-        for value in self.constants:
-            if value.op == "parameter":
-                known[value] = math.convert(self.job.parameters[value.payload])
-            elif value.op == "input":
-                dtype = self.kernel.operands[value.payload].dtype
-                place = self.code.pointer(row[value.payload], STORED[dtype])
-                known[value] = storage(math).widen(math.builder.load(place, align=1), dtype)
-        math.evaluate(self.constants, known)
-        return known
+    def _row_constants(self, row: list[Int]) -> Known:
+        math = Arithmetic(self.code, self.kernel.precision)
+        return self.job.row_constants(math, row, partial(load_scalar, math))
 
-    def _step(self, group: list[Vectors], row: list[Int], constants: dict[Value, ir.Value]) -> None:
+    def _step(self, group: list[Vectors], row: list[Int], constants: Known) -> None:
         """Each operation on every vector of the group, before the next operation on any."""
         math, inputs = group[0].math, self.kernel.varying_inputs()
         spread = {value: math.spread(scalar) for value, scalar in constants.items()}

@@ -4,9 +4,8 @@ from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import F64, I32, WORD, Variable
-from actop.codegen.storage import STORED
 from actop.functor.precision import DOUBLE
-from actop.launch.cpu.vectors import Vectors, storage
+from actop.launch.cpu.vectors import Vectors, load_scalar, storage
 from actop.launch.job import Task
 
 MAX_COLUMN_TILE = 2048
@@ -27,13 +26,13 @@ class RowSum:
         self.total.set(self.builder.fadd(self.total.get(), terms))
 
     def finish(self) -> None:
-        job, builder = self.task.job, self.builder
-        operand, scalars = job.kernel.operands[self.index], storage(Arithmetic(job.code, DOUBLE))
-        place = job.code.pointer(self.task.sum_address(self.index), STORED[operand.dtype])
+        job, address = self.task.job, self.task.sum_address(self.index)
+        operand, doubles = job.kernel.operands[self.index], Arithmetic(job.code, DOUBLE)
         total = self._across(self.total.get())
         if operand.accumulated:
-            total = builder.fadd(scalars.widen(builder.load(place, align=1), operand.dtype), total)
-        builder.store(scalars.narrow(total, operand.dtype), place, align=1)
+            total = self.builder.fadd(load_scalar(doubles, address, operand.dtype), total)
+        stored = storage(doubles).narrow(total, operand.dtype)
+        self.builder.store(stored, job.code.pointer(address, stored.type), align=1)
 
     def _across(self, vector: ir.Value) -> ir.Value:
         """The sum of the lanes, by adding halves."""

@@ -7,6 +7,7 @@ slow core does not hold up the rest.
 
 import ctypes
 from enum import IntEnum
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -25,13 +26,15 @@ class Handle(IntEnum):
     CHUNKS = 1  # in the whole job
 
 
-class _Shared(IntEnum):
-    KERNEL = 0
-    JOB = 1
-    SHARES = 2
-    CHUNKS = 3  # in a share
-    COUNTERS = 4  # the address of each share's next chunk
-    ALONE = 5  # nanoseconds that the whole job would take at the quickest thread's pace
+class _Shared(NamedTuple):
+    """The words that every thread of a launch is given."""
+
+    kernel: Int
+    job: Int
+    shares: Int
+    chunks: Int  # in a share
+    counters: Int  # the address of each share's next chunk
+    alone: Int  # the address of the job's nanoseconds at the quickest thread's pace
 
 
 def nanoseconds(code: Code) -> Int:
@@ -52,8 +55,9 @@ def _atomic(code: Code, operation: str, address: Int, index: Int | int, value: I
 def _define_worker(module: ir.Module) -> ir.Function:
     """A loop in the form of a ufunc's, whose one "pointer" counts shares from 1."""
     code = Code.define(module, f"{module.name}_worker", VOID, arguments=4)
-    pointers, counts, _, shared = code.arguments
-    kernel, job, shares, chunks, counters = (code.word(shared, i) for i in range(_Shared.ALONE))
+    pointers, counts, _, address = code.arguments
+    shared = _Shared(*(code.word(address, index) for index in range(len(_Shared._fields))))
+    kernel, job, shares, chunks, counters, alone = shared
     first, tasks = code.word(pointers, 0) - 1, code.word(job, Field.TASKS)
     start, done, chunk = nanoseconds(code), code.variable(0), code.variable(0)
 
@@ -70,7 +74,7 @@ def _define_worker(module: ir.Module) -> ir.Function:
             done.value += end - begin
     with code.when(done.value > 0):
         pace = (nanoseconds(code) - start) * (tasks * 16 // done.value) // 16
-        _atomic(code, "min", shared, _Shared.ALONE, pace)
+        _atomic(code, "min", alone, 0, pace)
     code.builder.ret_void()
     return code.builder.function
 
@@ -84,8 +88,8 @@ def run_shared(code: Code, gate: Fields, job: FilledJob, threads: Int, shares: I
     counters = code.integer(code.builder.alloca(I64, (shares * _LINE).ir))
     with code.range(0, shares) as share:
         code.set_word(counters, share * _LINE, 0)
-    kernel = code.word(job.handle, Handle.KERNEL)
-    shared = code.words(kernel, job.address, shares, chunks, counters, 2**62)
+    kernel, alone = code.word(job.handle, Handle.KERNEL), code.words(2**62)
+    shared = code.words(*_Shared(kernel, job.address, shares, chunks, counters, alone))
     worker = code.integer(_define_worker(code.builder.module))
     loop = worker, code.words(1), code.words(shares), code.words(1), shared
     start = nanoseconds(code)
@@ -93,4 +97,4 @@ def run_shared(code: Code, gate: Fields, job: FilledJob, threads: Int, shares: I
     elapsed = nanoseconds(code) - start
     # The launch overwrote what numba.get_num_threads() reports.
     code.call(gate["set_num_threads"], VOID, code.c_int(allowed))
-    return code.word(shared, _Shared.ALONE) - elapsed
+    return code.word(alone, 0) - elapsed

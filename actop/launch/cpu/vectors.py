@@ -20,11 +20,8 @@ class Vectors:
 
     def _mask(self, end: Int) -> ir.Value:
         lanes = self.math.of(I32)(list(range(self.lanes)))
-        first, stop = self.column * -1, end - self.column
-        low, high = (
-            self.math.spread(self.code.c_int(bound.max(0).min(self.lanes)))
-            for bound in (first, stop)
-        )
+        bounds = (bound.max(0).min(self.lanes) for bound in (self.column * -1, end - self.column))
+        low, high = (self.math.spread(self.code.c_int(bound)) for bound in bounds)
         compare = self.builder.icmp_signed
         return self.builder.and_(compare(">=", lanes, low), compare("<", lanes, high))
 
@@ -72,6 +69,11 @@ class Vectors:
 
     def _active(self) -> ir.Value:
         return self.math.constant(ir.IntType(1), 1) if self.mask is None else self.mask
+
+
+def load_scalar(math: Arithmetic, address: Int, dtype: str) -> ir.Value:
+    stored = math.builder.load(math.code.pointer(address, STORED[dtype]), align=1)
+    return storage(math).widen(stored, dtype)
 
 
 def storage(math: Arithmetic) -> Storage:

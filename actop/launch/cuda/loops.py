@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
+from actop.codegen.arithmetic import Known
 from actop.codegen.builder import VOID, Code, Int
 from actop.codegen.ptx import PtxArithmetic
-from actop.functor.expression import Value, input_at
+from actop.functor.expression import input_at
 from actop.functor.precision import DOUBLE
 from actop.launch.cuda.sums import ColumnSums, RowSum
 from actop.launch.cuda.units import WARP_SHIFT, Elements, RaggedUnit, Team, Unit, lanes_of
@@ -16,7 +17,6 @@ from actop.launch.kernel import Access, Kernel, Sums
 BLOCK = 128
 GLOBAL_MEMORY = 1  # the address space
 _THREADS_AHEAD = 2**16  # a megabyte of input; eight would outrun an H200's cache
-Known = dict[Value, ir.Value]
 
 
 def is_one_unit_per_thread(kernel: Kernel) -> bool:
@@ -103,15 +103,7 @@ class Thread:
                 self.code.assembly("prefetch.global.L2 [$0];", "l", VOID, [address], ordered=True)
 
     def _row_constants(self, row: list[Int]) -> Known:
-        nodes, known = self.kernel.row_constants(), {}
-        for value in nodes:
-            if value.op == "parameter":
-                known[value] = self.math.convert(self.job.parameters[value.payload])
-            elif value.op == "input":
-                dtype = self.kernel.operands[value.payload].dtype
-                known[value] = self.elements.load(row[value.payload], dtype)
-        self.math.evaluate(nodes, known)
-        return known
+        return self.job.row_constants(self.math, row, self.elements.load)
 
     def _step(self, unit: Unit, constants: Known) -> None:
         kernel, inputs = self.kernel, self.kernel.varying_inputs()

@@ -126,9 +126,8 @@ def size_of(py: Python, array: Array) -> Int:
 def _read_ndarray(py: Python, array: Int) -> Array:
     read = py.code.read
     dtype = read(array, _Array.dtype.offset)
-    element = read(dtype, _DType.number.offset, I32) << 16 | read(
-        dtype, _DType.byte_order.offset, I8
-    )
+    number = read(dtype, _DType.number.offset, I32)
+    order = read(dtype, _DType.byte_order.offset, I8)
     return Array(
         data=read(array, _Array.data.offset),
         ndim=read(array, _Array.ndim.offset, I32),
@@ -136,7 +135,7 @@ def _read_ndarray(py: Python, array: Int) -> Array:
         strides=read(array, _Array.strides.offset),
         stride_unit=py.code.integer(1),
         itemsize=read(dtype, _DType.itemsize.offset),
-        element=element | read(array, _Array.flags.offset, I32) & _WRITEABLE,
+        element=number << 16 | order | read(array, _Array.flags.offset, I32) & _WRITEABLE,
         device=py.code.integer(0),
     )
 

@@ -14,9 +14,10 @@ from llvmlite import ir
 
 from actop.codegen.builder import I64, Code
 from actop.launch import jit
-from actop.launch.native.python import Fields, Python, share
+from actop.launch.native.python import Fields, Python, c_api, share
 
 _CALL_SLOT = 50  # Py_tp_call
+_get_slot = c_api("PyType_GetSlot", c_void_p, py_object, ctypes.c_int)
 
 
 class _Context(ctypes.Structure):
@@ -38,10 +39,8 @@ def _build(module: ir.Module, symbol: str) -> None:
     out = code.variable(py["None"])  # zero if there are other keywords
     with code.when(keywords != 0):
         count = code.call_word("PyDict_Size", keywords)
-        given = code.choose(
-            count == 1, code.call_word("PyDict_GetItem", keywords, context["out"]), 0
-        )
-        out.value = code.choose(count == 0, py["None"], given)
+        given = code.call_word("PyDict_GetItem", keywords, context["out"])
+        out.value = code.choose(count == 0, py["None"], code.choose(count == 1, given, 0))
     with code.when(out.value != 0):
         table = code.call_word("PyObject_GetAttr", instance, context["attribute"])
         py.raise_if(table == 0)
@@ -57,18 +56,11 @@ def _build(module: ir.Module, symbol: str) -> None:
 
 def install(kind: type, attribute: str, key: str, replay: Callable[..., object]) -> None:
     """The first argument of `replay` is `getattr(instance, attribute)[key]`."""
-    get_slot = ctypes.PYFUNCTYPE(c_void_p, py_object, ctypes.c_int)(
-        ("PyType_GetSlot", ctypes.pythonapi)
-    )
     with jit.lock:
         if _context.original:
             return
-        address, original = jit.function("call slot", _build), get_slot(kind, _CALL_SLOT)
+        address, original = jit.function("call slot", _build), _get_slot(kind, _CALL_SLOT)
         words = (c_void_p * (type.__basicsize__ // ctypes.sizeof(c_void_p))).from_address(id(kind))
-        _context.original, _context.replay, _context.attribute = (
-            original,
-            replay,
-            sys.intern(attribute),
-        )
-        _context.key = key
+        _context.original, _context.replay = original, replay
+        _context.attribute, _context.key = sys.intern(attribute), key
         words[list(words).index(original)] = address

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from ctypes import c_void_p, py_object
 from typing import Any
 
 from llvmlite import ir
@@ -12,35 +13,34 @@ from actop.launch import jit
 
 _FASTCALL = 0x80
 HEADER_SIZE = object.__basicsize__
-_TYPE_OFFSET = HEADER_SIZE - ctypes.sizeof(ctypes.c_void_p)
+_TYPE_OFFSET = HEADER_SIZE - ctypes.sizeof(c_void_p)
 _SINGLETONS = {"None": None, "True": True, "False": False, "tuple": tuple, "int": int}
 
 
 class _MethodDef(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
+        ("function", c_void_p),
         ("flags", ctypes.c_int),
         ("doc", ctypes.c_char_p),
     )
 
 
-_new_builtin = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-)(("PyCFunction_NewEx", ctypes.pythonapi))
+def c_api(name: str, result: type, *arguments: type) -> Callable[..., Any]:
+    """A function of Python's own. Setting types on `ctypes.pythonapi` would affect other users."""
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+_new_builtin = c_api("PyCFunction_NewEx", py_object, c_void_p, py_object, c_void_p)
+capsule_address = c_api("PyCapsule_GetPointer", c_void_p, py_object, ctypes.c_char_p)
 
 for _name, _value in _SINGLETONS.items():
     jit.provide(f"actop_{_name}", id(_value))
 
 
-def capsule_address(capsule: object, name: bytes | None) -> int:
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return int(prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name))
-
-
 def share(symbol: str, data: ctypes.Structure) -> None:
     """Lets generated code use this structure by name, even while the interpreter shuts down."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(data))
+    ctypes.pythonapi.Py_IncRef(py_object(data))
     jit.provide(symbol, ctypes.addressof(data))
 
 
@@ -71,10 +71,9 @@ class Builtin:
         return builtin
 
     def _define(self) -> _MethodDef:
-        definition = _MethodDef(
-            self._name.encode(), jit.function(self._name, self._build), _FASTCALL
-        )
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # each builtin points into it
+        address = jit.function(self._name, self._build)
+        definition = _MethodDef(self._name.encode(), address, _FASTCALL)
+        ctypes.pythonapi.Py_IncRef(py_object(definition))  # each builtin points into it
         return definition
 
     def _build(self, module: ir.Module, symbol: str) -> None:

@@ -97,7 +97,9 @@ def synchronised(function, inputs, dy, rounds):
 def quantize(run):
     """Fake quantization, forward and backward: a whole loop's wall time, and each synchronised."""
     for device, shape in itertools.product(run.devices, run.size(SIZES, [(2, 96, 4, 4)])):
-        x = torch.randn(shape, device=device, requires_grad=True)
+        # Odd multiples of 2^-13 miss every tie and both ends, where the two may round apart.
+        x = torch.randn(shape, device=device).mul_(2**12).floor_().add_(0.5).div_(2**12)
+        x.requires_grad_()
         dy = torch.rand(shape, device=device)
         is_slow = run.quick or (device == "cpu" and shape == SIZES[1])
         for mode, channels in itertools.product(("symmetric", "asymmetric"), (1, 96)):
@@ -107,7 +109,7 @@ def quantize(run):
                 name: training_step(function, dy, *inputs)
                 for name, (function, inputs) in each.items()
             }
-            assert_close(steps["actop"](), steps["composed"](), 2e-2)
+            assert_close(steps["actop"](), steps["composed"](), 1e-3)
             laps = {
                 name: synchronised(*pair, dy, 1 if is_slow else 15) for name, pair in each.items()
             }

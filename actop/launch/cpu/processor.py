@@ -7,7 +7,7 @@ from typing import NamedTuple
 from actop.launch import jit
 
 CACHE_LINE = 64  # bytes
-_USUAL_CACHE_BYTES = 32 * 2**20
+_MOST_CACHE_BYTES = 32 * 2**20
 
 
 class Processor(NamedTuple):
@@ -31,8 +31,13 @@ def processor() -> Processor:
 
 @functools.cache
 def last_cache_bytes() -> int:
+    """As much of it as a call can count on.
+
+    A larger one serves many cores. With 300 MB, bypassing it was still quicker from 32 MB on.
+    """
     try:
-        sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-        return max(int(size.read_text().strip().removesuffix("K")) * 1024 for size in sizes)
+        paths = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        size = max(int(path.read_text().strip().removesuffix("K")) * 1024 for path in paths)
     except (OSError, ValueError):
-        return _USUAL_CACHE_BYTES
+        return _MOST_CACHE_BYTES
+    return min(size, _MOST_CACHE_BYTES)

@@ -66,19 +66,26 @@ def test_kernels_are_vector_code_that_calls_no_library(name, precision):
     assert all(function.startswith(("llvm.", "inspected_")) for function in called)
 
 
-def test_kernels_compile_for_arm(monkeypatch):
-    arm = Processor("neoverse-n1", is_x86=False, vector_bytes=16, converts_float16=True)
+@pytest.mark.parametrize(
+    ("triple", "target", "instruction"),
+    [
+        ("aarch64", Processor("neoverse-n1", False, 16, True), r"fmla\s+v\d+\.4s"),
+        ("x86_64", Processor("icelake-server", True, 64, True), r"vfmadd\w+\s+%zmm"),
+    ],
+    ids=["Arm", "AVX-512"],
+)
+def test_kernels_compile_for_other_processors(triple, target, instruction, monkeypatch):
     for module in (loops, vectors):
-        monkeypatch.setattr(module, "processor", lambda: arm)
+        monkeypatch.setattr(module, "processor", lambda: target)
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     module = ir.Module()
-    module.triple = "aarch64-unknown-linux-gnu"
+    module.triple = f"{triple}-unknown-linux-gnu"
     loops.build(dense_kernel("gelu", "forward", SINGLE), module, "kernel")
-    machine = binding.Target.from_triple(module.triple).create_target_machine(cpu=arm.name)
+    machine = binding.Target.from_triple(module.triple).create_target_machine(cpu=target.name)
     assembly = machine.emit_assembly(binding.parse_assembly(str(module)))
-    assert re.search(r"fmla\s+v\d+\.4s", assembly)
-    assert set(re.findall(r"\bbl\s+(\S+)", assembly)) <= {"kernel_tasks"}
+    assert re.search(instruction, assembly)
+    assert set(re.findall(r"\b(?:bl|callq)\s+(\w+)", assembly)) <= {"kernel_tasks"}
 
 
 def test_a_new_shape_or_rank_compiles_nothing():

@@ -18,7 +18,7 @@ from actop.launch.kernel import Access, Kernel, Sums
 # Round to nearest, mask every exception, and flush subnormals: they stall x86 tenfold.
 _MXCSR = 0x9FC0
 _WORTH_ALIGNING = 256  # columns; aligning a shorter row costs more than it saves
-_SHORT_CHAIN, _LONG_CHAIN, _MANY_OPERATIONS = 10, 25, 150  # operations per element
+_SHORT_LOOP = 10  # operations per element, up to which the processor's own prefetch keeps up
 _WITH_LATENCY = ("add", "subtract", "multiply", "fma")
 _AHEAD = 4096  # bytes; a quarter of this gains half as much
 FLAT_TILE = 64  # threads divide a single row at multiples of this many columns
@@ -51,22 +51,25 @@ def build(kernel: Kernel, module: ir.Module, symbol: str) -> None:
     code.builder.ret_void()
 
 
-def _unrolling(kernel: Kernel, operations: int) -> int:
-    """Vectors in flight. Independent chains hide latency, until their values spill."""
+def _unrolling(kernel: Kernel, operations: int) -> tuple[int, bool]:
+    """(vectors in flight, whether to force them into lockstep).
+
+    Independent chains hide latency, until their values spill. To save registers LLVM runs long
+    chains one after another, which costs softplus a fifth. Six in lockstep win that back, but
+    divide short rows badly.
+    """
     if any(operand.access is Access.STRIDED for operand in kernel.operands) or operations > 400:
-        return 1
-    return 6 if _needs_lockstep(operations) else 4 if operations < _MANY_OPERATIONS else 2
-
-
-def _needs_lockstep(operations: int) -> bool:
-    """With 16 registers LLVM runs long chains one after another, which costs softplus a fifth."""
-    is_narrow = processor().is_x86 and processor().vector_bytes < 64
-    return is_narrow and _LONG_CHAIN <= operations < _MANY_OPERATIONS
+        return 1, False
+    if operations >= 150:
+        return 2, False
+    if operations >= 25 and kernel.is_flat and processor().is_x86:
+        return 6, True
+    return 4, False
 
 
 def _pinned(code: Code, value: ir.Value) -> ir.Value:
     """The same x86 vector, through an empty instruction that LLVM keeps in order."""
-    return code.assembly("", "=x,0", value.type, [value], ordered=True)
+    return code.assembly("", "=v,0", value.type, [value], ordered=True)
 
 
 class _Loops:
@@ -76,7 +79,8 @@ class _Loops:
         constants = set(kernel.row_constants())
         self.varying = [value for value in kernel.program.nodes() if value not in constants]
         self.lanes = processor().vector_bytes * 8 // kernel.precision.bits
-        self.wide = self.lanes * _unrolling(kernel, len(self.varying))
+        vectors, self.in_lockstep = _unrolling(kernel, len(self.varying))
+        self.wide = self.lanes * vectors
         self.sums: dict[int, RowSum | ColumnSums] = {}
 
     def emit(self) -> None:
@@ -107,8 +111,7 @@ class _Loops:
         with code.loop_while(lambda: column.value < end):
             last_wide = code.choose(column.value >= 0, end - self.wide, -self.wide)
             with code.loop_while(lambda: column.value <= last_wide):
-                # The processor's own prefetch keeps up only with a short loop.
-                if len(self.varying) > _SHORT_CHAIN:
+                if len(self.varying) > _SHORT_LOOP:
                     self._prefetch(row, column.value, end)
                 offsets = range(0, self.wide, self.lanes)
                 group = [Vectors(self.job, self.lanes, column.value + k) for k in offsets]
@@ -136,10 +139,9 @@ class _Loops:
         math, inputs = group[0].math, self.kernel.varying_inputs()
         spread = {value: math.spread(scalar) for value, scalar in constants.items()}
         tracks = [spread | {input_at(i): each.load(i, row[i]) for i in inputs} for each in group]
-        in_lockstep = len(group) > 1 and _needs_lockstep(len(self.varying))
         for value, known in product(self.varying, tracks):
             math.evaluate([value], known)
-            if in_lockstep and value.op in _WITH_LATENCY:
+            if self.in_lockstep and len(group) > 1 and value.op in _WITH_LATENCY:
                 known[value] = _pinned(self.code, known[value])
         for index, output in self.kernel.outputs.items():
             for vectors, known in zip(group, tracks, strict=True):

@@ -1,5 +1,6 @@
 """Streams, graphs, threads and the three kinds of GPU array."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -27,6 +28,7 @@ def test_graph_capture_even_of_a_first_call():
     fresh = actop.activation(lambda x, w: np.tanh(x * w) + 0.125)
     x, w = torch.randn(300, 700, device="cuda"), torch.randn(700, device="cuda")
     graph = torch.cuda.CUDAGraph()
+    gc.collect()  # torch fails the capture if another test's graph is collected during it
     with torch.cuda.graph(graph):
         y, (_, dw), leaky = fresh(x, w), fresh.backward(x, x, w), actop.prelu(x, 0.5)
     x.normal_()

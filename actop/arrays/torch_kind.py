@@ -51,9 +51,19 @@ def _on_huge_pages(allocate: Allocator, like: torch.Tensor) -> torch.Tensor:
     return result
 
 
-def _always(make: Callable[..., torch.Tensor], model: torch.Tensor) -> Allocator:
-    shape, strides, dtype = tuple(model.shape), model.stride(), model.dtype
-    return lambda _: make(shape, strides, dtype)
+def _like_the_first(allocate: Allocator, make: Callable[..., torch.Tensor]) -> Allocator:
+    """`allocate` chooses the strides once, and the quicker `make` repeats them."""
+    geometry: tuple[object, ...] = ()
+
+    def again(like: torch.Tensor) -> torch.Tensor:
+        nonlocal geometry
+        if geometry:
+            return make(*geometry)
+        first: torch.Tensor = allocate(like)
+        geometry = tuple(first.shape), first.stride(), first.dtype
+        return first
+
+    return again
 
 
 class TorchKind(Kind):
@@ -108,7 +118,7 @@ class TorchKind(Kind):
         if make and result.follows_prototype and prototype.is_contiguous():
             allocate = tensor_like.bind((make, DTYPES[result.dtype]))  # serves other sizes too
         elif make:
-            allocate = _always(make, model=allocate(prototype))
+            allocate = _like_the_first(allocate, make)
         is_huge = prototype.is_cpu and dense.size * dense.itemsize >= _HUGE_RESULT
         return partial(_on_huge_pages, allocate) if is_huge and _HAS_HUGE_PAGES else allocate
 

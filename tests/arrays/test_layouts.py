@@ -110,6 +110,16 @@ def test_a_strided_tensor_gets_torchs_strides_every_time(device):
         assert torch.equal(second, view.relu())
 
 
+def test_a_first_strided_call_allocates_only_its_result():
+    x, out = torch.randn(64, 100)[:, :70], torch.empty(64, 70)
+    for target, results in ((out, 0), (None, 1)):
+        fresh = actop.activation(lambda x: x + 1)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            fresh(x, out=target)
+        allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+        assert allocated == results * out.nbytes
+
+
 def test_many_axes(rng):
     x = rng.normal(size=(3,) * 10)[(slice(None, None, 2),) * 10].transpose(rng.permutation(10))
     assert np.array_equal(actop.relu(x), np.maximum(x, 0))

@@ -149,7 +149,8 @@ class Operator:
     def _forward_method(self, variant: Variant) -> Method:
         inputs = self._functor.signature.inputs
         forward = Method(self.__name__, variant.forward(), inputs, saves_output=self._saves_output)
-        forward.may_approximate = self._is_builtin and len(inputs) == 1
+        if self._is_builtin and len(inputs) == 1:
+            forward.approximate_in = ("float16", "bfloat16")
         if "derivative_from_output" in self._functor.formulas:
             title, program = f"{self.__name__}.backward_from_output", variant.backward_from_output()
             forward.from_output = Method(title, program, ("dy", "y"), like=(1,), leading=1)

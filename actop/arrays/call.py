@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from actop.arrays import rules
 from actop.arrays.kind import Allocator, Array, Kind, Result, View, working_dtype
 from actop.arrays.method import Method, Shortcut
-from actop.codegen.storage import ITEMSIZE
 from actop.functor.precision import DOUBLE, SINGLE
 from actop.launch.backend import Queue
 from actop.launch.plan import Plan, Slot, Step, Work
@@ -53,7 +52,7 @@ class Call:
         self._makers = [(kind.allocator(r, inputs[r.prototype]), r.prototype) for r in results]
 
         precision = DOUBLE if working_dtype(dtype) == "float64" else SINGLE
-        is_short = method.may_approximate and ITEMSIZE[dtype] == 2
+        is_short = dtype in method.approximate_in
         approximately = is_short and self._backend.has_approximate_instructions
         program = method.lowered(precision, approximately=approximately)
         slots = [Slot(*pair) for pair in enumerate(layouts)]

@@ -26,7 +26,7 @@ class Method:
     like: tuple[int | None, ...] = (None,)
     # This many inputs come first and have no say in shape or dtype: gradients and tangents.
     leading: int = 0
-    may_approximate: bool = False
+    approximate_in: tuple[str, ...] = ()  # the dtypes in which it may use short forms
     from_output: Method | None = None  # the backward that needs only the output, if any
     saves_output: bool = False  # whether autograd prefers that one
 
@@ -49,6 +49,9 @@ class Method:
             names = ("dy",) if self.like == (None,) else ("gradient",) * count
             like = tuple(count + index for index in wanted)
             method = self._derived("backward", self.program.pull_back(wanted), names, like)
+            if self.approximate_in and not self.leading:  # a first derivative
+                # Not float16, which has inputs so near a slope's zero that every bit counts.
+                method.approximate_in = ("bfloat16",)
             self._backwards.setdefault(wanted, method)
         return self._backwards[wanted]
 

@@ -70,6 +70,7 @@ _APPROXIMATIONS: dict[str, Callable[..., Value]] = {
     "tanh": approximate.tanh,
     "log1p": approximate.log1p,
     "gelu": approximate.gelu,
+    "gelu_slope": approximate.gelu_slope,
 }
 
 

@@ -74,6 +74,20 @@ def test_loads_are_16_bytes_and_float32_stays_float32():
     assert ".f64" not in text
 
 
+def test_short_forms_serve_only_what_the_sweep_checks():
+    def is_short(operator, role, dtype):
+        gpu = CompilesOnly()
+        gpu.call(operator, role, [np.ones(64, dtype)] * (1 + (role == "backward")))
+        return "ex2.approx" in compiler.ptx(gpu.kernels[0], gpu.capability)
+
+    assert [is_short(actop.gelu, "forward", dtype) for dtype in DTYPES] == [1, 1, 0, 0]
+    assert [is_short(actop.gelu, "backward", dtype) for dtype in DTYPES] == [0, 1, 0, 0]
+    own = actop.activation(lambda x: actop.gelu(x) - x)
+    assert not any(is_short(own, role, ml_dtypes.bfloat16) for role in ("forward", "backward"))
+    slope = actop.gelu._request("backward", {"approximate": "none"}).method
+    assert not slope.backward((1,)).approximate_in
+
+
 def test_without_the_extra_the_gpu_says_what_is_missing():
     done = script("""
         import importlib.metadata as metadata

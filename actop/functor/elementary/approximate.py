@@ -1,18 +1,20 @@
 """Short forms on the GPU's approximate instructions, good to 14 bits.
 
-They serve only the catalogue's one-input forwards in float16 and bfloat16, where the result keeps
+They serve only the catalogue's one-input operators in float16 and bfloat16, where the result keeps
 11 bits at most and every input can be checked.
 """
 
 import math
 
 from actop.functor.coefficients import NORMAL_CENTRE
+from actop.functor.elementary.gaussian import slope_over_gaussian
 from actop.functor.elementary.primitives import at_least, at_most
 from actop.functor.expression import Value, node, where
 from actop.functor.functions import fma
 from actop.functor.precision import SINGLE
 
 _LOG2E = 1 / math.log(2)
+_GAUSSIAN_REACH = 14  # exp(-a^2 / 2) is zero from here on
 _SERIES_LIMIT = 2.0**-6  # below this the instructions' absolute error would show
 
 
@@ -46,9 +48,19 @@ def expit(x: Value) -> Value:
     return _instruction("rcp", exp(-x) + 1)
 
 
+def _gaussian(a: Value) -> Value:
+    """exp(-a^2 / 2)."""
+    return _instruction("ex2", a * a * (-0.5 * _LOG2E))
+
+
 def gelu(x: Value) -> Value:
-    a = at_most(abs(x), 14)
+    a = at_most(abs(x), _GAUSSIAN_REACH)
     u = divide(a, a + NORMAL_CENTRE)
-    gaussian = _instruction("ex2", a * a * (-0.5 * _LOG2E))
     tail = SINGLE.polynomial("normal_short", u) * u
-    return fma(-tail, gaussian, at_least(x, 0))
+    return fma(-tail, _gaussian(a), at_least(x, 0))
+
+
+def gelu_slope(x: Value) -> Value:
+    a = at_most(abs(x), _GAUSSIAN_REACH)
+    left = slope_over_gaussian(SINGLE, a, _instruction("rcp", a + NORMAL_CENTRE)) * _gaussian(a)
+    return where(x < 0, left, 1 - left)

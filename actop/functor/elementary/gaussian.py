@@ -68,12 +68,16 @@ def gelu(p: Precision, x: Value) -> Value:
     return fma(-s, fma(factor, q, factor), at_least(x, 0))
 
 
+def slope_over_gaussian(p: Precision, a: Value, inverse: Value) -> Value:
+    """gelu's slope at -a over exp(-a^2 / 2), given 1 / (a + NORMAL_CENTRE)."""
+    return fma(p.polynomial("normal", fma(a, inverse, -0.5)), inverse, a * -_PDF_PEAK)
+
+
 def gelu_slope(p: Precision, x: Value) -> Value:
     """cdf(x) + x pdf(x), with the exponential taken out so that both terms underflow together."""
     a = _size(p, x, rate=0.5)
-    inverse = quotient(1, a + NORMAL_CENTRE)
-    ratio = p.polynomial("normal", fma(a, inverse, -0.5))
-    left = _times_gaussian(p, fma(ratio, inverse, a * -_PDF_PEAK), a, rate=0.5)
+    factor = slope_over_gaussian(p, a, quotient(1, a + NORMAL_CENTRE))
+    left = _times_gaussian(p, factor, a, rate=0.5)
     return where(x < 0, left, 1 - left)
 
 

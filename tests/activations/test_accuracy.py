@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import actop
-from perf.accuracy.contract import bit_patterns, cases, float64_sample, worst
+from perf.accuracy.contract import Judge, bit_patterns, cases, float64_sample, worst
 from perf.accuracy.reference import REFERENCES, Exact
 from tests.support import ACTIVATIONS, DTYPES, HALVES
 
@@ -34,6 +34,21 @@ def test_within_bounds(name, dtype, device):
     for case in cases(name):
         error, at = worst(case, *(x.to(device) for x in xs))
         assert error <= case.bound(dtype).ulp, f"{case} at {at!r}"
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("name", ["gelu", "quick_gelu", "silu", "mish"])
+def test_a_large_dy_finds_the_digits_near_a_slopes_zero(name, dtype, device):
+    """With dy = 1 a float16 slope is subnormal there, which hides its error."""
+    x = bit_patterns(dtype, 0, 2**16, device=device)
+    scales = torch.linspace(2**13, 2**14, 257, device=device).to(dtype)
+    x, dy = torch.cartesian_prod(x[(x > -2) & (x < -0.5)], scales).unbind(1)
+    for case in (case for case in cases(name) if case.method == "backward"):
+        judge = Judge(lambda m, x, dy, case=case: case.exact(m, x) * dy, [x, dy])
+        errors = judge(actop.get(name).backward(dy, x, **case.parameters))
+        is_documented = (x == -0.75244140625) & (dtype == torch.float16)
+        is_documented &= case.parameters == {"approximate": "tanh"}
+        assert (errors <= torch.where(is_documented, 2.5, 1)).all(), case
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

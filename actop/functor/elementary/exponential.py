@@ -15,6 +15,13 @@ from actop.functor.precision import Precision, horner
 LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
 
 
+def _nearest_power(p: Precision, x: Value, rate: float, halvings: int) -> tuple[Value, Value]:
+    """(2^n halved as asked, n), for the integer n nearest to rate * x / ln 2."""
+    magic = p.rounder + p.bias - halvings
+    shifted = fma(x, rate / math.log(2), magic)
+    return bitwise(shifted, "shl", p.fraction_bits), shifted - magic
+
+
 def _reduce(
     p: Precision, x: Value, *, sign: int = 1, halvings: int = 0, pieces: int = 2
 ) -> tuple[Value, Value]:
@@ -24,12 +31,11 @@ def _reduce(
     so neither limit costs an instruction. One piece of ln 2 does where a large |x| hides the error
     of `r`.
     """
-    magic = p.rounder + p.bias - halvings
-    shifted = fma(x, sign / math.log(2), magic)
-    n, r = shifted - magic, x
+    s, n = _nearest_power(p, x, sign, halvings)
+    r = x
     for piece in p.pieces(LN2, pieces):
         r = fma(n, -sign * piece, r)
-    return bitwise(shifted, "shl", p.fraction_bits), r
+    return s, r
 
 
 def split_exp(
@@ -50,14 +56,13 @@ def split_gaussian(
     Rounding a^2 would cost up to 700 ULP, so it is reduced inside a fused multiply-add, by a piece
     of ln 2 short enough for its multiples to be exact.
     """
-    magic = p.rounder + p.bias - halvings
-    shifted = fma(a * a, -rate / math.log(2), magic)
-    n, unit = shifted - magic, 2 ** (p.fraction_bits - p.bias.bit_length())
+    s, n = _nearest_power(p, a * a, -rate, halvings)
+    unit = 2 ** (p.fraction_bits - p.bias.bit_length())
     short = Fraction(round(LN2 * unit), unit)
     t = fma(n, float(LN2 - short) / rate, fma(a, a, n * (float(short) / rate)))  # r = -rate * t
     series = enumerate((1, *p.coefficients("expm1")), start=1)
     q = horner([c * (-rate) ** power for power, c in series], t) * t
-    return bitwise(shifted, "shl", p.fraction_bits), q
+    return s, q
 
 
 def _bernoulli(p: Precision, r: Value) -> Value:

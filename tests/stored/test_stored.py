@@ -1,0 +1,86 @@
+"""What each release stored still opens, and computes what it computed then."""
+
+import json
+import operator
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+
+import actop
+from actop.cli import main
+from tests.stored import write
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/model.pt"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def folder(request):
+    return request.param
+
+
+def assert_as_stored(results, path, tolerance):
+    with np.load(path) as stored:
+        for actual, expected in zip(results, stored.values(), strict=True):
+            atol = tolerance * abs(expected).max()
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=atol, strict=True)
+
+
+def test_a_pickled_model(folder):
+    model = torch.load(folder / "model.pt", weights_only=False)
+    assert_as_stored(write.model_results(model), folder / "model.npz", 1e-5)
+    again = pickle.loads(pickle.dumps(model))
+    assert_as_stored(write.model_results(again), folder / "model.npz", 1e-5)
+    snake, quantizer = model[9], model[12]
+    assert (snake.operator, snake.held, snake.free) == (actop.snake, ("alpha",), ("x",))
+    assert (model[8].options, quantizer.scale_shape) == ({"approximate": "tanh"}, (1, 4))
+
+
+def test_a_state_dict(folder):
+    model = write.make_model()
+    model.load_state_dict(torch.load(folder / "state_dict.pt"))
+    assert_as_stored(write.model_results(model), folder / "model.npz", 1e-5)
+
+
+def test_public_names(folder):
+    public = pickle.loads((folder / "public.pickle").read_bytes())
+    assert len(public) > 40
+    for name, value in public.items():
+        assert value is operator.attrgetter(name)(actop)
+    assert pickle.loads((folder / "method.pickle").read_bytes()) == actop.elu.backward
+
+
+@pytest.mark.parametrize("file", ["script_unused.pickle", "script_used.pickle"])
+@pytest.mark.parametrize("by", ["code", "name"])
+def test_a_scripts_operators(folder, file, by, monkeypatch):
+    content = (folder / file).read_bytes()
+    if by == "name":  # as under another Python, where the script must define them again
+        monkeypatch.setattr(sys.implementation, "cache_tag", "another")
+        for name in ("grow", "gated"):
+            monkeypatch.setattr(sys.modules["__main__"], name, getattr(write, name), raising=False)
+    elif sys.implementation.cache_tag.encode() not in content:
+        pytest.skip("its code is for another Python")
+    grow, gated = pickle.loads(content)
+    assert (grow is write.grow, grow.__name__) == (by == "name", "grow")
+    assert_as_stored(write.script_results(grow, gated), folder / "script.npz", 1e-14)
+
+
+def test_the_benchmarks_json_keeps_its_form(folder, tmp_path):
+    def form(value):
+        if isinstance(value, dict):
+            return {key: form(entry) for key, entry in value.items()}
+        return [*map(form, value)] if isinstance(value, list) else type(value)
+
+    bench = ["bench", "--op", "tanh", "--shape", "3,50", "--device", "cpu"]
+    assert CliRunner().invoke(main, [*bench, "--json", f"{tmp_path}/bench.json"]).exit_code == 0
+    stored, new = (json.loads((place / "bench.json").read_text()) for place in (folder, tmp_path))
+    assert form(new) == form(stored)
+    for document in (stored, new):
+        del document["machine"]
+        for row in document["results"]:
+            del row["microseconds"]
+    assert new == stored

@@ -26,7 +26,7 @@ _loaded: dict[str, Any] = {}
 
 def load(name: str) -> Any:
     if name not in _loaded:
-        with jit.lock:  # a fork in the middle of an import would hang the child
+        with jit.indivisible():  # a fork in the middle of an import would hang the child
             _loaded[name] = importlib.import_module(f"actop.interop.{name}")
     return _loaded[name]
 

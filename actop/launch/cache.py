@@ -5,7 +5,6 @@ and put in place by an atomic rename.
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 import stat
@@ -51,20 +50,22 @@ def problem() -> str | None:
     return None
 
 
-@functools.cache
 def _toolchain() -> bytes:
-    package = Path(__file__).parent.parent
+    """A digest of every module of the package, and of the versions that it compiles with."""
     versions = sys.version, np.__version__, numba.__version__, llvmlite.__version__
     hasher = hashlib.sha256(repr(versions).encode())
-    for layer in ("functor", "codegen", "launch"):
-        for source in sorted((package / layer).rglob("*.py")):
+    for source in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        with contextlib.suppress(FileNotFoundError):  # an editor's lock file is a link to nothing
             hasher.update(source.read_bytes())
     return hasher.digest()
 
 
+_TOOLCHAIN = _toolchain()  # at import: later, an upgrade may have replaced the files that now run
+
+
 def digest(*parts: object) -> str:
     """A name for something made from `parts` by this very code."""
-    return hashlib.sha256(_toolchain() + repr(parts).encode()).hexdigest()[:40]
+    return hashlib.sha256(_TOOLCHAIN + repr(parts).encode()).hexdigest()[:40]
 
 
 def _checksum(name: str, content: bytes) -> bytes:

@@ -36,11 +36,11 @@ def test_a_constant_formula_fills_the_shape():
 def test_a_float_parameter_never_recompiles():
     scaled = actop.activation(lambda x, *, by=1.0: x * by)
     scaled(X)
-    kernels = len(jit._libraries)
+    kernels = len(jit._addresses)
     for by in (2, -0.5, np.float32(3), 0.0, -0.0):
         np.testing.assert_array_equal(np.signbit(scaled(X, by=by)), np.signbit(X * by))
         np.testing.assert_array_equal(scaled(X, by=by), X * by)
-    assert len(jit._libraries) == kernels
+    assert len(jit._addresses) == kernels
 
 
 def test_other_parameters_select_a_variant():

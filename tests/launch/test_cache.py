@@ -1,11 +1,12 @@
 import errno
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from actop.launch import cache
-from tests.support import script
+from tests.support import ROOT, script
 
 CLOSURES = """
     import random, numpy as np, actop
@@ -13,8 +14,8 @@ CLOSURES = """
         assert (actop.activation(lambda x: x * factor)(np.ones(5000)) == factor).all()
 """
 NO_COMPILING = """
-    from actop.launch import jit
-    jit.compile_library = None
+    from actop.launch import llvm
+    del llvm.compile_object
 """
 
 
@@ -41,6 +42,30 @@ def test_damage_costs_only_a_recompile(folder):
         )
     script(CLOSURES)
     script(NO_COMPILING + CLOSURES)
+
+
+def entries_after(folder, prelude="", **environment):
+    script(f"{prelude}\nimport actop; assert actop.relu(2.0) == 2", **environment)
+    return len(list(folder.iterdir()))
+
+
+@pytest.mark.parametrize(
+    "setting", [{"NUMBA_OPT": "0"}, {"NUMBA_SLP_VECTORIZE": "1"}, {"NUMBA_CPU_NAME": "generic"}]
+)
+def test_code_compiled_under_other_settings_is_not_used(folder, setting):
+    count = entries_after(folder, **setting)
+    assert entries_after(folder) == 2 * count
+    assert entries_after(folder, NUMBA_NUM_THREADS="1") == 2 * count
+
+
+def test_a_change_anywhere_in_the_package_compiles_again(folder, tmp_path):
+    copy = shutil.copytree(ROOT / "actop", tmp_path / "copy/actop")
+    prelude = f"import sys; sys.path.insert(0, {str(copy.parent)!r})"
+    count = entries_after(folder)
+    assert entries_after(folder, prelude) == count
+    (copy / "new").mkdir()
+    (copy / "new/generator.py").write_text("UNROLLING = 2")
+    assert entries_after(folder, prelude) == 2 * count
 
 
 def test_a_folder_that_cannot_be_made(tmp_path):

@@ -2,7 +2,6 @@
 
 import platform
 import re
-from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from llvmlite import binding, ir
 import actop
 from actop.bench.tune import dense_kernel
 from actop.functor.precision import DOUBLE, SINGLE
-from actop.launch import jit
+from actop.launch import jit, llvm
 from actop.launch.cpu import loops, vectors
 from actop.launch.cpu.processor import Processor
 from tests.support import script
@@ -58,11 +57,11 @@ def test_narrower_processors(name, features):
 @pytest.mark.parametrize("name", ["tanh", "softplus", "gelu"])
 def test_kernels_are_vector_code_that_calls_no_library(name, precision):
     kernel = dense_kernel(name, "forward", precision)
-    text = jit.compile_library(
-        f"inspected_{name}_{precision.name}", partial(loops.build, kernel)
-    ).get_llvm_str()
-    called = set(re.findall(r"call [^@\n]*@([\w.]+)", text))
+    loops.build(kernel, module := ir.Module(), "inspected")
+    called = set(re.findall(r'call [^@\n]*@"([\w.]+)', str(module)))
     assert any(function.startswith("llvm.fma.v") for function in called)
+    # An intrinsic that the processor lacks would become a call, which names its function.
+    assert not re.search(rb"\0(fma|exp|log|tanh|erfc?|rint|floor)f?\0", llvm.compile_object(module))
     assert all(function.startswith(("llvm.", "inspected_")) for function in called)
 
 
@@ -92,7 +91,7 @@ def test_a_new_shape_or_rank_compiles_nothing():
     x = np.ones((4, 5, 6, 40))
     actop.relu(x)
     actop.relu(x[0, 0, :, :30])
-    compiled = len(jit._libraries)
+    compiled = len(jit._addresses)
     for view in (x.T, x[0], x[..., :7], x[::2, ::2, ::2]):
         actop.relu(view)
-    assert len(jit._libraries) == compiled
+    assert len(jit._addresses) == compiled

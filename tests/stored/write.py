@@ -1,6 +1,6 @@
 """Writes what users store, and what it computes: python tests/stored/write.py FOLDER
 
-Run it with a release installed, into a folder named after that release. Such a folder never changes.
+Run it with a release installed, into a folder named after that release. Never change such a folder.
 """
 
 import pickle

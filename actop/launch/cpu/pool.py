@@ -51,7 +51,7 @@ def pool() -> str:
 
     Raises ValueError if no layer loads, and RuntimeError if no thread can start.
     """
-    with jit.lock:
+    with jit.indivisible():
         start_method = multiprocessing.get_start_method(allow_none=True)
         try:
             if _will_be_tbb():  # TBB survives a fork only from the thread that started it

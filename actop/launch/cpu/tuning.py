@@ -53,19 +53,19 @@ class Overhead(NamedTuple):
 
 class _Memory:
     def __init__(self) -> None:
-        self.values: dict[str, tuple[float, ...]] = {}
+        self.values: dict[object, tuple[float, ...]] = {}
         self.trusts_disk = True
 
     def recall(self, key: object, measure: Callable[[], tuple[float, ...]]) -> tuple[float, ...]:
         with jit.lock:
-            name = cache.digest(key, jit.target(), os.cpu_count())
-            if name not in self.values:
+            if key not in self.values:
+                name = jit.digest(key, os.cpu_count())
                 if self.trusts_disk and (stored := cache.load(name)):
                     values = tuple(value for (value,) in struct.iter_unpack("d", stored))
                 elif max(values := measure()) < _MOST_OVERHEAD:
                     cache.store(name, struct.pack(f"{len(values)}d", *values))
-                self.values[name] = tuple(min(value, _MOST_OVERHEAD) for value in values)
-            return self.values[name]
+                self.values[key] = tuple(min(value, _MOST_OVERHEAD) for value in values)
+            return self.values[key]
 
 
 _memory = _Memory()
@@ -134,4 +134,4 @@ def overhead(kernel: Kernel, threads: int) -> Overhead:
         return max(two - alone - 2 * per_thread, LEAST_OVERHEAD), per_thread
 
     waiting = [os.environ.get(name) for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")]
-    return Overhead(*_memory.recall(("overhead", pool(), threads, waiting), measure))
+    return Overhead(*_memory.recall(("overhead", pool(), threads, *waiting), measure))

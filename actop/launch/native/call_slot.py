@@ -56,8 +56,10 @@ def _build(module: ir.Module, symbol: str) -> None:
 
 def install(kind: type, attribute: str, key: str, replay: Callable[..., object]) -> None:
     """The first argument of `replay` is `getattr(instance, attribute)[key]`."""
-    with jit.lock:
-        if _context.original:
+    if _context.original:
+        return
+    with jit.indivisible():
+        if _context.original:  # another thread was first
             return
         address, original = jit.function("call slot", _build), _get_slot(kind, _CALL_SLOT)
         words = (c_void_p * (type.__basicsize__ // ctypes.sizeof(c_void_p))).from_address(id(kind))

@@ -12,6 +12,7 @@ from numpy import ndarray, ufunc
 
 from actop.arrays.execute import ShortPath
 from actop.arrays.method import Method
+from actop.functor.element import Element, unwrap
 from actop.functor.expression import Value
 from actop.functor.functor import Formula, Functor, Role, Variant
 from actop.interop import pickling, tokens
@@ -23,6 +24,7 @@ F = TypeVar("F", bound=Formula)
 _ROLES = ("forward", "backward", "backward_from_output")
 _PLAIN = (float, str, int, bool)
 _MOST_REQUESTS = 256
+_SYMBOLS = frozenset({Element, Value})  # what the formulas of users and of the catalogue run on
 
 
 def _public_method(role: str, doc: str) -> Callable[..., Any]:
@@ -56,16 +58,22 @@ class Operator:
     def __init__(self, formula: Formula) -> None:
         if isinstance(formula, Operator) or not callable(formula):
             raise TypeError(f"an activation is made from a function, not {type(formula).__name__}")
-        self.__name__ = getattr(formula, "__name__", type(formula).__name__)
-        self.__qualname__ = getattr(formula, "__qualname__", self.__name__)
-        self.__module__, self.__doc__ = getattr(formula, "__module__", ""), formula.__doc__
-        self._functor = Functor(self.__name__, formula)
-        self.__signature__ = _public_signature(self._functor.signature.declared)
-        self._is_builtin = self._saves_output = False
+        name = getattr(formula, "__name__", type(formula).__name__)
+        functor = Functor(name, inspect.signature(formula))
+        functor.formulas["value"] = formula
+        module = getattr(formula, "__module__", "")
+        self._adopt(functor, getattr(formula, "__qualname__", name), module, formula.__doc__)
+
+    def _adopt(self, functor: Functor, qualname: str, module: str, doc: str | None) -> None:
+        self._functor, self.__name__, self.__qualname__ = functor, functor.name, qualname
+        self.__module__, self.__doc__ = module, doc
+        self.__signature__ = _public_signature(functor.signature.declared)
+        self._saves_output = False
         self._methods: dict[Variant, Method] = {}
         self._requests: dict[object, Request] = {}  # by role and keywords
         # What `replay` needs for a call without keywords, by role.
         self._usual: dict[str, tuple[object, ...]] = dict.fromkeys(_ROLES, ({}, ()))
+        self._usual_forward = self._usual["forward"]  # the same, for the call slot
         self._token = tokens.issue(self)
 
     __call__ = forward = _public_method("forward", "y from the inputs, which broadcast together.")
@@ -88,10 +96,6 @@ class Operator:
         return formula
 
     def _override(self, role: Role, formula: Formula) -> None:
-        if self._is_builtin:
-            raise TypeError(
-                f"{self.__name__} is built in; wrap it in an activation to change its {role}"
-            )
         self._functor.override(role, formula)
         self._token = tokens.issue(self)
 
@@ -109,16 +113,23 @@ class Operator:
             known = method.shortcuts, floats
             if keywords and (y := ShortPath.replay(known, arrays, out, accumulate)) is not None:
                 return y
-            if len(arrays) == len(method.names) and Value not in map(type, arrays):
+            if len(arrays) == len(method.names) and _SYMBOLS.isdisjoint(map(type, arrays)):
                 return route(request, arrays, out, accumulate)
 
         inputs = self._functor.signature.inputs
         names = {"forward": inputs, "backward": ("dy", *inputs)}.get(role, ("dy", "y"))
+        symbols = _SYMBOLS.intersection(map(type, (*arrays, *keywords.values())))
+        if symbols:
+            arrays, keywords = (
+                tuple(map(unwrap, arrays)),
+                {k: unwrap(v) for k, v in keywords.items()},
+            )
         arrays, parameters = self._functor.signature.bind(names, arrays, keywords)
-        if Value in map(type, (*arrays, *parameters.values())):
+        if symbols:
             if role != "forward" or out is not None or accumulate:
                 raise TypeError(f"inside an activation, call {self.__name__} itself, without out")
-            return self._functor.inline(arrays, parameters)
+            y = self._functor.inline(arrays, parameters)
+            return Element(y) if Element in symbols else y
         request = self._request(role, parameters)
         if key and keywords.keys() <= parameters.keys():
             if len(self._requests) >= _MOST_REQUESTS:
@@ -126,7 +137,8 @@ class Operator:
             self._requests[key] = request
         if not keywords:
             self._usual[role] = request.method.shortcuts, request.parameters
-            call_slot.install(Operator, "_usual", "forward", ShortPath.compile())
+            self._usual_forward = self._usual["forward"]
+            call_slot.install(Operator, "_usual_forward", ShortPath.compile())
         return route(request, arrays, out, accumulate)
 
     def _request(self, role: str, parameters: dict[str, Any]) -> Request:
@@ -135,7 +147,8 @@ class Operator:
         variant = functor.variant(parameters)
         if variant not in self._methods:
             self._methods.setdefault(variant, self._forward_method(variant))
-        method = self._methods[variant]
+        floats = tuple([parameters[name] for name in functor.signature.floats])
+        method = self._methods[variant].for_parameters(floats)
         if role == "backward":
             method = method.backward(tuple(range(len(method.names))))
         elif role == "backward_from_output":
@@ -143,13 +156,27 @@ class Operator:
                 raise TypeError(f"{self.__name__}'s output does not decide its slope: use backward")
             functor.check("derivative_from_output", parameters)
             method = method.from_output
-        floats = tuple([parameters[name] for name in functor.signature.floats])
-        return Request(method, floats, functools.partial(getattr(self, role), **parameters))
+        return Request(method, floats, functools.partial(self._again, role, parameters))
+
+    def _again(
+        self,
+        role: str,
+        parameters: dict[str, Any],
+        *arrays: Any,
+        out: Any = None,
+        accumulate: bool = False,
+        unrounded: tuple[int, ...] = (),
+    ) -> Any:
+        if unrounded:
+            return route(
+                self._request(role, parameters).unrounded(unrounded), arrays, out, accumulate
+            )
+        return getattr(self, role)(*arrays, out=out, accumulate=accumulate, **parameters)
 
     def _forward_method(self, variant: Variant) -> Method:
         inputs = self._functor.signature.inputs
         forward = Method(self.__name__, variant.forward(), inputs, saves_output=self._saves_output)
-        if self._is_builtin and len(inputs) == 1:
+        if self._functor.is_builtin and len(inputs) == 1:
             forward.approximate_in = ("float16", "bfloat16")
         if "derivative_from_output" in self._functor.formulas:
             title, program = f"{self.__name__}.backward_from_output", variant.backward_from_output()

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import actop
+from actop.launch.cpu.backend import cpu
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
@@ -31,6 +32,16 @@ def device(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def bound_kernels(monkeypatch):
+    """The kernels that the CPU is asked for from now on."""
+    kernels, bind = [], cpu.bind
+    monkeypatch.setattr(
+        cpu, "bind", lambda kernel, *rest: kernels.append(kernel) or bind(kernel, *rest)
+    )
+    return kernels
 
 
 @pytest.fixture(autouse=True)

@@ -45,6 +45,17 @@ def script(text, **environment):
     return python("-c", textwrap.dedent(text), **environment)
 
 
+def python_frames(call):
+    """The names of the Python functions that `call` runs. On the short path there are none."""
+    frames = []
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return frames[1:]
+
+
 def bits(array):
     if isinstance(array, torch.Tensor):
         kind = {2: torch.int16, 4: torch.int32, 8: torch.int64}[array.itemsize]

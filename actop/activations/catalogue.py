@@ -38,7 +38,7 @@ def builtin(
 def seal() -> None:
     """Ends the definitions: from here on nobody can replace a built-in derivative."""
     for operator in _OPERATORS.values():
-        operator._is_builtin = True
+        operator._functor.is_builtin = True
 
 
 def names() -> list[str]:

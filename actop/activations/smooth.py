@@ -60,7 +60,8 @@ def _elu_slope_from_output(y: Value, *, alpha: float) -> Value:
 @builtin(needs=Rule("a finite alpha != 0", lambda alpha: 0 < abs(alpha) < math.inf))
 def celu(x: Value, *, alpha: float = 1.0) -> Value:
     """x if x > 0, else alpha * (exp(x / alpha) - 1)."""
-    return where(x > 0, x, alpha * expm1(x * (1 / alpha)))
+    ratio = x * (1 / alpha)  # a large alpha flushes it to zero, where the result is x
+    return where((x > 0) | (abs(ratio) < 2.0**-100), x, alpha * expm1(ratio))
 
 
 @celu.derivative

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from actop.arrays import rules
-from actop.arrays.kind import Allocator, Array, Kind, Result, View, working_dtype
+from actop.arrays.kind import Allocator, Array, Kind, Result, View
 from actop.arrays.method import Method, Shortcut
-from actop.functor.precision import DOUBLE, SINGLE
 from actop.launch.backend import Queue
 from actop.launch.plan import Plan, Slot, Step, Work
 
@@ -51,7 +50,7 @@ class Call:
         self._kind, self._backend = kind, kind.backend(views[0].device)
         self._makers = [(kind.allocator(r, inputs[r.prototype]), r.prototype) for r in results]
 
-        precision = DOUBLE if working_dtype(dtype) == "float64" else SINGLE
+        precision = method.precision(dtype)
         is_short = dtype in method.approximate_in
         approximately = is_short and self._backend.has_approximate_instructions
         program = method.lowered(precision, approximately=approximately)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from actop.arrays.kind import Allocator, Array, Kind, Result, View, working_dtype
+from actop.arrays.kind import Allocator, Array, Kind, Result, View
+from actop.arrays.method import Method
 from actop.arrays.numpy_kind import NUMBERS, as_float, float_name, numpy_dtype, promote
 from actop.launch.backend import Backend, Queue
 from actop.launch.cuda import compiler, driver
@@ -19,20 +20,18 @@ from actop.launch.layout import Layout
 class _DeviceKind(Kind):
     """A GPU array with NumPy's dtypes, shapes and strides."""
 
-    def admit(
-        self, names: Sequence[str], values: Sequence[Any], leading: int
-    ) -> tuple[tuple[Array, ...], str]:
-        dtype = promote(names, values, leading)
+    def admit(self, method: Method, values: Sequence[Any]) -> tuple[tuple[Array, ...], str]:
+        dtype = promote(method.names, values, method.leading)
         beside = next(filter(self.owns, values))
 
         def convert(name: str, value: Any) -> Array:
             if type(value) in NUMBERS:
-                return self._scalar(as_float(name, value), working_dtype(dtype), beside)
+                return self._scalar(as_float(name, value), method.precision(dtype).name, beside)
             if not self.owns(value):  # a NumPy scalar
                 return self._scalar(float(value), float_name(value.dtype) or "float64", beside)
             return value if float_name(value.dtype) else self._converted(value, np.dtype("float64"))
 
-        return tuple(map(convert, names, values)), dtype
+        return tuple(map(convert, method.names, values)), dtype
 
     def layout(self, array: Array) -> Layout:
         return Layout(float_name(array.dtype) or str(array.dtype), array.shape, array.strides)
@@ -91,7 +90,10 @@ class CupyKind(_DeviceKind):
 
 
 class NumbaKind(_DeviceKind):
-    """numba has no current stream; each array carries one, and the first input's is used."""
+    """numba has no current stream; each array carries one.
+
+    The kernel runs on the first input's, after what the others hold and before what they get next.
+    """
 
     name = "numba device array"
 
@@ -117,38 +119,57 @@ class NumbaKind(_DeviceKind):
         )
 
     def queue(self, arrays: Sequence[Array]) -> Queue:
-        first = _handle(arrays[0].stream)
-        for array in arrays:
-            if _handle(array.stream) not in (first, 0):
-                array.stream.synchronize()
+        first, *others = _streams(arrays)
+        if others:
+            self._device(arrays[0]).order(others, [first])
         return lambda: first
+
+    def after_launch(self, arrays: Sequence[Array]) -> None:
+        first, *others = _streams(arrays)
+        if others:
+            self._device(arrays[0]).order([first], others)
+
+    def _device(self, array: Array) -> driver.Device:
+        return cuda(self.view(array).device).device
+
+    def _on_gpu_of(self, array: Array) -> Any:
+        """numba allocates, copies and launches on the current GPU, wherever the array is."""
+        return compiler.load_numba_cuda().gpus[self.view(array).device]
 
     def _empty(
         self, shape: tuple[int, ...], dtype: Any, beside: Array, strides: Any = None
     ) -> Array:
-        numba_cuda = compiler.load_numba_cuda()
-        with numba_cuda.gpus[self.view(beside).device]:
-            return numba_cuda.device_array(shape, dtype, strides, stream=beside.stream)
+        with self._on_gpu_of(beside):
+            return compiler.load_numba_cuda().device_array(
+                shape, dtype, strides, stream=beside.stream
+            )
 
     def _scalar(self, value: float, dtype: str, beside: Array) -> Array:
         result = self._empty((), numpy_dtype(dtype), beside)
-        result.copy_to_device(np.array(value, result.dtype), stream=beside.stream)
+        with self._on_gpu_of(beside):
+            result.copy_to_device(np.array(value, result.dtype), stream=beside.stream)
         return result
 
     def _converted(self, array: Array, dtype: np.dtype[Any]) -> Array:
         result = self._empty(array.shape, dtype, array)
         if array.size:
-            _copy_kernel().forall(array.size, stream=array.stream)(array, result)
+            with self._on_gpu_of(array):
+                kernel = _copy_kernel(self._device(array).generation())
+                kernel.forall(array.size, stream=array.stream)(array, result)
         return result
 
 
-def _handle(stream: Any) -> int:
-    handle = getattr(stream, "handle", stream)
-    return int(getattr(handle, "value", handle) or 0)
+def _streams(arrays: Sequence[Array]) -> list[int]:
+    """The handles of the arrays' streams, once each."""
+    handles = (getattr(array.stream, "handle", array.stream) for array in arrays)
+    is_per_thread = compiler.load_numba_cuda().config.CUDA_PER_THREAD_DEFAULT_STREAM
+    default = driver.PER_THREAD_STREAM if is_per_thread else 0
+    return list(dict.fromkeys(int(getattr(h, "value", h) or 0) or default for h in handles))
 
 
 @functools.cache
-def _copy_kernel() -> Any:
+def _copy_kernel(generation: int) -> Any:
+    """One for each generation of a context, because numba's handles do not outlive it."""
     numba_cuda = compiler.load_numba_cuda()
     grid = numba_cuda.grid
 

@@ -46,7 +46,7 @@ def execute(
 
     outs = rules.outputs_of(method, out, accumulate)
     rules.check_outs(method, kind, outs)
-    arrays, dtype = kind.admit(method.names, inputs, method.leading)
+    arrays, dtype = kind.admit(method, inputs)
     staged = [out if out is None else kind.stage(out) for out in outs]
     views = [kind.view(array) for array in arrays]
     targets = [None if array is None else kind.view(array) for array in staged]
@@ -73,6 +73,7 @@ def execute(
     if kind.mark_written and written:
         kind.mark_written(tuple(given for given in outs if given is not None))
     launches.run(parameters, arrays + outputs, 0, queue)
+    kind.after_launch(arrays + outputs)
     results = tuple(map(kind.deliver, outs, outputs))
 
     if kind.reads_natively and all(map(is_, inputs + results, arrays + outputs)):

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from actop.arrays.method import Method
 from actop.launch.backend import Backend, Queue
 from actop.launch.layout import Layout
 
@@ -30,10 +31,6 @@ class Result(NamedTuple):
     follows_prototype: bool
 
 
-def working_dtype(dtype: str) -> str:
-    return "float64" if dtype == "float64" else "float32"
-
-
 def unsupported(name: str, dtype: object) -> TypeError:
     kinds = "float16, bfloat16, float32, float64, integers or booleans"
     return TypeError(f"{name} must hold real numbers ({kinds}), not {dtype}")
@@ -47,9 +44,7 @@ class Kind(ABC):
     def owns(self, value: object) -> bool: ...
 
     @abstractmethod
-    def admit(
-        self, names: Sequence[str], values: Sequence[Any], leading: int
-    ) -> tuple[tuple[Array, ...], str]:
+    def admit(self, method: Method, values: Sequence[Any]) -> tuple[tuple[Array, ...], str]:
         """The values as float arrays, and the dtype that all but the leading ones promote to."""
 
     @abstractmethod
@@ -72,6 +67,9 @@ class Kind(ABC):
 
     def address(self, array: Array) -> int:
         return self.view(array).address
+
+    def after_launch(self, arrays: Sequence[Array]) -> None:  # noqa: B027
+        """For arrays that have streams of their own, which must wait for the kernel."""
 
     def check_out(self, name: str, out: Array) -> None:  # noqa: B027
         """Raises if an array of this kind cannot be written to."""

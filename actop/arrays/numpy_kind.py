@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from actop.arrays.kind import CPU, Allocator, Array, Kind, Result, View, unsupported, working_dtype
+from actop.arrays.kind import CPU, Allocator, Array, Kind, Result, View, unsupported
+from actop.arrays.method import Method
 from actop.codegen.storage import ITEMSIZE
 from actop.launch.backend import Backend, Queue
 from actop.launch.cpu.backend import cpu
@@ -81,17 +82,17 @@ class NumpyKind(Kind):
     def owns(self, value: object) -> bool:
         return isinstance(value, np.ndarray)
 
-    def admit(
-        self, names: Sequence[str], values: Sequence[Any], leading: int
-    ) -> tuple[tuple[Array, ...], str]:
+    def admit(self, method: Method, values: Sequence[Any]) -> tuple[tuple[Array, ...], str]:
+        names = method.names
         values = [_read(name, value) for name, value in zip(names, values, strict=True)]
-        dtype = promote(names, values, leading)
-        return tuple(map(partial(self._convert, dtype), names, values)), dtype
+        dtype = promote(names, values, method.leading)
+        return tuple(
+            map(partial(self._convert, method.precision(dtype).name), names, values)
+        ), dtype
 
-    def _convert(self, dtype: str, name: str, value: Any) -> Array:
+    def _convert(self, working_dtype: str, name: str, value: Any) -> Array:
         if type(value) in NUMBERS:
-            with np.errstate(over="ignore"):
-                return np.array(as_float(name, value), working_dtype(dtype))
+            return np.array(as_float(name, value), working_dtype)
         if not float_name(value.dtype):
             return value.astype(np.float64)
         return value if value.dtype.isnative else value.astype(value.dtype.type)

@@ -76,12 +76,15 @@ def results(method: Method, layouts: Sequence[Layout], dtype: str) -> list[Resul
                 return Result(shape, dtype, index, follows_prototype=True)
         return Result(shape, dtype, candidates[0], follows_prototype=False)
 
-    return [
+    described = [
         result(shape, dtype, deciding)
         if i is None
         else result(layouts[i].shape, layouts[i].dtype, [i])
         for i in method.like
     ]
+    for place in method.types.unrounded:
+        described[place] = described[place]._replace(dtype="float64")
+    return described
 
 
 def check_out(title: str, name: str, layout: Layout, result: Result) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from actop.arrays import torch_private
-from actop.arrays.kind import CPU, Allocator, Array, Kind, Result, View, unsupported, working_dtype
+from actop.arrays.kind import CPU, Allocator, Array, Kind, Result, View, unsupported
+from actop.arrays.method import Method
 from actop.arrays.numpy_kind import as_float
 from actop.launch.backend import Backend, Queue
 from actop.launch.cpu.backend import cpu
@@ -33,13 +34,38 @@ def _check(name: str, tensor: torch.Tensor) -> None:
     dtype = tensor.dtype
     if dtype not in _NAMES and (dtype.is_floating_point or dtype.is_complex or tensor.is_quantized):
         raise unsupported(name, dtype)
+    # Under jit.trace, sizes are traced values. The operator that it records checks again.
+    if not torch_private.is_jit_tracing() and torch_private.has_own_memory(tensor):
+        _check_memory(name, tensor)
 
 
-def promote(tensors: Sequence[torch.Tensor], ranks: Sequence[int]) -> torch.dtype:
+def _check_memory(name: str, tensor: torch.Tensor) -> None:
+    if not tensor.numel():
+        return
+    reach = sum([(n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)])
+    needed = (int(tensor.storage_offset()) + reach + 1) * tensor.itemsize
+    if (held := tensor.untyped_storage().nbytes()) < needed:
+        raise ValueError(
+            f"{name} needs {needed} bytes, but its storage has been freed or resized to {held}"
+        )
+
+
+class InferenceTensorError(ValueError, RuntimeError):
+    """A bad call is a ValueError here, and this one is a RuntimeError in torch."""
+
+
+def promote(method: Method, values: Sequence[Any], batch_axes: int = 0) -> str:
     """torch's rule: floats with axes decide, or else those without, or else the default."""
-    floats = [(t.dtype, rank) for t, rank in zip(tensors, ranks, strict=True) if t.dtype in _NAMES]
-    deciding = [dtype for dtype, rank in floats if rank] or [dtype for dtype, _ in floats]
-    return reduce(torch.promote_types, deciding) if deciding else torch.get_default_dtype()
+    tensors = [value for value in values[method.leading :] if isinstance(value, torch.Tensor)]
+    floats = [tensor for tensor in tensors if tensor.dtype in _NAMES]
+    deciding = [t.dtype for t in floats if t.ndim > batch_axes] or [t.dtype for t in floats]
+    dtype = reduce(torch.promote_types, deciding) if deciding else torch.get_default_dtype()
+    return method.types.dtype or _NAMES[dtype]
+
+
+def keeping(dtype: str, method: Method, tensors: Sequence[torch.Tensor]) -> Method:
+    """`method` for tensors that stand in for inputs which promoted to `dtype`."""
+    return method if promote(method, tensors) == dtype else method.with_types(dtype=dtype)
 
 
 def _on_huge_pages(allocate: Allocator, like: torch.Tensor) -> torch.Tensor:
@@ -74,31 +100,26 @@ class TorchKind(Kind):
     def owns(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
-    def admit(
-        self, names: Sequence[str], values: Sequence[Any], leading: int
-    ) -> tuple[tuple[Array, ...], str]:
+    def admit(self, method: Method, values: Sequence[Any]) -> tuple[tuple[Array, ...], str]:
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        for name, value in zip(names, values, strict=True):
+        for name, value in zip(method.names, values, strict=True):
             if isinstance(value, torch.Tensor):
                 _check(name, value)
-        deciding = [value for value in values[leading:] if isinstance(value, torch.Tensor)]
-        dtype = promote(deciding, [tensor.ndim for tensor in deciding])
+        dtype = promote(method, values)
+        # Only the result is rounded to a half, never an operand on its way in.
+        working_dtype = DTYPES[method.precision(dtype).name]
 
         def convert(name: str, value: Any) -> torch.Tensor:
-            # What is made here must leave the promotion as it is, if admitted again.
             if not isinstance(value, torch.Tensor):
-                wide = any(tensor.ndim and tensor.dtype in _NAMES for tensor in deciding)
-                held = DTYPES[working_dtype(_NAMES[dtype])] if wide else dtype
-                number = as_float(name, value)
-                number = number if abs(number) <= torch.finfo(held).max else number * torch.inf
-                return torch.full((), number, dtype=held, device=tensors[0].device)
-            if value.dtype not in _NAMES:
-                return value.to(dtype)
+                number, device = as_float(name, value), tensors[0].device
+                return torch.full((), number, dtype=working_dtype, device=device)
+            if value.dtype not in _NAMES:  # a half holds every value of a single byte
+                return value.to(DTYPES[dtype] if value.itemsize == 1 else working_dtype)
             if torch_private.is_lazy_zero(value):
                 return value.clone()
             return value.resolve_neg() if value.is_neg() else value
 
-        return tuple(map(convert, names, values)), _NAMES[dtype]
+        return tuple(map(convert, method.names, values)), dtype
 
     def layout(self, array: Array) -> Layout:
         itemsize = array.itemsize
@@ -143,8 +164,16 @@ class TorchKind(Kind):
 
     def check_out(self, name: str, out: Array) -> None:
         _check(name, out)
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            raise InferenceTensorError(
+                f"{name} is an inference tensor, which cannot be written outside inference mode"
+            )
 
     def stage(self, out: Array) -> Array:
+        if torch_private.lacks_memory(out):
+            raise TypeError(
+                f"out must have memory of its own, which this {type(out).__name__} lacks"
+            )
         return out.resolve_neg()
 
     def deliver(self, out: Array | None, written: Array) -> Array:
@@ -155,7 +184,10 @@ TORCH = TorchKind()
 register_tensors(
     PLAIN_TYPES,
     torch_private.dlpack_table(),
-    grad_enabled=torch.is_grad_enabled,
-    is_negated=torch.Tensor.is_neg,
+    torch_private.storage_offsets(),
     modes=torch_private.PLAIN_MODES,
+    grad_enabled=torch.is_grad_enabled,
+    inference_enabled=torch.is_inference_mode_enabled,
+    is_negated=torch.Tensor.is_neg,
+    is_inference=torch.Tensor.is_inference,
 )

@@ -1,11 +1,14 @@
 """Every private interface of torch that actop uses. The public ones cost microseconds a call."""
 
+import ctypes
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+
+from actop.launch.native.arrays import StorageOffsets
 
 _C: Any = torch._C
 
@@ -55,6 +58,49 @@ def is_lazy_zero(tensor: torch.Tensor) -> bool:
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
     """Whether a subclass intercepts operators, as fake and distributed tensors do."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def has_own_memory(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary tensor, whose storage is meant to hold its elements."""
+    is_stand_in = tensor.is_meta or is_func_wrapper(tensor) or is_lazy_zero(tensor)
+    return _C._has_storage(tensor) and not (is_stand_in or lacks_memory(tensor))
+
+
+def lacks_memory(tensor: torch.Tensor) -> bool:
+    """Whether it is a fake tensor, a wrapper of others such as a DTensor, or a lazy zero."""
+    if not has_own_dispatch(tensor):
+        return is_lazy_zero(tensor) or torch._is_functional_tensor(tensor)
+    try:
+        return (
+            tensor.untyped_storage().device.type == "meta"
+            or not tensor.untyped_storage().data_ptr()
+        )
+    except RuntimeError:  # as a wrapper's storage does
+        return True
+
+
+def storage_offsets() -> StorageOffsets:
+    """Finds where torch keeps a tensor's storage, by looking for the known values of a sample.
+
+    DLPack tells nothing of the storage, and asking through Python would double a small call.
+    """
+
+    def offset(address: int, value: int) -> int:
+        for candidate in range(0, 64, ctypes.sizeof(ctypes.c_size_t)):
+            if ctypes.c_size_t.from_address(address + candidate).value == value:
+                return candidate
+        raise RuntimeError(f"actop cannot find a tensor's storage in torch {torch.__version__}")
+
+    # The first call may come from inside any mode or transform.
+    with _C._DisableTorchDispatch(), _C._DisableFuncTorch(), _C.DisableTorchFunction():
+        sample = torch.frombuffer(bytearray(12345), dtype=torch.uint8)
+        storage = sample.untyped_storage()
+    return StorageOffsets(
+        tensor=offset(id(sample), sample._cdata),
+        storage=offset(sample._cdata, storage._cdata),
+        start=offset(storage._cdata, storage.data_ptr()),
+        size=offset(storage._cdata, storage.nbytes()),
+    )
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

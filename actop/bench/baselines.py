@@ -32,6 +32,9 @@ def _normal_cdf(x: Any) -> Any:
 # The operations of the catalogue that NumPy does not have under the same name.
 _SPELLED_OUT: dict[str, Baseline] = {
     "call": lambda body, *_: body,
+    "slope": lambda slope, _: slope,
+    "times": np.multiply,
+    "over": np.divide,
     "largest": lambda: math.inf,
     "and": np.logical_and,
     "or": np.logical_or,
@@ -54,7 +57,7 @@ def _in_numpy(program: Program, parameters: tuple[float, ...]) -> Baseline:
             return (arrays if value.op == "input" else parameters)[value.payload]
         if value.op == "fitted":
             return np.polyval(DOUBLE.coefficients(value.payload)[::-1], *args)
-        if value.op == "constant":
+        if value.op in ("constant", "truth"):
             return value.payload
         result = (_SPELLED_OUT.get(value.op) or getattr(np, value.op))(*args)
         return result.item() if isinstance(result, np.generic) else result

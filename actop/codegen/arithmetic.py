@@ -1,12 +1,15 @@
 """Lowered expressions as LLVM instructions, on scalars or on vectors."""
 
+import copy
 from collections.abc import Iterable
+from typing import Any
 
 from llvmlite import ir
 
 from actop.codegen.builder import F32, F64, I1, I32, Code, Int, Variable
-from actop.functor.expression import Value
+from actop.functor.expression import Value, input_at
 from actop.functor.precision import Precision
+from actop.functor.program import Program
 
 Known = dict[Value, ir.Value]
 """The nodes that have been emitted so far."""
@@ -104,6 +107,8 @@ class Arithmetic:
                 return builder.bitcast(result, self.type)
             case "libm":
                 return self._libm_where(value.payload, *args)
+            case "rarely":
+                return self._program_where(value.payload, *args)
         raise AssertionError(f"{op} should have been lowered")
 
     def libm(self, name: str, x: ir.Value) -> ir.Value:
@@ -112,8 +117,7 @@ class Arithmetic:
     def _libm_where(self, name: str, needed: ir.Value, x: ir.Value, usual: ir.Value) -> ir.Value:
         """`usual`, or a library function of `x` in the rare lanes that need it."""
         code, builder, result = self.code, self.builder, Variable(self.code, usual)
-        anywhere = builder.bitcast(needed, ir.IntType(self.lanes or 1))
-        with code.when(Int(builder, anywhere) != 0, likely=False):
+        with self._when_any(needed):
             exact = Variable(code, self.convert(x, self.of(F64)))
             if self.lanes is None:
                 exact.set(self.libm(name, exact.get()))
@@ -123,3 +127,35 @@ class Arithmetic:
                     exact.set(builder.insert_element(exact.get(), element, lane.ir))
             result.set(builder.select(needed, self.convert(exact.get()), usual))
         return result.get()
+
+    def _program_where(
+        self, program: Program, needed: ir.Value, usual: ir.Value, *inputs: ir.Value
+    ) -> ir.Value:
+        """`usual`, or the output of `program` in the rare lanes that need it."""
+        result = Variable(self.code, usual)
+        with self._when_any(needed):
+            careful = self.builder.call(self._function(program), inputs)
+            result.set(self.builder.select(needed, careful, usual))
+        return result.get()
+
+    def _when_any(self, condition: ir.Value) -> Any:
+        lanes = self.builder.bitcast(condition, ir.IntType(self.lanes or 1))
+        return self.code.when(Int(self.builder, lanes) != 0, likely=False)
+
+    def _function(self, program: Program) -> ir.Function:
+        """The program out of line, so that an unrolled loop holds it once, and in no registers."""
+        module, name = self.builder.module, f"rarely_{program.digest()}_{type_suffix(self.type)}"
+        if name not in module.globals:
+            kind = ir.FunctionType(self.type, [self.type] * program.inputs)
+            function = ir.Function(module, kind, name)
+            function.linkage = "internal"
+            # Caller and callee must agree on the width of a vector register.
+            widths = {each for each in self.builder.function.attributes if "vector-width" in each}
+            set.update(function.attributes, {"noinline", "cold"}, widths)
+            inside = copy.copy(self)
+            inside.code = Code(ir.IRBuilder(function.append_basic_block()))
+            inside.builder = inside.code.builder
+            known = {input_at(index): argument for index, argument in enumerate(function.args)}
+            inside.evaluate(program.nodes(), known)
+            inside.builder.ret(known[program.outputs[0]])
+        return module.globals[name]

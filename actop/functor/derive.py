@@ -2,16 +2,39 @@
 
 Slopes travel forward from an input, so `where` picks between finished slopes and the branch not
 taken cannot leak a NaN. Products keep track of flat pieces, so that 0 * inf never arises on one.
+
+The chain rule's own products and quotients are the operations "times" and "over". They compute as
+the ordinary ones do, but `rescue` steps in where one of them leaves the range of its type.
 """
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 
 from actop.functor import functions as f
-from actop.functor.expression import FALSE, TRUE, Operand, Value, apply, number, walk, where
+from actop.functor.expression import (
+    FALSE,
+    TRUE,
+    Operand,
+    Value,
+    apply,
+    node,
+    number,
+    rewrite,
+    walk,
+    where,
+)
 
 ZERO, ONE = number(0), number(1)
 _FLAT_SEARCH_DEPTH = 6
+_PRODUCTS, _QUOTIENTS = ("multiply", "times"), ("divide", "over")
+
+
+def _times(a: Operand, b: Operand) -> Value:
+    return apply("times", a, b)
+
+
+def _over(a: Operand, b: Operand) -> Value:
+    return apply("over", a, b)
 
 
 def _larger(a: Value, b: Value) -> Value:
@@ -20,8 +43,13 @@ def _larger(a: Value, b: Value) -> Value:
 
 def _power(y: Value, x: Value, p: Value) -> tuple[Operand, Operand]:
     if p.op == "constant":
-        return (p * x ** (p.payload - 1) if p.payload else 0), 0
-    return where(p == 0, 0, p * x ** (p - 1)), where((x == 0) & (p >= 0), 0, y * f.log(x))
+        return (_times(p, x ** (p.payload - 1)) if p.payload else 0), 0
+    # Each special case covers only where its product would be 0 * inf. A flat piece has no
+    # derivatives, so one over all of p == 0 would lose the mixed one, which is 1 / x there.
+    has_reciprocal = abs(x) * f.LARGEST >= 4
+    for_x = where((p == 0) & ~has_reciprocal, 0, _times(p, x ** (p - 1)))
+    vanishes = ((x == 0) & (p >= 0)) | ((x == math.inf) & (p < 0))
+    return for_x, where(vanishes, 0, _times(y, f.log(x)))
 
 
 def _clip(_: Value, x: Value, low: Value, high: Value) -> tuple[Operand, ...]:
@@ -42,9 +70,8 @@ def _bell(x: Value) -> Value:
 _PARTIALS: dict[str, Callable[..., Sequence[Operand]]] = {
     "add": lambda y, a, b: (1, 1),
     "subtract": lambda y, a, b: (1, -1),
-    "multiply": lambda y, a, b: (b, a),
-    "divide": lambda y, a, b: (1 / b, -y / b),
-    "quotient": lambda y, a, b: (1 / b, -y / b),
+    **dict.fromkeys(_PRODUCTS, lambda y, a, b: (b, a)),
+    **dict.fromkeys((*_QUOTIENTS, "quotient"), lambda y, a, b: (_over(1, b), _over(-y, b))),
     "fma": lambda y, a, b, c: (b, a, 1),
     "negative": lambda y, x: (-1,),
     "absolute": lambda y, x: (where(x == 0, 0, f.sign(x)),),
@@ -57,12 +84,12 @@ _PARTIALS: dict[str, Callable[..., Sequence[Operand]]] = {
     "maximum": lambda y, a, b: (_larger(a, b), _larger(b, a)),
     "minimum": lambda y, a, b: (_larger(b, a), _larger(a, b)),
     "clip": _clip,
-    "sqrt": lambda y, x: (0.5 / y,),
+    "sqrt": lambda y, x: (_over(0.5, y),),
     "power": _power,
     "exp": lambda y, x: (y,),
     "expm1": lambda y, x: (f.exp(x),),
-    "log": lambda y, x: (1 / x,),
-    "log1p": lambda y, x: (1 / (1 + x),),
+    "log": lambda y, x: (_over(1, x),),
+    "log1p": lambda y, x: (_over(1, 1 + x),),
     "logaddexp": _logaddexp,
     "expit": lambda y, x: (f.expit_slope(x),),
     "tanh": lambda y, x: (4 * f.expit_slope(x + x),),
@@ -79,7 +106,7 @@ def _split_flat(value: Value, depth: int = _FLAT_SEARCH_DEPTH) -> tuple[Value, V
     """(live, rest): `value` is `rest` where `live` holds, and zero by construction elsewhere."""
     if value.is_constant(0):
         return FALSE, ZERO
-    if depth == 0 or value.op not in ("where", "multiply", "divide", "negative"):
+    if depth == 0 or value.op not in ("where", "negative", *_PRODUCTS, *_QUOTIENTS):
         return TRUE, value
     if value.op == "where":
         condition = value.args[0]
@@ -90,16 +117,28 @@ def _split_flat(value: Value, depth: int = _FLAT_SEARCH_DEPTH) -> tuple[Value, V
             return condition & live_a, a
         return (~condition | live_a) & (condition | live_b), where(condition, a, b)
     live, first = _split_flat(value.args[0], depth - 1)
-    if value.op == "multiply":
+    if value.op in _PRODUCTS:
         also_live, second = _split_flat(value.args[1], depth - 1)
-        return live & also_live, first * second
+        return live & also_live, apply(value.op, first, second)
     return live, apply(value.op, first, *value.args[1:])
 
 
-def product(a: Operand, b: Operand) -> Value:
+def _product(a: Operand, b: Operand) -> Value:
     """a * b for the chain rule: zero on a flat piece of either, whatever the other is there."""
     (live_a, a), (live_b, b) = _split_flat(number(a)), _split_flat(number(b))
-    return where(live_a & live_b, a * b, 0)
+    return where(live_a & live_b, _times(a, b), 0)
+
+
+def gradient(dy: Value, finished: Value) -> Value:
+    """dy times a finished slope, which is marked as one for `rescue`, with where it is not flat."""
+    live, rest = _split_flat(finished)
+    marked = node("slope", rest, live) if rest.args else rest
+    return where(live, dy * marked, 0)
+
+
+def unmarked(roots: Iterable[Value]) -> tuple[Value, ...]:
+    """Gradients without the marks that `gradient` left, so that they can be differentiated."""
+    return rewrite(roots, lambda old, args: args[0] if old.op == "slope" else None)
 
 
 def total(terms: Iterable[Value]) -> Value:
@@ -127,7 +166,7 @@ def slope(y: Value, x: Value) -> Value:
             moving = [index for index, arg in enumerate(args) if arg in slopes]
             partials = _partials(value, moving)
             result = total(
-                product(p, slopes[args[i]]) for i, p in zip(moving, partials, strict=True)
+                _product(p, slopes[args[i]]) for i, p in zip(moving, partials, strict=True)
             )
         if not result.is_constant(0):
             slopes[value] = result

@@ -1,9 +1,10 @@
-"""The symbolic value that a formula runs on, and the graph that the run leaves behind."""
+"""Expression graphs: their nodes, the arithmetic that builds them, and walks over them."""
 
 from __future__ import annotations
 
-import math
 import numbers
+import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,8 +17,17 @@ Operand: TypeAlias = "Value | float"
 
 MAX_OPERATIONS = 2000
 _CONDITIONS = frozenset({"less", "less_equal", "equal", "not_equal", "and", "or", "not", "truth"})
-_interned: WeakValueDictionary[tuple[object, ...], Value] = WeakValueDictionary()
 _traced: ContextVar[set[Value] | None] = ContextVar("traced", default=None)
+
+_interned: WeakValueDictionary[tuple[object, ...], Value] = WeakValueDictionary()
+# Two threads must not each make the same node: a derivative would take them for two variables.
+_interning = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_interning.acquire,
+        after_in_parent=_interning.release,
+        after_in_child=_interning.release,
+    )
 
 
 def _arithmetic(op: str, *, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -26,15 +36,8 @@ def _arithmetic(op: str, *, reflected: bool = False) -> Callable[[Value, Operand
     return lambda self, other: apply(op, self, other)
 
 
-def _refusal(what: str) -> Callable[..., NoReturn]:
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise TypeError(f"an activation cannot use {what}")
-
-    return refuse
-
-
 class Value:
-    """One element of an array, not yet known: a node of an expression graph.
+    """A node of an expression graph: a number or a condition, for one element of an array.
 
     Nodes are interned, so a repeated subexpression is one object and identity is equality.
     `==` builds a comparison, as it does on an array; use `is` to compare nodes.
@@ -67,9 +70,6 @@ class Value:
     def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
         return apply("not_equal", self, other)
 
-    def __pos__(self) -> Value:
-        return self
-
     def __neg__(self) -> Value:
         return apply("negative", self)
 
@@ -77,64 +77,33 @@ class Value:
         return apply("absolute", self)
 
     def __and__(self, other: Value | bool) -> Value:
-        return _connect("and", self, other, neutral=TRUE)
+        return _connect("and", self, truth_of(other), neutral=TRUE)
 
     def __or__(self, other: Value | bool) -> Value:
-        return _connect("or", self, other, neutral=FALSE)
+        return _connect("or", self, truth_of(other), neutral=FALSE)
 
     __rand__, __ror__ = __and__, __or__
 
     def __invert__(self) -> Value:
-        if _condition(self).op == "truth":
+        if self.op == "truth":
             return FALSE if self is TRUE else TRUE
         return self.args[0] if self.op == "not" else node("not", self)
 
-    __bool__ = _refusal(
-        "`if`, `and`, `or`, `min` or `max` on an element or a float parameter: "
-        "write np.where(condition, a, b), &, |, np.minimum or np.maximum"
-    )
-    __float__ = __int__ = __index__ = _refusal(
-        "float(), int() or the math module on an element: write np.exp for math.exp, and so on"
-    )
-    __array__ = _refusal("np.array or np.asarray: it sees one element at a time")
-    __getitem__ = __iter__ = __len__ = _refusal("indexing or len(): it sees one element at a time")
-    __mod__ = __rmod__ = _refusal("% (remainder): write x - y * np.floor(x / y)")
-    __floordiv__ = __rfloordiv__ = _refusal("// (floor_divide): write np.floor(x / y)")
-    __xor__ = __rxor__ = _refusal("^ (bitwise_xor): write ** for a power")
-    __matmul__ = __rmatmul__ = _refusal("@ (matmul): it sees one element at a time")
-    __round__ = _refusal("round(): write np.rint")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if not name.startswith("_") and hasattr(np.ndarray, name):
-            raise TypeError(f"an activation cannot use .{name}: it sees one element at a time")
-        raise AttributeError(f"an element in an activation has no attribute {name!r}")
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Value:
-        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        if name not in _UFUNCS:
-            _refuse_function(name)
-        if kwargs:
-            raise TypeError(f"an activation cannot pass {next(iter(kwargs))}= to {name}")
-        return _UFUNCS[name](*args)
-
-    def __array_function__(self, function: Any, _: object, args: Any, kwargs: Any) -> Value:
-        if function is np.where and len(args) == 3:
-            return where(*args)
-        if function is not np.clip:
-            _refuse_function(function.__name__)
-        return _numpy_clip(*args, **kwargs)
+    def __bool__(self) -> NoReturn:
+        raise TypeError("not known until the kernel runs: use where")
 
     def __repr__(self) -> str:
-        return f"<element: {self.op}>"
+        return f"<node: {self.op}>"
 
 
 def node(op: str, *args: Value, payload: Any = None) -> Value:
     """The one node with this operation, arguments and payload."""
     # The text of a float tells -0.0 from 0.0, and makes NaN equal to itself.
     key = (op, payload.hex() if op == "constant" else payload, *map(id, args))
-    value = _interned.get(key)
-    if value is None:
-        value = _interned[key] = Value(op, args, payload)
+    with _interning:
+        value = _interned.get(key)
+        if value is None:
+            value = _interned[key] = Value(op, args, payload)
     if args and (traced := _traced.get()) is not None:
         traced.add(value)
         if len(traced) > MAX_OPERATIONS:
@@ -171,92 +140,36 @@ def number(value: object) -> Value:
 def apply(op: str, *operands: Operand) -> Value:
     """A numeric operation, leaving out a multiplication or division by one."""
     args = tuple(map(number, operands))
-    if op in ("multiply", "divide", "power") and args[1].is_constant(1):
+    if op in ("multiply", "times", "divide", "over", "power") and args[1].is_constant(1):
         return args[0]
-    if op == "multiply" and args[0].is_constant(1):
+    if op in ("multiply", "times") and args[0].is_constant(1):
         return args[1]
     if op == "negative" and args[0].op == "constant":
         return number(-args[0].payload)
     return node(op, *args)
 
 
+def truth_of(value: Operand) -> Value:
+    """`value` as a condition. A number holds unless it is zero."""
+    if not isinstance(value, Value):
+        return TRUE if number(value).payload else FALSE
+    return value if value.is_condition else value != 0
+
+
 def where(condition: Operand, then: Operand, otherwise: Operand) -> Value:
-    if not isinstance(condition, Value):
-        condition = TRUE if number(condition).payload else FALSE
-    elif not condition.is_condition:
-        condition = condition != 0
+    condition = truth_of(condition)
     if condition.op == "truth":
         return number(then if condition is TRUE else otherwise)
     a, b = number(then), number(otherwise)
     return a if a is b else node("where", condition, a, b)
 
 
-def _condition(value: object) -> Value:
-    if isinstance(value, bool | np.bool_):
-        return TRUE if value else FALSE
-    if isinstance(value, Value) and value.is_condition:
-        return value
-    if isinstance(value, Value) and value.op == "where":  # np.where between two conditions
-        choice, a, b = value.args
-        if _is_flag(a) and _is_flag(b):
-            return (choice & (a != 0)) | (~choice & (b != 0))
-    raise TypeError("&, | and ~ combine comparisons; put each in brackets: (x > 0) & (x < 1)")
-
-
-def _is_flag(value: Value) -> bool:
-    if value.op == "where":
-        return value.args[1].is_constant(1) and value.args[2].is_constant(0)
-    return value.is_constant(0) or value.is_constant(1)
-
-
-def _connect(op: str, left: object, right: object, neutral: Value) -> Value:
-    a, b = _condition(left), _condition(right)
+def _connect(op: str, a: Value, b: Value, neutral: Value) -> Value:
     if a is neutral or a is b:
         return b
     if b is neutral:
         return a
     return ~neutral if "truth" in (a.op, b.op) else node(op, a, b)
-
-
-def _numpy_clip(
-    a: Operand, a_min: Operand | None = None, a_max: Operand | None = None, **named: Any
-) -> Value:
-    low, high = named.pop("min", a_min), named.pop("max", a_max)
-    if named:
-        raise TypeError(f"an activation cannot pass {next(iter(named))}= to clip")
-    return apply("clip", a, -math.inf if low is None else low, math.inf if high is None else high)
-
-
-def _refuse_function(name: str) -> NoReturn:
-    raise TypeError(
-        f"an activation cannot use {name}. It may use arithmetic, comparisons, actop's operators "
-        f"and {', '.join(_FUNCTIONS)}, abs, square, clip, where"
-    )
-
-
-def _applying(op: str) -> Callable[..., Value]:
-    return lambda *operands: apply(op, *operands)
-
-
-_FUNCTIONS = (
-    *("exp", "expm1", "log", "log1p", "sqrt", "power", "tanh", "sin", "cos", "sign", "copysign"),
-    *("floor", "ceil", "rint", "maximum", "minimum", "logaddexp", "erf", "erfc", "expit"),
-)
-# A NumPy scalar on the left of an operator arrives as a ufunc too.
-_OPERATORS = (
-    *("add", "subtract", "multiply", "divide", "negative", "absolute"),
-    *("less", "less_equal", "equal", "not_equal"),
-)
-_UFUNCS: dict[str, Callable[..., Value]] = {
-    **{name: _applying(name) for name in (*_FUNCTIONS, *_OPERATORS)},
-    "positive": number,
-    "square": lambda a: a * a,
-    "greater": lambda a, b: apply("less", b, a),
-    "greater_equal": lambda a, b: apply("less_equal", b, a),
-    "bitwise_and": lambda a, b: _condition(a) & b,
-    "bitwise_or": lambda a, b: _condition(a) | b,
-    "invert": lambda a: ~a,
-}
 
 
 def input_at(index: int) -> Value:
@@ -294,3 +207,22 @@ def rewrite(
 
 def substitute(roots: Iterable[Value], mapping: dict[Value, Value]) -> tuple[Value, ...]:
     return rewrite(roots, lambda old, _: mapping.get(old))
+
+
+Listing: TypeAlias = tuple[list[tuple[str, Any, list[int]]], list[int]]
+"""Each node's (operation, payload, places of its arguments), and the places of the roots."""
+
+
+def to_listing(roots: Iterable[Value]) -> Listing:
+    roots = tuple(roots)
+    place = {value: index for index, value in enumerate(walk(roots))}
+    lines = [(value.op, value.payload, [place[arg] for arg in value.args]) for value in place]
+    return lines, [place[root] for root in roots]
+
+
+def from_listing(listing: Listing) -> tuple[Value, ...]:
+    lines, roots = listing
+    values: list[Value] = []
+    for op, payload, args in lines:
+        values.append(node(op, *(values[place] for place in args), payload=payload))
+    return tuple(values[place] for place in roots)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
-import types
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from actop.functor.derive import product, slope
+from actop.functor import recompiles
+from actop.functor.derive import gradient, slope
+from actop.functor.element import Element, unwrap
 from actop.functor.expression import (
     Value,
     input_at,
@@ -22,6 +23,7 @@ from actop.functor.expression import (
 )
 from actop.functor.program import Program
 from actop.functor.signature import Option, Signature
+from actop.functor.snapshot import snapshot
 
 Formula = Callable[..., Any]
 Role = Literal["value", "derivative", "derivative_from_output"]
@@ -37,15 +39,30 @@ class Rule:
 
 
 class Functor:
-    def __init__(self, name: str, formula: Formula) -> None:
+    """Its first use freezes it: nothing that the user changes later reaches a result."""
+
+    def __init__(self, name: str, declared: inspect.Signature) -> None:
         self.name = name
-        self.signature = Signature(name, formula)
-        self.formulas: dict[Role, Formula] = {"value": formula}
+        self.signature = Signature(name, declared)
+        self.formulas: dict[Role, Formula] = {}
         self.rules: dict[Role, Rule] = {}
-        self.used = False
-        self._variants: dict[tuple[Option, ...], Variant] = {}
+        self.is_builtin = self.used = False
+        self.variants: dict[tuple[Option, ...], Variant] = {}
+
+    def freeze(self) -> None:
+        """Keeps what the formulas would read now, for those that may be traced later."""
+        if not (self.used or self.is_builtin):
+            pending = [role for role in self.formulas if self.signature.options or role != "value"]
+            self.formulas = self.formulas | {
+                role: snapshot(self.formulas[role]) for role in pending
+            }
+        self.used = True
 
     def override(self, role: Role, formula: Formula) -> None:
+        if self.is_builtin:
+            raise TypeError(
+                f"{self.name} is built in; wrap it in an activation to change its {role}"
+            )
         if self.used:
             raise ValueError(f"{self.name} has already been used; define its {role} before that")
         inputs = self.signature.inputs
@@ -57,7 +74,7 @@ class Functor:
             inspect.signature(formula).bind(*inputs, **_accepted(formula, self.signature.kinds))
         except TypeError as error:
             raise TypeError(f"the {role} of {self.name} must take its arguments: {error}") from None
-        self.formulas[role] = formula
+        self.formulas = self.formulas | {role: formula}
 
     def check(self, role: Role, parameters: Mapping[str, Any]) -> None:
         rule = self.rules.get(role)
@@ -70,11 +87,12 @@ class Functor:
         return "derivative_from_output" in self.formulas and (not rule or rule.holds(**parameters))
 
     def variant(self, parameters: Mapping[str, Any]) -> Variant:
-        options = tuple([parameters[name] for name in self.signature.options])
-        variant = self._variants.get(options)
-        if variant is None:
-            variant = self._variants.setdefault(options, Variant(self, options))
-        return variant
+        return self.variant_with(tuple([parameters[name] for name in self.signature.options]))
+
+    def variant_with(self, options: tuple[Option, ...]) -> Variant:
+        return self.variants.get(options) or self.variants.setdefault(
+            options, Variant(self, options)
+        )
 
     def inline(self, inputs: Sequence[Any], parameters: Mapping[str, Any]) -> Value:
         """This functor as a part of another formula."""
@@ -89,26 +107,28 @@ class Variant:
 
     def __init__(self, functor: Functor, options: tuple[Option, ...]) -> None:
         signature = functor.signature
-        self.functor = functor
+        self.functor, self.options = functor, options
         self._inputs = tuple(map(input_at, range(len(signature.inputs))))
         self._floats = tuple(map(parameter_at, range(len(signature.floats))))
         self._leaves = (*self._inputs, *self._floats)
-        self._keywords = dict(
+        self._keywords: dict[str, Any] = dict(
             zip((*signature.floats, *signature.options), (*self._floats, *options), strict=True)
         )
-        self._traces: dict[Role, tuple[Value, ...]] = {}
+        self.traces: dict[Role, tuple[Value, ...]] = {}
 
     def forward(self) -> Program:
+        formulas, is_new = self.functor.formulas, "value" not in self.traces
+        for role, formula in formulas.items():  # now, so that a faulty override fails at once
+            self._trace(role, formula)
         y = self.apply(self._leaves)
-        # Tracing the overrides now reads their globals at the first call, with the formula's.
-        for role in self.functor.formulas:
-            self._trace(role)
+        if is_new:
+            recompiles.note(formulas["value"], self.options, y)
         return Program(len(self._inputs), len(self._floats), (y,))
 
     def backward_from_output(self) -> Program:
         """dx from (dy, y)."""
         (from_y,) = substitute(self._trace("derivative_from_output"), {input_at(0): input_at(1)})
-        return Program(2, len(self._floats), (product(input_at(0), from_y),))
+        return Program(2, len(self._floats), (gradient(input_at(0), from_y),))
 
     def apply(self, args: tuple[Value, ...]) -> Value:
         body = self._at(args, self._trace("value")[0])
@@ -126,25 +146,29 @@ class Variant:
     def _at(self, args: tuple[Value, ...], expression: Value) -> Value:
         return substitute([expression], dict(zip(self._leaves, args, strict=True)))[0]
 
-    def _trace(self, role: Role) -> tuple[Value, ...]:
-        if role not in self._traces:
+    def _trace(self, role: Role, formula: Formula | None = None) -> tuple[Value, ...]:
+        """No lock is held around the user's code. If threads race, the first result stays."""
+        if role not in self.traces:
             functor = self.functor
             if (self, role) in _being_traced.get():
                 raise TypeError(f"{functor.name} calls itself without end")
-            formulas = functor.formulas
-            if not functor.used:
-                formulas = {key: _snapshot(formula) for key, formula in formulas.items()}
-            self._traces.setdefault(role, self._run(role, formulas[role]))
-            functor.formulas, functor.used = formulas, True
-        return self._traces[role]
+            graph = self._run(role, functor.formulas[role] if formula is None else formula)
+            functor.freeze()
+            self.traces.setdefault(role, graph)
+        return self.traces[role]
 
     def _run(self, role: Role, formula: Formula) -> tuple[Value, ...]:
         name, count = self.functor.name, len(self._inputs) if role == "derivative" else 1
         what = name if role == "value" else f"the {role} of {name}"
         # Leaves of this run's own, so that an element captured from another formula shows.
         leaves = {leaf: node("placeholder", payload=object()) for leaf in self._leaves}
-        inputs = [leaves[leaf] for leaf in self._inputs]
-        keywords = {k: leaves[v] if isinstance(v, Value) else v for k, v in self._keywords.items()}
+        inputs: list[Any] = [leaves[leaf] for leaf in self._inputs]
+        keywords: dict[str, Any] = {k: leaves.get(v, v) for k, v in self._keywords.items()}
+        if not self.functor.is_builtin:  # those are written on the graph's own nodes
+            inputs = [Element(value) for value in inputs]
+            keywords |= {
+                k: Element(keywords[k], is_python=True) for k in self.functor.signature.floats
+            }
         token = _being_traced.set((*_being_traced.get(), (self, role)))
         try:
             with size_limit():
@@ -156,7 +180,8 @@ class Variant:
             expected = "one value" if count == 1 else f"a tuple of {count} slopes, one per input"
             raise TypeError(f"{what} must return {expected}")
         with size_limit(applies=False):
-            values = substitute(map(number, results), {own: leaf for leaf, own in leaves.items()})
+            roots = [number(unwrap(result)) for result in results]
+            values = substitute(roots, {own: leaf for leaf, own in leaves.items()})
         if any(value.op == "placeholder" for value in walk(values)):
             raise TypeError(f"{what} uses an element of another activation: pass it as an input")
         return values
@@ -168,22 +193,3 @@ def _accepted(formula: Formula, parameters: Mapping[str, Any]) -> dict[str, Any]
     if any(argument.kind is argument.VAR_KEYWORD for argument in declared.values()):
         return dict(parameters)
     return {name: value for name, value in parameters.items() if name in declared}
-
-
-def _snapshot(formula: Formula) -> Formula:
-    """A copy that keeps the values its globals and closure have now, for variants traced later."""
-    if not isinstance(formula, types.FunctionType):
-        return formula
-    cells = tuple(map(_copy_cell, formula.__closure__ or ()))
-    copy = types.FunctionType(formula.__code__, dict(formula.__globals__), closure=cells)
-    copy.__defaults__, copy.__kwdefaults__ = formula.__defaults__, formula.__kwdefaults__
-    copy.__annotations__, copy.__doc__ = formula.__annotations__, formula.__doc__
-    copy.__dict__.update(formula.__dict__)
-    return copy
-
-
-def _copy_cell(cell: types.CellType) -> types.CellType:
-    try:
-        return types.CellType(cell.cell_contents)
-    except ValueError:  # not assigned yet
-        return cell

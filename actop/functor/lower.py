@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 from actop.functor.elementary import approximate, exponential, gaussian, logarithm, trigonometric
 from actop.functor.elementary.primitives import at_least, at_most
-from actop.functor.expression import Value, number, rewrite, where
+from actop.functor.expression import Value, node, number, rewrite, where
 from actop.functor.functions import copysign
 from actop.functor.precision import Precision
 from actop.functor.program import Program
 from actop.functor.ranges import Range, ranges
+from actop.functor.rescue import with_rescues
 
 
 def _extreme(
@@ -75,6 +76,7 @@ _APPROXIMATIONS: dict[str, Callable[..., Value]] = {
 
 
 def lower(program: Program, precision: Precision, *, approximately: bool = False) -> Program:
+    program = with_rescues(program, precision)
     known = ranges(program.nodes())
 
     def expand(old: Value, args: tuple[Value, ...]) -> Value | None:
@@ -84,6 +86,8 @@ def lower(program: Program, precision: Precision, *, approximately: bool = False
             (low, high), cheaper = _RESTRICTED[old.op]
             if low <= known[old.args[0]].low and known[old.args[0]].high <= high:
                 return cheaper(precision, *args)
+        if old.op == "rarely":
+            return node("rarely", *args, payload=lower(old.payload, precision))
         if old.op == "fitted":
             return precision.polynomial(old.payload, *args)
         return _EXPANSIONS[old.op](precision, *args) if old.op in _EXPANSIONS else None

@@ -27,6 +27,8 @@ def may_mix_nans(program: Program) -> bool:
     """False if all NaNs that meet in an operation of this lowered program are the same NaN."""
     sources: dict[Value, frozenset[Value]] = {}
     for value in program.nodes():
+        if value.op == "rarely":
+            return True
         found = frozenset().union(*(sources[arg] for arg in _may_pass_nan(value)))
         is_negated = any(arg.op == "negative" and sources[arg] for arg in value.args)
         if value.op in _ARITHMETIC and (len(found) > 1 or is_negated):

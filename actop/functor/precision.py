@@ -1,5 +1,6 @@
 """The two types that arithmetic is done in."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -30,6 +31,11 @@ class Precision:
     def rounder(self) -> float:
         """Adding this rounds a modest number to an integer, left in the low bits of the sum."""
         return 1.5 * 2.0**self.fraction_bits
+
+    def holds(self, value: float) -> bool:
+        """Whether a number and its reciprocal survive rounding to this type."""
+        size = abs(value)
+        return size in (0, math.inf) or self.smallest_normal <= size <= 1 / self.smallest_normal
 
     def round(self, value: float) -> float:
         with np.errstate(over="ignore"):

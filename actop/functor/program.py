@@ -6,8 +6,10 @@ import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from actop.functor.derive import product, slope, total
-from actop.functor.expression import Value, input_at, substitute, walk
+from actop.functor.derive import gradient, slope, total, unmarked
+from actop.functor.expression import Value, input_at, substitute, to_listing, walk
+
+_CHOICES = ("where", "clip", "maximum", "minimum", "call")
 
 
 @dataclass(eq=False)
@@ -31,7 +33,7 @@ class Program:
         extra = len(self.outputs)
         ys = self._shifted(extra)
         gradients = (
-            total(product(input_at(j), slope(y, input_at(extra + i))) for j, y in enumerate(ys))
+            total(gradient(input_at(j), slope(y, input_at(extra + i))) for j, y in enumerate(ys))
             for i in wanted
         )
         return Program(extra + self.inputs, self.parameters, tuple(gradients))
@@ -40,20 +42,31 @@ class Program:
         """The tangents of the outputs, from a tangent per moving input and then the inputs."""
         extra = len(moving)
         tangents = (
-            total(product(input_at(j), slope(y, input_at(extra + i))) for j, i in enumerate(moving))
+            total(
+                gradient(input_at(j), slope(y, input_at(extra + i))) for j, i in enumerate(moving)
+            )
             for y in self._shifted(extra)
         )
         return Program(extra + self.inputs, self.parameters, tuple(tangents))
 
     def _shifted(self, places: int) -> tuple[Value, ...]:
         moved = {input_at(i): input_at(i + places) for i in range(self.inputs)}
-        return substitute(self.outputs, moved)
+        return substitute(unmarked(self.outputs), moved)
 
     def nodes(self) -> list[Value]:
         return walk(self.outputs)
 
     def used_inputs(self) -> list[int]:
         return sorted(value.payload for value in self.nodes() if value.op == "input")
+
+    def arithmetic_operands(self) -> set[Value]:
+        """The nodes that are computed with, and not just compared, chosen or negated."""
+        operands: set[Value] = set()
+        for value in reversed(self.nodes()):
+            passes_on = value.op == "negative" and value not in operands
+            if not (value.is_condition or value.op in _CHOICES or passes_on):
+                operands.update(value.args)
+        return operands
 
     def uniform_nodes(self, inputs: Collection[int]) -> list[Value]:
         """The nodes that depend on nothing but constants, parameters and these inputs."""
@@ -90,13 +103,11 @@ class Program:
         return self._digest
 
     def _text(self) -> str:
-        place = {value: index for index, value in enumerate(self.nodes())}
-        lines = [
-            (
-                value.op,
-                None if value.op == "call" else value.payload,
-                [place[a] for a in value.args],
-            )
-            for value in place
-        ]
-        return repr((self.inputs, self.parameters, lines, [place[y] for y in self.outputs]))
+        def spelled(op: str, payload: object) -> object:
+            if isinstance(payload, Program):
+                return payload.digest()
+            return None if op == "call" else payload
+
+        lines, outputs = to_listing(self.outputs)
+        lines = [(op, spelled(op, payload), args) for op, payload, args in lines]
+        return repr((self.inputs, self.parameters, lines, outputs))

@@ -37,6 +37,12 @@ def _range(value: Value, args: list[Range]) -> Range:
             return Range(0, 1 if x.high <= 0 else math.inf)
         case "expit", _:
             return Range(0, 1)
+        case "tanh" | "sin" | "cos", _:
+            return Range(-1, 1)
+        case "add", [a, b] if _sign(a) * _sign(b) > 0:
+            return Range(a.low + b.low, a.high + b.high)
+        case "divide" | "over", [a, b] if b.low > 0 and math.isfinite(a.low + a.high):
+            return Range(min(a.low / b.low, 0), max(a.high / b.low, 0))
         case "multiply", _ if value.args[0] is value.args[1]:
             return Range(low=0)
         case "multiply", [a, b] if _sign(a) * _sign(b):

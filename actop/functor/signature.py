@@ -3,7 +3,7 @@
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, get_origin
 
 import numpy as np
@@ -18,9 +18,8 @@ _EXPECTED = {float: "a real number", int: "an integer", str: "a string", bool: "
 
 
 class Signature:
-    def __init__(self, name: str, formula: Callable[..., Any]) -> None:
-        self.name = name
-        self.declared = inspect.signature(formula)
+    def __init__(self, name: str, declared: inspect.Signature) -> None:
+        self.name, self.declared = name, declared
         arguments = self.declared.parameters.values()
         for argument in arguments:
             self._check_declaration(argument)

@@ -1,17 +1,27 @@
-"""Operators in pickles: by name if they can be imported, and otherwise by their code."""
+"""Operators in pickles: by name if they can be imported, and otherwise by what they compute.
+
+That is the graphs that have been traced, so the receiver computes what the sender does, and the
+formulas' code if more may need tracing. Format 1 held the code alone.
+
+Stored pickles name `restore` and the functions after it, and the operations in a graph.
+"""
 
 import functools
 import importlib
+import inspect
 import io
+import os
 import pickle
 import sys
 from typing import Any
 
 from numba import cloudpickle
 
+from actop.functor.expression import from_listing, to_listing
+from actop.functor.functor import Functor, Variant
 from actop.interop.tokens import live
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 def _import_name(operator: Any) -> str | None:
@@ -35,12 +45,12 @@ def reduce(operator: Any) -> Any:
     if _is_importable(operator):
         return name
     stream = io.BytesIO()
-    _CodePickler(stream, type(operator)).dump(operator)
-    tag = sys.implementation.cache_tag
-    return restore, (_FORMAT, operator._token, operator.__module__, name, tag, stream.getvalue())
+    _Pickler(stream, type(operator)).dump(operator)
+    token, tag = f"{operator._token}@{os.getpid()}", sys.implementation.cache_tag
+    return restore, (_FORMAT, token, operator.__module__, name, tag, stream.getvalue())
 
 
-class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """One pickler for all the operators that a formula refers to, since they may form a cycle."""
 
     def __init__(self, stream: io.BytesIO, kind: type) -> None:
@@ -49,23 +59,36 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, self._kind) and not _is_importable(value):
-            state = value.__name__, value._functor.formulas  # type: ignore[attr-defined]
-            return object.__new__, (self._kind,), state, None, None, _fill
+            operator: Any = value
+            state = operator._functor, operator.__qualname__, operator.__module__, operator.__doc__
+            return object.__new__, (self._kind,), state, None, None, _fill_operator
+        if isinstance(value, Variant):
+            return _variant, (value.functor, value.options)
+        if isinstance(value, Functor) and value.is_builtin:
+            return _builtin_functor, (value.name,)
+        if isinstance(value, Functor):
+            arguments = value.name, value.signature.declared
+            return _new_functor, arguments, _functor_state(value), None, None, _fill_functor
         return super().reducer_override(value)
 
 
-def _fill(operator: Any, state: tuple[str, dict[str, Any]]) -> None:
-    name, formulas = state
-    formulas["value"].__name__ = name
-    operator.__init__(formulas["value"])
-    operator._functor.formulas.update(formulas)
+def _functor_state(functor: Functor) -> tuple[Any, ...]:
+    graphs = {
+        (options, role): to_listing(roots)
+        for options, variant in list(functor.variants.items())
+        for role, roots in list(variant.traces.items())
+    }
+    # Without options there is one variant, and a formula that it has traced never runs again.
+    formulas = {role: None if ((), role) in graphs else f for role, f in functor.formulas.items()}
+    return functor.used, formulas, graphs
 
 
 def restore(version: int, token: str, module: str, name: str | None, tag: str, code: bytes) -> Any:
-    """Pickles name this function, so it stays where it is."""
     if version > _FORMAT:
         raise pickle.UnpicklingError("this operator was pickled by a later version of actop")
-    if (operator := live.get(token)) is not None:
+    # A forked child has the operator too, but perhaps from before the call that froze it.
+    token, _, process = token.partition("@")
+    if process == str(os.getpid()) and (operator := live.get(token)) is not None:
         return operator
     if tag == sys.implementation.cache_tag:
         return _rebuild(code)
@@ -76,5 +99,36 @@ def restore(version: int, token: str, module: str, name: str | None, tag: str, c
 
 @functools.lru_cache(maxsize=64)
 def _rebuild(code: bytes) -> Any:
-    """Cached, so that a worker traces an operator once and not once per task."""
+    """Cached, so that a worker plans an operator's calls once and not once per task."""
     return pickle.loads(code)
+
+
+def _fill_operator(operator: Any, state: tuple[Functor, str, str, str | None]) -> None:
+    operator._adopt(*state)
+
+
+def _builtin_functor(name: str) -> Any:
+    return getattr(importlib.import_module("actop"), name)._functor
+
+
+def _new_functor(name: str, declared: inspect.Signature) -> Functor:
+    return Functor(name, declared)
+
+
+def _fill_functor(functor: Functor, state: tuple[Any, ...]) -> None:
+    functor.used, functor.formulas, graphs = state
+    for (options, role), listing in graphs.items():
+        functor.variant_with(options).traces[role] = from_listing(listing)
+
+
+def _variant(functor: Functor, options: tuple[Any, ...]) -> Variant:
+    return functor.variant_with(options)
+
+
+def _fill(operator: Any, state: tuple[str, dict[Any, Any]]) -> None:
+    """For format 1."""
+    name, formulas = state
+    value = formulas["value"]
+    functor = Functor(name, inspect.signature(value))
+    functor.formulas = formulas
+    operator._adopt(functor, name, getattr(value, "__module__", ""), value.__doc__)

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from actop.arrays import rules, torch_private
 from actop.arrays.execute import leave_shortcut
 from actop.arrays.method import Method
-from actop.arrays.torch_kind import TORCH, promote
+from actop.arrays.torch_kind import TORCH, keeping, promote
 from actop.interop import torch_ops
 
 
@@ -39,8 +39,8 @@ def call(
     for value in inputs:
         if not isinstance(value, Tensor):
             rules.check_inputs(method, TORCH, inputs)
-            tensors, _ = TORCH.admit(method.names, inputs, method.leading)
-            return call(method, parameters, tensors, out, accumulate)
+            tensors, dtype = TORCH.admit(method, inputs)
+            return call(keeping(dtype, method, tensors), parameters, tensors, out, accumulate)
         requires_grad = requires_grad or value.requires_grad
         is_wrapped = is_wrapped or torch_private.is_func_wrapper(value)
     if out is not None or accumulate is not False:
@@ -113,10 +113,16 @@ def _batched_gradient(
     index: int,
 ) -> Tensor:
     """For `is_grads_batched=True`, whose batches only torch's own operators can read."""
-    expanded = torch.broadcast_tensors(*saved)
-    slopes = call(method.tangent((index,)), parameters, (1.0, *expanded))
+    expanded = torch.broadcast_tensors(*map(_at_least_single, saved))
+    slopes = call(method.with_types(dtype=None).tangent((index,)), parameters, (1.0, *expanded))
     terms = zip(dys, slopes if isinstance(slopes, tuple) else (slopes,), strict=True)
-    return reduce(Tensor.add, (slope * dy for dy, slope in terms)).sum_to_size(saved[index].shape)
+    total = reduce(Tensor.add, (slope * dy for dy, slope in terms))
+    return total.sum_to_size(saved[index].shape).to(saved[index].dtype)
+
+
+def _at_least_single(tensor: Tensor) -> Tensor:
+    """So that a slope is not rounded to a half before it meets dy."""
+    return tensor.float() if tensor.itemsize == 2 else tensor
 
 
 class _Differentiable(torch.autograd.Function):
@@ -131,8 +137,9 @@ class _Differentiable(torch.autograd.Function):
         if (dx := torch_ops.repeat(method.from_output, parameters, (first, *saved))) is not None:
             return None, dx
         if first is not None and torch_private.is_legacy_batch(first):
-            slope = call(method.from_output, parameters, (torch.ones_like(*saved), *saved))
-            return None, first * slope
+            y = _at_least_single(*saved)
+            slope = call(method.from_output, parameters, (torch.ones_like(y), y))
+            return None, (first * slope).to(first.dtype)
         return None, call(method.from_output, parameters, (first, *saved))
 
     @staticmethod
@@ -176,14 +183,11 @@ class _Transformable(_Differentiable):
             x.expand(size, *x.shape) if axis is None else x.movedim(axis, 0)
             for x, axis in zip(inputs, axes[1:], strict=True)
         ]
-        ranks = [x.ndim - 1 for x in batched]
+        rank = max(x.ndim for x in batched)
+        aligned = tuple(x[(slice(None), *[None] * (rank - x.ndim))] for x in batched)
         # A tensor without axes does not widen the others, and must not now that it has one.
-        dtype = promote(batched[method.leading :], ranks[method.leading :])
-        aligned = tuple(
-            (x if rank else x.to(dtype))[(slice(None), *[None] * (max(ranks) - rank))]
-            for x, rank in zip(batched, ranks, strict=True)
-        )
-        results = call(method, bound.parameters, aligned)
+        dtype = promote(method, batched, batch_axes=1)
+        results = call(keeping(dtype, method, aligned), bound.parameters, aligned)
         shaped = tuple(
             y if like is None else y.reshape(batched[like].shape)
             for y, like in zip(

@@ -19,7 +19,7 @@ _keys: dict[Method, str] = {}
 def _key(method: Method) -> str:
     """Holds the program's digest, so that no graph cached by torch can mean another program."""
     if method not in _keys:
-        key = f"{method.title}:{method.program.digest()[:24]}"
+        key = f"{method.title}:{method.program.digest()[:24]}:{','.join(map(str, method.types))}"
         while _methods.setdefault(key, method) is not method:
             key += "+"
         _keys[method] = key
@@ -35,7 +35,7 @@ def method_of(key: str) -> Method:
 
 
 def _describe(method: Method, inputs: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], list[Result]]:
-    arrays, dtype = TORCH.admit(method.names, inputs, method.leading)
+    arrays, dtype = TORCH.admit(method, inputs)
     if len({array.device for array in arrays}) > 1:
         devices = ", ".join(f"{n} on {a.device}" for n, a in zip(method.names, arrays, strict=True))
         raise ValueError(f"{method.title}: arrays must share a device; got {devices}")
@@ -77,7 +77,8 @@ def compute(method: Method, parameters: tuple[float, ...], inputs: tuple[Tensor,
         return result
     if not is_traced(inputs):
         return execute(TORCH, method, parameters, inputs)
-    results = run(_key(method), list(_describe(method, inputs)[0]), list(parameters))
+    _describe(method, inputs)  # raises here what the operator would raise from deep inside torch
+    results = run(_key(method), list(inputs), list(parameters))
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -96,6 +97,13 @@ def compute_into(
     ):
         if target is not None:
             rules.check_out(method.title, name, TORCH.layout(target), result)
+    if accumulate:  # the kernel adds before it rounds to a half, and so must this
+        halves = [
+            place
+            for place, target in enumerate(outs)
+            if target is not None and target.itemsize == 2
+        ]
+        method = method.with_types(unrounded=tuple(halves))
     values = run(_key(method), list(inputs), list(parameters))
     write = Tensor.add_ if accumulate else Tensor.copy_
     results = [

@@ -57,7 +57,12 @@ def test_defaults_and_kinks_are_pytorchs(name, device):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_backward_from_output_exists_only_where_the_output_decides(name):
     assert bool(REFERENCES[name].from_output) == (name in FROM_OUTPUT)
-    if name not in FROM_OUTPUT:
+    if name in FROM_OUTPUT:
+        x = torch.linspace(-7.1, 7.1, 40, dtype=torch.float64, requires_grad=True)
+        y, dy = IN_TORCH[name](x), torch.randn_like(x)
+        actual = actop.get(name).backward_from_output(dy, y.detach())
+        torch.testing.assert_close(actual, torch.autograd.grad(y, x, dy)[0], rtol=1e-6, atol=1e-12)
+    else:
         with pytest.raises(TypeError, match="use backward"):
             actop.get(name).backward_from_output(1.0, 1.0, **REFERENCES[name].required)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import actop
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, python_frames
 
 bfloat16 = ml_dtypes.bfloat16
 X = np.linspace(-3, 3, 24, dtype=np.float32).reshape(4, 6)
@@ -24,6 +24,8 @@ def test_write_overwrite_and_accumulate(method):
         assert_same_bits(out, expected)
         assert_same_bits(call(*arrays, out=out, accumulate=True), expected + expected)
         assert_same_bits(call(*arrays, out=arrays[0]), expected)
+    for keywords in ({}, {"out": out}, {"out": out, "accumulate": True}, {"out": arrays[0]}):
+        assert "execute" not in python_frames(lambda k=keywords: call(*arrays, **k))
 
 
 @pytest.mark.parametrize(
@@ -84,10 +86,13 @@ def test_empty_arrays():
 
 
 def test_a_shortcut_serves_every_nearby_size(rng):
+    relu, planned = actop.activation(lambda x: np.maximum(x, 0)), []
     for size in [*range(1, 140), *range(20_000, 20_040)]:
         buffer, x = np.full(size + 16, 7, np.float32), rng.normal(size=size).astype(np.float32)
-        actop.relu(x, out=buffer[8:-8])
+        if "execute" in python_frames(lambda x=x, out=buffer[8:-8]: relu(x, out=out)):
+            planned.append(size)
         assert np.array_equal(buffer, np.pad(np.maximum(x, 0), 8, constant_values=7))
+    assert planned[-5:] == [80, 96, 112, 128, 20_000]
 
 
 READ_ONLY = np.broadcast_to(np.float32(0), (4, 6))

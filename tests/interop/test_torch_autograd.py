@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import actop
 from perf.accuracy.reference import REFERENCES
-from tests.support import ACTIVATIONS
+from tests.support import ACTIVATIONS, python_frames
 
 bias_gelu = actop.activation(lambda x, bias: actop.gelu(x + bias))
 
@@ -144,10 +144,12 @@ def test_dual_tensors():
 
 
 def test_writing_through_out_bumps_the_version(device):
-    for _ in range(2):
+    double = actop.activation(lambda x: x + x)
+    for is_first in (True, False):
         (x,) = leaves(5, device=device)
         y = x.exp()
-        actop.relu(x.detach(), out=y.detach())
+        frames = python_frames(lambda x=x, y=y: double(x.detach(), out=y.detach()))
+        assert bool(frames) == is_first
         with pytest.raises(RuntimeError, match="modified by an inplace"):
             y.sum().backward()
 

@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import actop
 from actop.launch.cuda import compiler
+from tests.support import script
 
 pytestmark = pytest.mark.gpu
 HOST = np.linspace(-4, 4, 6000, dtype=np.float32).reshape(60, 100)
@@ -125,3 +127,59 @@ def test_a_numba_arrays_own_stream():
     host = y.copy_to_host(stream=stream)
     stream.synchronize()
     assert np.array_equal(host, HOST.clip(0))
+
+
+@pytest.mark.parametrize("slow", ["x", "weight"])
+@pytest.mark.parametrize("default", [None, "x", "weight"])
+def test_numba_arrays_on_several_streams(slow, default):
+    """torch's streams are non-blocking: they do not wait for the default one, nor it for them."""
+    numba_cuda = compiler.load_numba_cuda()
+    product = actop.activation(lambda x, weight: x * weight)
+    streams = {
+        name: torch.cuda.default_stream() if name == default else torch.cuda.Stream()
+        for name in ("x", "weight")
+    }
+    tensors = {"x": torch.zeros(1, device="cuda"), "weight": torch.zeros(4096, device="cuda")}
+    arrays = {name: numba_cuda.as_cuda_array(tensor) for name, tensor in tensors.items()}
+    for name in streams.keys() - {default}:
+        arrays[name].stream = numba_cuda.external_stream(streams[name].cuda_stream)
+    product(**arrays)  # compiles, which would outlast the delay below
+    torch.cuda.synchronize()
+    for name, value in (("x", 2), ("weight", 3)):
+        with torch.cuda.stream(streams[name]):
+            torch.cuda._sleep(10**8 if name == slow else 1)
+            tensors[name].fill_(value)
+    y = product(**arrays)
+    assert y.stream is arrays["weight"].stream
+    with torch.cuda.stream(streams["weight"]):
+        tensors["weight"].fill_(100)  # must not overtake the kernel
+        seen = torch.as_tensor(
+            SimpleNamespace(__cuda_array_interface__=y.__cuda_array_interface__ | {"stream": None}),
+            device="cuda",
+        ).clone()
+    torch.cuda.synchronize()
+    assert seen.eq(6).all()
+
+
+def test_after_numbas_context_is_closed():
+    script("""
+        import numpy as np, actop
+        from actop.launch.cuda import compiler
+        cuda = compiler.load_numba_cuda()
+        for _ in range(3):
+            for x in (np.arange(-3.0, 3), np.arange(-3, 3)):
+                y = actop.prelu(cuda.to_device(x), 2.0).copy_to_host()
+                assert y.tolist() == [-6, -4, -2, 0, 1, 2]
+            cuda.close()
+    """)
+
+
+def test_dask_arrays_of_cupy_blocks():
+    cupy, da = pytest.importorskip("cupy"), pytest.importorskip("dask.array")
+    x = da.from_array(cupy.asarray(HOST), (25, 40), asarray=False)
+    for weight, on_host in ((cupy.asarray(HOST[0]), HOST[0]), (0.5, 0.5), (HOST[0, 0], HOST[0, 0])):
+        lazy = actop.prelu(x, weight), *actop.prelu.backward(x, x, weight)
+        expected = actop.prelu(HOST, on_host), *actop.prelu.backward(HOST, HOST, on_host)
+        for actual, wanted in zip(lazy, expected, strict=True):
+            assert isinstance(actual._meta, cupy.ndarray)
+            np.testing.assert_allclose(actual.compute().get(), wanted, rtol=1e-6, strict=True)

@@ -1,5 +1,6 @@
 """Every kernel compiles to a cubin. This needs numba-cuda, but no GPU."""
 
+import re
 from dataclasses import replace
 
 import ml_dtypes
@@ -34,7 +35,7 @@ class CompilesOnly(PlannedForGpu):
     def call(self, operator, role, arrays, out=None, **keywords):
         _, parameters = operator._functor.signature.bind((), (), keywords)
         method, floats, _ = operator._request(role, parameters)
-        own = replace(method, shortcuts={}, calls={})
+        own = replace(method)  # with caches of its own
         execute(self, own, floats, tuple(arrays), out, out is not None)
 
 
@@ -63,6 +64,24 @@ def test_every_kind_of_loop(capability):
     for weight in (x[0, 0], x[0, :, :1]):
         gpu.call(actop.snake, "backward", [x, x, weight])
     assert len({kernel.sums for kernel in gpu.kernels}) == 3
+
+
+def test_a_rescued_slope():
+    gpu, operator = CompilesOnly(), actop.activation(lambda x: np.log(x**-2.5 / (1 + np.exp(-x))))
+    for dtype in DTYPES:
+        gpu.call(operator, "backward", [np.ones(64, dtype)] * 2)
+    assert "rarely_" in compiler.ptx(gpu.kernels[-1], gpu.capability)
+
+
+def test_ptx_newer_than_the_linker():
+    gpu = CompilesOnly()
+    gpu.call(actop.gelu, "forward", [np.ones(64, np.float32)])
+    text = compiler.ptx(gpu.kernels[0], gpu.capability)
+    newer, count = re.subn(r"\.version \S+", ".version 9.99", text)
+    assert count == 1
+    assert compiler._link(newer, gpu.capability).startswith(b"\x7fELF")
+    with pytest.raises(RuntimeError, match=r"(?s)nvJitLink .* nvidia-nvvm.*Its log.*nonsense"):
+        compiler._link(f"{newer}\nnonsense;", gpu.capability)
 
 
 def test_loads_are_16_bytes_and_float32_stays_float32():

@@ -8,16 +8,7 @@ import pytest
 import torch
 
 import actop
-
-
-def python_frames(call):
-    frames = []
-    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
-    return frames[1:]
+from tests.support import python_frames
 
 
 @pytest.mark.parametrize("library", [np, torch], ids=["numpy", "torch"])

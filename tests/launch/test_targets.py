@@ -21,6 +21,7 @@ on_x86 = pytest.mark.skipif(
 
 CHECK = """
     import ml_dtypes, numpy as np, scipy.special, actop
+    from actop.launch.cpu.processor import processor
     every = np.arange(2**16, dtype=np.uint16)
     for dtype in (np.float16, ml_dtypes.bfloat16):
         x = every.view(dtype)
@@ -50,7 +51,8 @@ def test_narrower_processors(name, features):
     host = binding.get_host_cpu_features()
     if not all(host[feature[1:]] for feature in features.split(",") if feature):
         pytest.skip("this processor is narrower still")
-    script(CHECK, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
+    width = f"assert processor().vector_bytes == {32 if features else 16}"
+    script(f"{CHECK}    {width}", NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
 
 
 @pytest.mark.parametrize("precision", [SINGLE, DOUBLE], ids=lambda precision: precision.name)

@@ -96,7 +96,8 @@ def logaddexp(p: Precision, a: Value, b: Value) -> Value:
 _SHORT_POWERS: dict[float, Callable[[Value], Value]] = {
     -2.0: lambda x: (1 / x) * (1 / x),
     -1.0: lambda x: 1 / x,
-    -0.5: lambda x: 1 / apply("sqrt", x),
+    # At -0 and -inf a power has its values for 0 and inf. NumPy's arrays except only 0.5 from that.
+    -0.5: lambda x: 1 / apply("sqrt", where(x == -math.inf, math.inf, x + 0)),
     0.0: lambda x: number(1),
     0.5: lambda x: apply("sqrt", x),
     1.0: lambda x: x,

@@ -52,10 +52,10 @@ class Cuda:
 
     def bind(self, kernel: Kernel, words: list[int], size: int) -> Run:
         key, device = kernel.key, self.device
-        with jit.lock:
-            if key not in self._functions:
+        if key not in self._functions:
+            with jit.indivisible():
                 image = compiler.cubin(kernel, device.capability, driver.version())
-                self._functions[key] = device.load(*image)
+                self._functions[key] = self._functions.get(key) or device.load(*image)
         handle = [self._functions[key], device.context()]
         return driver.launch.bind(record(handle, words))
 
@@ -63,4 +63,5 @@ class Cuda:
 @functools.cache
 def cuda(ordinal: int) -> Cuda:
     """The back end of one GPU. Raises RuntimeError, saying what is missing."""
-    return Cuda(ordinal)
+    with jit.indivisible():
+        return Cuda(ordinal)

@@ -27,11 +27,13 @@ def version() -> str:
         raise RuntimeError(MISSING_EXTRA) from None
 
 
+@functools.cache
 def load_numba_cuda() -> Any:
     version()
     if not hasattr(np, "row_stack"):  # numba-cuda 0.30 needs this name, which NumPy 2.5 removed
         vars(np)["row_stack"] = np.vstack
-    from numba import cuda
+    with jit.indivisible():
+        from numba import cuda
 
     return cuda
 
@@ -54,7 +56,8 @@ def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
         run(words)
 
     signature = (types.UniTuple(types.int64, job.length(kernel)),)
-    return str(cuda.compile_ptx(actop_kernel, signature, cc=capability)[0])
+    # Left out, these two would follow numba's settings, which the cache's key does not hold.
+    return str(cuda.compile_ptx(actop_kernel, signature, cc=capability, debug=False, opt=True)[0])
 
 
 def _link(text: str, capability: tuple[int, int]) -> bytes:
@@ -67,9 +70,24 @@ def _link(text: str, capability: tuple[int, int]) -> bytes:
         nvjitlink.complete(linker)
         image = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, image)
+        return bytes(image)
+    except nvjitlink.nvJitLinkError as error:
+        buffer = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, buffer)
+        log = buffer.decode(errors="replace").strip("\0\n ") or str(error)
     finally:
         nvjitlink.destroy(linker)
-    return bytes(image)
+    # Installing torch can leave nvJitLink older than NVVM, which marks its PTX with the newest
+    # version that it knows. The kernels use only older instructions, and the linker checks that.
+    if known := re.search(r"Unsupported \.version .*current version is '([\d.]+)'", log):
+        older = re.sub(r"(?m)^\.version .*$", f".version {known[1]}", text)
+        if older != text:
+            return _link(older, capability)
+    raise RuntimeError(
+        f"nvJitLink {'.'.join(map(str, nvjitlink.version()))} could not link a kernel. If it is "
+        "older than NVVM, install one version of both nvidia-nvjitlink and nvidia-nvvm (for CUDA "
+        f"12, of nvidia-nvjitlink-cu12 and nvidia-cuda-nvcc-cu12). Its log:\n{log}"
+    )
 
 
 def cubin(kernel: Kernel, capability: tuple[int, int], driver: int = 0) -> tuple[str, bytes]:
@@ -80,7 +98,7 @@ def cubin(kernel: Kernel, capability: tuple[int, int], driver: int = 0) -> tuple
         (entry,) = re.findall(r"\.entry (\w+)", text)
         return marshal.dumps((entry, _link(text, capability)))
 
-    with jit.lock:
+    with jit.indivisible():
         entry, image = marshal.loads(
             cache.fetch(cache.digest(kernel.key, capability, version(), driver), make)
         )

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_void_p
 
@@ -14,9 +14,11 @@ from actop.launch.job import Field
 from actop.launch.native.python import Builtin, Python
 from actop.launch.native.record import FilledJob
 
+PER_THREAD_STREAM = 2
 _CAPABILITY_ATTRIBUTES = (75, 76)
 _POINTER_DEVICE = 9
 _RELAXED_CAPTURE = 2
+_WITHOUT_TIMING = 2
 _PARAMETER_BUFFER, _PARAMETER_SIZE, _PARAMETER_END = 1, 2, 0
 _CALLED_NATIVELY = (
     "cuLaunchKernel",
@@ -42,6 +44,8 @@ def _library() -> ctypes.CDLL:
     except OSError:
         raise RuntimeError(f"no NVIDIA driver was found ({name})") from None
     _check(library, "cuInit", library.cuInit(0))
+    if not hasattr(library, "cuLibraryLoadData"):
+        raise RuntimeError("actop needs an NVIDIA driver for CUDA 12 or later")
     for function in _CALLED_NATIVELY:
         jit.provide(f"actop_{function}", ctypes.cast(library[function], c_void_p).value or 0)
     jit.provide("actop_fail_launch", id(_fail_launch))
@@ -97,17 +101,40 @@ class Device:
         """Also lets this thread load code while a CUDA graph is being captured."""
         mode = c_int(_RELAXED_CAPTURE)
         _call("cuCtxPushCurrent_v2", c_void_p(self.context()))
-        _call("cuThreadExchangeStreamCaptureMode", byref(mode))
         try:
-            yield
-        finally:
             _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+            try:
+                yield
+            finally:
+                _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        finally:
             _handle("cuCtxPopCurrent_v2")
 
     def load(self, entry: str, image: bytes) -> int:
+        """A kernel's handle. That of a module would go stale when the context is reset."""
         with self._current():
-            module = _handle("cuModuleLoadData", image)
-            return _handle("cuModuleGetFunction", module, entry.encode()).value or 0
+            library = _handle("cuLibraryLoadData", image, None, None, 0, None, None, 0)
+            kernel = _handle("cuLibraryGetKernel", library, entry.encode())
+            _handle("cuKernelGetFunction", kernel)  # loads it now, and not in a launch
+            return kernel.value or 0
+
+    def generation(self) -> int:
+        """A number that changes when the context is reset, as by `numba.cuda.close()`."""
+        number = ctypes.c_uint64()
+        _call("cuCtxGetId", c_void_p(self.context()), byref(number))
+        return number.value
+
+    def order(self, earlier: Collection[int], later: Collection[int]) -> None:
+        """Makes the `later` streams, but not the host, wait for what is now in the `earlier`."""
+        with self._current():
+            event = _handle("cuEventCreate", _WITHOUT_TIMING)
+            try:
+                for stream in earlier:
+                    _call("cuEventRecord", event, c_void_p(stream))
+                    for waiting in later:
+                        _call("cuStreamWaitEvent", c_void_p(waiting), event, 0)
+            finally:
+                _call("cuEventDestroy_v2", event)
 
 
 def _launch(py: Python, record: Int, arguments: Int) -> None:

@@ -1,9 +1,11 @@
 """Reads a NumPy array from its C struct, and a tensor through DLPack's table of C functions."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable
 from ctypes import c_char, c_int, c_int32, c_uint8, c_uint16, c_void_p, py_object
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -51,13 +53,26 @@ class _DLPackTable(ctypes.Structure):
     )
 
 
+class StorageOffsets(NamedTuple):
+    """Bytes from the start of one C structure to a field, on the way to a tensor's storage."""
+
+    tensor: int  # in the Python object
+    storage: int  # in the tensor
+    start: int  # in the storage: its first byte
+    size: int  # in the storage: how many it has
+
+
+_QUESTIONS = ("modes", "grad_enabled", "inference_enabled", "is_negated", "is_inference")
+
+
 class Known(ctypes.Structure):
     """The array types that generated code can read. The tensor's fields start as null."""
 
     _fields_ = (
         *((name, py_object) for name in ("ndarray", "tensor", "parameter")),
         ("view", c_void_p),
-        *((name, py_object) for name in ("requires_grad", "grad_enabled", "is_negated", "modes")),
+        *((f"{name}_offset", c_void_p) for name in StorageOffsets._fields),
+        *((name, py_object) for name in ("requires_grad", *_QUESTIONS)),
     )
 
 
@@ -66,21 +81,22 @@ share("actop_known", _known)
 
 
 def register_tensors(
-    types: tuple[type, type],
-    table: object,
-    *,
-    grad_enabled: Callable[[], bool],
-    is_negated: Callable[..., bool],
-    modes: Sequence[tuple[Callable[[], object], object]],
+    types: tuple[type, type], table: object, offsets: StorageOffsets, **questions: object
 ) -> None:
-    """Lets tensors take the short path while each of `modes` returns the object beside it."""
+    """Lets tensors take the short path.
+
+    `questions` are torch's functions for the names in `_QUESTIONS`. `modes` is a tuple of them,
+    each beside the answer that it must give.
+    """
     functions = _DLPackTable.from_address(capsule_address(table, b"dlpack_exchange_api"))
     if functions.major != 1 or not functions.view:
         raise RuntimeError(f"actop cannot read tensors through DLPack {functions.major}")
-    _known.view, _known.modes = functions.view, tuple(modes)
-    _known.requires_grad, _known.grad_enabled = "requires_grad", grad_enabled
-    _known.is_negated = is_negated
-    _known.tensor, _known.parameter = types
+    _known.view, _known.requires_grad = functions.view, sys.intern("requires_grad")
+    for name in _QUESTIONS:
+        setattr(_known, name, questions[name])
+    for name, offset in offsets._asdict().items():
+        setattr(_known, f"{name}_offset", offset)
+    _known.tensor, _known.parameter = types  # last, since it opens the path to other threads
 
 
 def known(py: Python, name: str) -> Int:
@@ -121,6 +137,16 @@ def size_of(py: Python, array: Array) -> Int:
     with py.code.range(0, array.ndim) as axis:
         size.value *= py.code.word(array.shape, axis)
     return size.value
+
+
+def storage_span(py: Python, tensor: Int) -> tuple[Int, Int]:
+    """Where a tensor's storage starts and ends. `read_array` must have shown that it has one."""
+
+    def field(address: Int, name: str) -> Int:
+        return py.code.read(address, known(py, f"{name}_offset"))
+
+    storage = field(field(tensor, "tensor"), "storage")
+    return field(storage, "start"), field(storage, "start") + field(storage, "size")
 
 
 def _read_ndarray(py: Python, array: Int) -> Array:

@@ -23,7 +23,7 @@ _get_slot = c_api("PyType_GetSlot", c_void_p, py_object, ctypes.c_int)
 class _Context(ctypes.Structure):
     _fields_ = (
         ("original", c_void_p),
-        *((n, py_object) for n in ("replay", "attribute", "key", "out")),
+        *((n, py_object) for n in ("replay", "attribute", "out")),
     )
 
 
@@ -36,26 +36,32 @@ def _build(module: ir.Module, symbol: str) -> None:
     py, (instance, inputs, keywords) = Python(code), code.arguments
 
     context = Fields(code, _Context, code.symbol("actop_call_slot"))
-    out = code.variable(py["None"])  # zero if there are other keywords
+    out = code.variable(0)  # a new reference, or zero if there are other keywords
+    count = code.variable(0)
     with code.when(keywords != 0):
-        count = code.call_word("PyDict_Size", keywords)
-        given = code.call_word("PyDict_GetItem", keywords, context["out"])
-        out.value = code.choose(count == 0, py["None"], code.choose(count == 1, given, 0))
+        count.value = code.call_word("PyDict_Size", keywords)
+    with code.when(count.value == 0):
+        out.value = py.retain(py["None"])
+    with code.when(count.value == 1):
+        has_out = code.call_int("PyDict_Contains", keywords, context["out"]) == 1
+        with code.when(has_out):  # a failed lookup would cost every call with a parameter
+            out.value = py.lookup(keywords, context["out"])
     with code.when(out.value != 0):
-        table = code.call_word("PyObject_GetAttr", instance, context["attribute"])
-        py.raise_if(table == 0)
-        known = py.retain(code.call_word("PyDict_GetItem", table, context["key"]))
-        py.release(table)
+        known = code.call_word("PyObject_GetAttr", instance, context["attribute"])
+        with code.when(known == 0, likely=False):
+            py.release(out.value)
+            code.give(0)
         result = py.call(context["replay"], known, inputs, out.value, py["False"])
         py.release(known)
+        py.release(out.value)
         with code.when(result != py["None"]):
             code.give(result)
         py.release(result)
     code.give(code.call_word(context["original"], instance, inputs, keywords))
 
 
-def install(kind: type, attribute: str, key: str, replay: Callable[..., object]) -> None:
-    """The first argument of `replay` is `getattr(instance, attribute)[key]`."""
+def install(kind: type, attribute: str, replay: Callable[..., object]) -> None:
+    """The first argument of `replay` is `getattr(instance, attribute)`."""
     if _context.original:
         return
     with jit.indivisible():
@@ -64,5 +70,5 @@ def install(kind: type, attribute: str, key: str, replay: Callable[..., object])
         address, original = jit.function("call slot", _build), _get_slot(kind, _CALL_SLOT)
         words = (c_void_p * (type.__basicsize__ // ctypes.sizeof(c_void_p))).from_address(id(kind))
         _context.original, _context.replay = original, replay
-        _context.attribute, _context.key = sys.intern(attribute), key
+        _context.attribute = sys.intern(attribute)
         words[list(words).index(original)] = address

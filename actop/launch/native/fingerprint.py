@@ -7,7 +7,7 @@ call that needs a closer look.
 """
 
 from actop.codegen.builder import I1, I64, VOID, WORD, Code, Int, IntLike
-from actop.launch.native.arrays import Array, known, read_array, size_of
+from actop.launch.native.arrays import Array, known, read_array, size_of, storage_span
 from actop.launch.native.python import Builtin, Python
 
 _MAX_OPERANDS, _MAX_RANK = 16, 8
@@ -101,7 +101,7 @@ class Reading:
         kind = py.type_of(instance)
         with code.when(kind != known(py, "ndarray")):
             self._decline_if((kind != known(py, "tensor")) & (kind != known(py, "parameter")))
-            self._check_tensor(instance)
+            self._check_tensor(instance, is_output)
         array = read_array(py, instance, self._decline)
         size = size_of(py, array)
         self._decline_if((array.ndim > _MAX_RANK) | (array.data == 0) | (size == 0))
@@ -110,13 +110,17 @@ class Reading:
         with code.when(self.starts.count.value == 0):
             self.rank.value, self.size.value = array.ndim, size
         low, high = self._add_geometry(array)
+        with code.when(kind != known(py, "ndarray")):
+            # A tensor keeps its shape when its storage is freed, and a view of it an address too.
+            start, end = storage_span(py, instance)
+            self._decline_if((low < start) | (high > end))
         with code.when(is_output):
             self._add_overlaps(array.data, low, high)
         self.starts.append(array.data)
         self.lows.append(low)
         self.highs.append(high)
 
-    def _check_tensor(self, tensor: Int) -> None:
+    def _check_tensor(self, tensor: Int, is_output: Int) -> None:
         py, code = self.py, self.code
         with code.when(self.has_tensor.value == 0):
             self.has_tensor.value = code.integer(1)
@@ -129,6 +133,10 @@ class Reading:
             is_recorded = self._answer(known(py, "grad_enabled")) == py["True"]
             self.is_recorded.value = code.choose(is_recorded, 1, 0)
         self._decline_if(self._answer(known(py, "is_negated"), tensor) == py["True"])
+        with code.when(is_output):
+            is_inference = self._answer(known(py, "is_inference"), tensor) == py["True"]
+            with code.when(is_inference):
+                self._decline_if(self._answer(known(py, "inference_enabled")) != py["True"])
 
     def _add_geometry(self, array: Array) -> tuple[Int, Int]:
         """Notes shape and strides, last axis first, and returns the span of addresses."""

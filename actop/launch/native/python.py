@@ -56,6 +56,13 @@ class Fields:
     def __setitem__(self, name: str, value: IntLike) -> None:
         self._code.set_word(self._address, getattr(self._layout, name).offset // WORD, value)
 
+    def exchange(self, name: str, value: int) -> Int:
+        """Sets a field atomically, and gives what it held."""
+        place = self._code.pointer(self._address, I64, getattr(self._layout, name).offset)
+        return self._code.integer(
+            self._code.builder.atomic_rmw("xchg", place, I64(value), "acq_rel")
+        )
+
 
 class Builtin:
     """A function compiled when first bound. `body` gets `self` and the address of the arguments."""
@@ -99,6 +106,16 @@ class Python:
 
     def item(self, items: Int, index: IntLike) -> Int:
         return self.code.word(items + tuple.__basicsize__, index)
+
+    def lookup(self, mapping: Int, key: Int) -> Int:
+        """A new reference to `mapping[key]`, or zero, with no exception, if it has no such key.
+
+        Without a GIL, a borrowed one could be freed by another thread before it was retained.
+        """
+        found = self.code.call_word("PyObject_GetItem", mapping, key)
+        with self.code.when(found == 0, likely=False):
+            self.code.call("PyErr_Clear", VOID)
+        return found
 
     def as_int(self, number: Int) -> Int:
         return self.code.call_word("PyLong_AsSsize_t", number)

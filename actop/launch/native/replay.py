@@ -31,11 +31,10 @@ def _replay(py: Python, _: Int, arguments: Int) -> None:
     shortcuts, parameters = py.item(known, 0), py.item(known, 1)
     reading = Reading(py, inputs, out, accumulate)
     key = reading.fingerprint()
-    shortcut = code.call_word("PyDict_GetItem", shortcuts, key)
+    shortcut = py.lookup(shortcuts, key)
     py.release(key)
     with code.when(shortcut == 0):
         py.give_none()
-    py.retain(shortcut)  # another thread may empty the table during the launch
     columns = py.new_int(reading.columns())
 
     def finish(result: Int | int) -> None:

@@ -5,38 +5,51 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.array.utils import meta_from_array
 
 from actop.arrays import rules
 from actop.arrays.numpy_kind import NUMBERS
 from actop.interop.request import Request
 
 
+def _stays(value: Any) -> bool:
+    """A NumPy scalar made into a Dask array would be a host array, which no GPU block accepts."""
+    return type(value) in NUMBERS or isinstance(value, np.generic | da.Array)
+
+
+def _as_block(result: Any) -> Any:
+    """A scalar as an array. A CuPy block must stay what it is."""
+    return np.asanyarray(result) if isinstance(result, np.generic) else result
+
+
 def _on_blocks(again: Callable[..., Any], *blocks: Any) -> Any:
     results = again(*blocks)
-    return (
-        tuple(map(np.asanyarray, results)) if isinstance(results, tuple) else np.asanyarray(results)
-    )
+    return tuple(map(_as_block, results)) if isinstance(results, tuple) else _as_block(results)
 
 
 def _shape(array: Any) -> tuple[int, ...]:
     """An extent that Dask does not know yet is NaN, which would equal nothing."""
-    return tuple(-1 if np.isnan(extent) else extent for extent in np.shape(array))
+    return tuple(-1 if np.isnan(extent) else extent for extent in getattr(array, "shape", ()))
 
 
 def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
     request.refuse_out(out, "Dask arrays, which are lazy")
     method = request.method
-    arrays = [v if type(v) in NUMBERS else da.asanyarray(v) for v in inputs]
+    arrays = [v if _stays(v) else da.asanyarray(v) for v in inputs]
     shapes = [_shape(array) for array in arrays]
     shape = rules.domain(method, shapes)
     # Empty stand-ins raise any error now, and give the kind and dtype of the blocks.
-    empty = [da.utils.meta_from_array(a, ndim=1) if isinstance(a, da.Array) else a for a in arrays]
-    if method.leading and not isinstance(arrays[0], da.Array):
-        empty = [np.zeros(0, np.result_type(value)) for value in empty]
-    samples = [da.utils.meta_from_array(np.asanyarray(y), len(shape)) for y in request.on(*empty)]
+    empty = [meta_from_array(a, ndim=1) if isinstance(a, da.Array) else a for a in arrays]
+    if method.leading and not isinstance(
+        arrays[0], da.Array
+    ):  # dy is a number, so nothing has axes
+        empty[0] = np.zeros_like(next(a for a in empty if np.ndim(a)), np.result_type(empty[0]))
+    samples = [meta_from_array(_as_block(y), len(shape)) for y in request.on(*empty)]
 
     index = tuple(range(len(shape)))
-    arguments: list[Any] = [request.again, None]
+    summed = tuple(j for j, i in enumerate(method.like) if i is not None and shapes[i] != shape)
+    # A block's share of a sum may not fit the sum's dtype, and must not be rounded to it.
+    arguments: list[Any] = [request.unrounded(summed).again, None]
     for array, own in zip(arrays, shapes, strict=True):
         arguments += [
             array,
@@ -62,10 +75,11 @@ def _gradient(
     chunks = [
         (1,) * len(sizes) if axis in summed else sizes for axis, sizes in enumerate(blocks.chunks)
     ]
-    parts = da.map_blocks(_pick, blocks, place, extra, chunks=tuple(chunks), meta=sample)
+    meta = sample.astype(np.float64) if summed else sample
+    parts = da.map_blocks(_pick, blocks, place, extra, chunks=tuple(chunks), meta=meta)
     if not summed:
         return parts
-    return parts.sum(summed, dtype=np.float64, keepdims=True)[(0,) * extra].astype(sample.dtype)
+    return parts.sum(summed, keepdims=True)[(0,) * extra].astype(sample.dtype)
 
 
 def _pick(results: tuple[Any, ...], place: int, extra_axes: int) -> Any:

@@ -1,6 +1,5 @@
 """Series, DataFrames and Indexes: aligned by label going in, and labelled coming out."""
 
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,16 @@ from actop.interop.request import Request
 
 _LABELLED = (pd.Series, pd.DataFrame)
 _PANDAS = (*_LABELLED, pd.Index)
+Indexer = Any
+"""For each joined label, its position in one input's axis or -1. None if the two are the same."""
 
 
 def _dtypes(value: Any) -> list[Any]:
     return list(value.dtypes) if isinstance(value, pd.DataFrame) else [value.dtype]
+
+
+def _is_arrow(value: Any) -> bool:
+    return any(isinstance(dtype, pd.ArrowDtype) for dtype in _dtypes(value))
 
 
 def _is_nullable(value: Any) -> bool:
@@ -22,66 +27,128 @@ def _is_nullable(value: Any) -> bool:
 
 
 def _values(value: Any) -> Any:
-    if not isinstance(value, _PANDAS):
-        return value
     plain = [getattr(dtype, "numpy_dtype", dtype) for dtype in _dtypes(value)]
     if not all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in plain):
         return value.to_numpy()  # for the usual error
-    if _is_nullable(value):
-        return value.to_numpy(np.result_type(np.float32, *plain), na_value=np.nan)
-    return value.to_numpy(np.result_type(*plain) if plain else float)
+    common = np.result_type(*plain) if plain else np.dtype(float)
+    if not _is_nullable(value):
+        return value.to_numpy(common)
+    # The float types that pandas' own functions give.
+    if _is_arrow(value):
+        return value.to_numpy(common if common.kind == "f" else float, na_value=np.nan)
+    return value.to_numpy(np.result_type(np.float32, common), na_value=np.nan)
 
 
-def _align(inputs: tuple[Any, ...]) -> list[Any]:
-    """An outer join, as in pandas arithmetic. Beside a frame, a Series runs along the columns."""
-
-    def union(indexes: list[Any]) -> Any:
-        return reduce(lambda a, b: a if a.equals(b) else a.union(b), indexes) if indexes else None
-
-    labelled = [value for value in inputs if isinstance(value, _LABELLED)]
-    last = union([value.axes[-1] for value in labelled])
-    rows = union([value.index for value in labelled if value.ndim == 2])
-
-    def conform(value: Any) -> Any:
-        axes = [rows, last][-value.ndim :]
-        if all(own.equals(axis) for own, axis in zip(value.axes, axes, strict=True)):
-            return value
-        return value.reindex(**dict(zip(("index", "columns"), axes, strict=False)))
-
-    return [conform(value) if isinstance(value, _LABELLED) else value for value in inputs]
+def _join(axes: dict[int, Any]) -> tuple[Any, dict[int, Indexer]]:
+    """The outer join of pandas arithmetic, which matches levels by name and repeats duplicates."""
+    joined = next(iter(axes.values()), None)
+    indexers: dict[int, Indexer] = {}
+    for place, axis in axes.items():
+        own = None
+        if not axis.equals(joined):
+            joined, moved, own = joined.join(axis, how="outer", return_indexers=True)  # type: ignore[union-attr]
+            if moved is not None:
+                indexers = {
+                    earlier: moved if indexer is None else np.append(indexer, -1)[moved]
+                    for earlier, indexer in indexers.items()
+                }
+        indexers[place] = own
+    return joined, indexers
 
 
-def _label(result: Any, sources: list[Any]) -> Any:
-    sources = [value for value in sources if isinstance(value, _PANDAS)]
-    if not sources:
-        return result
-    model = max(sources, key=lambda value: (value.ndim, isinstance(value, _LABELLED)))
-    if result.shape != model.shape:
+class _Alignment:
+    """Inputs on joined labels. Beside a frame, a Series runs along the columns."""
+
+    def __init__(self, inputs: tuple[Any, ...], leading: int) -> None:
+        self.inputs = inputs
+        # Frames come first, as in pandas. dy has the joined labels already, so it comes last.
+        places = [place for place, value in enumerate(inputs) if isinstance(value, _PANDAS)]
+        self.order = sorted(places, key=lambda place: (place < leading, -inputs[place].ndim))
+        labelled = {p: inputs[p] for p in self.order if isinstance(inputs[p], _LABELLED)}
+        self.last, along_last = _join({p: value.axes[-1] for p, value in labelled.items()})
+        self.rows, along_rows = _join({p: v.index for p, v in labelled.items() if v.ndim == 2})
+        self.indexers = {
+            place: [along_rows.get(place), along_last[place]][-value.ndim :]
+            for place, value in labelled.items()
+        }
+
+    def _moves(self, place: int) -> list[tuple[int, Indexer]]:
+        return [pair for pair in enumerate(self.indexers.get(place, ())) if pair[1] is not None]
+
+    def array(self, place: int) -> Any:
+        """An input's values at the joined labels, and NaN at those that it lacks."""
+        if place not in self.order:
+            return self.inputs[place]
+        values = _values(self.inputs[place])
+        for axis, indexer in self._moves(place):
+            if (indexer < 0).any():  # -1 then takes the NaN at the end
+                widths = [(0, int(each == axis)) for each in range(values.ndim)]
+                floats = values.astype(float) if values.dtype.kind in "iub" else values
+                values = np.pad(floats, widths, constant_values=np.nan)
+            values = values.take(indexer, axis)
+        return values
+
+    def result(self, values: Any) -> Any:
+        sources = [self.inputs[place] for place in self.order]
+        axes = [axis for axis in (self.rows, self.last) if axis is not None]
+        return _label(values, axes, sources)
+
+    def gradient(self, values: Any, place: int) -> Any:
+        """Back on an input's own labels, summed where the join repeated one."""
+        if place not in self.order:
+            return values
+        own, dtype = self.inputs[place], values.dtype
+        for axis, indexer in self._moves(place):
+            terms = np.moveaxis(values, axis, 0)
+            sums = np.zeros((own.shape[axis] + 1, *terms.shape[1:]))  # the last one collects -1
+            np.add.at(sums, indexer, terms)
+            values = np.moveaxis(sums[:-1], 0, axis)
+        return _label(values.astype(dtype, copy=False), getattr(own, "axes", []), [own])
+
+
+def _label(values: Any, axes: list[Any], sources: list[Any]) -> Any:
+    """Without axes, the sources are all Indexes."""
+    shape = tuple(map(len, axes)) or sources[0].shape
+    if values.shape != shape:
         raise ValueError(
-            f"a {type(model).__name__} of shape {model.shape} cannot grow to {result.shape}"
+            f"a {type(sources[0]).__name__} of shape {shape} cannot grow to {values.shape}"
         )
-    if isinstance(model, pd.DataFrame):
-        labelled = pd.DataFrame(result, model.index, model.columns, copy=False)
+    if axes:
+        labelled = _with_attrs(
+            (pd.Series, pd.DataFrame)[len(axes) - 1](values, *axes, copy=False), sources
+        )
     else:
-        name = model.name if all(value.name == model.name for value in sources) else None
-        if isinstance(model, pd.Index):
-            return pd.Index(result, name=name)
-        labelled = pd.Series(result, model.index, name=name, copy=False)
-    labelled.attrs = model.attrs
+        labelled = pd.Index(values)
+    if len(axes) < 2:
+        labelled.name = sources[0].name if len({value.name for value in sources}) == 1 else None
+    if any(map(_is_arrow, sources)):
+        return labelled.astype(f"{values.dtype}[pyarrow]")
     if any(map(_is_nullable, sources)):
-        return labelled.astype("Float32" if result.dtype == np.float32 else "Float64")
+        return labelled.astype("Float32" if values.dtype == np.float32 else "Float64")
     return labelled
 
 
-def _by_column(request: Request, frames: list[Any]) -> Any:
-    """Each column of a mixed frame keeps its own dtype."""
-    model = frames[-1]
-    columns = [
-        request.again(*(f.iloc[:, place] for f in frames)) for place in range(model.shape[1])
-    ]
-    result = pd.concat(columns, axis=1).set_axis(model.columns, axis=1)
-    result.attrs = model.attrs
+def _with_attrs(result: Any, sources: list[Any]) -> Any:
+    """As pandas arithmetic leaves them: a deep copy of the last that are not empty."""
+    for source in sources:
+        result.__finalize__(source)
     return result
+
+
+def _by_column(request: Request, frames: tuple[Any, ...], alignment: _Alignment) -> Any:
+    """Each column of a mixed frame keeps its own dtype."""
+
+    def column(place: int, joined: int) -> Any:
+        frame, indexer = frames[place], alignment.indexers[place][-1]
+        own = joined if indexer is None else indexer[joined]
+        return frame.iloc[:, own] if own >= 0 else pd.Series(np.nan, frame.index)
+
+    columns = [
+        request.again(*(column(place, joined) for place in range(len(frames))))
+        for joined in range(len(alignment.last))
+    ]
+    result = pd.concat(columns, axis=1).set_axis(alignment.last, axis=1)
+    return _with_attrs(result, list(frames[request.method.leading :]))
 
 
 def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
@@ -89,16 +156,17 @@ def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) 
     outs = rules.outputs_of(method, out, accumulate)
     if any(isinstance(entry, _PANDAS) for entry in outs):
         raise TypeError(f"{method.title}: out must be a NumPy array, not a pandas object")
-    aligned = _align(inputs)
+    alignment = _Alignment(inputs, method.leading)
+    if out is None and len(method.like) == 1 and all(isinstance(v, pd.DataFrame) for v in inputs):
+        keeps_columns = not method.leading or alignment.last.equals(inputs[-1].columns)
+        if keeps_columns and any(len(set(_dtypes(frame))) > 1 for frame in inputs):
+            return _by_column(request, inputs, alignment)
+    arrays = [alignment.array(place) for place in range(len(inputs))]
     if out is not None:
-        return request.again(*map(_values, aligned), out=out, accumulate=accumulate)
-    all_frames = all(isinstance(value, pd.DataFrame) for value in aligned)
-    if all_frames and len(method.like) == 1 and any(len(set(_dtypes(f))) > 1 for f in aligned):
-        return _by_column(request, aligned)
-    results = []
-    for result, like in zip(request.on(*map(_values, aligned)), method.like, strict=True):
-        labelled = _label(result, aligned if like is None else [aligned[like]])
-        if like is not None and aligned[like] is not inputs[like]:
-            labelled = labelled.reindex_like(inputs[like])
-        results.append(labelled)
-    return request.give(results)
+        return request.again(*arrays, out=out, accumulate=accumulate)
+    return request.give(
+        [
+            alignment.result(values) if like is None else alignment.gradient(values, like)
+            for values, like in zip(request.on(*arrays), method.like, strict=True)
+        ]
+    )

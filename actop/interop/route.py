@@ -11,12 +11,14 @@ from actop.arrays import rules
 from actop.arrays.cuda_kinds import CUPY, NUMBA
 from actop.arrays.execute import execute
 from actop.arrays.numpy_kind import NUMPY
+from actop.interop import subclasses
 from actop.interop.request import Request
 from actop.launch import jit
 
 # (library, its classes, the module that handles them). One may wrap any that come after it.
 _CONTAINERS = (
     ("xarray", ("DataArray", "Dataset", "Variable"), "xarray_objects"),
+    ("dask.dataframe", ("Series", "DataFrame"), "dask_frames"),
     ("pandas", ("Series", "DataFrame", "Index"), "pandas_objects"),
     ("dask.array", ("Array",), "dask_arrays"),
     ("numpy.ma", ("MaskedArray",), "masked_arrays"),
@@ -38,7 +40,7 @@ def _instances(values: Sequence[Any], library: str, names: Sequence[str]) -> boo
 
 
 def route(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
-    method, parameters, _ = request
+    method, parameters = request.method.for_inputs(inputs), request.parameters
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
     for value in inputs:
         if isinstance(value, tensor):
@@ -52,20 +54,6 @@ def route(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool)
             if any(map(kind.owns, inputs)):
                 rules.check_inputs(method, kind, inputs)
                 return execute(kind, method, parameters, inputs, out, accumulate)
-        if out is None and any(
-            isinstance(v, np.ndarray) and type(v) is not np.ndarray for v in inputs
-        ):
-            return _keep_subclass(request, inputs)
+        if subclasses.is_concerned(values, out):
+            return subclasses.call(request, inputs, out, accumulate)
     return execute(NUMPY, method, parameters, inputs, out, accumulate)
-
-
-def _keep_subclass(request: Request, inputs: tuple[Any, ...]) -> Any:
-    """Lets a subclass of ndarray wrap its result, as it would a ufunc's."""
-    method = request.method
-    results = request.on(*(np.asarray(v) if isinstance(v, np.ndarray) else v for v in inputs))
-    wrapped = []
-    for result, like in zip(results, method.like, strict=True):
-        sources = inputs[method.leading :] if like is None else [inputs[like]]
-        owners = [v for v in sources if isinstance(v, np.ndarray) and type(v) is not np.ndarray]
-        wrapped.append(owners[0].__array_wrap__(result) if owners and result.ndim else result)
-    return request.give(wrapped)

@@ -2,28 +2,59 @@
 
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
+from actop.arrays.numpy_kind import float_name
 from actop.interop.request import Request
 
 _NAMED = (xr.DataArray, xr.Variable)
 
 
+def _join() -> Any:
+    return xr.get_options()["arithmetic_join"]
+
+
 def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
     request.refuse_out(out, "xarray objects; pass their .data")
+    options = xr.get_options()
+    dims = {frozenset(value.dims) for value in inputs if isinstance(value, _NAMED)}
+    if len(dims) > 1 and not options.get("arithmetic_broadcast", True):
+        raise ValueError(f"{request.method.title}: xarray's arithmetic_broadcast is switched off")
     if not request.method.leading:
-        return xr.apply_ufunc(request.again, *inputs, dask="allowed", join="inner", keep_attrs=True)
+        return xr.apply_ufunc(
+            request.again,
+            *inputs,
+            dask="allowed",
+            join=_join(),
+            dataset_join="inner",
+            keep_attrs=options["keep_attrs"] is not False and "drop_conflicts",
+        )
     if datasets := [value for value in inputs if isinstance(value, xr.Dataset)]:
-        return _dataset_gradients(request, inputs, list(datasets[0].data_vars))
+        names = [
+            name for name in datasets[0].data_vars if all(name in d.data_vars for d in datasets)
+        ]
+        return _dataset_gradients(request, inputs, names)
     return request.give(_gradients(request, inputs))
+
+
+def _aligned(inputs: tuple[Any, ...], leading: int) -> list[Any]:
+    """On the labels that the forward call joined. dy has those already, so it comes last."""
+    labelled = [place for place, value in enumerate(inputs) if isinstance(value, xr.DataArray)]
+    values = dict(enumerate(inputs))
+    deciding = [place for place in labelled if place >= leading]
+    for places, join in (
+        (deciding, _join()),
+        (labelled, "exact" if _join() == "exact" else "inner"),
+    ):
+        joined = xr.align(*(values[place] for place in places), join=join, copy=False)
+        values.update(zip(places, joined, strict=True))
+    return list(values.values())
 
 
 def _gradients(request: Request, inputs: tuple[Any, ...]) -> list[Any]:
     """apply_ufunc cannot give a result with fewer dimensions than the broadcast."""
-    joined = iter(
-        xr.align(*(v for v in inputs if isinstance(v, xr.DataArray)), join="inner", copy=False)
-    )
-    aligned = [next(joined) if isinstance(value, xr.DataArray) else value for value in inputs]
+    aligned = _aligned(inputs, request.method.leading)
     dims = list(dict.fromkeys(dim for v in aligned if isinstance(v, _NAMED) for dim in v.dims))
     ordered = [
         value.transpose(*dims, missing_dims="ignore") if isinstance(value, _NAMED) else value
@@ -40,22 +71,38 @@ def _gradients(request: Request, inputs: tuple[Any, ...]) -> list[Any]:
         own, given = ordered[like], inputs[like]
         if isinstance(own, _NAMED):
             result = own.copy(deep=False, data=result.reshape(own.shape)).transpose(*given.dims)
-            if result.shape != given.shape:  # the join left some of its labels out
-                result = result.reindex_like(given, fill_value=0)
+            if isinstance(given, xr.DataArray):  # the join may have added, dropped or moved labels
+                result = _on_labels_of(given, result)
         gradients.append(result)
     return gradients
 
 
+def _on_labels_of(given: Any, gradient: Any) -> Any:
+    if _join() == "override":  # which replaced the labels and moved nothing
+        return gradient.assign_coords(given.coords)
+    return gradient.reindex_like(given, copy=False, fill_value=gradient.dtype.type(0))
+
+
 def _dataset_gradients(request: Request, inputs: tuple[Any, ...], names: list[Any]) -> Any:
     """Variable by variable. An input shared by all of them gets the sum of its gradients."""
-    each = {
-        n: request.on(*(v[n] if isinstance(v, xr.Dataset) else v for v in inputs)) for n in names
-    }
+    shared = tuple(
+        place
+        for place, like in enumerate(request.method.like)
+        if not isinstance(inputs[like or 0], xr.Dataset)
+    )
+
+    def variables(name: Any) -> list[Any]:
+        return [value[name] if isinstance(value, xr.Dataset) else value for value in inputs]
+
+    each = {name: request.unrounded(shared).on(*variables(name)) for name in names}
     gradients = []
     for place, like in enumerate(request.method.like):
         parts = {name: results[place] for name, results in each.items()}
         own = inputs[like or 0]
-        gradients.append(
-            own.assign(parts)[names] if isinstance(own, xr.Dataset) else sum(parts.values())
-        )
+        if place not in shared:
+            gradients.append(own.assign(parts)[names])
+        else:  # summed in float64, and only then rounded
+            dtype = getattr(own, "dtype", np.dtype(np.float64))
+            total: Any = sum(parts.values())
+            gradients.append(total.astype(dtype if float_name(dtype) else np.float64))
     return request.give(gradients)

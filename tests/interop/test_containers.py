@@ -1,6 +1,8 @@
+import astropy.units
 import dask.array as da
 import numpy as np
 import pandas as pd
+import pint
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
@@ -44,6 +46,36 @@ def test_subclasses_wrap_the_result():
     x = X.view(Tagged)
     x.tag = "metres"
     assert actop.relu(x).tag == actop.relu.backward(X, x).tag == "metres"
+
+
+def test_a_quantity_is_not_stripped_of_its_unit():
+    grow = actop.activation(lambda x: np.exp(x))
+    for half in ([50.0] * astropy.units.percent, pint.Quantity(np.array([50.0]), "percent")):
+        for call in (
+            grow,
+            lambda x: grow(x, out=np.empty(1)),
+            lambda x: grow(np.ones(1), out=x),
+            lambda x: grow.backward(np.ones(1), x),
+            lambda x: grow(xr.DataArray(x)),
+        ):
+            with pytest.raises(
+                TypeError, match=r"Quantity has its own __array_ufunc__|out must be"
+            ):
+                call(half)
+
+
+def test_a_subclass_with_its_own_ufuncs_gets_the_call():
+    class Percent(np.ndarray):
+        def __array_ufunc__(self, ufunc, method, *inputs, **keywords):
+            plain = [np.asarray(v) / 100 if isinstance(v, Percent) else v for v in inputs]
+            return super().__array_ufunc__(ufunc, method, *plain, **keywords)
+
+    x, out = np.array([-50.0, 50]).view(Percent), np.ones(2)
+    assert_allclose(actop.tanh(x), np.tanh(x))
+    assert_allclose(actop.prelu.backward(out, x, out), [[1, 1], [-0.5, 0]])
+    assert actop.relu(x, out=out, accumulate=True).tolist() == [1, 1.5]
+    with pytest.raises(ValueError, match="do not broadcast"):
+        actop.prelu(x, np.ones(3))
 
 
 FRAME = pd.DataFrame(X, index=list("abcd"), columns=["u", "v", "w"])
@@ -133,10 +165,39 @@ def test_dask_sums_gradients_over_blocks(weight):
         assert_allclose(actual.compute(), wanted, rtol=1e-6, strict=True)
 
 
+@pytest.mark.parametrize(("dtype", "large"), [(np.float16, 40000), (np.float32, 3e38)])
+def test_dask_rounds_a_sum_once(dtype, large):
+    x = np.array([large, large, -large, -large, 0.5, 0], dtype)
+    product = actop.activation(lambda x, weight: x * weight)
+    for lazy in (da.from_array(x, 2), da.ma.masked_equal(da.from_array(x, 2), 0)):
+        dx, dweight = product.backward(np.ones_like(x), lazy, np.ones(1, dtype))
+        assert dx.dtype == dweight.dtype == dweight.compute().dtype == dtype
+        assert dweight.compute().tolist() == [0.5]
+
+
+def test_dask_with_query_planning():
+    script(
+        """
+        import dask.array as da, numpy as np, actop
+        x = np.linspace(-2, 2, 12).reshape(4, 3)
+        lazy, own = da.from_array(x, 2), actop.activation(lambda x, w: x * w)
+        assert "expr" in type(lazy).__module__
+        assert type(actop.elu(lazy, alpha=2)) is type(lazy)
+        assert np.array_equal(actop.elu(lazy, alpha=2).compute(), actop.elu(x, alpha=2))
+        for weight in (x[0], x[:, :1], 0.5):
+            both = own.backward(lazy, lazy, weight), own.backward(x, x, weight)
+            for actual, expected in zip(*both):
+                np.testing.assert_allclose(actual.compute(), expected, strict=True)
+        """,
+        DASK_ARRAY__QUERY_PLANNING="True",
+    )
+
+
 def test_dask_with_unknown_lengths_and_no_axes():
     x = da.from_array(X.ravel(), 5)
     assert_array_equal(actop.relu(x[x > 1]).compute(), X[X > 1])
     assert actop.relu(x.max()).compute() == 2
+    assert actop.relu.backward(3.0, x.max()).compute() == 3
 
 
 def test_jax_and_other_readable_arrays_give_numpy():

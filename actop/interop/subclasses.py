@@ -1,0 +1,77 @@
+"""Subclasses of ndarray get what a ufunc would give them: its result to wrap, or the whole call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from actop.arrays import rules
+from actop.interop.request import Request
+
+
+def _is_subclass(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and type(value) is not np.ndarray
+
+
+def _takes_over(value: Any) -> bool:
+    """Whether its plain numbers may not be what it means, as 50 percent means 0.5."""
+    own = getattr(type(value), "__array_ufunc__", np.ndarray.__array_ufunc__)
+    has_meaning = isinstance(value, np.ndarray) or hasattr(type(value), "units")  # as pint's has
+    return has_meaning and own is not np.ndarray.__array_ufunc__
+
+
+def is_concerned(values: Sequence[Any], out: Any) -> bool:
+    """Whether a call with these inputs and outputs is for this module."""
+    return any(_takes_over(value) or (out is None and _is_subclass(value)) for value in values)
+
+
+class _AsUfunc:
+    """The call, in the form in which `__array_ufunc__` receives a ufunc."""
+
+    signature = identity = None
+
+    def __init__(self, request: Request, accumulate: bool) -> None:
+        self._request, self._accumulate, self.was_called = request, accumulate, False
+        self.__name__ = f"actop.{request.method.title}"
+        self.nin, self.nout = len(request.method.names), len(request.method.like)
+
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        self.was_called = True
+        return self._request.again(*inputs, out=out, accumulate=self._accumulate)
+
+
+def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
+    method = request.method
+    outs = rules.outputs_of(method, out, accumulate)
+    owners: list[Any] = [value for value in (*inputs, *outs) if _takes_over(value)]
+    if not owners:
+        return _wrapped(request, inputs)
+    ufunc, keywords, cause = (
+        _AsUfunc(request, accumulate),
+        {} if out is None else {"out": outs},
+        None,
+    )
+    for owner in owners:
+        try:
+            result = owner.__array_ufunc__(ufunc, "__call__", *inputs, **keywords)
+        except Exception as error:  # libraries have several ways to refuse an unknown ufunc
+            if ufunc.was_called:
+                raise
+            result, cause = NotImplemented, error
+        if result is not NotImplemented:
+            return result
+    raise TypeError(
+        f"{method.title}: a {type(owners[0]).__name__} has its own __array_ufunc__, which does not "
+        "take this operator; pass plain numbers, in the unit that the formula expects"
+    ) from cause
+
+
+def _wrapped(request: Request, inputs: tuple[Any, ...]) -> Any:
+    method = request.method
+    results = request.on(*(np.asarray(v) if isinstance(v, np.ndarray) else v for v in inputs))
+    wrapped = []
+    for result, like in zip(results, method.like, strict=True):
+        sources = inputs[method.leading :] if like is None else [inputs[like]]
+        owners = list(filter(_is_subclass, sources))
+        wrapped.append(owners[0].__array_wrap__(result) if owners and result.ndim else result)
+    return request.give(wrapped)

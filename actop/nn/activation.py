@@ -5,38 +5,51 @@ from typing import Any
 from torch import Tensor, nn
 
 from actop.activations.catalogue import get
+from actop.nn.options import WithOptions
 from actop.operator import Operator
 
 
-class Activation(nn.Module):
+class Activation(WithOptions):
     """Applies an operator, given as itself or by name.
 
-    Keywords fix its parameters and any further inputs. An `nn.Parameter` becomes a parameter of the
-    module, and another tensor a buffer, under the input's name. The remaining inputs are the
-    arguments of `forward`, in order.
+    Keywords fix its parameters and any further inputs, and each is an attribute that may be set
+    later. An `nn.Parameter` becomes a parameter of the module, and another tensor a buffer, under
+    the input's name. The remaining inputs are the arguments of `forward`, in order.
     """
+
+    operator: Operator
 
     def __init__(self, operator: Operator | str, /, **keywords: Any) -> None:
         super().__init__()
-        if not isinstance(operator, Operator | str):
-            raise TypeError(
-                f"expected an actop operator or its name, not {type(operator).__name__}"
-            )
-        self.operator = get(operator) if isinstance(operator, str) else operator
-        functor = self.operator._functor
-        inputs = functor.signature.inputs
+        operator = _operator(operator)
+        inputs = operator._functor.signature.inputs
         self.held = tuple(name for name in inputs if name in keywords)
-        self.free = tuple(name for name in inputs if name not in keywords)
         self.options = {name: value for name, value in keywords.items() if name not in inputs}
-        if not self.free:
-            raise TypeError(f"{functor.name} has no input left for forward to take")
-        functor.check("value", functor.signature.bind((), (), self.options)[1])
+        self.operator = operator
         for name in self.held:
             value = keywords[name]
             if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
                 self.register_buffer(name, value)
             else:
                 setattr(self, name, value)
+
+    def _owner(self) -> Operator | None:
+        return vars(self).get("operator")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "operator":  # a new one must take all that the module holds
+            value = _operator(value)
+            functor = value._functor
+            inputs = functor.signature.inputs
+            if strays := [held for held in self.held if held not in inputs]:
+                raise TypeError(
+                    f"{functor.name} has no input {strays[0]!r}, which this module holds"
+                )
+            if len(inputs) == len(self.held):
+                raise TypeError(f"{functor.name} has no input left for forward to take")
+            functor.check("value", functor.signature.bind((), (), self.options)[1])
+            self.free = tuple(each for each in inputs if each not in self.held)
+        super().__setattr__(name, value)
 
     def forward(self, *inputs: Tensor) -> Tensor:
         if len(inputs) != len(self.free):
@@ -51,3 +64,9 @@ class Activation(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join([self.operator.__name__, *(f"{k}={v!r}" for k, v in self.options.items())])
+
+
+def _operator(given: Operator | str) -> Operator:
+    if not isinstance(given, Operator | str):
+        raise TypeError(f"expected an actop operator or its name, not {type(given).__name__}")
+    return get(given) if isinstance(given, str) else given

@@ -7,9 +7,6 @@ from torch import nn
 from actop.nn import replacements
 from actop.nn.activation import Activation
 
-# Beyond this threshold, torch's switch to a straight line is lost in float32's rounding.
-_HIDDEN_THRESHOLD = 17
-
 # The operator for each class, and the attributes that are its parameters.
 _TORCH: dict[type, tuple[str, ...]] = {
     nn.ReLU: ("relu",),
@@ -61,7 +58,7 @@ _HUGGING_FACE: dict[str, tuple[str, dict[str, Any]]] = {
 def _equivalent(old: nn.Module) -> Activation | None:
     kind = type(old)  # a subclass may compute anything
     if "forward" in vars(old) or (
-        isinstance(old, nn.Softplus) and old.threshold < _HIDDEN_THRESHOLD
+        isinstance(old, nn.Softplus) and old.threshold < replacements.Softplus.HIDDEN_THRESHOLD
     ):
         return None
     if kind in _TORCH:
@@ -71,13 +68,14 @@ def _equivalent(old: nn.Module) -> Activation | None:
         name, keywords = _HUGGING_FACE[kind.__name__]
     else:
         return None
-    usual = replacements.InPlace if getattr(old, "inplace", False) else Activation
+    usual = replacements.InPlace if hasattr(old, "inplace") else Activation
     try:
         new = _SPECIAL.get(kind, usual)(name, **keywords)
     except (TypeError, ValueError):  # parameters that actop does not take, such as a negative beta
         return None
     # Hooks, parameters, the training flag and plain attributes carry over.
-    vars(new).update({key: value for key, value in vars(old).items() if not callable(value)})
+    carried = {key: value for key, value in vars(old).items() if not callable(value)}
+    vars(new).update({key: value for key, value in carried.items() if key not in new.options})
     return new
 
 

@@ -3,19 +3,18 @@
 import torch
 from torch import Tensor
 
-from actop.activations.core import softplus
 from actop.interop.torch_in_place import overwrite
 from actop.nn.activation import Activation
 
 
 class InPlace(Activation):
-    """For a module with `inplace=True`."""
+    """For a module with an attribute `inplace`."""
 
     inplace = True
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         if not self.inplace:
-            return super().forward(x)
+            return self.operator(x, **self.options)
         if torch.compiler.is_compiling():
             return x.copy_(super().forward(x.clone()))
         functor = self.operator._functor
@@ -23,11 +22,22 @@ class InPlace(Activation):
         request = self.operator._request("forward", parameters)
         return overwrite(request, x, from_output=functor.has_slope_from_output(parameters))
 
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, inplace={self.inplace}"
+
 
 class Softplus(Activation):
+    # From this threshold on, torch's switch to a straight line is lost in float32's rounding.
+    HIDDEN_THRESHOLD = 17
+    threshold: float
+
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         widens = x.is_cuda and x.dtype.itemsize == 2 and torch.is_autocast_enabled("cuda")
-        return softplus(x.float() if widens else x, **self.options)
+        x = x.float() if widens else x
+        y = self.operator(x, **self.options)
+        if self.threshold < self.HIDDEN_THRESHOLD:  # lowered after patching
+            return torch.where(x * self.beta > self.threshold, x, y)
+        return y
 
 
 class PReLU(Activation):

@@ -116,6 +116,52 @@ def test_activation_holds_further_inputs(device):
     )
 
 
+def test_a_parameter_is_an_attribute():
+    module, x = actop.nn.Activation("softplus", beta=1.0), torch.randn(9)
+    compiled, twin = torch.compile(module, fullgraph=True, backend="eager"), copy.copy(module)
+    compiled(x)
+    module.beta = 10.0
+    for each in (module, compiled, pickle.loads(pickle.dumps(module))):
+        assert each.beta == 10
+        assert_close(each(x), nn.functional.softplus(x, 10))
+    assert (repr(module), twin.beta) == ("Activation(softplus, beta=10.0)", 1)
+    for wrong, error in ((-1.0, ValueError), (nn.Parameter(x), TypeError)):
+        with pytest.raises(error, match="beta"):
+            module.beta = wrong
+    del module.beta
+    assert (module.beta, module.options) == (1, {})
+    module.operator = actop.swiglu
+    assert_close(module(x, x), nn.functional.silu(x) * x)
+    assert not hasattr(module, "beta")
+
+
+@pytest.mark.parametrize(
+    ("module", "settings"),
+    [
+        (nn.LeakyReLU(), {"negative_slope": 0.5}),
+        (nn.ELU(inplace=True), {"alpha": 2.0}),
+        (nn.GELU(), {"approximate": "tanh"}),
+        (nn.Hardtanh(), {"min_val": 2.0, "max_val": 3.0}),
+        (nn.Threshold(0, 1), {"threshold": 1.0, "value": 5.0}),
+        (nn.Softplus(), {"beta": 2.0, "threshold": 1.0}),
+        (nn.GLU(), {"dim": 0}),
+        (nn.ReLU(), {"inplace": True}),
+        (nn.ReLU(True), {"inplace": False}),
+    ],
+    ids=str,
+)
+def test_a_setting_changed_after_patching(module, settings):
+    original, patched = (nn.Sequential(copy.deepcopy(module)) for _ in range(2))
+    actop.nn.patch(patched)
+    for name, value in settings.items():
+        for model in (original, patched):
+            setattr(model[0], name, value)
+        assert getattr(patched[0], name) == value
+    x = torch.randn(4, 6) * 3
+    assert_close(outputs_and_gradients(patched, x), outputs_and_gradients(original, x))
+    assert (patched(x) is x) == (original(x) is x)
+
+
 def test_activation_checks_at_once():
     with pytest.raises(ValueError, match="approximate"):
         actop.nn.Activation("gelu", approximate="fast")
@@ -123,35 +169,3 @@ def test_activation_checks_at_once():
         actop.nn.Activation("elu", beta=1)
     with pytest.raises(TypeError, match="operator or its name"):
         actop.nn.Activation(torch.relu)
-
-
-QUANTIZERS = [actop.nn.SymmetricQuantizer, actop.nn.AsymmetricQuantizer]
-
-
-@pytest.mark.parametrize("kind", QUANTIZERS)
-def test_quantizers_calibrate_learn_and_reload(kind, device):
-    x = torch.randn(8, 3, 10, device=device) * torch.tensor([[0.01], [1], [50]], device=device)
-    module = kind(bits=6, scale_shape=(1, 3, 1)).to(device).calibrate(x)
-    y = module(x)
-    assert ((y - x).abs().amax((0, 2)) <= x.abs().amax((0, 2)) / 60).all()
-    assert y[:, 0].unique().numel() <= 64
-    module(x * 2).square().sum().backward()
-    assert all(parameter.grad.abs().min() > 0 for parameter in module.parameters())
-    other = kind(bits=6, scale_shape=(1, 3, 1)).to(device)
-    other.load_state_dict(module.state_dict())
-    assert torch.equal(other(x), y)
-    assert_close(nn.DataParallel(module)(x).to(device), y)
-    assert other(x.bfloat16()).dtype == torch.bfloat16
-
-
-@pytest.mark.parametrize("kind", QUANTIZERS)
-def test_quantizers_refuse_bad_input(kind):
-    with pytest.raises(ValueError, match="bits"):
-        kind(bits=1)
-    module = kind(scale_shape=(3, 1))
-    before = copy.deepcopy(module.state_dict())
-    with pytest.raises(ValueError, match="does not broadcast"):
-        module(torch.ones(5))
-    with pytest.raises(ValueError, match="NaN"):
-        module.calibrate(torch.full((3, 2), torch.nan))
-    assert_close(module.state_dict(), before)

@@ -214,6 +214,30 @@ def test_limits_set_while_running(run):
     """)
 
 
+def test_a_worker_threads_limit_is_its_own(run):
+    if run.layer == "workqueue":
+        pytest.skip("serial beside any other thread")
+    run("""
+        import actop, threadpoolctl
+        from concurrent.futures import ThreadPoolExecutor
+        def state():
+            return actop.get_num_threads(), goes_parallel()
+        with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+            limit = threadpoolctl.threadpool_limits
+            blocks = [pool.submit(limit, 1).result() for pool in (first, second)]
+            assert first.submit(state).result() == (1, False)
+            assert state() == (2, True)
+            for pool, block in zip((first, second), blocks):  # not the reverse order
+                pool.submit(block.restore_original_limits).result()
+            with threadpoolctl.threadpool_limits(1):  # the main thread's limit holds for all
+                block = first.submit(threadpoolctl.threadpool_limits, 2).result()
+                assert first.submit(actop.get_num_threads).result() == 1
+                first.submit(block.restore_original_limits).result()
+            assert [pool.submit(state).result() for pool in (first, second)] == [(2, True)] * 2
+        assert state() == (2, True)
+    """)
+
+
 @pytest.mark.parametrize("variable", ["OMP_NUM_THREADS", "NUMBA_NUM_THREADS"])
 def test_limits_from_the_environment(run, variable):
     run(

@@ -55,6 +55,17 @@ def test_measurements_are_remembered(tmp_path):
             {"cpu,cpuacct/a/cpu.cfs_quota_us": "300", "cpu,cpuacct/a/cpu.cfs_period_us": "100"},
             3,
         ),
+        (
+            "3:cpuacct,cpu:/a",
+            {"cpu,cpuacct/a/cpu.cfs_quota_us": "200", "cpu,cpuacct/a/cpu.cfs_period_us": "100"},
+            2,
+        ),
+        ("3:cpuacct,cpu:/", {"cpu/cpu.cfs_quota_us": "50", "cpu/cpu.cfs_period_us": "100"}, 0.5),
+        (
+            "3:cpuset:/",
+            {"cpuset/cpu.cfs_quota_us": "50", "cpuset/cpu.cfs_period_us": "100"},
+            math.inf,
+        ),
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, math.inf),
     ],
 )

@@ -15,13 +15,14 @@ _RECHECK = 50_000_000  # nanoseconds between looks at the CPU affinity
 
 
 class Gate(ctypes.Structure):
-    """The thread pool, and who may use how much of it. The GIL guards this."""
+    """The thread pool, and who may use how much of it."""
 
     _fields_ = (
         *((name, c_int64) for name in ("parallel_for", "get_num_threads", "set_num_threads")),
         ("keeps_team", c_int64),  # wake every thread, even for fewer shares
         ("permit", ctypes.py_object),  # asked before each parallel launch, unless null
         ("refresh", ctypes.py_object),  # brings `limit` up to date
+        ("own_limit", ctypes.py_object),  # gives the calling thread's
         *((name, c_int64) for name in ("limit", "recheck_at", "in_use")),
     )
 
@@ -65,17 +66,20 @@ def _threaded(py: Python, bound: Int, arguments: Int) -> None:
     with code.when(start > gate["recheck_at"], likely=False):
         gate["recheck_at"] = start + _RECHECK
         py.call_for_int(gate["refresh"])
-    threads = py.call_for_int(job.queue).min(gate["limit"])
+    threads = py.call_for_int(job.queue).min(gate["limit"]).min(py.call_for_int(gate["own_limit"]))
     shares = _shares(py, gate, shares_for, threads)  # may make a new prediction
-    is_free = (gate["in_use"] == 0) & ~feedback.is_resting(code, contest, start)
-    with code.when(~is_free | (shares <= 1) | (contest["is_parallel"] == 0)):
+    wants_pool = (shares > 1) & (contest["is_parallel"] != 0)
+    with code.when(~wants_pool | feedback.is_resting(code, contest, start)):
+        _run_alone(py, job)
+        py.give_none()
+    # Atomic, because there may be no GIL, and the workqueue layer aborts if two threads enter it.
+    with code.when(gate.exchange("in_use", 1) != 0):
         _run_alone(py, job)
         py.give_none()
 
-    gate["in_use"] = 1
     with py.without_gil():
         gain = run_shared(code, gate, job, threads, shares)
-    gate["in_use"] = 0
+    gate.exchange("in_use", 0)
     end = nanoseconds(code)
     feedback.note_time(code, contest, end - start)
     feedback.note_gain(code, contest, end, gain)

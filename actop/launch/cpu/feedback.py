@@ -1,7 +1,8 @@
-"""Corrects the tuner by what launches actually take, in generated code under the GIL.
+"""Corrects the tuner by what launches actually take, in generated code.
 
 Measurements say what threads can gain on a quiet machine with a core for each. Two things undo
-that: threads that turn out to share a core or a cache, and other processes.
+that: threads that turn out to share a core or a cache, and other processes. Without a GIL,
+racing updates can spoil a timing, which the next one replaces.
 """
 
 import ctypes

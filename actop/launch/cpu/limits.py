@@ -1,9 +1,12 @@
 """How many threads actop may use: the least of all that the user and the system have said."""
 
 import functools
+import itertools
 import math
 import numbers
 import os
+import sys
+import threading
 from pathlib import Path
 
 from numba.core import config
@@ -34,13 +37,17 @@ def cgroup_quota(
     except OSError:
         return quota
     for _, controllers, path in memberships:
-        if controllers and "cpu" not in controllers.split(","):
+        if not controllers:
+            folders, names = [mount], ["cpu.max"]
+        elif "cpu" in controllers.split(","):  # version 1, whose folder may list them in any order
+            folders = [folder for folder in mount.glob("*") if "cpu" in folder.name.split(",")]
+            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
             continue
         own = Path(path.lstrip("/"))
-        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        for group in (own, *own.parents):
+        for folder, group in itertools.product(folders, (own, *own.parents)):
             try:
-                texts = ((mount / controllers / group / name).read_text() for name in names)
+                texts = ((folder / group / name).read_text() for name in names)
                 allowed, period = map(int, " ".join(texts).split())
             except (OSError, ValueError):  # no such file, or "max"
                 continue
@@ -60,9 +67,14 @@ def _fixed_limits() -> dict[str, int]:
     return limits
 
 
+class _ThisThread(threading.local):
+    limit = sys.maxsize
+
+
 class Limits:
     def __init__(self) -> None:
-        self.chosen: dict[str, int] = {}
+        self.chosen: dict[str, int] = {}  # for the whole process
+        self.this_thread = _ThisThread()
         if _was_forked():
             self.note_fork()
 
@@ -71,11 +83,12 @@ class Limits:
         self.choose("a forked process", 1)
 
     def choose(self, reason: str, threads: int) -> None:
-        self.chosen = {**self.chosen, reason: threads}
+        self.chosen[reason] = threads
         self.refresh()
 
     def all(self) -> dict[str, int]:
-        limits = {**_fixed_limits(), **self.chosen}
+        """The limits on the whole process, by their reasons."""
+        limits = {**_fixed_limits(), **self.chosen.copy()}
         # OpenMP pins the calling thread under these settings, while its workers run elsewhere.
         if hasattr(os, "sched_getaffinity") and not any(name in os.environ for name in _BINDING):
             limits["CPU affinity"] = len(os.sched_getaffinity(0))
@@ -88,6 +101,7 @@ class Limits:
 
 limits = Limits()
 gate.refresh = limits.refresh
+gate.own_limit = functools.partial(getattr, limits.this_thread, "limit")
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=limits.note_fork)
 
@@ -103,4 +117,4 @@ def set_num_threads(threads: int) -> None:
 
 def get_num_threads() -> int:
     """The most CPU threads that a call may use, under every limit in force."""
-    return limits.refresh()
+    return min(limits.refresh(), limits.this_thread.limit)

@@ -1,10 +1,33 @@
 """Puts actop under `threadpoolctl.threadpool_limits`, on every threading layer."""
 
 import sys
+import threading
 
 from actop.launch.cpu.limits import limits
 
 _REASON = "threadpoolctl"
+
+
+def _is_main() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _get() -> int:
+    """Only what `_set` can restore: a limit that lasts no longer than it should."""
+    ignored = ("actop.set_num_threads", "CPU affinity", *([] if _is_main() else [_REASON]))
+    counts = [count for reason, count in limits.all().items() if reason not in ignored]
+    return min(*counts, limits.this_thread.limit)
+
+
+def _set(threads: int) -> None:
+    """The main thread limits the process, and another only itself, as it would under OpenMP.
+
+    Blocks in several threads end in any order, so they cannot save and restore one shared number.
+    """
+    if _is_main():
+        limits.choose(_REASON, threads)
+    else:
+        limits.this_thread.limit = threads
 
 
 def register() -> None:
@@ -22,11 +45,10 @@ def register() -> None:
         user_api, internal_api = "openmp", "actop"
 
         def get_num_threads(self) -> int:
-            own = ("actop.set_num_threads", "CPU affinity")
-            return min(count for reason, count in limits.all().items() if reason not in own)
+            return _get()
 
         def set_num_threads(self, num_threads: int) -> None:
-            limits.choose(_REASON, max(1, num_threads))
+            _set(max(1, num_threads))
 
         def get_version(self) -> str | None:
             return getattr(sys.modules["actop"], "__version__", None)

@@ -1,9 +1,14 @@
 """The command line: `actop bench`, `actop tune` and `actop info`."""
 
+import errno
 import importlib.util
+import math
 import os
+import sys
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 from rich.console import Console
@@ -13,19 +18,31 @@ import actop
 from actop.bench import baselines, devices, machine, report, sweep
 from actop.bench.tune import measure
 from actop.codegen.storage import ITEMSIZE
+from actop.launch import cache
 from actop.launch.cpu import tuning
 
+T = TypeVar("T")
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+_MOST_AXES = 63  # NumPy has 64, and the sweep draws its two arrays as one
+_BYTES_PER_ELEMENT = 64  # the least that the sweep needs, with its float64 references
 
 
 def _shapes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[tuple[int, ...]]:
     shapes = []
     for text in texts:
-        extents = text.strip("() ,").replace("x", ",").split(",")
-        if not all(extent.strip().isdecimal() and int(extent) for extent in extents):
-            raise click.BadParameter(f"{text!r} is not positive integers, such as 50,3,18,32")
+        extents = [extent.strip() for extent in text.strip("() ,").replace("x", ",").split(",")]
+        if not all(extent.isdecimal() and float(extent) for extent in extents):
+            raise _BadShape(f"--shape {text!r} is not positive integers, such as 50,3,18,32")
+        if len(extents) > _MOST_AXES:
+            raise _BadShape(f"--shape may have {_MOST_AXES} axes, not {len(extents)}")
+        if math.prod(map(float, extents)) * _BYTES_PER_ELEMENT > machine.memory_bytes():
+            raise click.ClickException("not enough memory for that --shape")
         shapes.append(tuple(map(int, extents)))
     return shapes or list(sweep.SHAPES)
+
+
+class _BadShape(click.ClickException):
+    exit_code = click.UsageError.exit_code  # but one line, without the usage
 
 
 def _in_writable_folder(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
@@ -53,7 +70,29 @@ _operators = click.option(
 )
 
 
-@click.group()
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """A failure of the system, such as a full disk, ends in one line."""
+        try:
+            return super().invoke(ctx)
+        except OSError as error:
+            if error.errno == errno.EPIPE:  # click ends quietly
+                raise
+            try:
+                sys.stdout.flush()
+            except OSError:  # or Python would report that again as it exits
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise click.ClickException(str(error)) from None
+
+
+def _progress(steps: Sequence[T], title: str) -> Iterable[T]:
+    # No refresh thread: it would compete with the kernels, and switch off the workqueue layer.
+    console = Console(stderr=True)
+    hidden = not console.is_terminal
+    return track(steps, title, auto_refresh=False, console=console, transient=True, disable=hidden)
+
+
+@click.group(cls=_Commands)
 @click.version_option(actop.__version__)
 def main() -> None:
     """Fast element-wise activations."""
@@ -105,10 +144,7 @@ def bench(
         facts["GPU"] += f", on {gpu.library} arrays"
         jobs += [partial(sweep.on_gpu, cell, gpu) for cell in cells]
     try:
-        # No refresh thread: it would compete with the kernels, and switch off the workqueue layer.
-        rows = [
-            job() for job in track(jobs, "Timing", auto_refresh=False, console=Console(stderr=True))
-        ]
+        rows = [job() for job in _progress(jobs, "Timing")]
     except sweep.WrongResultError as error:
         raise click.ClickException(str(error)) from None
     except MemoryError:
@@ -127,6 +163,8 @@ def bench(
 @_operators
 def tune(operators: tuple[str, ...]) -> None:
     """Measure this machine again, and show where each operator goes parallel."""
+    if problem := cache.problem():
+        raise click.ClickException(f"the measurements could not be kept: {problem}")
     tuning.measure_afresh()
     names = operators or [
         name for name in baselines.benchable() if actop.get(name).__name__ == name
@@ -135,7 +173,7 @@ def tune(operators: tuple[str, ...]) -> None:
     table = report.table(
         title, ["operator", "float32", "parallel from", "float64", "parallel from"]
     )
-    for name in track(names, "Measuring", auto_refresh=False, console=Console(stderr=True)):
+    for name in _progress(names, "Measuring"):
         for role in baselines.baselines(name):
             cells = [name if role == "forward" else "  backward"]
             for cost, size in measure(name, role):

@@ -1,7 +1,9 @@
 """What actop finds on this machine."""
 
 import importlib.metadata
+import os
 import platform
+import sys
 
 from actop.bench.devices import gpu_problem
 from actop.launch import cache
@@ -33,6 +35,12 @@ def _gpu() -> str:
     if problem := gpu_problem():
         return f"none: {problem}"
     return "{}, compute capability {}.{}".format(cuda(0).device.name, *cuda(0).device.capability)
+
+
+def memory_bytes() -> int:
+    if not hasattr(os, "sysconf"):
+        return sys.maxsize
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def describe() -> dict[str, str]:

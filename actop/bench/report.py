@@ -1,8 +1,10 @@
 """A sweep's rows as tables, as JSON and as a chart."""
 
 import dataclasses
+import io
 import json
 import math
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -54,10 +56,25 @@ def tables(rows: Sequence[Row]) -> Iterator[Table]:
         yield result
 
 
+def _write(path: Path, content: bytes) -> None:
+    """If the disk is full, the file stays as it was."""
+    target = path.resolve()
+    draft = target.with_name(f".actop-{os.getpid()}")
+    try:
+        if path.exists() and not target.is_file():  # a pipe or a device cannot be replaced
+            path.write_bytes(content)
+        else:
+            draft.write_bytes(content)
+            draft.replace(target)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
 def write_json(rows: Sequence[Row], machine: dict[str, str], path: Path) -> None:
     results = [dataclasses.asdict(row) for row in rows]
     document = {"format_version": JSON_FORMAT, "machine": machine, "results": results}
-    path.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+    _write(path, (json.dumps(document, indent=1) + "\n").encode())
 
 
 def write_plot(rows: Sequence[Row], path: Path) -> None:
@@ -76,4 +93,6 @@ def write_plot(rows: Sequence[Row], path: Path) -> None:
     panels[0, 0].legend()
     figure.supxlabel("elements")
     figure.supylabel("µs per call")
-    figure.savefig(path)
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix[1:].lower())
+    _write(path, picture.getvalue())

@@ -19,15 +19,21 @@ import numpy as np
 
 DEFAULT_LIMIT_MB = 256
 _PREFIX = "actop-"
+_PROBE_BYTES = 4096
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 
 
 def root() -> Path:
-    if chosen := os.environ.get("ACTOP_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    import platformdirs
+    chosen = os.environ.get("ACTOP_CACHE_DIR")
+    try:
+        if chosen:
+            return Path(chosen).expanduser()
+        import platformdirs
 
-    return platformdirs.user_cache_path("actop")
+        return platformdirs.user_cache_path("actop")
+    except RuntimeError:
+        where = chosen or "the cache folder"
+        raise OSError(f"there is no home directory for {where}: set ACTOP_CACHE_DIR") from None
 
 
 def _private_folder() -> Path:
@@ -44,8 +50,9 @@ def _private_folder() -> Path:
 def problem() -> str | None:
     """Why nothing can be stored, if so."""
     try:
-        tempfile.TemporaryFile(dir=_private_folder()).close()
-    except (OSError, RuntimeError) as error:
+        with tempfile.TemporaryFile(dir=_private_folder()) as probe:
+            probe.write(bytes(_PROBE_BYTES))  # a full disk still takes an empty file
+    except OSError as error:
         return str(error)
     return None
 
@@ -76,7 +83,7 @@ def load(name: str) -> bytes | None:
     try:
         path = _private_folder() / (_PREFIX + name)
         stored = path.read_bytes()
-    except (OSError, RuntimeError):  # RuntimeError: no home directory
+    except OSError:
         return None
     checksum, content = stored[:_CHECKSUM_SIZE], stored[_CHECKSUM_SIZE:]
     if checksum != _checksum(name, content):
@@ -87,7 +94,7 @@ def load(name: str) -> bytes | None:
 
 
 def store(name: str, content: bytes) -> None:
-    with contextlib.suppress(OSError, RuntimeError):
+    with contextlib.suppress(OSError):
         folder = _private_folder()
         descriptor, draft = tempfile.mkstemp(prefix=_PREFIX, dir=folder)
         try:

@@ -26,7 +26,7 @@ def postponed() -> Iterator[None]:
 
     try:
         if threading.current_thread() is threading.main_thread():  # no other runs handlers
-            for number in signal.valid_signals():
+            for number in map(int, signal.valid_signals()):
                 if callable(handler := signal.getsignal(number)):
                     handlers[number] = handler
                     signal.signal(number, note)

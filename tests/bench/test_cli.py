@@ -1,4 +1,9 @@
+import errno
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,7 +12,7 @@ from click.testing import CliRunner
 import actop
 from actop.bench import baselines, devices, sweep
 from actop.cli import main
-from tests.support import python
+from tests.support import ROOT, python
 
 SMALL = ["--op", "tanh", "--shape", "3,50"]
 
@@ -78,6 +83,65 @@ def test_bad_options(arguments, message):
     done = actop_command("bench", *arguments)
     assert done.exit_code == 2
     assert message in done.output
+
+
+def assert_one_line(arguments, message, stdout=subprocess.DEVNULL, **environment):
+    command = [sys.executable, "-m", "actop", *arguments]
+    env = os.environ | environment
+    done = subprocess.run(
+        command, stdout=stdout, stderr=subprocess.PIPE, text=True, env=env, cwd=ROOT
+    )
+    (line,) = done.stderr.splitlines()
+    assert done.returncode in (1, 2)
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ("9" * 5000, "memory"),
+        ("99999,99999,99999", "memory"),
+        ("1," * 70, "axes"),
+        ("0", "positive"),
+    ],
+    ids=["digits", "size", "axes", "zero"],
+)
+def test_an_impossible_shape(shape, message):
+    assert_one_line(["bench", "--shape", shape], message)
+
+
+@pytest.mark.parametrize(
+    ("command", "folder", "message"),
+    [
+        (["info"], "~no-such-user/cache", "ACTOP_CACHE_DIR"),
+        (["bench", *SMALL], "~no-such-user/cache", "ACTOP_CACHE_DIR"),
+        (["tune"], "~no-such-user/cache", "ACTOP_CACHE_DIR"),
+        (["tune"], os.devnull, "could not be kept"),
+    ],
+)
+def test_an_unusable_cache_folder(command, folder, message):
+    assert_one_line(command, message, ACTOP_CACHE_DIR=folder)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk(tmp_path):
+    (tmp_path / "out.png").symlink_to("/dev/full")
+    for file in (["--json", "/dev/full"], ["--plot", tmp_path / "out.png"]):
+        assert_one_line(["bench", *SMALL, "--device", "cpu", *file], "No space left")
+    with open("/dev/full", "w") as full:
+        assert_one_line(["info"], "No space left", stdout=full)
+
+
+def test_a_full_disk_keeps_the_earlier_file(tmp_path, monkeypatch):
+    def half_written(path, content):
+        path.write_text("{")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "out.json").write_text("earlier")
+    monkeypatch.setattr(Path, "write_bytes", half_written)
+    done = actop_command("bench", *SMALL, "--device", "cpu", "--json", tmp_path / "out.json")
+    assert (done.exit_code, "out.json" in done.stderr) == (1, True)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
 
 
 def test_asking_for_a_missing_gpu():

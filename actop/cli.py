@@ -17,7 +17,7 @@ from rich.progress import track
 import actop
 from actop.bench import baselines, devices, machine, report, sweep
 from actop.bench.tune import measure
-from actop.codegen.storage import ITEMSIZE
+from actop.codegen.storage import FLOATS
 from actop.launch import cache
 from actop.launch.cpu import tuning
 
@@ -107,7 +107,7 @@ def main() -> None:
     callback=_shapes,
     help="Such as 50,3,18,32; may be repeated.",
 )
-@click.option("--dtype", type=click.Choice(list(ITEMSIZE)), default="float32", show_default=True)
+@click.option("--dtype", type=click.Choice(list(FLOATS)), default="float32", show_default=True)
 @click.option("--device", type=click.Choice(["cpu", "cuda", "gpu"]), help="Only this one.")
 @click.option(
     "--json", "json_file", type=_FILE, callback=_in_writable_folder, help="Write the results here."
@@ -174,9 +174,9 @@ def tune(operators: tuple[str, ...]) -> None:
         title, ["operator", "float32", "parallel from", "float64", "parallel from"]
     )
     for name in _progress(names, "Measuring"):
-        for role in baselines.baselines(name):
-            cells = [name if role == "forward" else "  backward"]
-            for cost, size in measure(name, role):
+        for method in baselines.baselines(name):
+            cells = [name if method == "forward" else "  backward"]
+            for cost, size in measure(name, method):
                 cells += [f"{cost * 1e9:.2f}", f"{size:,.0f}" if size else "never"]
             table.add_row(*cells)
     Console().print(table)

@@ -8,42 +8,42 @@ from collections.abc import Callable
 from sys import modules
 from typing import Any, TypeVar
 
-from numpy import ndarray, ufunc
+import numpy as np
 
-from actop.arrays.execute import ShortPath
-from actop.arrays.method import Method
+from actop.arrays.routine import Bound, Routine
 from actop.functor.element import Element, unwrap
 from actop.functor.expression import Value
 from actop.functor.functor import Formula, Functor, Role, Variant
 from actop.interop import pickling, tokens
-from actop.interop.request import Request
 from actop.interop.route import load, route
 from actop.launch.native import call_slot
+from actop.launch.native.short_path import short_path
 
 F = TypeVar("F", bound=Formula)
-_ROLES = ("forward", "backward", "backward_from_output")
-_PLAIN = (float, str, int, bool)
-_MOST_REQUESTS = 256
+_MOST_BOUNDS = 256
 _SYMBOLS = frozenset({Element, Value})  # what the formulas of users and of the catalogue run on
+_KEYABLE = frozenset({float, str, int, bool, *(np.dtype(code).type for code in "?bhilqBHILQefdU")})
 
 
-def _public_method(role: str, doc: str) -> Callable[..., Any]:
+def _public_method(method: str, doc: str) -> Callable[..., Any]:
     """One of an operator's three methods."""
 
-    def method(
+    def call(
         self: Operator, /, *arrays: Any, out: Any = None, accumulate: bool = False, **keywords: Any
     ) -> Any:
-        is_numpy = arrays and type(arrays[0]) is ndarray
+        is_numpy = arrays and type(arrays[0]) is np.ndarray
         if not is_numpy and "torch" in modules and modules["torch"].compiler.is_dynamo_compiling():
-            from actop.interop.torch_dynamo import traced_call
+            from actop.interop.torch.dynamo import traced_call
 
-            return traced_call(self._token, role, arrays, out, accumulate, keywords)
-        if keywords or (y := ShortPath.replay(self._usual[role], arrays, out, accumulate)) is None:
-            return self._call(role, arrays, out, accumulate, keywords)
+            return traced_call(self._token, method, arrays, out, accumulate, keywords)
+        key = _key(method, keywords) if keywords else method
+        bound = self._bounds.get(key)
+        if bound is None or (y := short_path.call(bound, arrays, out, accumulate, None)) is None:
+            return self._call(method, key, arrays, out, accumulate, keywords)
         return y
 
-    method.__name__, method.__qualname__, method.__doc__ = role, f"Operator.{role}", doc
-    return method
+    call.__name__, call.__qualname__, call.__doc__ = method, f"Operator.{method}", doc
+    return call
 
 
 class Operator:
@@ -62,18 +62,19 @@ class Operator:
         functor = Functor(name, inspect.signature(formula))
         functor.formulas["value"] = formula
         module = getattr(formula, "__module__", "")
-        self._adopt(functor, getattr(formula, "__qualname__", name), module, formula.__doc__)
+        self.__setstate__(
+            (functor, getattr(formula, "__qualname__", name), module, formula.__doc__)
+        )
 
-    def _adopt(self, functor: Functor, qualname: str, module: str, doc: str | None) -> None:
-        self._functor, self.__name__, self.__qualname__ = functor, functor.name, qualname
-        self.__module__, self.__doc__ = module, doc
-        self.__signature__ = _public_signature(functor.signature.declared)
-        self._saves_output = False
-        self._methods: dict[Variant, Method] = {}
-        self._requests: dict[object, Request] = {}  # by role and keywords
-        # What `replay` needs for a call without keywords, by role.
-        self._usual: dict[str, tuple[object, ...]] = dict.fromkeys(_ROLES, ({}, ()))
-        self._usual_forward = self._usual["forward"]  # the same, for the call slot
+    def __getstate__(self) -> tuple[Functor, str, str, str | None]:
+        return self._functor, self.__qualname__, self.__module__, self.__doc__
+
+    def __setstate__(self, state: tuple[Functor, str, str, str | None]) -> None:
+        self._functor, self.__qualname__, self.__module__, self.__doc__ = state
+        self.__name__ = self._functor.name
+        self.__signature__ = _public_signature(self._functor.signature.declared)
+        self._routines: dict[Variant, Routine] = {}  # the forward ones
+        self._bounds: dict[object, Bound] = {}  # by method and keywords
         self._token = tokens.issue(self)
 
     __call__ = forward = _public_method("forward", "y from the inputs, which broadcast together.")
@@ -101,66 +102,40 @@ class Operator:
 
     def _call(
         self,
-        role: str,
+        method: str,
+        key: object,
         arrays: tuple[Any, ...],
         out: Any,
         accumulate: bool,
         keywords: dict[str, Any],
     ) -> Any:
-        key = _key(role, keywords)
-        if request := self._requests.get(key):
-            method, floats, _ = request
-            known = method.shortcuts, floats
-            if keywords and (y := ShortPath.replay(known, arrays, out, accumulate)) is not None:
-                return y
-            if len(arrays) == len(method.names) and _SYMBOLS.isdisjoint(map(type, arrays)):
-                return route(request, arrays, out, accumulate)
-
-        inputs = self._functor.signature.inputs
-        names = {"forward": inputs, "backward": ("dy", *inputs)}.get(role, ("dy", "y"))
+        """Any call that the short path did not take."""
+        signature, bound = self._functor.signature, self._bounds.get(key)
         symbols = _SYMBOLS.intersection(map(type, (*arrays, *keywords.values())))
-        if symbols:
-            arrays, keywords = (
-                tuple(map(unwrap, arrays)),
-                {k: unwrap(v) for k, v in keywords.items()},
-            )
-        arrays, parameters = self._functor.signature.bind(names, arrays, keywords)
-        if symbols:
-            if role != "forward" or out is not None or accumulate:
-                raise TypeError(f"inside an activation, call {self.__name__} itself, without out")
-            y = self._functor.inline(arrays, parameters)
-            return Element(y) if Element in symbols else y
-        request = self._request(role, parameters)
-        if key and keywords.keys() <= parameters.keys():
-            if len(self._requests) >= _MOST_REQUESTS:
-                self._requests.clear()
-            self._requests[key] = request
-        if not keywords:
-            self._usual[role] = request.method.shortcuts, request.parameters
-            self._usual_forward = self._usual["forward"]
-            call_slot.install(Operator, "_usual_forward", ShortPath.compile())
-        return route(request, arrays, out, accumulate)
+        if bound and len(arrays) == len(bound.routine.names) and not symbols:
+            return route(bound, arrays, out, accumulate)
 
-    def _request(self, role: str, parameters: dict[str, Any]) -> Request:
-        functor = self._functor
-        functor.check("value", parameters)
-        variant = functor.variant(parameters)
-        if variant not in self._methods:
-            self._methods.setdefault(variant, self._forward_method(variant))
-        floats = tuple([parameters[name] for name in functor.signature.floats])
-        method = self._methods[variant].for_parameters(floats)
-        if role == "backward":
-            method = method.backward(tuple(range(len(method.names))))
-        elif role == "backward_from_output":
-            if method.from_output is None:
-                raise TypeError(f"{self.__name__}'s output does not decide its slope: use backward")
-            functor.check("derivative_from_output", parameters)
-            method = method.from_output
-        return Request(method, floats, functools.partial(self._again, role, parameters))
+        inputs = signature.inputs
+        names = {"forward": inputs, "backward": ("dy", *inputs)}.get(method, ("dy", "y"))
+        if symbols:
+            if method != "forward" or out is not None or accumulate:
+                raise TypeError(f"inside an activation, call {self.__name__} itself, without out")
+            keywords = {name: unwrap(value) for name, value in keywords.items()}
+            y = self._functor.inline(*signature.bind(names, tuple(map(unwrap, arrays)), keywords))
+            return Element(y) if Element in symbols else y
+        arrays, parameters = signature.bind(names, arrays, keywords)
+        bound = bind(self, method, parameters)
+        if key and keywords.keys() <= parameters.keys():
+            if len(self._bounds) >= _MOST_BOUNDS:
+                self._bounds.clear()
+            self._bounds[key] = bound
+            call_slot.install(Operator, "_bounds", "forward")
+        y = short_path.call(bound, arrays, out, accumulate, None)  # new parameters need no new plan
+        return route(bound, arrays, out, accumulate) if y is None else y
 
     def _again(
         self,
-        role: str,
+        method: str,
         parameters: dict[str, Any],
         *arrays: Any,
         out: Any = None,
@@ -169,19 +144,9 @@ class Operator:
     ) -> Any:
         if unrounded:
             return route(
-                self._request(role, parameters).unrounded(unrounded), arrays, out, accumulate
+                bind(self, method, parameters).unrounded(unrounded), arrays, out, accumulate
             )
-        return getattr(self, role)(*arrays, out=out, accumulate=accumulate, **parameters)
-
-    def _forward_method(self, variant: Variant) -> Method:
-        inputs = self._functor.signature.inputs
-        forward = Method(self.__name__, variant.forward(), inputs, saves_output=self._saves_output)
-        if self._functor.is_builtin and len(inputs) == 1:
-            forward.approximate_in = ("float16", "bfloat16")
-        if "derivative_from_output" in self._functor.formulas:
-            title, program = f"{self.__name__}.backward_from_output", variant.backward_from_output()
-            forward.from_output = Method(title, program, ("dy", "y"), like=(1,), leading=1)
-        return forward
+        return getattr(self, method)(*arrays, out=out, accumulate=accumulate, **parameters)
 
     @property
     def _numba_type_(self) -> Any:
@@ -192,13 +157,48 @@ class Operator:
         return f"<actop.Operator {self.__name__}>"
 
     def __reduce__(self) -> Any:
-        return pickling.reduce(self)
+        return pickling.reduce(self, self._token)
 
     def __copy__(self) -> Operator:
         return self
 
     def __deepcopy__(self, _: object) -> Operator:
         return self
+
+
+def functor_of(operator: Operator) -> Functor:
+    """For the rest of the package. With `bind`, it is all that they need of an operator."""
+    return operator._functor
+
+
+def bind(operator: Operator, method: str, parameters: dict[str, Any]) -> Bound:
+    """One of the operator's methods, with a value for each of its parameters."""
+    functor, routines = operator._functor, operator._routines
+    functor.check("value", parameters)
+    variant = functor.variant(parameters)
+    forward = routines.get(variant) or routines.setdefault(variant, _forward_routine(variant))
+    floats = tuple([parameters[name] for name in functor.signature.floats])
+    routine = forward.for_parameters(floats)
+    if method == "backward":
+        routine = routine.backward(tuple(range(len(routine.names))))
+    elif method == "backward_from_output":
+        if routine.from_output is None:
+            raise TypeError(f"{functor.name}'s output does not decide its slope: use backward")
+        functor.check("derivative_from_output", parameters)
+        routine = routine.from_output
+    return Bound(routine, floats, functools.partial(operator._again, method, parameters))
+
+
+def _forward_routine(variant: Variant) -> Routine:
+    functor = variant.functor
+    inputs = functor.signature.inputs
+    forward = Routine(functor.name, variant.forward(), inputs, saves_output=functor.saves_output)
+    if functor.is_builtin and len(inputs) == 1:
+        forward.approximate_in = ("float16", "bfloat16")
+    if "derivative_from_output" in functor.formulas:
+        title, program = f"{functor.name}.backward_from_output", variant.backward_from_output()
+        forward.from_output = Routine(title, program, ("dy", "y"), like=(1,), leading=1)
+    return forward
 
 
 def _public_signature(declared: inspect.Signature) -> inspect.Signature:
@@ -212,11 +212,11 @@ def _public_signature(declared: inspect.Signature) -> inspect.Signature:
     return inspect.Signature([*plain, *own])
 
 
-def _key(role: str, keywords: dict[str, Any]) -> tuple[object, ...] | None:
+def _key(method: str, keywords: dict[str, Any]) -> tuple[object, ...] | None:
     """Tells apart what == does not: 1, 1.0 and True, and the two zeros. None for other values."""
-    key: tuple[object, ...] = (role,)
+    key: tuple[object, ...] = (method,)
     for name, value in keywords.items():
-        if type(value) not in _PLAIN:
+        if type(value) not in _KEYABLE:
             return None
         key += (name, type(value), value or repr(value))
     return key
@@ -228,6 +228,6 @@ def activation(formula: Callable[..., Any]) -> Operator:
     Positional arguments are arrays, which broadcast and get gradients. Keyword-only ones are
     parameters: a float is a run-time value, and an int, string or bool selects a compiled variant.
     """
-    if isinstance(formula, ufunc):
+    if isinstance(formula, np.ufunc):
         raise TypeError(f"write a formula that calls it: lambda x: np.{formula.__name__}(x)")
     return Operator(getattr(formula, "py_func", formula))  # of an @njit function, its Python

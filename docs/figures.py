@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import actop
+from actop.operator import functor_of
 
 DOCS = Path(__file__).parent
 NAMES = [name for name in actop.names() if actop.get(name).__name__ == name]
@@ -35,7 +36,7 @@ def operator_table():
     lines = ["| Operator | Definition | From output |", "| --- | --- | --- |"]
     for name in NAMES:
         operator = actop.get(name)
-        from_output = "yes" if "derivative_from_output" in operator._functor.formulas else ""
+        from_output = "yes" if "derivative_from_output" in functor_of(operator).formulas else ""
         definition = operator.__doc__.replace("|", r"\|").replace("*", r"\*")
         lines.append(
             f"| `{name}{inspect.Signature(arguments(name))}` | {definition} | {from_output} |"

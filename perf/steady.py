@@ -122,13 +122,13 @@ from time import perf_counter
 start = perf_counter()
 import numpy as np, actop
 from actop.launch.cpu import tuning
-spent, seconds = [], tuning._seconds
+spent, seconds = [], tuning.seconds
 def timed(call):
     begun = perf_counter()
     result = seconds(call)
     spent.append(perf_counter() - begun)
     return result
-tuning._seconds = timed
+tuning.seconds = timed
 assert actop.tanh(np.ones(10**6, np.float32))[-1] > 0.76
 print(perf_counter() - start, sum(spent))
 """

@@ -2,7 +2,8 @@
 
 import multiprocessing
 
-from actop.bench.timing import seconds_per_call, settle
+from actop.bench.timing import seconds_per_call
+from actop.launch.cpu.tuning import settle
 from perf.peers import PEERS
 
 

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import actop
-from actop.launch.cpu.backend import cpu
+from actop.launch.cpu.backend import Cpu
+from actop.launch.cpu.driver import gate
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
@@ -35,13 +36,26 @@ def rng():
 
 
 @pytest.fixture
-def bound_kernels(monkeypatch):
+def kernels(monkeypatch):
     """The kernels that the CPU is asked for from now on."""
-    kernels, bind = [], cpu.bind
-    monkeypatch.setattr(
-        cpu, "bind", lambda kernel, *rest: kernels.append(kernel) or bind(kernel, *rest)
-    )
+    kernels, launcher = [], Cpu.launcher
+
+    def noting(self, kernel, *rest):
+        kernels.append(kernel)
+        return launcher(self, kernel, *rest)
+
+    monkeypatch.setattr(Cpu, "launcher", noting)
     return kernels
+
+
+@pytest.fixture
+def parallel_launches(monkeypatch):
+    """Gains an entry whenever a launch has run on a pool."""
+    if actop.get_num_threads() < 2:
+        pytest.skip("needs two cores")
+    launches, leave = [], gate.leave
+    monkeypatch.setattr(gate, "leave", lambda: launches.append(leave()))
+    return launches
 
 
 @pytest.fixture(autouse=True)

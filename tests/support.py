@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import actop
-from actop.arrays.numpy_kind import NumpyKind
+from actop.arrays.numpy_library import Numpy
 from actop.launch.cuda import backend
 
 ROOT = Path(__file__).parent.parent
@@ -21,13 +21,13 @@ OPERATORS = [name for name in actop.names() if actop.get(name).__name__ == name]
 ACTIVATIONS = [name for name in OPERATORS if not name.startswith("fake_quantize")]
 
 
-class PlannedForGpu(NumpyKind):
+class PlannedForGpu(Numpy):
     """Plans calls on host arrays as a GPU would. A subclass says what a launch does."""
 
     has_approximate_instructions, streaming_bytes = True, math.inf
     tiling = staticmethod(backend.tiling)
 
-    def backend(self, device):
+    def backend(self, arrays):
         return self
 
 

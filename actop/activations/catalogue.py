@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable
 
 from actop.functor.functor import Formula, Rule
-from actop.operator import Operator, activation
+from actop.operator import Operator, activation, functor_of
 
 _OPERATORS: dict[str, Operator] = {}
 
@@ -24,11 +24,12 @@ def builtin(
 
     def register(formula: Formula) -> Operator:
         operator = activation(formula)
-        operator.__module__, operator._saves_output = "actop", saves_output
+        functor = functor_of(operator)
+        operator.__module__, functor.saves_output = "actop", saves_output
         if needs:
-            operator._functor.rules["value"] = needs
+            functor.rules["value"] = needs
         if from_output_needs:
-            operator._functor.rules["derivative_from_output"] = from_output_needs
+            functor.rules["derivative_from_output"] = from_output_needs
         _OPERATORS.update(dict.fromkeys((operator.__name__, alias or operator.__name__), operator))
         return operator
 
@@ -38,7 +39,7 @@ def builtin(
 def seal() -> None:
     """Ends the definitions: from here on nobody can replace a built-in derivative."""
     for operator in _OPERATORS.values():
-        operator._functor.is_builtin = True
+        functor_of(operator).is_builtin = True
 
 
 def names() -> list[str]:

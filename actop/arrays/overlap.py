@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from actop.arrays.kind import View
+from actop.arrays.library import View
 from actop.launch.layout import Layout
 
 _MOST_WORK = 10_000  # the exact answer can take exponential time; past this, assume the worst

@@ -6,101 +6,121 @@ from typing import Any
 
 import numpy as np
 
-from actop.arrays.kind import CPU, Array, Kind, Result, View
-from actop.arrays.method import Method
+from actop.arrays.library import CPU, Array, Library, Result, View
 from actop.arrays.overlap import overlaps_itself
+from actop.arrays.routine import Routine
+from actop.codegen.storage import NUMBER
 from actop.launch.layout import Layout, broadcast
 
 
-def outputs_of(method: Method, out: Any, accumulate: object) -> tuple[Array | None, ...]:
+def outputs_of(routine: Routine, out: Any, accumulate: object) -> tuple[Array | None, ...]:
     """`out` as a tuple with an entry per result."""
-    count = len(method.like)
+    count = len(routine.like)
     if not isinstance(accumulate, bool | np.bool_):
         raise TypeError(f"accumulate must be True or False, not {type(accumulate).__name__}")
     outs = out if isinstance(out, tuple) else (None,) * count if out is None else (out,)
     if len(outs) != count:
         expected = "one array" if count == 1 else f"a tuple of {count} arrays, one per input"
-        raise TypeError(f"{method.title}: out must be {expected}")
+        raise TypeError(f"{routine.title}: out must be {expected}")
     if accumulate and any(entry is None for entry in outs):
-        raise ValueError(f"{method.title}: accumulate=True needs out, an array to add to")
+        raise ValueError(f"{routine.title}: accumulate=True needs out, an array to add to")
     return outs
 
 
-def out_names(method: Method) -> list[str]:
-    return ["out"] if len(method.like) == 1 else [f"out[{j}]" for j in range(len(method.like))]
+def refuse_out(routine: Routine, out: Any, what: str) -> None:
+    if out is not None:
+        raise TypeError(f"{routine.title}: out cannot be used with {what}")
 
 
-def check_inputs(method: Method, kind: Kind, inputs: Sequence[Any]) -> None:
-    """Beside a tensor or a GPU array, only a number may be of another kind."""
-    for name, value in zip(method.names, inputs, strict=True):
-        if not (kind.owns(value) or isinstance(value, numbers.Real | np.bool_)):
+def _out_names(routine: Routine) -> list[str]:
+    return ["out"] if len(routine.like) == 1 else [f"out[{j}]" for j in range(len(routine.like))]
+
+
+def check_inputs(routine: Routine, library: Library, inputs: Sequence[Any]) -> None:
+    """Beside a tensor or a GPU array, only a number may come from elsewhere."""
+    for name, value in zip(routine.names, inputs, strict=True):
+        if not (library.owns(value) or isinstance(value, numbers.Real | np.bool_)):
             raise TypeError(
-                f"{method.title}: {name} must be a {kind.name} like the other inputs, "
+                f"{routine.title}: {name} must be a {library.name} like the other inputs, "
                 f"or a number, not {type(value).__name__}"
             )
 
 
-def check_outs(method: Method, kind: Kind, outs: Sequence[Array | None]) -> None:
-    for name, out in zip(out_names(method), outs, strict=True):
-        if out is None:
-            continue
-        if not kind.owns(out):
-            got = type(out).__name__
-            raise TypeError(f"{method.title}: {name} must be a {kind.name}, not {got}")
-        kind.check_out(f"{method.title}: {name}", out)
+def staged(routine: Routine, library: Library, outs: Sequence[Any]) -> tuple[Array | None, ...]:
+    """What to write to for each entry of `out`."""
+
+    def stage(name: str, out: Any) -> Array:
+        if not library.owns(out):
+            raise TypeError(
+                f"{routine.title}: {name} must be a {library.name}, not {type(out).__name__}"
+            )
+        return library.stage(f"{routine.title}: {name}", out)
+
+    pairs = zip(_out_names(routine), outs, strict=True)
+    return tuple([None if out is None else stage(name, out) for name, out in pairs])
 
 
-def domain(method: Method, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+def domain(routine: Routine, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     """The shape that the inputs broadcast to."""
-    shape = broadcast(shapes[method.leading :])
+    shape = broadcast(shapes[routine.leading :])
     if shape is None:
-        named = list(zip(method.names, shapes, strict=True))[method.leading :]
+        named = list(zip(routine.names, shapes, strict=True))[routine.leading :]
         listed = ", ".join(f"{name} {shape}" for name, shape in named)
-        raise ValueError(f"{method.title}: these shapes do not broadcast: {listed}")
-    if method.leading and method.names[0] == "dy" and shapes[0] != shape:
+        raise ValueError(f"{routine.title}: these shapes do not broadcast: {listed}")
+    if routine.takes_dy and shapes[0] != shape:
         raise ValueError(
-            f"{method.title}: dy must have the output's shape {shape}, not {shapes[0]}"
+            f"{routine.title}: dy must have the output's shape {shape}, not {shapes[0]}"
         )
     return shape
 
 
-def results(method: Method, layouts: Sequence[Layout], dtype: str) -> list[Result]:
-    shape = domain(method, [layout.shape for layout in layouts])
-    deciding = range(method.leading, len(layouts))
+def first_array(layouts: Sequence[Layout]) -> int:
+    """The place of the first input that is not a number, or else 0."""
+    return next((place for place, layout in enumerate(layouts) if layout.dtype != NUMBER), 0)
 
-    def result(shape: tuple[int, ...], dtype: str, candidates: Sequence[int]) -> Result:
-        for index in candidates:
+
+def results(
+    routine: Routine, layouts: Sequence[Layout], dtype: str, gradient_dtypes: Sequence[str]
+) -> list[Result]:
+    whole = domain(routine, [layout.shape for layout in layouts])
+
+    def result(place: int, like: int | None) -> Result:
+        shape, own = (
+            (whole, dtype) if like is None else (layouts[like].shape, gradient_dtypes[like])
+        )
+        own = "float64" if place in routine.types.unrounded else own
+        candidates = range(routine.leading, len(layouts)) if like is None else [like]
+        arrays = [index for index in candidates if layouts[index].dtype != NUMBER]
+        for index in arrays:
             layout = layouts[index]
             steps = zip(layout.shape, layout.strides, strict=True)
             if layout.shape == shape and not any(n > 1 and stride == 0 for n, stride in steps):
-                return Result(shape, dtype, index, follows_prototype=True)
-        return Result(shape, dtype, candidates[0], follows_prototype=False)
+                return Result(shape, own, index, follows_prototype=True)
+        return Result(shape, own, [*arrays, first_array(layouts)][0], follows_prototype=False)
 
-    described = [
-        result(shape, dtype, deciding)
-        if i is None
-        else result(layouts[i].shape, layouts[i].dtype, [i])
-        for i in method.like
-    ]
-    for place in method.types.unrounded:
-        described[place] = described[place]._replace(dtype="float64")
-    return described
+    return [result(*pair) for pair in enumerate(routine.like)]
 
 
-def check_out(title: str, name: str, layout: Layout, result: Result) -> None:
-    if layout.dtype != result.dtype:
-        raise TypeError(f"{title}: {name} must have dtype {result.dtype}, not {layout.dtype}")
-    if layout.shape != result.shape:
-        raise ValueError(f"{title}: {name} must have shape {result.shape}, not {layout.shape}")
-    if overlaps_itself(layout):
-        raise ValueError(f"{title}: {name} must not have several elements at one address")
+def check_outs(
+    routine: Routine, layouts: Sequence[Layout | None], results: Sequence[Result]
+) -> None:
+    for name, layout, result in zip(_out_names(routine), layouts, results, strict=True):
+        if layout is None:
+            continue
+        what = f"{routine.title}: {name}"
+        if layout.dtype != result.dtype:
+            raise TypeError(f"{what} must have dtype {result.dtype}, not {layout.dtype}")
+        if layout.shape != result.shape:
+            raise ValueError(f"{what} must have shape {result.shape}, not {layout.shape}")
+        if overlaps_itself(layout):
+            raise ValueError(f"{what} must not have several elements at one address")
 
 
-def check_devices(method: Method, views: Sequence[View | None]) -> None:
-    named = zip((*method.names, *out_names(method)), views, strict=True)
-    devices = {view.device: name for name, view in named if view}
+def check_devices(routine: Routine, views: Sequence[View | None]) -> None:
+    named = zip((*routine.names, *_out_names(routine)), views, strict=True)
+    devices = {view.device: name for name, view in named if view and view.device is not None}
     if len(devices) > 1:
         listed = (
             f"{name} on {'the CPU' if d == CPU else f'GPU {d}'}" for d, name in devices.items()
         )
-        raise ValueError(f"{method.title}: arrays must share a device; got {', '.join(listed)}")
+        raise ValueError(f"{routine.title}: arrays must share a device; got {', '.join(listed)}")

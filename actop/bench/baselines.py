@@ -11,6 +11,7 @@ from actop.activations.catalogue import get, names
 from actop.functor.expression import Value
 from actop.functor.precision import DOUBLE
 from actop.functor.program import Program
+from actop.operator import bind, functor_of
 
 Baseline = Callable[..., Any]
 
@@ -73,7 +74,7 @@ def _in_numpy(program: Program, parameters: tuple[float, ...]) -> Baseline:
 
 def benchable() -> list[str]:
     """The operators that need nothing but one array."""
-    signatures = {name: get(name)._functor.signature for name in names()}
+    signatures = {name: functor_of(get(name)).signature for name in names()}
     return [
         n for n, s in signatures.items() if len(s.inputs) == 1 and len(s.defaults) == len(s.kinds)
     ]
@@ -84,6 +85,6 @@ def baselines(name: str) -> dict[str, Baseline]:
     operator = get(name)
     if operator.__name__ in NAIVE:
         return dict(zip(("forward", "backward_from_output"), NAIVE[operator.__name__], strict=True))
-    defaults = operator._functor.signature.defaults
-    requests = {role: operator._request(role, defaults) for role in ("forward", "backward")}
-    return {role: _in_numpy(r.method.program, r.parameters) for role, r in requests.items()}
+    defaults = functor_of(operator).signature.defaults
+    bounds = {method: bind(operator, method, defaults) for method in ("forward", "backward")}
+    return {method: _in_numpy(b.routine.program, b.parameters) for method, b in bounds.items()}

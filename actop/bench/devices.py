@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actop.launch.cuda import compiler
-from actop.launch.cuda.backend import cuda
+from actop.launch.cuda.backend import gpu
 
 
 class GpuArrays(NamedTuple):
@@ -21,7 +21,7 @@ class GpuArrays(NamedTuple):
 def gpu_problem() -> str | None:
     """What is missing for actop to use a GPU, if anything."""
     try:
-        cuda(0)
+        gpu(0)
     except RuntimeError as error:
         return str(error)
     return None

@@ -7,11 +7,10 @@ import sys
 
 from actop.bench.devices import gpu_problem
 from actop.launch import cache
+from actop.launch.cpu import pools
 from actop.launch.cpu.limits import get_num_threads, limits
-from actop.launch.cpu.pool import pool
 from actop.launch.cpu.processor import processor
-from actop.launch.cpu.threads import WORKQUEUE_NOTE
-from actop.launch.cuda.backend import cuda
+from actop.launch.cuda.backend import gpu
 
 _PACKAGES = ("numpy", "numba", "llvmlite", "numba-cuda", "torch")
 
@@ -25,16 +24,16 @@ def _version(package: str) -> str:
 
 def _layer() -> str:
     try:
-        layer = pool()
+        layer = pools.layer()
     except (ValueError, RuntimeError) as error:
         return f"none: {error}"
-    return f"{layer} ({WORKQUEUE_NOTE})" if layer == "workqueue" else layer
+    return f"{layer} ({pools.WORKQUEUE_NOTE})" if layer == "workqueue" else layer
 
 
 def _gpu() -> str:
     if problem := gpu_problem():
         return f"none: {problem}"
-    return "{}, compute capability {}.{}".format(cuda(0).device.name, *cuda(0).device.capability)
+    return "{}, compute capability {}.{}".format(gpu(0).name, *gpu(0).capability)
 
 
 def memory_bytes() -> int:

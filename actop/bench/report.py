@@ -11,7 +11,7 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from actop.bench.sweep import Row
+from actop.bench.sweep import Timing
 
 JSON_FORMAT = 1
 _HEADINGS = {
@@ -22,12 +22,12 @@ _HEADINGS = {
 }
 
 
-def _own_time(row: Row) -> float:
+def _own_time(row: Timing) -> float:
     return row.microseconds["tuned" if row.device == "cpu" else "actop"]
 
 
-def _groups(rows: Sequence[Row]) -> dict[tuple[str, str, str], list[Row]]:
-    groups: dict[tuple[str, str, str], list[Row]] = {}
+def _groups(rows: Sequence[Timing]) -> dict[tuple[str, str, str], list[Timing]]:
+    groups: dict[tuple[str, str, str], list[Timing]] = {}
     for row in rows:
         groups.setdefault((row.device, row.operator, row.method), []).append(row)
     return groups
@@ -40,7 +40,7 @@ def table(title: str, headings: Sequence[str]) -> Table:
     return result
 
 
-def tables(rows: Sequence[Row]) -> Iterator[Table]:
+def tables(rows: Sequence[Timing]) -> Iterator[Table]:
     for (device, operator, method), group in _groups(rows).items():
         times = [_HEADINGS.get(name, name) for name in group[0].microseconds]
         title = f"{operator} {method}, {group[0].dtype}, {device}: µs per call"
@@ -71,13 +71,13 @@ def _write(path: Path, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def write_json(rows: Sequence[Row], machine: dict[str, str], path: Path) -> None:
+def write_json(rows: Sequence[Timing], machine: dict[str, str], path: Path) -> None:
     results = [dataclasses.asdict(row) for row in rows]
     document = {"format_version": JSON_FORMAT, "machine": machine, "results": results}
     _write(path, (json.dumps(document, indent=1) + "\n").encode())
 
 
-def write_plot(rows: Sequence[Row], path: Path) -> None:
+def write_plot(rows: Sequence[Timing], path: Path) -> None:
     from matplotlib.figure import Figure
 
     operators = list(dict.fromkeys(row.operator for row in rows))

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from actop.activations.catalogue import get
-from actop.arrays.execute import forget_calls
+from actop.arrays.execute import forget_plans
 from actop.bench.baselines import baselines
 from actop.bench.devices import GpuArrays
-from actop.bench.timing import seconds_per_call, settle, typical
-from actop.launch.cpu.backend import cpu
+from actop.bench.timing import seconds_per_call, typical
+from actop.launch.cpu.backend import Cpu
+from actop.launch.cpu.tuning import settle
 
 OPERATORS = ("relu", "sigmoid", "tanh", "softrelu")
 SHAPES = ((1, 1, 28, 28), (1, 3, 28, 28), (50, 1, 18, 32), (50, 3, 18, 32), (20, 3, 128, 128))
@@ -28,7 +29,7 @@ class WrongResultError(Exception):
 
 
 @dataclass(frozen=True)
-class Row:
+class Timing:
     operator: str
     method: str
     shape: tuple[int, ...]
@@ -71,10 +72,10 @@ class Cell:
 
         return check
 
-    def row(self, device: str, arrays: list[Any], times: dict[str, list[float]]) -> Row:
+    def row(self, device: str, arrays: list[Any], times: dict[str, list[float]]) -> Timing:
         medians = {name: 1e6 * seconds for name, seconds in typical(times).items()}
         moved = arrays[0].nbytes * (len(arrays) + 1)
-        return Row(self.operator, self.method, self.shape, self.dtype, device, moved, medians)
+        return Timing(self.operator, self.method, self.shape, self.dtype, device, moved, medians)
 
     def __str__(self) -> str:
         return f"{self.operator} {self.method} on {self.shape} {self.dtype}"
@@ -83,16 +84,16 @@ class Cell:
 @contextmanager
 def parallel(when: str) -> Iterator[None]:
     """Overrides the tuner: "never", "always" or "tuned"."""
-    cpu.parallel = when
-    forget_calls()
+    Cpu.parallel = when
+    forget_plans()
     try:
         yield
     finally:
-        cpu.parallel = "tuned"
-        forget_calls()
+        Cpu.parallel = "tuned"
+        forget_plans()
 
 
-def on_cpu(cell: Cell) -> Row:
+def on_cpu(cell: Cell) -> Timing:
     arrays = cell.arrays()
     check, out = cell.checker(arrays), np.empty_like(arrays[0])
     naive = partial(baselines(cell.operator)[cell.method], *arrays)
@@ -112,7 +113,7 @@ def on_cpu(cell: Cell) -> Row:
     return cell.row("cpu", arrays, times)
 
 
-def on_gpu(cell: Cell, gpu: GpuArrays) -> Row:
+def on_gpu(cell: Cell, gpu: GpuArrays) -> Timing:
     arrays = cell.arrays()
     out = gpu.send(np.full_like(arrays[0], np.nan))
     call = partial(getattr(get(cell.operator), cell.method), *map(gpu.send, arrays), out=out)

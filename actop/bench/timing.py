@@ -2,20 +2,11 @@
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from time import perf_counter, process_time, sleep
+from time import perf_counter
 
 
 def _nothing() -> None:
     pass
-
-
-def settle() -> None:
-    """Waits for this process's idle threads to stop spinning, which would slow the next timing."""
-    for _ in range(400):
-        before = process_time()
-        sleep(0.005)
-        if process_time() - before < 0.001:
-            return
 
 
 def seconds_per_call(

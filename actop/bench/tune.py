@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from actop.activations.catalogue import get
 from actop.functor.precision import DOUBLE, SINGLE, Precision
-from actop.launch.cpu import tuning
+from actop.launch.cpu import backend, tuning
 from actop.launch.cpu.limits import get_num_threads
 from actop.launch.kernel import Access, Kernel, Operand, Sums
+from actop.operator import bind, functor_of
 
 
 class Tuned(NamedTuple):
@@ -15,20 +16,20 @@ class Tuned(NamedTuple):
     parallel_from: float | None  # elements
 
 
-def dense_kernel(name: str, role: str, precision: Precision) -> Kernel:
+def dense_kernel(name: str, method: str, precision: Precision) -> Kernel:
     """The kernel that contiguous arrays get, at the default parameters."""
     operator = get(name)
-    method = operator._request(role, operator._functor.signature.defaults).method
-    program = method.lowered(precision, approximately=False)
-    operands = (Operand(precision.name, Access.CONTIGUOUS),) * (len(method.names) + 1)
-    return Kernel(program, precision, operands, Sums.NONE, kept_slots=0, summed_slots=0)
+    routine = bind(operator, method, functor_of(operator).signature.defaults).routine
+    program = routine.lowered(precision, approximately=False)
+    operands = (Operand(precision.name, Access.CONTIGUOUS),) * (len(routine.names) + 1)
+    return Kernel(program, precision, operands, Sums.NONE, kept_axes=0, summed_axes=0)
 
 
-def measure(name: str, role: str) -> Iterator[Tuned]:
+def measure(name: str, method: str) -> Iterator[Tuned]:
     """For float32 and then float64."""
     threads = get_num_threads()
     for precision in (SINGLE, DOUBLE):
-        kernel = dense_kernel(name, role, precision)
-        cost = tuning.cost(kernel)
-        work = tuning.overhead(kernel, threads).break_even(threads) if threads > 1 else None
+        kernel = dense_kernel(name, method, precision)
+        cost = backend.cost(kernel)
+        work = tuning.overhead(threads).break_even(threads) if threads > 1 else None
         yield Tuned(cost, work and work / cost)

@@ -117,6 +117,9 @@ class Code:
         a, b = self.integer(then).ir, self.integer(otherwise).ir
         return Int(self.builder, self.builder.select(condition.ir, a, b))
 
+    def flag(self, condition: Int) -> Int:
+        return self.choose(condition, 1, 0)
+
     def divmod(self, dividend: Int, divisor: Int) -> tuple[Int, Int]:
         """Skips the slow division in the two cases that are common in index arithmetic."""
         quotient = self.variable(self.choose(divisor == 1, dividend, 0))
@@ -168,6 +171,10 @@ class Code:
     def stack(self, words: int) -> Int:
         """The address of this many words of stack memory."""
         return self.integer(self.reserve(ir.ArrayType(I64, words)))
+
+    def growing_stack(self, words: Int) -> Int:
+        """The same for a number known only at run time. In a loop, each turn would take more."""
+        return self.integer(self.builder.alloca(I64, words.ir))
 
     def pointer(self, address: Int, kind: ir.Type, offset: IntLike = 0) -> ir.Value:
         start = self.builder.inttoptr(address.ir, I8.as_pointer(self._address_space))

@@ -3,10 +3,19 @@
 from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic
-from actop.codegen.builder import F32, F64, I16, I32
+from actop.codegen.builder import F32, F64, I8, I16, I32
 
-STORED = {"float16": I16, "bfloat16": I16, "float32": F32, "float64": F64}
-ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+NUMBER = "number"  # the dtype of a float64 that is passed by value, in place of an address
+STORED = {
+    **dict(zip(FLOATS, (I16, I16, F32, F64), strict=True)),
+    **{f"{sign}int{bits}": ir.IntType(bits) for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    "bool": I8,
+}
+ITEMSIZE = {
+    name: getattr(kind, "width", 32 if kind is F32 else 64) // 8 for name, kind in STORED.items()
+}
+ITEMSIZE[NUMBER] = 0
 
 _SIGN, _HALF_INFINITY, _HALF_NAN, _HALF_NORMAL = 0x8000, 0x7C00, 0x7E00, 0x0400
 _BFLOAT_NAN, _INFINITY = 0x7FC0, 0x7F800000
@@ -22,6 +31,12 @@ class Storage:
 
     def widen(self, stored: ir.Value, dtype: str) -> ir.Value:
         math, builder = self.math, self.builder
+        if dtype == "bool":  # any byte but zero is true
+            stored = builder.icmp_unsigned("!=", stored, stored.type(None))
+        if dtype not in FLOATS:
+            return (builder.sitofp if dtype.startswith("int") else builder.uitofp)(
+                stored, math.type
+            )
         if dtype == "bfloat16":
             stored = self._float(builder.shl(builder.zext(stored, math.of(I32)), self._int(16)))
         elif dtype == "float16" and self.native_half:

@@ -14,8 +14,8 @@ from actop.functor import functions as f
 from actop.functor.expression import (
     FALSE,
     TRUE,
-    Operand,
     Value,
+    ValueLike,
     apply,
     node,
     number,
@@ -29,11 +29,11 @@ _FLAT_SEARCH_DEPTH = 6
 _PRODUCTS, _QUOTIENTS = ("multiply", "times"), ("divide", "over")
 
 
-def _times(a: Operand, b: Operand) -> Value:
+def _times(a: ValueLike, b: ValueLike) -> Value:
     return apply("times", a, b)
 
 
-def _over(a: Operand, b: Operand) -> Value:
+def _over(a: ValueLike, b: ValueLike) -> Value:
     return apply("over", a, b)
 
 
@@ -41,7 +41,7 @@ def _larger(a: Value, b: Value) -> Value:
     return where(a < b, 0, where(a == b, 0.5, 1))
 
 
-def _power(y: Value, x: Value, p: Value) -> tuple[Operand, Operand]:
+def _power(y: Value, x: Value, p: Value) -> tuple[ValueLike, ValueLike]:
     if p.op == "constant":
         return (_times(p, x ** (p.payload - 1)) if p.payload else 0), 0
     # Each special case covers only where its product would be 0 * inf. A flat piece has no
@@ -52,12 +52,12 @@ def _power(y: Value, x: Value, p: Value) -> tuple[Operand, Operand]:
     return for_x, where(vanishes, 0, _times(y, f.log(x)))
 
 
-def _clip(_: Value, x: Value, low: Value, high: Value) -> tuple[Operand, ...]:
+def _clip(_: Value, x: Value, low: Value, high: Value) -> tuple[ValueLike, ...]:
     below, above = x < low, x > high
     return where(below | above, 0, 1), below & (low <= high), above | (low > high)
 
 
-def _logaddexp(_: Value, a: Value, b: Value) -> tuple[Operand, ...]:
+def _logaddexp(_: Value, a: Value, b: Value) -> tuple[ValueLike, ...]:
     gap = where((a == b) & (abs(a) == math.inf), 0, a - b)
     return f.expit(gap), f.expit(-gap)
 
@@ -67,7 +67,7 @@ def _bell(x: Value) -> Value:
 
 
 # The partial derivatives of each operation, from its result and its arguments.
-_PARTIALS: dict[str, Callable[..., Sequence[Operand]]] = {
+_PARTIALS: dict[str, Callable[..., Sequence[ValueLike]]] = {
     "add": lambda y, a, b: (1, 1),
     "subtract": lambda y, a, b: (1, -1),
     **dict.fromkeys(_PRODUCTS, lambda y, a, b: (b, a)),
@@ -123,7 +123,7 @@ def _split_flat(value: Value, depth: int = _FLAT_SEARCH_DEPTH) -> tuple[Value, V
     return live, apply(value.op, first, *value.args[1:])
 
 
-def _product(a: Operand, b: Operand) -> Value:
+def _product(a: ValueLike, b: ValueLike) -> Value:
     """a * b for the chain rule: zero on a flat piece of either, whatever the other is there."""
     (live_a, a), (live_b, b) = _split_flat(number(a)), _split_flat(number(b))
     return where(live_a & live_b, _times(a, b), 0)
@@ -182,7 +182,7 @@ def _differentiable_nodes(y: Value) -> list[Value]:
     return [value for value in order if value in needed]
 
 
-def _partials(value: Value, indices: list[int]) -> list[Operand]:
+def _partials(value: Value, indices: list[int]) -> list[ValueLike]:
     if value.op == "call":
         return [value.payload.partial(index, value.args[1:]) for index in indices]
     partials = _PARTIALS[value.op](value, *value.args)

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-Operand: TypeAlias = "Value | float"
+ValueLike: TypeAlias = "Value | float"
 
 MAX_OPERATIONS = 2000
 _CONDITIONS = frozenset({"less", "less_equal", "equal", "not_equal", "and", "or", "not", "truth"})
@@ -30,7 +30,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def _arithmetic(op: str, *, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+def _arithmetic(op: str, *, reflected: bool = False) -> Callable[[Value, ValueLike], Value]:
     if reflected:
         return lambda self, other: apply(op, other, self)
     return lambda self, other: apply(op, self, other)
@@ -64,10 +64,10 @@ class Value:
     __lt__, __gt__ = _arithmetic("less"), _arithmetic("less", reflected=True)
     __le__, __ge__ = _arithmetic("less_equal"), _arithmetic("less_equal", reflected=True)
 
-    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+    def __eq__(self, other: ValueLike) -> Value:  # type: ignore[override]
         return apply("equal", self, other)
 
-    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+    def __ne__(self, other: ValueLike) -> Value:  # type: ignore[override]
         return apply("not_equal", self, other)
 
     def __neg__(self) -> Value:
@@ -137,7 +137,7 @@ def number(value: object) -> Value:
     raise TypeError(f"an activation computes with real numbers, not {type(value).__name__}")
 
 
-def apply(op: str, *operands: Operand) -> Value:
+def apply(op: str, *operands: ValueLike) -> Value:
     """A numeric operation, leaving out a multiplication or division by one."""
     args = tuple(map(number, operands))
     if op in ("multiply", "times", "divide", "over", "power") and args[1].is_constant(1):
@@ -149,14 +149,14 @@ def apply(op: str, *operands: Operand) -> Value:
     return node(op, *args)
 
 
-def truth_of(value: Operand) -> Value:
+def truth_of(value: ValueLike) -> Value:
     """`value` as a condition. A number holds unless it is zero."""
     if not isinstance(value, Value):
         return TRUE if number(value).payload else FALSE
     return value if value.is_condition else value != 0
 
 
-def where(condition: Operand, then: Operand, otherwise: Operand) -> Value:
+def where(condition: ValueLike, then: ValueLike, otherwise: ValueLike) -> Value:
     condition = truth_of(condition)
     if condition.op == "truth":
         return number(then if condition is TRUE else otherwise)

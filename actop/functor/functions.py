@@ -2,64 +2,64 @@
 
 import math
 
-from actop.functor.expression import Operand, Value, apply, node, number, where
+from actop.functor.expression import Value, ValueLike, apply, node, number, where
 
 
-def exp(x: Operand) -> Value:
+def exp(x: ValueLike) -> Value:
     return apply("exp", x)
 
 
-def expm1(x: Operand) -> Value:
+def expm1(x: ValueLike) -> Value:
     return apply("expm1", x)
 
 
-def log(x: Operand) -> Value:
+def log(x: ValueLike) -> Value:
     return apply("log", x)
 
 
-def log1p(x: Operand) -> Value:
+def log1p(x: ValueLike) -> Value:
     return apply("log1p", x)
 
 
-def sin(x: Operand) -> Value:
+def sin(x: ValueLike) -> Value:
     return apply("sin", x)
 
 
-def cos(x: Operand) -> Value:
+def cos(x: ValueLike) -> Value:
     return apply("cos", x)
 
 
-def expit(x: Operand) -> Value:
+def expit(x: ValueLike) -> Value:
     return apply("expit", x)
 
 
-def sign(x: Operand) -> Value:
+def sign(x: ValueLike) -> Value:
     return apply("sign", x)
 
 
-def rint(x: Operand) -> Value:
+def rint(x: ValueLike) -> Value:
     return apply("rint", x)
 
 
-def copysign(x: Operand, source: Operand) -> Value:
+def copysign(x: ValueLike, source: ValueLike) -> Value:
     return apply("copysign", x, source)
 
 
-def clip(x: Operand, low: Operand = -math.inf, high: Operand = math.inf) -> Value:
+def clip(x: ValueLike, low: ValueLike = -math.inf, high: ValueLike = math.inf) -> Value:
     return apply("clip", x, low, high)
 
 
-def fma(a: Operand, b: Operand, c: Operand) -> Value:
+def fma(a: ValueLike, b: ValueLike, c: ValueLike) -> Value:
     """a * b + c, rounded once. Nothing else is ever fused, so bits never depend on a compiler."""
     return apply("fma", a, b, c)
 
 
-def quotient(a: Operand, b: Operand) -> Value:
+def quotient(a: ValueLike, b: ValueLike) -> Value:
     """a / b for a finite `a` and 1/2 <= b < 2^125, where a GPU can divide without a branch."""
     return apply("quotient", a, b)
 
 
-def fold(x: Operand) -> Value:
+def fold(x: ValueLike) -> Value:
     """-|x|, taken as -x at zero.
 
     A smooth function written as `where(x < 0, ...)` of `fold(x)` keeps all its derivatives at
@@ -68,25 +68,25 @@ def fold(x: Operand) -> Value:
     return apply("fold", x)
 
 
-def normal_pdf(x: Operand) -> Value:
+def normal_pdf(x: ValueLike) -> Value:
     return apply("normal_pdf", x)
 
 
-def exact_gelu(x: Operand) -> Value:
+def exact_gelu(x: ValueLike) -> Value:
     """x times the normal distribution function. In two pieces it would miss 4 ULP."""
     return apply("gelu", x)
 
 
-def exact_gelu_slope(x: Operand) -> Value:
+def exact_gelu_slope(x: ValueLike) -> Value:
     return apply("gelu_slope", x)
 
 
-def fitted(name: str, x: Operand) -> Value:
+def fitted(name: str, x: ValueLike) -> Value:
     """The polynomial of this name in `coefficients`, at the precision of the computation."""
     return node("fitted", number(x), payload=name)
 
 
-def unless_nan(x: Value, result: Operand) -> Value:
+def unless_nan(x: Value, result: ValueLike) -> Value:
     """`result`, or NaN where `x` is: a comparison alone would swallow it."""
     return where(x != x, x, result)
 

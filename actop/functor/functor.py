@@ -47,6 +47,7 @@ class Functor:
         self.formulas: dict[Role, Formula] = {}
         self.rules: dict[Role, Rule] = {}
         self.is_builtin = self.used = False
+        self.saves_output = False  # whether autograd keeps the output rather than the input
         self.variants: dict[tuple[Option, ...], Variant] = {}
 
     def freeze(self) -> None:

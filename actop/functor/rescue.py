@@ -16,8 +16,8 @@ from actop.functor.elementary import unbounded
 from actop.functor.elementary.unbounded import Unbounded
 from actop.functor.expression import (
     FALSE,
-    Operand,
     Value,
+    ValueLike,
     input_at,
     node,
     rewrite,
@@ -134,16 +134,16 @@ def _may_be_wrongly_infinite(chain: _Chain) -> bool:
     return False
 
 
-def _loss(nodes: list[Value], chain: _Chain) -> Operand:
+def _loss(nodes: list[Value], chain: _Chain) -> ValueLike:
     """A bound on the slope's error from flushing, in units of the smallest normal number.
 
     Each product may lose one unit, and scales what its factors have lost. The bound is a plain
     number where the formula's shape limits all those factors.
     """
     known = ranges(nodes)
-    losses: dict[Value, Operand] = {}
+    losses: dict[Value, ValueLike] = {}
 
-    def plus_scaled(total: Operand, factor: Value, by: Value) -> Operand:
+    def plus_scaled(total: ValueLike, factor: Value, by: Value) -> ValueLike:
         low, high = known[by]
         if factor not in losses:
             return total
@@ -152,7 +152,7 @@ def _loss(nodes: list[Value], chain: _Chain) -> Operand:
             return fma(losses[factor], size, total)
         return losses[factor] * size + total
 
-    terms: list[Operand]
+    terms: list[ValueLike]
     for value in chain.nodes:
         first, last = value.args[0], value.args[-1]
         if value.op in _TAILS:

@@ -40,13 +40,13 @@ def _is_importable(operator: Any) -> bool:
     return operator.__module__ not in ("__main__", "__mp_main__") and bool(_import_name(operator))
 
 
-def reduce(operator: Any) -> Any:
+def reduce(operator: Any, token: str) -> Any:
     name = _import_name(operator)
     if _is_importable(operator):
         return name
     stream = io.BytesIO()
     _Pickler(stream, type(operator)).dump(operator)
-    token, tag = f"{operator._token}@{os.getpid()}", sys.implementation.cache_tag
+    token, tag = f"{token}@{os.getpid()}", sys.implementation.cache_tag
     return restore, (_FORMAT, token, operator.__module__, name, tag, stream.getvalue())
 
 
@@ -59,9 +59,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, self._kind) and not _is_importable(value):
-            operator: Any = value
-            state = operator._functor, operator.__qualname__, operator.__module__, operator.__doc__
-            return object.__new__, (self._kind,), state, None, None, _fill_operator
+            return object.__new__, (self._kind,), value.__getstate__()
         if isinstance(value, Variant):
             return _variant, (value.functor, value.options)
         if isinstance(value, Functor) and value.is_builtin:
@@ -103,12 +101,8 @@ def _rebuild(code: bytes) -> Any:
     return pickle.loads(code)
 
 
-def _fill_operator(operator: Any, state: tuple[Functor, str, str, str | None]) -> None:
-    operator._adopt(*state)
-
-
 def _builtin_functor(name: str) -> Any:
-    return getattr(importlib.import_module("actop"), name)._functor
+    return getattr(importlib.import_module("actop"), name).__getstate__()[0]
 
 
 def _new_functor(name: str, declared: inspect.Signature) -> Functor:
@@ -131,4 +125,4 @@ def _fill(operator: Any, state: tuple[str, dict[Any, Any]]) -> None:
     value = formulas["value"]
     functor = Functor(name, inspect.signature(value))
     functor.formulas = formulas
-    operator._adopt(functor, name, getattr(value, "__module__", ""), value.__doc__)
+    operator.__setstate__((functor, name, getattr(value, "__module__", ""), value.__doc__))

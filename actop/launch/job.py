@@ -1,4 +1,4 @@
-"""The record that tells a kernel what to work on: packed in Python, read in generated code.
+"""A job: the words that tell a kernel what to work on, packed in Python, read in generated code.
 
 The work is a grid of rows and columns. A task is a tile of columns, in one group (a position on
 the kept outer axes) and one part (a run of rows along the summed outer axes). Each task writes
@@ -6,6 +6,7 @@ its own piece of any sum, so the result does not depend on who runs which task.
 """
 
 import math
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,8 +17,11 @@ from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic, Known
 from actop.codegen.builder import F64, Code, Int, IntLike
+from actop.codegen.storage import NUMBER
 from actop.launch.kernel import Access, Kernel, Sums
 from actop.launch.layout import Axis
+
+_ENDLESS = 2**62
 
 
 class Field(IntEnum):
@@ -84,10 +88,31 @@ def pack(kernel: Kernel, grid: Grid, tiling: Tiling, piece_stride: int = 0) -> l
     words = [fields[field] for field in sorted(fields)]
     words += [0] * (operands + kernel.program.parameters)
     words += [piece_stride, *grid.inner.strides]
-    for axes, slots in ((grid.kept, kernel.kept_slots), (grid.summed, kernel.summed_slots)):
-        for axis in [*reversed(axes), *[Axis(1, (0,) * operands)] * (slots - len(axes))]:
+    # No position passes the end of the outermost axis, and so `resize` need not change its extent.
+    kept = [*(axis._replace(extent=_ENDLESS) for axis in grid.kept[:1]), *grid.kept[1:]]
+    for axes, room in ((kept, kernel.kept_axes), (grid.summed, kernel.summed_axes)):
+        for axis in [*reversed(axes), *[Axis(1, (0,) * operands)] * (room - len(axes))]:
             words += [axis.extent, *axis.strides]
     return words
+
+
+def to_bytes(words: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(words)}q", *words)
+
+
+def resize(code: Code, words: Int, size: Int) -> None:
+    """Emits the stretching of a job without sums to `size` elements, along its outermost axis."""
+    columns, tile, groups = (code.word(words, f) for f in (Field.COLUMNS, Field.TILE, Field.GROUPS))
+    columns = code.choose(groups == 1, size, columns)
+    tiles, groups = columns.ceil_div(tile), code.divmod(size, columns)[0]
+    fields = {
+        Field.COLUMNS: columns,
+        Field.TILES: tiles,
+        Field.GROUPS: groups,
+        Field.TASKS: tiles * groups,
+    }
+    for field, value in fields.items():
+        code.set_word(words, field, value)
 
 
 def length(kernel: Kernel) -> int:
@@ -111,8 +136,8 @@ class Job:
             code.builder.bitcast(bits.ir, F64) for bits in take(kernel.program.parameters)
         ]
         self.piece_stride, *self._strides = take(1 + operands)
-        self.kept = [take(1 + operands) for _ in range(kernel.kept_slots)]
-        self.summed = [take(1 + operands) for _ in range(kernel.summed_slots)]
+        self.kept = [take(1 + operands) for _ in range(kernel.kept_axes)]
+        self.summed = [take(1 + operands) for _ in range(kernel.summed_axes)]
 
     def __getitem__(self, field: Field) -> Int:
         return self.fields[field]
@@ -131,7 +156,9 @@ class Job:
             if value.op == "parameter":
                 known[value] = math.convert(self._parameters[value.payload])
             elif value.op == "input":
-                known[value] = load(row[value.payload], self.kernel.operands[value.payload].dtype)
+                word, dtype = row[value.payload], self.kernel.operands[value.payload].dtype
+                number = self.code.builder.bitcast(word.ir, F64)
+                known[value] = math.convert(number) if dtype == NUMBER else load(word, dtype)
         math.evaluate(nodes, known)
         return known
 
@@ -147,7 +174,7 @@ class Job:
         (extent, *strides), code = axes[0], self.code
         starts, index = [code.variable(a) for a in addresses], code.variable(position)
         if outer := axes[1:]:
-            with code.when(position >= extent):  # most slots are spare, and cost nothing this way
+            with code.when(position >= extent):  # so that a spare axis costs no division
                 carry = position // extent
                 index.value -= carry * extent
                 for start, moved in zip(starts, self.advance(addresses, outer, carry), strict=True):

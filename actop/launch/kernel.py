@@ -44,21 +44,21 @@ class Kernel:
     precision: Precision
     operands: tuple[Operand, ...]  # inputs, then outputs
     sums: Sums
-    kept_slots: int  # room for outer axes that every output keeps
-    summed_slots: int  # room for outer axes that are summed over
-    streaming: bool = False  # stores bypass the caches
+    kept_axes: int  # room for outer axes that every output keeps
+    summed_axes: int  # room for outer axes that are summed over
+    streaming: bool = False  # whether its stores are non-temporal
 
     @property
     def key(self) -> str:
-        slots = self.kept_slots, self.summed_slots
+        axes = self.kept_axes, self.summed_axes
         return repr(
-            (self.program.digest(), self.precision, self.operands, self.sums, slots, self.streaming)
+            (self.program.digest(), self.precision, self.operands, self.sums, axes, self.streaming)
         )
 
     @property
     def is_flat(self) -> bool:
         """Whether the work is a single row with nothing summed."""
-        return self.sums is Sums.NONE and not self.kept_slots
+        return self.sums is Sums.NONE and not self.kept_axes
 
     @property
     def outputs(self) -> dict[int, Value]:

@@ -13,8 +13,12 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]  # in bytes
 
     @classmethod
-    def dense(cls, dtype: str, shape: tuple[int, ...]) -> "Layout":
-        strides = (math.prod(shape[axis + 1 :]) * ITEMSIZE[dtype] for axis in range(len(shape)))
+    def dense(cls, dtype: str, shape: tuple[int, ...], like: Sequence[int] = ()) -> "Layout":
+        """In C order, or with its axes in the order of the strides `like`."""
+        order = sorted(range(len(shape)), key=lambda axis: -abs(like[axis]) if like else 0)
+        strides, step = [0] * len(shape), ITEMSIZE[dtype]
+        for axis in reversed(order):
+            strides[axis], step = step, step * max(shape[axis], 1)
         return cls(dtype, shape, tuple(strides))
 
     @property

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from actop.activations.catalogue import get
 from actop.nn.options import WithOptions
-from actop.operator import Operator
+from actop.operator import Operator, functor_of
 
 
 class Activation(WithOptions):
@@ -22,7 +22,7 @@ class Activation(WithOptions):
     def __init__(self, operator: Operator | str, /, **keywords: Any) -> None:
         super().__init__()
         operator = _operator(operator)
-        inputs = operator._functor.signature.inputs
+        inputs = functor_of(operator).signature.inputs
         self.held = tuple(name for name in inputs if name in keywords)
         self.options = {name: value for name, value in keywords.items() if name not in inputs}
         self.operator = operator
@@ -39,7 +39,7 @@ class Activation(WithOptions):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "operator":  # a new one must take all that the module holds
             value = _operator(value)
-            functor = value._functor
+            functor = functor_of(value)
             inputs = functor.signature.inputs
             if strays := [held for held in self.held if held not in inputs]:
                 raise TypeError(
@@ -57,7 +57,7 @@ class Activation(WithOptions):
         if not self.held:
             return self.operator(*inputs, **self.options)
         given = dict(zip(self.free, inputs, strict=True))
-        names = self.operator._functor.signature.inputs
+        names = functor_of(self.operator).signature.inputs
         return self.operator(
             *[given[n] if n in given else getattr(self, n) for n in names], **self.options
         )

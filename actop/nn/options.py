@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from actop.operator import Operator
+from actop.operator import Operator, functor_of
 
 
 class WithOptions(nn.Module):
@@ -18,7 +18,7 @@ class WithOptions(nn.Module):
 
     def _is_option(self, name: str) -> bool:
         owner = self._owner()
-        if owner is None or name not in owner._functor.signature.kinds:
+        if owner is None or name not in functor_of(owner).signature.kinds:
             return False
         return name not in _TAKEN and not hasattr(type(self), name)
 
@@ -50,14 +50,14 @@ class WithOptions(nn.Module):
 
     def _parameters_with(self, options: dict[str, Any]) -> dict[str, Any]:
         owner: Any = self._owner()
-        return owner._functor.signature.bind((), (), options)[1]
+        return functor_of(owner).signature.bind((), (), options)[1]
 
     def _replace_options(self, options: dict[str, Any]) -> None:
         owner: Any = self._owner()
         parameters = self._parameters_with(options)
         # Two bounds may cross while they are set in turn, so those wait for the next call.
-        if len(owner._functor.signature.floats) < 2:
-            owner._functor.check("value", parameters)
+        if len(functor_of(owner).signature.floats) < 2:
+            functor_of(owner).check("value", parameters)
         self.options = options  # a new dict, since a shallow copy of the module shares the old one
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from actop.activations.quantizers import fake_quantize_asymmetric, fake_quantize_symmetric, levels
 from actop.nn.options import WithOptions
-from actop.operator import Operator
+from actop.operator import Operator, functor_of
 
 _NUDGES = 8
 
@@ -19,7 +19,7 @@ class _Quantizer(WithOptions):
 
     def __init__(self, scale_shape: Sequence[int] | int, **options: Any) -> None:
         super().__init__()
-        functor = self.operator._functor
+        functor = functor_of(self.operator)
         _, self.options = functor.signature.bind((), (), options)
         functor.check("value", self.options)
         shape = tuple(scale_shape) if isinstance(scale_shape, Sequence) else (scale_shape,)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from actop.interop.torch_in_place import overwrite
+from actop.interop.torch.in_place import overwrite
 from actop.nn.activation import Activation
+from actop.operator import bind, functor_of
 
 
 class InPlace(Activation):
@@ -17,10 +18,10 @@ class InPlace(Activation):
             return self.operator(x, **self.options)
         if torch.compiler.is_compiling():
             return x.copy_(super().forward(x.clone()))
-        functor = self.operator._functor
+        functor = functor_of(self.operator)
         _, parameters = functor.signature.bind((), (), self.options)
-        request = self.operator._request("forward", parameters)
-        return overwrite(request, x, from_output=functor.has_slope_from_output(parameters))
+        bound = bind(self.operator, "forward", parameters)
+        return overwrite(bound, x, from_output=functor.has_slope_from_output(parameters))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, inplace={self.inplace}"

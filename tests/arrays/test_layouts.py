@@ -143,14 +143,14 @@ def test_more_than_two_billion_elements(device):
     assert sum(int(part.view(torch.int16).count_nonzero()) for part in x.split(2**26)) == 2
 
 
-def test_a_result_past_the_last_cache(rng, monkeypatch, bound_kernels):
-    monkeypatch.setattr("actop.launch.cpu.backend.cpu.streaming_bytes", 64)
+def test_a_result_past_the_last_cache(rng, monkeypatch, kernels):
+    monkeypatch.setattr("actop.launch.cpu.backend.Cpu.streaming_bytes", 64)
     for dtype, size in itertools.product((np.float16, np.float32), (100, 70_001)):
         x, memory = rng.normal(size=size).astype(dtype), np.zeros(300_000, np.uint8)
         for offset in (0, 4, 20, 1):
             doubled = actop.activation(lambda x: x + x)
             assert np.array_equal(doubled(x, out=np.ndarray(x.shape, dtype, memory, offset)), x + x)
-            assert bound_kernels.pop().streaming == (offset != 1)
+            assert kernels.pop().streaming == (offset != 1)
 
 
 def test_mixed_dtypes_at_any_alignment(device):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import actop
+from actop.operator import functor_of
 from tests.support import python, script
 
 # Each gives a formula that multiplies by k = 2, and a function that changes k.
@@ -161,7 +162,7 @@ def test_large_data_is_not_copied():
     data = np.ones(10**6)
     operator = actop.activation(lambda x, *, n=1: x**n - data.mean())
     operator(1.0)
-    assert operator._functor.formulas["value"].__closure__[0].cell_contents is data
+    assert functor_of(operator).formulas["value"].__closure__[0].cell_contents is data
 
 
 def test_recompiling_for_captured_numbers_warns_once():

@@ -11,6 +11,7 @@ import torch
 
 import actop
 from actop.functor.precision import SINGLE
+from actop.operator import bind, functor_of
 from perf.accuracy.reference import REFERENCES
 from tests.support import ACTIVATIONS, assert_same_bits
 
@@ -92,11 +93,9 @@ def test_true_infinities_and_nans_stay():
 
 def test_the_catalogue_pays_nothing_for_this():
     def has_rescue(name):
-        signature = actop.get(name)._functor.signature
-        request = actop.get(name)._request(
-            "backward", signature.defaults | REFERENCES[name].required
-        )
-        program = request.method.lowered(SINGLE, approximately=False)
+        signature = functor_of(actop.get(name)).signature
+        bound = bind(actop.get(name), "backward", signature.defaults | REFERENCES[name].required)
+        program = bound.routine.lowered(SINGLE, approximately=False)
         return any(value.op == "rarely" for value in program.nodes())
 
     assert list(filter(has_rescue, ACTIVATIONS)) == ["glu"]

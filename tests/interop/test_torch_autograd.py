@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import actop
+from actop.operator import bind
 from perf.accuracy.reference import REFERENCES
 from tests.support import ACTIVATIONS, python_frames
 
@@ -90,8 +91,8 @@ def test_what_is_saved(device):
 def test_gradients_that_nobody_needs_are_not_computed():
     product, (x,) = actop.activation(lambda a, b: a * b), leaves((4, 5))
     product(x, torch.ones(5)).sum().backward()
-    (method,) = product._methods.values()
-    assert (bool(method.backward((0,)).calls), bool(method.backward((0, 1)).calls)) == (True, False)
+    routine = bind(product, "forward", {}).routine
+    assert [bool(routine.backward(wanted).plans) for wanted in ((0,), (0, 1))] == [True, False]
 
 
 TRANSFORMS = {

@@ -9,7 +9,9 @@ import pytest
 
 import actop
 from actop.arrays.execute import execute
+from actop.arrays.routine import Bound
 from actop.launch.cuda import compiler
+from actop.operator import bind, functor_of
 from perf.accuracy.reference import REFERENCES
 from tests.support import OPERATORS, PlannedForGpu, script
 
@@ -27,22 +29,22 @@ class CompilesOnly(PlannedForGpu):
     def __init__(self, capability=(9, 0)):
         self.capability, self.kernels = capability, []
 
-    def bind(self, kernel, words, size):
+    def launcher(self, kernel, words, size):
         assert compiler.cubin(kernel, self.capability)[1].startswith(b"\x7fELF")
         self.kernels.append(kernel)
         return lambda *_: None
 
     def call(self, operator, role, arrays, out=None, **keywords):
-        _, parameters = operator._functor.signature.bind((), (), keywords)
-        method, floats, _ = operator._request(role, parameters)
-        own = replace(method)  # with caches of its own
-        execute(self, own, floats, tuple(arrays), out, out is not None)
+        _, parameters = functor_of(operator).signature.bind((), (), keywords)
+        bound = bind(operator, role, parameters)
+        own = Bound(replace(bound.routine), bound.parameters)  # with plans of its own
+        execute(self, own, tuple(arrays), out, out is not None)
 
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_every_operator(name):
     operator, gpu, reference = actop.get(name), CompilesOnly(), REFERENCES.get(name)
-    inputs = len(operator._functor.signature.inputs)
+    inputs = len(functor_of(operator).signature.inputs)
     roles = {"forward": inputs, "backward": inputs + 1}
     if reference and reference.from_output:
         roles["backward_from_output"] = 2
@@ -64,6 +66,15 @@ def test_every_kind_of_loop(capability):
     for weight in (x[0, 0], x[0, :, :1]):
         gpu.call(actop.snake, "backward", [x, x, weight])
     assert len({kernel.sums for kernel in gpu.kernels}) == 3
+
+
+def test_integers_and_numbers():
+    gpu, x = CompilesOnly(), np.ones((60, 100), np.float16)
+    for other in (x > 0, x.astype(np.int64)[:, ::-1], x[:, :1].astype(np.uint16), 0.5):
+        gpu.call(actop.prelu, "backward", [x, x, other])
+    assert {kernel.operands[2].dtype for kernel in gpu.kernels if kernel.program.inputs == 3} == {
+        *("bool", "int64", "uint16", "number")
+    }
 
 
 def test_a_rescued_slope():
@@ -103,7 +114,7 @@ def test_short_forms_serve_only_what_the_sweep_checks():
     assert [is_short(actop.gelu, "backward", dtype) for dtype in DTYPES] == [0, 1, 0, 0]
     own = actop.activation(lambda x: actop.gelu(x) - x)
     assert not any(is_short(own, role, ml_dtypes.bfloat16) for role in ("forward", "backward"))
-    slope = actop.gelu._request("backward", {"approximate": "none"}).method
+    slope = bind(actop.gelu, "backward", {"approximate": "none"}).routine
     assert not slope.backward((1,)).approximate_in
 
 
@@ -117,10 +128,10 @@ def test_without_the_extra_the_gpu_says_what_is_missing():
             return real(name)
         metadata.version = version
         import actop
-        from actop.launch.cuda.backend import cuda
+        from actop.launch.cuda.backend import gpu
         print(actop.relu(-1.0))
         try:
-            cuda(0)
+            gpu(0)
         except RuntimeError as error:
             print(error)
     """)

@@ -7,7 +7,6 @@ machine without a GPU still checks which thread reads and writes what.
 import ctypes
 import itertools
 import math
-import struct
 from pathlib import Path
 
 import ml_dtypes
@@ -21,6 +20,7 @@ from actop.codegen.builder import F64, VOID, Code
 from actop.launch import jit
 from actop.launch.cuda import loops, sums
 from actop.launch.job import Field
+from actop.operator import bind
 from tests.support import PlannedForGpu
 
 
@@ -53,9 +53,9 @@ class HostRowSum(sums.RowSum):
 
 
 class Emulated(PlannedForGpu):
-    reads_natively = has_approximate_instructions = False
+    has_approximate_instructions = False
 
-    def bind(self, kernel, words, size):
+    def launcher(self, kernel, words, size):
         def build(module, symbol):
             code = HostCode.define(module, symbol, VOID, arguments=4)
             loops.Thread(code, kernel, lambda i: code.word(code.arguments[0], i), (7, 0)).emit()
@@ -65,11 +65,10 @@ class Emulated(PlannedForGpu):
         thread = signature(
             jit.function(("emulated", kernel.key, Path(__file__).read_text()), build)
         )
-        blocks = -(-(words[Field.TASKS] << words[Field.TEAM_SHIFT]) // loops.BLOCK)
 
-        def run(parameters, addresses, columns, queue):
-            words[Field.ADDRESSES : Field.ADDRESSES + len(addresses)] = addresses
-            job, totals = struct.pack(f"{len(words)}q", *words), (ctypes.c_double * 8)()
+        def run(job, tasks):
+            blocks = -(-(tasks << words[Field.TEAM_SHIFT]) // loops.BLOCK)
+            totals = (ctypes.c_double * 8)()
             for index in reversed(range(blocks * loops.BLOCK)):
                 thread(job, *divmod(index, loops.BLOCK), totals)
 
@@ -83,7 +82,7 @@ def emulate(monkeypatch):
     product = actop.activation(lambda x, weight: x * weight)
 
     def call(role, *arrays, out):
-        return execute(Emulated(), product._request(role, {}).method, (), arrays, out, True)
+        return execute(Emulated(), bind(product, role, {}), arrays, out, True)
 
     return call
 
@@ -97,7 +96,7 @@ def window(rng, shape, dtype, offset):
     return array
 
 
-@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, np.int8])
 def test_each_element_is_written_once(dtype, emulate, rng):
     shapes = [(1,), (7,), (256,), (1021,), (1026,), (3, 5), (5, 300)]
     for shape, offset, out_offset in itertools.product(shapes, (0, 1), (0, 3, 4)):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import actop
+from actop.operator import bind
 from tests.support import python_frames
 
 
@@ -47,8 +48,8 @@ def test_an_error_in_a_shortcut_reaches_the_caller():
 
     operator, x = actop.activation(lambda x: x), np.ones(3)
     operator(x)
-    shortcuts = operator._usual["forward"][0]
-    ((key, shortcut),) = shortcuts.items()
-    shortcuts[key] = (exhausted, *shortcut[1:])
+    plans = bind(operator, "forward", {}).plans
+    ((key, plan),) = plans.items()
+    plans[key] = plan._replace(allocators=((exhausted, 0),))
     with pytest.raises(MemoryError):
         operator(x)

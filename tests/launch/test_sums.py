@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import actop
-from actop.launch.cpu.backend import cpu
+from actop.launch.cpu.backend import Cpu
+from actop.operator import bind
 from tests.support import DTYPES, assert_same_bits
 
 affine = actop.activation(lambda x, weight, bias: x * weight + bias * bias)
@@ -73,13 +74,14 @@ def test_sums_are_kept_in_float64(device):
 
 
 @pytest.mark.parametrize("small", [(), (700,), (900, 1)], ids=str)
-def test_sums_repeat_on_any_threads_and_addresses(small, rng, monkeypatch):
-    monkeypatch.setattr(cpu, "parallel", "always")
+def test_sums_repeat_on_any_threads_and_addresses(small, rng, monkeypatch, parallel_launches):
+    monkeypatch.setattr(Cpu, "parallel", "always")
     scaled = actop.activation(lambda x, weight: x * weight)
     x, weight = rng.normal(size=(900, 700)), rng.normal(size=small)
     moved = np.empty(x.size + 1)[1:].reshape(x.shape)
     moved[...] = x
     expected = scaled.backward(x, x, weight)[1]
+    assert parallel_launches
     actop.set_num_threads(1)
     assert_same_bits(scaled.backward(moved, moved, weight, out=(moved, None))[1], expected)
 
@@ -88,5 +90,5 @@ def test_work_on_a_small_input_is_hoisted_without_changing_a_bit(device):
     operator = actop.activation(lambda x, w: np.where(w > 0, x * np.exp(w), x / np.sqrt(1 + w * w)))
     x, w = torch.randn(500, 40, device=device), torch.randn(40, device=device)
     assert_same_bits(operator(x, w), operator(x, w.expand_as(x).contiguous()))
-    method = next(iter(operator._methods.values()))
-    assert sorted(len(call._plans[False].steps) for call in method.calls.values()) == [1, 2]
+    plans = bind(operator, "forward", {}).plans.values()
+    assert sorted(len(plan.steps) for plan in plans) == [1, 2]

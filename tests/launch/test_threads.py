@@ -15,13 +15,15 @@ from actop.launch.native.python import Fields
 from tests.support import assert_same_bits, script
 
 
-def test_bits_do_not_depend_on_the_thread_count(rng):
+def test_bits_do_not_depend_on_the_thread_count(rng, parallel_launches):
     x = rng.normal(size=(301, 1003)).astype(np.float32)
     for view in (x, x.ravel()[1:], x[:, 3:], x[:2, :50]):
         with parallel("never"):
             expected = actop.mish(view)
         with parallel("always"):
+            assert not parallel_launches
             assert_same_bits(actop.mish(view), expected)
+            assert parallel_launches.pop() is None
 
 
 def test_the_choice_of_threads():
@@ -36,7 +38,7 @@ def test_measurements_are_remembered(tmp_path):
         import numpy as np, actop
         from actop.launch.cpu import tuning
         trials = []
-        tuning._seconds = lambda call: trials.append(call) or 1e-4 / len(trials)
+        tuning.seconds = lambda call: trials.append(call) or 1e-4 / len(trials)
         actop.tanh(np.ones(10**6))
         print(len(trials))
     """

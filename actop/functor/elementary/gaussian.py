@@ -5,7 +5,7 @@ import math
 from actop.functor.coefficients import ERFC_CENTRE, NORMAL_CENTRE
 from actop.functor.elementary.exponential import split_gaussian, underflow_point
 from actop.functor.elementary.primitives import at_least, at_most
-from actop.functor.expression import Operand, Value, where
+from actop.functor.expression import Value, ValueLike, where
 from actop.functor.functions import copysign, fma, quotient
 from actop.functor.precision import DOUBLE, Precision
 
@@ -21,7 +21,7 @@ def _size(p: Precision, x: Value, rate: float) -> Value:
     return at_most(abs(x), _reach(p, rate))
 
 
-def _times_gaussian(p: Precision, factor: Operand, a: Value, rate: float) -> Value:
+def _times_gaussian(p: Precision, factor: ValueLike, a: Value, rate: float) -> Value:
     """factor * exp(-rate * a^2)."""
     s, q = split_gaussian(p, a, rate)
     return s * fma(factor, q, factor)

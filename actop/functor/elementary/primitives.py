@@ -1,15 +1,15 @@
 """Operations that exist only in lowered graphs, and error-free sums and products."""
 
-from actop.functor.expression import Operand, Value, apply, node
+from actop.functor.expression import Value, ValueLike, apply, node
 from actop.functor.functions import fma
 
 
-def at_least(x: Value, bound: Operand) -> Value:
+def at_least(x: Value, bound: ValueLike) -> Value:
     """max(x, bound) for a bound that is not NaN, in one instruction. A NaN `x` stays NaN."""
     return apply("at_least", x, bound)
 
 
-def at_most(x: Value, bound: Operand) -> Value:
+def at_most(x: Value, bound: ValueLike) -> Value:
     return apply("at_most", x, bound)
 
 
@@ -23,7 +23,7 @@ def bitwise(x: Value, operation: str, integer: int) -> Value:
     return node("bitwise", x, payload=(operation, integer))
 
 
-def exact_product(a: Operand, b: Operand) -> tuple[Value, Value]:
+def exact_product(a: ValueLike, b: ValueLike) -> tuple[Value, Value]:
     """(a * b rounded, what the rounding lost)."""
     rounded = apply("multiply", a, b)
     return rounded, fma(a, b, -rounded)

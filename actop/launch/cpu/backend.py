@@ -1,32 +1,38 @@
-"""How the CPU cuts work into tasks, and which way it launches them."""
+"""The CPU's back end: how it cuts a grid into tasks, and what a kernel will cost."""
 
-import math
+from collections.abc import Callable
+from functools import partial
 
-from actop.launch.backend import Run
-from actop.launch.cpu import driver, tuning
+import numpy as np
+
+from actop.codegen.storage import NUMBER
+from actop.functor.precision import DOUBLE
+from actop.launch import job
+from actop.launch.cpu import driver, threads, tuning
 from actop.launch.cpu.loops import FLAT_TILE, address
 from actop.launch.cpu.processor import last_cache_bytes
 from actop.launch.cpu.sums import MAX_COLUMN_TILE
-from actop.launch.cpu.threads import threaded
 from actop.launch.job import Field, Grid, Tiling, ceil_div
-from actop.launch.kernel import Kernel, Sums
-from actop.launch.native.record import record
+from actop.launch.kernel import Access, Kernel, Sums
+from actop.launch.layout import Axis
+from actop.launch.plan import Launch
 
 _TASK = 4096  # elements: enough to hide what a task costs to set up
 _ENOUGH_TASKS = 512  # to balance any number of threads; more would only add pieces to sum
 _LEAST_ROWS = 32  # under one piece of a column sum, to keep the pieces small beside the input
 _ROW_COST = 32  # elements' worth of time to start and end a row
 _NEVER_PARALLEL = 256  # elements
-_CHUNK = 100e-6  # seconds of work that a thread takes at a time
-_MOST_CHUNKS = 64  # more would put several threads on each fresh huge page
+_SAMPLE = 16384  # elements to time: past the L1 cache, like the sizes where threads begin to pay
 
 
 class Cpu:
     has_approximate_instructions = False
+    streaming_bytes = float(last_cache_bytes())
+    parallel = "tuned"  # or "always" or "never", to show benchmarks what tuning gains
 
-    def __init__(self) -> None:
-        self.streaming_bytes = float(last_cache_bytes())
-        self.parallel = "tuned"  # or "always" or "never", to show benchmarks what tuning gains
+    def __init__(self, limit: Callable[[], int], pool: int) -> None:
+        """The arguments are those of `driver.Threaded`."""
+        self._limit, self._pool = limit, pool
 
     def tiling(self, kernel: Kernel, grid: Grid) -> Tiling:
         if kernel.is_flat:
@@ -37,17 +43,33 @@ class Cpu:
             return Tiling(MAX_COLUMN_TILE, max(rows, _LEAST_ROWS))
         return Tiling(task, ceil_div(task, grid.columns))
 
-    def bind(self, kernel: Kernel, words: list[int], size: int) -> Run:
-        work = 0.0
+    def launcher(self, kernel: Kernel, words: list[int], size: int) -> Launch:
+        seconds = 0.0
         if self.parallel != "never" and size > _NEVER_PARALLEL and words[Field.TASKS] > 1:
-            work = tuning.cost(kernel) * (size + _ROW_COST * size // words[Field.COLUMNS])
-        chunks = min(int(work / _CHUNK), _MOST_CHUNKS)
-        launch = record([address(kernel), chunks], words)
-        if self.parallel == "always":
-            return threaded(kernel, launch, math.inf)
-        if work > 2 * tuning.LEAST_OVERHEAD:
-            return threaded(kernel, launch, work)
-        return driver.serial.bind(launch)
+            seconds = cost(kernel) * (size + _ROW_COST * size // words[Field.COLUMNS])
+        always = self.parallel == "always"
+        return threads.launcher(address(kernel), seconds, self._limit, self._pool, always=always)
 
 
-cpu = Cpu()
+def cost(kernel: Kernel) -> float:
+    """Seconds per element on one thread."""
+
+    def measure() -> tuple[float]:
+        whole, bare = (_seconds_for_a_row(kernel, columns) for columns in (_SAMPLE, FLAT_TILE))
+        return (max(whole - bare, whole / 2) / _SAMPLE,)
+
+    return tuning.remembered(("cost", kernel.key), measure)[0]
+
+
+def _seconds_for_a_row(kernel: Kernel, columns: int) -> float:
+    strides = (0 if o.access is Access.CONSTANT else o.itemsize for o in kernel.operands)
+    tiling = Tiling(FLAT_TILE if kernel.is_flat else MAX_COLUMN_TILE)
+    words = job.pack(kernel, Grid(Axis(columns, tuple(strides))), tiling)
+    # These bytes are an ordinary number in every dtype.
+    arrays = [np.full(columns * operand.itemsize, 0x3F, np.uint8) for operand in kernel.operands]
+    one, pairs = DOUBLE.pattern(1), zip(kernel.operands, arrays, strict=True)
+    filled = [one if operand.dtype == NUMBER else array.ctypes.data for operand, array in pairs]
+    filled += [one] * kernel.program.parameters
+    words[Field.ADDRESSES : Field.ADDRESSES + len(filled)] = filled
+    launch = driver.serial.bind(address(kernel))
+    return tuning.seconds(partial(launch, job.to_bytes(words), words[Field.TASKS]))

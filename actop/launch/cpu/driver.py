@@ -1,29 +1,32 @@
-"""The builtins that run a kernel without the GIL: on the calling thread, or on numba's pool."""
+"""Runs a C function `void f(words, first_task, last_task)` without the GIL, alone or on a pool.
+
+Both builtins are a `Launch`, once bound. They know nothing of what the function computes.
+"""
 
 import ctypes
-from ctypes import c_int64
+from collections.abc import Callable
+from typing import NamedTuple
 
 from actop.codegen.builder import VOID, Int
 from actop.launch.cpu import feedback
 from actop.launch.cpu.feedback import Contest
-from actop.launch.cpu.team import Handle, nanoseconds, run_shared
-from actop.launch.job import Field
+from actop.launch.cpu.team import Pool, Work, nanoseconds, run_shared
 from actop.launch.native.python import Builtin, Fields, Python, share
-from actop.launch.native.record import FilledJob
 
-_RECHECK = 50_000_000  # nanoseconds between looks at the CPU affinity
+_RECHECK = 50_000_000  # nanoseconds between readings of the limits, for the CPU affinity's sake
 
 
 class Gate(ctypes.Structure):
-    """The thread pool, and who may use how much of it."""
+    """What every parallel launch in the process consults."""
 
     _fields_ = (
-        *((name, c_int64) for name in ("parallel_for", "get_num_threads", "set_num_threads")),
-        ("keeps_team", c_int64),  # wake every thread, even for fewer shares
-        ("permit", ctypes.py_object),  # asked before each parallel launch, unless null
         ("refresh", ctypes.py_object),  # brings `limit` up to date
-        ("own_limit", ctypes.py_object),  # gives the calling thread's
-        *((name, c_int64) for name in ("limit", "recheck_at", "in_use")),
+        ("own_limit", ctypes.py_object),  # gives the calling thread's limit
+        ("enter", ctypes.py_object),  # takes the pools for one launch, or gives False
+        ("leave", ctypes.py_object),
+        ("choose_pool", ctypes.py_object),  # may change `chosen_pool`; sets `choose_at`
+        *((name, ctypes.c_int64) for name in ("limit", "refresh_at", "choose_at")),
+        *((name, ctypes.c_int64) for name in ("numbas_pool", "chosen_pool")),  # a Pool's address
     )
 
 
@@ -31,60 +34,83 @@ gate = Gate(limit=1)
 share("actop_gate", gate)
 
 
-def _run_alone(py: Python, job: FilledJob) -> None:
-    kernel = py.code.word(job.handle, Handle.KERNEL)
+class Threaded(NamedTuple):
+    """What `threaded` is bound to."""
+
+    function: int
+    chunks: int  # how many pieces the whole work may be taken in, so that threads can steal some
+    shares_for: Callable[[int], int]  # how many threads get work, under a limit
+    contest: int  # the address of its Contest, which `shares_for` keeps alive
+    limit: Callable[[], int]  # the array library's own limit on threads
+    pool: int  # the address of the Pool to use, or one of the two below
+
+
+NUMBAS_POOL, CHOSEN_POOL = 0, 1
+
+
+def _work(py: Python, function: Int, arguments: Int) -> Work:
+    words, tasks = (py.code.word(arguments, index) for index in range(2))
+    return Work(py.as_int(function), py.content(words), py.as_int(tasks))
+
+
+def _run_alone(py: Python, work: Work) -> None:
     with py.without_gil():
-        py.code.call(kernel, VOID, job.address, 0, job[Field.TASKS])
+        py.code.call(work.function, VOID, work.words, 0, work.tasks)
 
 
-def _serial(py: Python, record: Int, arguments: Int) -> None:
-    """A `Run`, once bound to a record."""
-    _run_alone(py, FilledJob(py, record, arguments))
+def _serial(py: Python, function: Int, arguments: Int) -> None:
+    _run_alone(py, _work(py, function, arguments))
     py.give_none()
 
 
-def _shares(py: Python, gate: Fields, shares_for: Int, threads: Int) -> Int:
-    count = py.new_int(threads)
-    shares = py.code.variable(py.call_for_int(shares_for, count))
-    py.release(count)
-    with py.code.when((shares.value > 1) & (gate["permit"] != 0)):
-        shares.value *= py.call_for_int(gate["permit"])
-    return shares.value
+def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
+    code, own = py.code, py.fields(bound_to, Threaded)
+    gate = Fields(code, Gate, code.symbol("actop_gate"))
+    work, contest = (
+        _work(py, own["function"], arguments),
+        Fields(code, Contest, py.as_int(own["contest"])),
+    )
+    pool, start = code.variable(py.as_int(own["pool"])), code.variable(nanoseconds(code))
 
-
-def _threaded(py: Python, bound: Int, arguments: Int) -> None:
-    """A `Run`, once bound to (record, a function from threads to shares, a Contest's address)."""
-    code, gate = py.code, Fields(py.code, Gate, py.code.symbol("actop_gate"))
-    record, shares_for, address = (py.item(bound, index) for index in range(3))
-    job = FilledJob(py, record, arguments)
-    contest, start = Fields(code, Contest, py.as_int(address)), nanoseconds(code)
+    with code.when(pool.value == CHOSEN_POOL):
+        with code.when(start.value > gate["choose_at"], likely=False):
+            py.call_for_int(gate["choose_pool"])
+            start.value = nanoseconds(code)
+        pool.value = gate["chosen_pool"]
+        feedback.note_pool(code, contest, pool.value)
     with code.when(contest["is_parallel"] == 0):
-        _run_alone(py, job)
-        feedback.note_time(code, contest, nanoseconds(code) - start)
+        _run_alone(py, work)
+        feedback.note_time(code, contest, nanoseconds(code) - start.value)
         py.give_none()
 
-    with code.when(start > gate["recheck_at"], likely=False):
-        gate["recheck_at"] = start + _RECHECK
+    with code.when(start.value > gate["refresh_at"], likely=False):
+        gate["refresh_at"] = start.value + _RECHECK
         py.call_for_int(gate["refresh"])
-    threads = py.call_for_int(job.queue).min(gate["limit"]).min(py.call_for_int(gate["own_limit"]))
-    shares = _shares(py, gate, shares_for, threads)  # may make a new prediction
+    threads = (
+        py.call_for_int(own["limit"]).min(py.call_for_int(gate["own_limit"])).min(gate["limit"])
+    )
+    count = py.new_int(threads)
+    shares = py.call_for_int(own["shares_for"], count)  # may start the pool, and change the contest
+    py.release(count)
     wants_pool = (shares > 1) & (contest["is_parallel"] != 0)
-    with code.when(~wants_pool | feedback.is_resting(code, contest, start)):
-        _run_alone(py, job)
-        py.give_none()
-    # Atomic, because there may be no GIL, and the workqueue layer aborts if two threads enter it.
-    with code.when(gate.exchange("in_use", 1) != 0):
-        _run_alone(py, job)
+    has_pool = code.variable(0)
+    with code.when(wants_pool & ~feedback.is_resting(code, contest, start.value)):
+        has_pool.value = py.call_for_int(gate["enter"])
+    with code.when(has_pool.value == 0):
+        _run_alone(py, work)
         py.give_none()
 
+    address = code.choose(pool.value == NUMBAS_POOL, gate["numbas_pool"], pool.value)
+    pools = Fields(code, Pool, address), Fields(code, Pool, gate["numbas_pool"])
+    chunks = py.as_int(own["chunks"])
     with py.without_gil():
-        gain = run_shared(code, gate, job, threads, shares)
-    gate.exchange("in_use", 0)
+        gain = run_shared(code, *pools, work, threads, shares, chunks)
+    py.release(py.call(gate["leave"]))
     end = nanoseconds(code)
-    feedback.note_time(code, contest, end - start)
+    feedback.note_time(code, contest, end - start.value)
     feedback.note_gain(code, contest, end, gain)
     py.give_none()
 
 
-serial = Builtin("serial", _serial)
+serial = Builtin("serial", _serial)  # bind it to the function's address
 threaded = Builtin("threaded", _threaded)

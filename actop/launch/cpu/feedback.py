@@ -22,16 +22,17 @@ _REST = 8  # nanoseconds of serial running for each one lost
 
 
 class Contest(ctypes.Structure):
-    """One launch's latest nanoseconds each way. The quicker way runs; the other gets trials.
+    """The nanoseconds that one launch last took on one thread, and in parallel.
 
-    Before a prediction it is parallel whatever comes of that, which is how a launch is measured.
+    The quicker way is used, and now and then the other gets a trial. Until `predict` is called the
+    launch is always parallel, which lets the tuner time it.
     """
 
     _fields_ = tuple(
         (name, c_int64)
         for name in (
             *("work", "serial", "parallel", "is_parallel"),
-            *("calls", "quickest", "blocks_to_trial"),
+            *("calls", "quickest", "blocks_to_trial", "pool"),
         )
     )
 
@@ -47,9 +48,19 @@ class Contest(ctypes.Structure):
         self.blocks_to_trial = 1 if max(serial, parallel) < 2 * min(serial, parallel) else 64
 
     def decide(self, *, is_parallel: bool) -> None:
-        """One way for good."""
+        """Settles on one way, with no more trials."""
         self.serial, self.parallel = (_NEVER, 0) if is_parallel else (0, _NEVER)
         self.is_parallel, self.blocks_to_trial = is_parallel, _NEVER
+
+
+def note_pool(code: Code, contest: Fields, pool: Int) -> None:
+    """A time on one pool says nothing of another, so after a change the next block is parallel."""
+    with code.when(pool != contest["pool"], likely=False):
+        contest["pool"] = pool
+        with code.when(contest["blocks_to_trial"] < _NEVER // 2):  # not decided for good
+            contest["is_parallel"], contest["calls"], contest["quickest"] = 1, 0, _NEVER
+            contest["blocks_to_trial"] = _LEAST_WAIT
+        _account(code)["resting_until"] = 0
 
 
 def note_time(code: Code, contest: Fields, nanoseconds: Int) -> None:
@@ -61,11 +72,11 @@ def note_time(code: Code, contest: Fields, nanoseconds: Int) -> None:
         parallel = contest["parallel"] = code.choose(was_parallel, quickest, contest["parallel"])
         contest["calls"], contest["quickest"] = 0, _NEVER
         contest["blocks_to_trial"] -= 1
-        contest["is_parallel"] = code.choose(parallel < serial, 1, 0)
+        contest["is_parallel"] = code.flag(parallel < serial)
         with code.when(contest["blocks_to_trial"] <= 0):
             quicker, slower = serial.min(parallel).max(1), serial.max(parallel)
             contest["blocks_to_trial"] = (slower - quicker) * _TRIAL_SHARE // quicker + _LEAST_WAIT
-            contest["is_parallel"] = code.choose(parallel < serial, 0, 1)
+            contest["is_parallel"] = code.flag(parallel >= serial)
 
 
 class _Account(ctypes.Structure):

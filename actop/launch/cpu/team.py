@@ -1,7 +1,7 @@
-"""Runs a job on numba's pool.
+"""Divides tasks among a pool's threads, in generated code.
 
 Each thread has a share of the tasks, the same at every call, so its data stays in its cache. A long
-share is taken in chunks, and a thread that has finished its own takes chunks of the others, so one
+share is taken in chunks, and a thread that has finished its own steals chunks of the others, so one
 slow core does not hold up the rest.
 """
 
@@ -11,33 +11,62 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from actop.codegen.builder import I64, VOID, WORD, Code, Int
-from actop.launch.job import Field
+from actop.codegen.builder import I32, I64, VOID, WORD, Code, Int
 from actop.launch.native.python import Fields
-from actop.launch.native.record import FilledJob
 
-_LINE = 16  # words between two shares' counters, to keep them in separate cache lines
-
-
-class Handle(IntEnum):
-    """The CPU's words in a record."""
-
-    KERNEL = 0
-    CHUNKS = 1  # in the whole job
+_SHARE_BYTES = (
+    128  # keeps the shares' counters in separate cache lines, with their prefetched twins
+)
+_WIDE_ENOUGH = 32  # threads; OpenBLAS stops at 64, however many cores there are
 
 
-class _Shared(NamedTuple):
-    """The words that every thread of a launch is given."""
+class Pool(ctypes.Structure):
+    """The C functions of one of numba's threading layers, or of OpenBLAS. The others are null."""
 
-    kernel: Int
-    job: Int
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            *("parallel_for", "get_num_threads", "set_num_threads"),
+            "keeps_team",  # whether to wake every thread, even for fewer shares
+            *("gotoblas_pthread", "blas_cpu_number"),  # the last is the address of an int
+        )
+    )
+
+
+def is_wide_enough(openblas: int, threads: int) -> bool:
+    """Whether that pool can serve a call with this limit. Each launch checks that again."""
+    width = ctypes.c_int.from_address(Pool.from_address(openblas).blas_cpu_number).value
+    return width >= min(threads, _WIDE_ENOUGH)
+
+
+class Work(NamedTuple):
+    function: Int
+    words: Int
+    tasks: Int
+
+
+class _Launch(NamedTuple):
+    """The words that all the threads of a launch read."""
+
+    function: Int
+    words: Int
+    tasks: Int
+    first_share: Int  # its address
     shares: Int
     chunks: Int  # in a share
-    counters: Int  # the address of each share's next chunk
-    alone: Int  # the address of the job's nanoseconds at the quickest thread's pace
+    alone: Int  # the address of the nanoseconds that the quickest thread would need for everything
+
+
+class _Share(IntEnum):
+    """The words of one thread's share."""
+
+    NEXT_CHUNK = 0
+    INDEX = 1
+    LAUNCH = 2
 
 
 def nanoseconds(code: Code) -> Int:
+    """`time.perf_counter_ns`, which needs no GIL."""
     if not hasattr(ctypes.pythonapi, "PyTime_PerfCounterRaw"):  # before Python 3.13
         return code.call_word("_PyTime_GetPerfCounter")
     reading = code.stack(1)
@@ -45,56 +74,88 @@ def nanoseconds(code: Code) -> Int:
     return code.word(reading, 0)
 
 
-def _atomic(code: Code, operation: str, address: Int, index: Int | int, value: Int | int) -> Int:
-    place = code.pointer(address, I64, index * WORD)
+def _atomic(code: Code, operation: str, address: Int, value: Int | int) -> Int:
+    place = code.pointer(address, I64)
     return code.integer(
         code.builder.atomic_rmw(operation, place, code.integer(value).ir, "monotonic")
     )
 
 
 def _define_worker(module: ir.Module) -> ir.Function:
-    """A loop in the form of a ufunc's, whose one "pointer" counts shares from 1."""
-    code = Code.define(module, f"{module.name}_worker", VOID, arguments=4)
-    pointers, counts, _, address = code.arguments
-    shared = _Shared(*(code.word(address, index) for index in range(len(_Shared._fields))))
-    kernel, job, shares, chunks, counters, alone = shared
-    first, tasks = code.word(pointers, 0) - 1, code.word(job, Field.TASKS)
+    """`void work(share)`, which is what OpenBLAS runs on each thread."""
+    code = Code.define(module, f"{module.name}_work", VOID, arguments=1)
+    first, address = (code.word(code.arguments[0], word) for word in (_Share.INDEX, _Share.LAUNCH))
+    launch = _Launch(*(code.word(address, index) for index in range(len(_Launch._fields))))
+    shares, chunks, tasks = launch.shares, launch.chunks, launch.tasks
     start, done, chunk = nanoseconds(code), code.variable(0), code.variable(0)
 
     def claim(share: Int) -> Int:
-        chunk.value = _atomic(code, "add", counters, share * _LINE, 1)
+        chunk.value = _atomic(code, "add", launch.first_share + share * _SHARE_BYTES, 1)
         return chunk.value < chunks
 
-    with code.range(first, first + code.choose(chunks > 1, shares, code.word(counts, 0))) as turn:
+    with code.range(first, first + code.choose(chunks > 1, shares, 1)) as turn:
         share = code.choose(turn < shares, turn, turn - shares)
         with code.loop_while(lambda: claim(share)):
             place = share * chunks + chunk.value
             begin, end = (tasks * edge // (shares * chunks) for edge in (place, place + 1))
-            code.call(kernel, VOID, job, begin, end)
+            code.call(launch.function, VOID, launch.words, begin, end)
             done.value += end - begin
     with code.when(done.value > 0):
-        pace = (nanoseconds(code) - start) * (tasks * 16 // done.value) // 16
-        _atomic(code, "min", alone, 0, pace)
+        _atomic(
+            code,
+            "min",
+            launch.alone,
+            (nanoseconds(code) - start) * (tasks * 16 // done.value) // 16,
+        )
     code.builder.ret_void()
     return code.builder.function
 
 
-def run_shared(code: Code, gate: Fields, job: FilledJob, threads: Int, shares: Int) -> Int:
+def _define_ufunc_loop(module: ir.Module, worker: ir.Function) -> ir.Function:
+    """What numba runs on each thread: a ufunc's inner loop, over a piece of the array of shares."""
+    code = Code.define(module, f"{module.name}_loop", VOID, arguments=4)
+    pointers, counts, _, _ = code.arguments
+    with code.range(0, code.word(counts, 0)) as index:
+        code.call(code.integer(worker), VOID, code.word(pointers, 0) + index * _SHARE_BYTES)
+    code.builder.ret_void()
+    return code.builder.function
+
+
+def run_shared(
+    code: Code, pool: Fields, numbas: Fields, work: Work, threads: Int, shares: Int, chunks: Int
+) -> Int:
     """Gives the nanoseconds gained over one thread. Call it without the GIL."""
-    allowed, tasks = code.call_int(gate["get_num_threads"]), job[Field.TASKS]
-    shares = shares.min(allowed).min(tasks)
-    team = code.choose(gate["keeps_team"] != 0, threads.min(allowed), shares)
-    chunks = (code.word(job.handle, Handle.CHUNKS).min(tasks) // shares).max(1)
-    counters = code.integer(code.builder.alloca(I64, (shares * _LINE).ir))
-    with code.range(0, shares) as share:
-        code.set_word(counters, share * _LINE, 0)
-    kernel, alone = code.word(job.handle, Handle.KERNEL), code.words(2**62)
-    shared = code.words(*_Shared(kernel, job.address, shares, chunks, counters, alone))
-    worker = code.integer(_define_worker(code.builder.module))
-    loop = worker, code.words(1), code.words(shares), code.words(1), shared
-    start = nanoseconds(code)
-    code.call(gate["parallel_for"], VOID, *loop, 0, 1, code.c_int(team))
-    elapsed = nanoseconds(code) - start
-    # The launch overwrote what numba.get_num_threads() reports.
-    code.call(gate["set_num_threads"], VOID, code.c_int(allowed))
-    return code.word(alone, 0) - elapsed
+    allowed = code.call_int(numbas["get_num_threads"])  # the user's limit, on whichever pool
+    threads, blas_threads = threads.min(allowed), code.variable(0)
+    with code.when(pool["gotoblas_pthread"] != 0):
+        blas_threads.value = code.read(pool["blas_cpu_number"], kind=I32)
+    # OpenBLAS may have been limited since it was chosen, and then numba's pool has to serve.
+    is_on_blas = blas_threads.value >= threads.min(_WIDE_ENOUGH)
+    shares = (
+        shares.min(threads).min(work.tasks).min(code.choose(is_on_blas, blas_threads.value, shares))
+    )
+
+    first_share, alone = code.growing_stack(shares * (_SHARE_BYTES // WORD)), code.words(2**62)
+    chunks = (chunks.min(work.tasks) // shares).max(1)
+    launch = code.words(*_Launch(*work, first_share, shares, chunks, alone))
+    with code.range(0, shares) as index:
+        for word, value in zip(_Share, (code.integer(0), index, launch), strict=True):
+            code.set_word(first_share + index * _SHARE_BYTES, word, value)
+
+    worker, start = _define_worker(code.builder.module), nanoseconds(code)
+    with code.either(is_on_blas) as (on_blas, on_a_layer):
+        with on_blas:
+            arguments = code.c_int(shares), code.integer(worker), first_share, I32(_SHARE_BYTES)
+            code.call_int(pool["gotoblas_pthread"], *arguments)
+        with on_a_layer:
+            is_layer = pool["parallel_for"] != 0
+            run, keeps_team = (
+                code.choose(is_layer, pool[n], numbas[n]) for n in ("parallel_for", "keeps_team")
+            )
+            loop = code.integer(_define_ufunc_loop(code.builder.module, worker))
+            array = code.words(first_share), code.words(shares), code.words(_SHARE_BYTES)
+            team = code.c_int(code.choose(keeps_team != 0, threads, shares))
+            code.call(run, VOID, loop, *array, 0, 0, 1, team)
+            # The launch overwrote what numba.get_num_threads() reports.
+            code.call(numbas["set_num_threads"], VOID, code.c_int(allowed))
+    return code.word(alone, 0) - (nanoseconds(code) - start)

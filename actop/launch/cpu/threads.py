@@ -1,75 +1,65 @@
-"""What a threaded launch asks of Python: how many shares, and whether the limits have changed."""
+"""Makes the launch of a C function on the CPU: on one thread, or on as many as pay off."""
 
 import ctypes
 import math
-import threading
-import warnings
+from collections.abc import Callable
 
 import numba
 
-from actop.launch.backend import Run
-from actop.launch.cpu import driver, tuning
+from actop.launch.cpu import driver, neighbours, pools, tuning
 from actop.launch.cpu.feedback import Contest
-from actop.launch.cpu.pool import pool
-from actop.launch.kernel import Kernel
-
-WORKQUEUE_NOTE = (
-    "numba's workqueue threading layer cannot be shared between Python threads, so actop uses one "
-    "core per call while several are running; install tbb or an OpenMP runtime to lift this"
-)
+from actop.launch.plan import Launch
 
 _HOPELESS = 1.1  # predicted to take this many times the serial time, threads are never tried
 _NEGLIGIBLE = 0.02  # with an overhead below this share of the work, serial is never tried
-_said: set[str] = set()
+_CHUNK = 100e-6  # seconds of work that a thread takes at a time
+_MOST_CHUNKS = 64  # more would put several threads on each fresh huge page
 
-
-def _say_once(message: str) -> None:
-    if message not in _said:
-        _said.add(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-def _workqueue_is_free() -> bool:
-    """Two threads in that layer at once abort the process, even if only one of them is actop's."""
-    if threading.active_count() > 1:
-        _say_once(WORKQUEUE_NOTE)
-    return threading.active_count() == 1
+neighbours.watch()
 
 
 class _Shares(dict[int, int]):
     """For each thread limit, how many threads get work. Filled in as limits are met."""
 
-    def __init__(self, kernel: Kernel, work: float) -> None:
+    def __init__(self, seconds: float) -> None:
         super().__init__({1: 1})
-        self._kernel, self._work, self.contest = kernel, work, Contest()
+        self._seconds, self.contest = seconds, Contest()
 
     def __missing__(self, threads: int) -> int:
         try:
-            layer = pool()
-        except (ValueError, RuntimeError) as error:
-            _say_once(f"actop uses one core, because numba's threads did not start: {error}")
-            return self.setdefault(threads, 1)
-        if layer == "workqueue":
-            driver.gate.permit = _workqueue_is_free
-            if not _workqueue_is_free():
+            if not pools.is_available():
                 return 1
-        if self._work == math.inf:
+        except (ValueError, RuntimeError) as error:
+            pools.warn_once(f"actop uses one core, because numba's threads did not start: {error}")
+            return self.setdefault(threads, 1)
+        if self._seconds == math.inf:
             return self.setdefault(threads, threads)
         if (allowed := numba.get_num_threads()) < threads:  # a full team cannot be measured now
             return self[allowed]
-        shares, seconds = tuning.overhead(self._kernel, threads).best(self._work, threads)
-        self.contest.predict(serial=self._work, parallel=seconds)
-        if seconds - self._work / shares < _NEGLIGIBLE * self._work:
+        shares, parallel = tuning.overhead(threads).best(self._seconds, threads)
+        self.contest.predict(serial=self._seconds, parallel=parallel)
+        if parallel - self._seconds / shares < _NEGLIGIBLE * self._seconds:
             self.contest.decide(is_parallel=True)
-        elif seconds > _HOPELESS * self._work:
+        elif parallel > _HOPELESS * self._seconds:
             self.contest.decide(is_parallel=False)
         return self.setdefault(threads, shares)
 
 
-def threaded(kernel: Kernel, record: bytes, work: float) -> Run:
-    """A launch of `work` seconds on one thread, which goes parallel when that pays.
+def launcher(
+    function: int, seconds: float, limit: Callable[[], int], pool: int, *, always: bool = False
+) -> Launch:
+    """For `void function(words, first_task, last_task)`, which takes `seconds` on one thread.
 
-    With `work` infinite, for benchmarks, every thread gets a share whatever comes of it.
+    `limit` and `pool` are those of `driver.Threaded`. With `always`, for benchmarks, every thread
+    gets a share even if that is slower.
     """
-    shares = _Shares(kernel, work)
-    return driver.threaded.bind((record, shares.__getitem__, ctypes.addressof(shares.contest)))
+    if seconds <= 2 * tuning.LEAST_OVERHEAD and not always:
+        return driver.serial.bind(function)
+    chunks, shares = (
+        min(int(seconds / _CHUNK), _MOST_CHUNKS),
+        _Shares(math.inf if always else seconds),
+    )
+    contest = ctypes.addressof(shares.contest)
+    return driver.threaded.bind(
+        driver.Threaded(function, chunks, shares.__getitem__, contest, limit, pool)
+    )

@@ -2,15 +2,15 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 from actop.launch import jit
-from actop.launch.backend import Run
 from actop.launch.cuda import compiler, driver
-from actop.launch.cuda.loops import is_one_unit_per_thread
+from actop.launch.cuda.loops import BLOCK, is_one_unit_per_thread
 from actop.launch.cuda.units import WARP_SHIFT, lanes_of
-from actop.launch.job import Grid, Tiling, ceil_div
+from actop.launch.job import Field, Grid, Tiling, ceil_div
 from actop.launch.kernel import Kernel, Sums
-from actop.launch.native.record import record
+from actop.launch.plan import Launch
 
 _ENOUGH_THREADS = 2**18  # to fill the largest GPU
 _MOST_STEPS = 4  # units per thread, to spread the work of finding a row and its constants
@@ -38,30 +38,30 @@ def tiling(kernel: Kernel, grid: Grid) -> Tiling:
     return Tiling(sweep * steps, 1, shift)
 
 
+@functools.cache
+def gpu(ordinal: int) -> driver.Gpu:
+    """Raises RuntimeError, saying what is missing."""
+    compiler.version()
+    with jit.indivisible():
+        return driver.Gpu(ordinal)
+
+
+_loaded: dict[tuple[int, str], int] = {}  # handles, by GPU and kernel
+
+
 class Cuda:
     has_approximate_instructions = True
     streaming_bytes = math.inf
+    tiling = staticmethod(tiling)
 
-    def __init__(self, ordinal: int) -> None:
-        compiler.version()
-        self.device = driver.Device(ordinal)
-        self._functions: dict[str, int] = {}
+    def __init__(self, ordinal: int, stream: Callable[[], int]) -> None:
+        """`stream` is asked at each launch."""
+        self._ordinal, self._gpu, self._stream = ordinal, gpu(ordinal), stream
 
-    def tiling(self, kernel: Kernel, grid: Grid) -> Tiling:
-        return tiling(kernel, grid)
-
-    def bind(self, kernel: Kernel, words: list[int], size: int) -> Run:
-        key, device = kernel.key, self.device
-        if key not in self._functions:
+    def launcher(self, kernel: Kernel, words: list[int], size: int) -> Launch:
+        key, gpu = (self._ordinal, kernel.key), self._gpu
+        if key not in _loaded:
             with jit.indivisible():
-                image = compiler.cubin(kernel, device.capability, driver.version())
-                self._functions[key] = self._functions.get(key) or device.load(*image)
-        handle = [self._functions[key], device.context()]
-        return driver.launch.bind(record(handle, words))
-
-
-@functools.cache
-def cuda(ordinal: int) -> Cuda:
-    """The back end of one GPU. Raises RuntimeError, saying what is missing."""
-    with jit.indivisible():
-        return Cuda(ordinal)
+                image = compiler.cubin(kernel, gpu.capability, gpu.driver_version)
+                _loaded[key] = _loaded.get(key) or gpu.load(*image)
+        return gpu.launcher(_loaded[key], self._stream, BLOCK, 1 << words[Field.TEAM_SHIFT])

@@ -1,153 +1,156 @@
 """The few calls into the CUDA driver, and the builtin that launches a kernel."""
 
-import ctypes
 import functools
-import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from ctypes import byref, c_int, c_void_p
+from typing import Any, NamedTuple
 
-from actop.codegen.builder import I32, WORD, Int
+from actop.codegen.builder import I32, Int
 from actop.launch import jit
-from actop.launch.cuda.loops import BLOCK
-from actop.launch.job import Field
 from actop.launch.native.python import Builtin, Python
-from actop.launch.native.record import FilledJob
+from actop.launch.plan import Launch
 
-PER_THREAD_STREAM = 2
-_CAPABILITY_ATTRIBUTES = (75, 76)
-_POINTER_DEVICE = 9
-_RELAXED_CAPTURE = 2
-_WITHOUT_TIMING = 2
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # the two that a stream of 0 can mean
+_OLDEST_DRIVER = 12000
 _PARAMETER_BUFFER, _PARAMETER_SIZE, _PARAMETER_END = 1, 2, 0
-_CALLED_NATIVELY = (
-    "cuLaunchKernel",
-    "cuCtxGetCurrent",
-    "cuCtxPushCurrent_v2",
-    "cuCtxPopCurrent_v2",
-)
+_CALLED_NATIVELY = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent")
 
 
-def _check(library: ctypes.CDLL, what: str, status: int) -> None:
+def _raise(status: int, function: str = "cuLaunchKernel") -> None:
+    from cuda.bindings import driver
+
+    reason = driver.cuGetErrorString(driver.CUresult(status))[1] or b"unknown error"
+    raise RuntimeError(f"CUDA error {int(status)} in {function}: {reason.decode()}")
+
+
+def _call(function: str, *args: object) -> Any:
+    """The first result after the status, if there is one."""
+    from cuda.bindings import driver
+
+    status, *results = getattr(driver, function)(*args)
     if status:
-        text = ctypes.c_char_p()
-        library.cuGetErrorString(status, byref(text))
-        reason = (text.value or b"unknown error").decode()
-        raise RuntimeError(f"CUDA error {status} in {what}: {reason}")
+        _raise(status, function)
+    return results[0] if results else None
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    name = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+def _start() -> Any:
+    """The driver's module."""
+    from cuda.bindings import driver
+
     try:
-        library = ctypes.CDLL(name)
-    except OSError:
-        raise RuntimeError(f"no NVIDIA driver was found ({name})") from None
-    _check(library, "cuInit", library.cuInit(0))
-    if not hasattr(library, "cuLibraryLoadData"):
+        version = _call("cuDriverGetVersion")
+    except Exception as error:  # its class differs between versions of the bindings
+        raise RuntimeError("no NVIDIA driver was found") from error
+    if version < _OLDEST_DRIVER:
         raise RuntimeError("actop needs an NVIDIA driver for CUDA 12 or later")
+    _call("cuInit", 0)
+    on_legacy_stream = driver.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM.value
     for function in _CALLED_NATIVELY:
-        jit.provide(f"actop_{function}", ctypes.cast(library[function], c_void_p).value or 0)
-    jit.provide("actop_fail_launch", id(_fail_launch))
-    return library
+        address = _call("cuGetProcAddress", function.encode(), _OLDEST_DRIVER, on_legacy_stream)
+        jit.provide(f"actop_{function}", int(address))
+    jit.provide("actop_raise", id(_raise))
+    return driver
 
 
-def _fail_launch(status: int) -> None:
-    _check(_library(), "cuLaunchKernel", status)
+def ordinal_of(address: int) -> int:
+    attribute = _start().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(_call("cuPointerGetAttribute", attribute, address))
 
 
-def _call(function: str, *args: object) -> None:
-    _check(_library(), function, _library()[function](*args))
-
-
-def _integer(function: str, *args: object) -> int:
-    result = c_int()
-    _call(function, byref(result), *args)
-    return result.value
-
-
-def _handle(function: str, *args: object) -> c_void_p:
-    result = c_void_p()
-    _call(function, byref(result), *args)
-    return result
-
-
-def version() -> int:
-    return _integer("cuDriverGetVersion")
-
-
-def device_of(address: int) -> int:
-    return _integer("cuPointerGetAttribute", _POINTER_DEVICE, ctypes.c_uint64(address))
-
-
-class Device:
+class Gpu:
     """A GPU and its primary context, the one that torch, CuPy and numba share."""
 
     def __init__(self, ordinal: int) -> None:
-        device = _integer("cuDeviceGet", ordinal)
-        major, minor = (_integer("cuDeviceGetAttribute", a, device) for a in _CAPABILITY_ATTRIBUTES)
-        self.capability = major, minor
-        name = ctypes.create_string_buffer(256)
-        _call("cuDeviceGetName", name, len(name), device)
-        self.name = name.value.decode()
-        self._device = device
+        attributes = _start().CUdevice_attribute
+        self._device = device = _call("cuDeviceGet", ordinal)
+        self.capability = (
+            _call(
+                "cuDeviceGetAttribute",
+                attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                device,
+            ),
+            _call(
+                "cuDeviceGetAttribute",
+                attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                device,
+            ),
+        )
+        self.name: str = _call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
+        self.driver_version: int = _call("cuDriverGetVersion")
 
-    @functools.cache  # noqa: B019  (a device lives as long as the process)
-    def context(self) -> int:
-        return _handle("cuDevicePrimaryCtxRetain", self._device).value or 0
+    @functools.cache  # noqa: B019  (a GPU lives as long as the process)
+    def _context(self) -> Any:
+        return _call("cuDevicePrimaryCtxRetain", self._device)
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        """Also lets this thread load code while a CUDA graph is being captured."""
-        mode = c_int(_RELAXED_CAPTURE)
-        _call("cuCtxPushCurrent_v2", c_void_p(self.context()))
+        _call("cuCtxPushCurrent", self._context())
         try:
-            _call("cuThreadExchangeStreamCaptureMode", byref(mode))
-            try:
-                yield
-            finally:
-                _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+            yield
         finally:
-            _handle("cuCtxPopCurrent_v2")
+            _call("cuCtxPopCurrent")
 
     def load(self, entry: str, image: bytes) -> int:
         """A kernel's handle. That of a module would go stale when the context is reset."""
-        with self._current():
-            library = _handle("cuLibraryLoadData", image, None, None, 0, None, None, 0)
-            kernel = _handle("cuLibraryGetKernel", library, entry.encode())
-            _handle("cuKernelGetFunction", kernel)  # loads it now, and not in a launch
-            return kernel.value or 0
-
-    def generation(self) -> int:
-        """A number that changes when the context is reset, as by `numba.cuda.close()`."""
-        number = ctypes.c_uint64()
-        _call("cuCtxGetId", c_void_p(self.context()), byref(number))
-        return number.value
+        # In this mode a thread may load code while a CUDA graph is being captured.
+        relaxed = _start().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        mode = _call("cuThreadExchangeStreamCaptureMode", relaxed)
+        try:
+            with self._current():
+                library = _call("cuLibraryLoadData", image, [], [], 0, [], [], 0)
+                kernel = _call("cuLibraryGetKernel", library, entry.encode())
+                _call("cuKernelGetFunction", kernel)  # loads it now, and not in a launch
+        finally:
+            _call("cuThreadExchangeStreamCaptureMode", mode)
+        return int(kernel)
 
     def order(self, earlier: Collection[int], later: Collection[int]) -> None:
         """Makes the `later` streams, but not the host, wait for what is now in the `earlier`."""
         with self._current():
-            event = _handle("cuEventCreate", _WITHOUT_TIMING)
+            event = _call("cuEventCreate", _start().CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
             try:
                 for stream in earlier:
-                    _call("cuEventRecord", event, c_void_p(stream))
+                    _call("cuEventRecord", event, stream)
                     for waiting in later:
-                        _call("cuStreamWaitEvent", c_void_p(waiting), event, 0)
+                        _call("cuStreamWaitEvent", waiting, event, 0)
             finally:
-                _call("cuEventDestroy_v2", event)
+                _call("cuEventDestroy", event)
+
+    def launcher(
+        self,
+        kernel: int,
+        stream: Callable[[], int],
+        block: int,
+        threads_per_task: int,
+        shared_bytes: int = 0,
+    ) -> Launch:
+        """For a loaded kernel, which takes its argument words by value. `block` is in threads."""
+        context = int(self._context())
+        return _launch.bind(
+            _Configuration(kernel, context, block, threads_per_task, shared_bytes, stream)
+        )
 
 
-def _launch(py: Python, record: Int, arguments: Int) -> None:
-    """A `Run`, once bound to a record whose handle is [function, context]."""
-    code = py.code
-    job = FilledJob(py, record, arguments)
-    function, context = code.word(job.handle, 0), code.word(job.handle, 1)
-    stream = py.call_for_int(job.queue)
+class _Configuration(NamedTuple):
+    kernel: int
+    context: int
+    block: int
+    threads_per_task: int
+    shared_bytes: int
+    stream: Callable[[], int]
 
-    blocks = code.c_int((job[Field.TASKS] << job[Field.TEAM_SHIFT]).ceil_div(BLOCK))
-    shape = blocks, I32(1), I32(1), I32(BLOCK), I32(1), I32(1)
-    size = code.words(job.length * WORD)
-    extra = code.words(_PARAMETER_BUFFER, job.address, _PARAMETER_SIZE, size, _PARAMETER_END)
+
+def _emit_launch(py: Python, configuration: Int, arguments: Int) -> None:
+    code, own = py.code, py.fields(configuration, _Configuration)
+    stream = py.call_for_int(own.pop("stream"))
+    kernel, context, block, threads_per_task, shared_bytes = map(py.as_int, own.values())
+    words, tasks = code.word(arguments, 0), py.as_int(code.word(arguments, 1))
+
+    blocks, one = (tasks * threads_per_task).ceil_div(block), I32(1)
+    shape = code.c_int(blocks), one, one, code.c_int(block), one, one, code.c_int(shared_bytes)
+    size = code.words(py.length(words))
+    extra = code.words(_PARAMETER_BUFFER, py.content(words), _PARAMETER_SIZE, size, _PARAMETER_END)
     # A full launch queue blocks, so other Python threads may run meanwhile.
     with py.without_gil():
         # Another device may be current, and a new thread has no context at all.
@@ -155,16 +158,16 @@ def _launch(py: Python, record: Int, arguments: Int) -> None:
         code.call_int("actop_cuCtxGetCurrent", current)
         switches = code.word(current, 0) != context
         with code.when(switches, likely=False):
-            code.call_int("actop_cuCtxPushCurrent_v2", context)
-        status = code.call_int("actop_cuLaunchKernel", function, *shape, I32(0), stream, 0, extra)
+            code.call_int("actop_cuCtxPushCurrent", context)
+        status = code.call_int("actop_cuLaunchKernel", kernel, *shape, stream, 0, extra)
         with code.when(switches, likely=False):
-            code.call_int("actop_cuCtxPopCurrent_v2", current)
+            code.call_int("actop_cuCtxPopCurrent", current)
     with code.when(status != 0, likely=False):
         number = py.new_int(status)
-        py.call(code.symbol("actop_fail_launch"), number)
+        py.call(code.symbol("actop_raise"), number)
         py.release(number)
         code.give(0)
     py.give_none()
 
 
-launch = Builtin("cuda_launch", _launch)
+_launch = Builtin("cuda_launch", _emit_launch)

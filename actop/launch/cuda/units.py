@@ -1,12 +1,13 @@
 """A thread's unit of work: as many neighbouring columns as fill a 16-byte load."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 
 from actop.codegen.builder import F32, I1, I16, I32, I64, Int, IntLike, Variable
 from actop.codegen.ptx import AMPERE, PtxArithmetic
-from actop.codegen.storage import ITEMSIZE, STORED, Storage
+from actop.codegen.storage import FLOATS, ITEMSIZE, STORED, Storage
 from actop.launch.job import Job
 from actop.launch.kernel import Access, Kernel
 
@@ -24,7 +25,7 @@ class Team(NamedTuple):
 
 def lanes_of(kernel: Kernel) -> int:
     moving = (o for o in kernel.operands if o.access is not Access.CONSTANT and not o.summed)
-    return LOAD_BYTES // min((operand.itemsize for operand in moving), default=4)
+    return LOAD_BYTES // min((o.itemsize for o in moving if o.dtype in FLOATS), default=4)
 
 
 class Elements:
@@ -104,9 +105,15 @@ class Unit:
         return Int(self.builder, I1(True))
 
     def load(self, indices: list[int]) -> dict[int, list[ir.Value]]:
-        words = {i: self._load_elements(i) for i in indices if i not in self._contiguous(indices)}
-        words |= self._load_contiguous(self._contiguous(indices))
-        return {i: self.elements.from_words(words[i], self.operands[i].dtype) for i in indices}
+        floats = [i for i in indices if self.operands[i].dtype in FLOATS]
+        words = {i: self._load_elements(i) for i in floats if i not in self._contiguous(floats)}
+        words |= self._load_contiguous(self._contiguous(floats))
+        values = {i: self.elements.from_words(words[i], self.operands[i].dtype) for i in floats}
+        for index in indices:  # an integer may be a single byte, so each is loaded on its own
+            if index not in floats:
+                dtype = self.operands[index].dtype
+                values[index] = [self.elements.load(a, dtype) for a in self._addresses(index)]
+        return values
 
     def store(self, values: dict[int, list[ir.Value]]) -> None:
         words = {i: self.elements.to_words(v, self.operands[i].dtype) for i, v in values.items()}
@@ -115,7 +122,9 @@ class Unit:
             self._store_elements(index, strided)
 
     def _contiguous(self, indices: list[int]) -> list[int]:
-        return [i for i in indices if self.operands[i].access is Access.CONTIGUOUS]
+        """Those that move 16 bytes at a time."""
+        operands = ((i, self.operands[i]) for i in indices)
+        return [i for i, o in operands if o.access is Access.CONTIGUOUS and o.dtype in FLOATS]
 
     def _are_aligned(self, indices: list[int]) -> Int:
         low_bits = self.code.integer(0)
@@ -151,9 +160,11 @@ class Unit:
     def _lane_to_read(self, lane: int) -> Int:
         return self.code.integer(lane)
 
+    def _addresses(self, index: int) -> Iterator[Int]:
+        return (self.address(index, self._lane_to_read(lane)) for lane in range(self.lanes))
+
     def _load_elements(self, index: int) -> list[ir.Value]:
-        dtype = self.operands[index].dtype
-        addresses = (self.address(index, self._lane_to_read(lane)) for lane in range(self.lanes))
+        dtype, addresses = self.operands[index].dtype, self._addresses(index)
         stored = [self.builder.load(self.code.pointer(a, STORED[dtype])) for a in addresses]
         return self.elements.join(stored, dtype)
 

@@ -1,1 +1,1 @@
-"""The part of a call that runs as machine code: reading arrays and filling in a job."""
+"""The part of a call that runs as machine code: reading its arrays, and running its plan."""

@@ -5,7 +5,7 @@ from ctypes import c_void_p
 
 from actop.codegen.builder import I32, WORD, Int
 from actop.launch import jit
-from actop.launch.native.arrays import read_array
+from actop.launch.native.arrays import read_tensor
 from actop.launch.native.python import Builtin, Python, capsule_address
 
 _NEW_LIKE_ARRAY = 277  # its place in NumPy's table of C functions, which never changes
@@ -26,7 +26,7 @@ def _ndarray_like(py: Python, _: Int, arguments: Int) -> None:
 def _tensor_like(py: Python, bound: Int, arguments: Int) -> None:
     """(prototype) -> make(its shape, its strides, dtype). Bind it to (make, dtype)."""
     code = py.code
-    array = read_array(py, code.word(arguments, 0), on_failure=lambda: code.give(0))
+    array = read_tensor(py, code.word(arguments, 0), on_failure=lambda: code.give(0))
 
     def integers(address: Int) -> Int:
         return py.new_tuple(array.ndim, lambda axis: py.new_int(code.word(address, axis)))

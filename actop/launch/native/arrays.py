@@ -1,21 +1,26 @@
-"""Reads a NumPy array from its C struct, and a tensor through DLPack's table of C functions."""
+"""Reads the address, shape and dtype of an array, in generated code.
+
+A NumPy array is read from its C structure, and a tensor through DLPack's table of C functions.
+Any other type needs a Python function that describes it.
+"""
 
 import ctypes
 import sys
 from collections.abc import Callable
 from ctypes import c_char, c_int, c_int32, c_uint8, c_uint16, c_void_p, py_object
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from actop.codegen.builder import I8, I32, WORD, Int, Variable
+from actop.codegen.builder import I8, I32, WORD, Int
 from actop.launch.native.python import HEADER_SIZE, Fields, Python, capsule_address, share
 
+MOST_AXES = 64
 _WRITEABLE = 0x400
 
 
-class _Array(ctypes.Structure):
+class _NdArray(ctypes.Structure):
     _fields_ = (
         ("header", c_char * HEADER_SIZE),
         ("data", c_void_p),
@@ -56,55 +61,67 @@ class _DLPackTable(ctypes.Structure):
 class StorageOffsets(NamedTuple):
     """Bytes from the start of one C structure to a field, on the way to a tensor's storage."""
 
-    tensor: int  # in the Python object
-    storage: int  # in the tensor
-    start: int  # in the storage: its first byte
-    size: int  # in the storage: how many it has
+    in_object: int  # to the tensor
+    in_tensor: int  # to the storage
+    to_start: int  # in the storage
+    to_size: int
 
 
-_QUESTIONS = ("modes", "grad_enabled", "inference_enabled", "is_negated", "is_inference")
+class TorchFunctions(NamedTuple):
+    """What generated code calls to ask about a tensor."""
+
+    modes: tuple[tuple[Callable[[], object], object], ...]  # each with its answer when it is off
+    grad_enabled: Callable[[], bool]
+    inference_enabled: Callable[[], bool]
+    default_dtype: Callable[[], object]
+    is_negated: Callable[..., bool]
+    is_inference: Callable[..., bool]
+    record: Callable[..., Any]  # (bound, inputs) -> the results under autograd, or None
 
 
-class Known(ctypes.Structure):
-    """The array types that generated code can read. The tensor's fields start as null."""
+class _Registry(ctypes.Structure):
+    """All that generated code knows of the array libraries. torch's fields start as null."""
 
     _fields_ = (
-        *((name, py_object) for name in ("ndarray", "tensor", "parameter")),
-        ("view", c_void_p),
-        *((f"{name}_offset", c_void_p) for name in StorageOffsets._fields),
-        *((name, py_object) for name in ("requires_grad", *_QUESTIONS)),
+        *(
+            (name, py_object)
+            for name in ("ndarray", "readers", "requires_grad", "tensor", "parameter")
+        ),
+        *((name, py_object) for name in TorchFunctions._fields),
+        *((name, c_void_p) for name in ("view", *StorageOffsets._fields)),
     )
 
 
-_known = Known(np.ndarray)
-share("actop_known", _known)
+readers: dict[type, Callable[[Any], tuple[Any, ...]] | None] = dict.fromkeys((float, int, bool))
+"""None for a type of number. For a type of array, a function that describes one.
+
+It gives (address, dtype's number, itemsize, a number for its device, shape, strides in bytes).
+"""
+
+_registry = _Registry(np.ndarray, readers, sys.intern("requires_grad"))
+share("actop_registry", _registry)
 
 
 def register_tensors(
-    types: tuple[type, type], table: object, offsets: StorageOffsets, **questions: object
+    types: tuple[type, type], table: object, offsets: StorageOffsets, functions: TorchFunctions
 ) -> None:
-    """Lets tensors take the short path.
-
-    `questions` are torch's functions for the names in `_QUESTIONS`. `modes` is a tuple of them,
-    each beside the answer that it must give.
-    """
-    functions = _DLPackTable.from_address(capsule_address(table, b"dlpack_exchange_api"))
-    if functions.major != 1 or not functions.view:
-        raise RuntimeError(f"actop cannot read tensors through DLPack {functions.major}")
-    _known.view, _known.requires_grad = functions.view, sys.intern("requires_grad")
-    for name in _QUESTIONS:
-        setattr(_known, name, questions[name])
-    for name, offset in offsets._asdict().items():
-        setattr(_known, f"{name}_offset", offset)
-    _known.tensor, _known.parameter = types  # last, since it opens the path to other threads
+    """Opens the short path to tensors of these two types."""
+    dlpack = _DLPackTable.from_address(capsule_address(table, b"dlpack_exchange_api"))
+    if dlpack.major != 1 or not dlpack.view:
+        raise RuntimeError(f"actop cannot read tensors through DLPack {dlpack.major}")
+    for name, value in {"view": dlpack.view, **offsets._asdict(), **functions._asdict()}.items():
+        setattr(_registry, name, value)
+    _registry.tensor, _registry.parameter = types  # last, since other threads may be calling
 
 
-def known(py: Python, name: str) -> Int:
-    return Fields(py.code, Known, py.code.symbol("actop_known"))[name]
+def registered(py: Python, name: str) -> Int:
+    return Fields(py.code, _Registry, py.code.symbol("actop_registry"))[name]
 
 
 @dataclass
-class Array:
+class Header:
+    """An array as generated code sees it."""
+
     data: Int
     ndim: Int
     shape: Int  # the address of the extents
@@ -112,73 +129,96 @@ class Array:
     stride_unit: Int  # in bytes
     itemsize: Int
     element: Int  # tells dtypes apart, and read-only arrays from others
-    device: Int  # zero for NumPy
+    device: Int
 
 
-def read_array(py: Python, instance: Int, on_failure: Callable[[], None]) -> Array:
-    """`instance` must be an ndarray or of a registered tensor type."""
+def reader_of(py: Python, kind: Int) -> Int:
+    """A type's entry in `readers`, or zero. Entries stay for ever, so it needs no reference."""
+    reader = py.lookup(registered(py, "readers"), kind)
+    py.release(reader)
+    return reader
+
+
+def read_array(py: Python, instance: Int, reader: Int, on_failure: Callable[[], None]) -> Header:
+    """Reads an ndarray, or through its `reader`, or if that is zero as a tensor."""
     code = py.code
-    fields = {name: code.variable(0) for name in Array.__annotations__}
+    fields = {name: code.variable(0) for name in Header.__annotations__}
 
-    def keep(array: Array) -> None:
+    def keep(header: Header) -> None:
         for name, variable in fields.items():
-            variable.value = getattr(array, name)
+            variable.value = getattr(header, name)
 
-    with code.either(py.type_of(instance) == known(py, "ndarray")) as (numpy, tensor):
+    with code.either(py.type_of(instance) == registered(py, "ndarray")) as (numpy, other):
         with numpy:
             keep(_read_ndarray(py, instance))
-        with tensor:
-            keep(_read_tensor(py, instance, on_failure))
-    return Array(**{name: variable.value for name, variable in fields.items()})
+        with other, code.either(reader == 0) as (tensor, described):
+            with tensor:
+                keep(read_tensor(py, instance, on_failure))
+            with described:
+                keep(_read_description(py, py.call(reader, instance), on_failure))
+    return Header(**{name: variable.value for name, variable in fields.items()})
 
 
-def size_of(py: Python, array: Array) -> Int:
-    size: Variable = py.code.variable(1)
-    with py.code.range(0, array.ndim) as axis:
-        size.value *= py.code.word(array.shape, axis)
-    return size.value
-
-
-def storage_span(py: Python, tensor: Int) -> tuple[Int, Int]:
-    """Where a tensor's storage starts and ends. `read_array` must have shown that it has one."""
-
-    def field(address: Int, name: str) -> Int:
-        return py.code.read(address, known(py, f"{name}_offset"))
-
-    storage = field(field(tensor, "tensor"), "storage")
-    return field(storage, "start"), field(storage, "start") + field(storage, "size")
-
-
-def _read_ndarray(py: Python, array: Int) -> Array:
+def _read_ndarray(py: Python, array: Int) -> Header:
     read = py.code.read
-    dtype = read(array, _Array.dtype.offset)
+    dtype = read(array, _NdArray.dtype.offset)
     number = read(dtype, _DType.number.offset, I32)
     order = read(dtype, _DType.byte_order.offset, I8)
-    return Array(
-        data=read(array, _Array.data.offset),
-        ndim=read(array, _Array.ndim.offset, I32),
-        shape=read(array, _Array.shape.offset),
-        strides=read(array, _Array.strides.offset),
+    return Header(
+        data=read(array, _NdArray.data.offset),
+        ndim=read(array, _NdArray.ndim.offset, I32),
+        shape=read(array, _NdArray.shape.offset),
+        strides=read(array, _NdArray.strides.offset),
         stride_unit=py.code.integer(1),
         itemsize=read(dtype, _DType.itemsize.offset),
-        element=number << 16 | order | read(array, _Array.flags.offset, I32) & _WRITEABLE,
+        element=number << 16 | order | read(array, _NdArray.flags.offset, I32) & _WRITEABLE,
         device=py.code.integer(0),
     )
 
 
-def _read_tensor(py: Python, tensor: Int, on_failure: Callable[[], None]) -> Array:
+def read_tensor(py: Python, tensor: Int, on_failure: Callable[[], None]) -> Header:
     code, read = py.code, py.code.read
     view = code.stack(ctypes.sizeof(_DLTensor) // WORD)
-    with code.when(code.call_int(known(py, "view"), tensor, view) != 0, likely=False):
+    with code.when(code.call_int(registered(py, "view"), tensor, view) != 0, likely=False):
         on_failure()
     itemsize = read(view, _DLTensor.bits.offset, I8) >> 3
-    return Array(
+    return Header(
         data=read(view, _DLTensor.data.offset) + read(view, _DLTensor.byte_offset.offset),
         ndim=read(view, _DLTensor.ndim.offset, I32),
         shape=read(view, _DLTensor.shape.offset),
         strides=read(view, _DLTensor.strides.offset),
         stride_unit=itemsize,
         itemsize=itemsize,
-        element=read(view, _DLTensor.code.offset, I32),
+        element=read(view, _DLTensor.code.offset, I32),  # its lowest byte is DLPack's type code
         device=read(view, _DLTensor.device.offset),
     )
+
+
+def _read_description(py: Python, description: Int, on_failure: Callable[[], None]) -> Header:
+    code = py.code
+    with code.when(description == 0, likely=False):
+        on_failure()
+    *numbers, shape, strides = (py.item(description, place) for place in range(6))
+    data, element, itemsize, device = map(py.as_int, numbers)
+    ndim = py.length(shape)
+
+    def integers(items: Int) -> Int:
+        address = code.stack(MOST_AXES)
+        with code.range(0, ndim.min(MOST_AXES)) as axis:
+            code.set_word(address, axis, py.as_int(py.item(items, axis)))
+        return address
+
+    one = code.integer(1)
+    header = Header(data, ndim, integers(shape), integers(strides), one, itemsize, element, device)
+    py.release(description)
+    return header
+
+
+def storage_span(py: Python, tensor: Int) -> tuple[Int, Int]:
+    """Where a tensor's storage starts and ends. `read_tensor` must have shown that it has one."""
+
+    def field(address: Int, name: str) -> Int:
+        return py.code.read(address, registered(py, name))
+
+    storage = field(field(tensor, "in_object"), "in_tensor")
+    return field(storage, "to_start"), field(storage, "to_start") + field(storage, "to_size")

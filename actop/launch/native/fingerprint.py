@@ -1,174 +1,259 @@
-"""`fingerprint(inputs, out, accumulate)`: all that checking and planning a call depends on.
+"""A call's fingerprint: all about its arrays that checking and planning it depend on.
 
-Calls with one fingerprint can share a launch, so the short path has no rules of its own: it repeats
-what the general path decided. For C-ordered arrays of one shape the fingerprint holds the rough
-size instead of the shape. It also tells whether autograd must record the call. It is None for any
-call that needs a closer look.
+Calls with one fingerprint share a plan, so the short path needs no rules of its own. The exact
+fingerprint holds every shape and stride. If all arrays are C-ordered there is a coarse one too, so
+that a new length needs no new plan. It rounds the size if they have one shape, and otherwise the
+extent of the first axis, which is the batch.
 """
 
-from actop.codegen.builder import I1, I64, VOID, WORD, Code, Int, IntLike
-from actop.launch.native.arrays import Array, known, read_array, size_of, storage_span
-from actop.launch.native.python import Builtin, Python
+import math
+from collections.abc import Callable
 
-_MAX_OPERANDS, _MAX_RANK = 16, 8
+from actop.codegen.builder import F64, I1, I64, WORD, Code, Int, IntLike
+from actop.functor.precision import DOUBLE, SINGLE
+from actop.launch.native.arrays import (
+    MOST_AXES,
+    Header,
+    read_array,
+    reader_of,
+    registered,
+    storage_span,
+)
+from actop.launch.native.python import Python
+
+MOST_OPERANDS = 256  # which keeps a fingerprint well within a thread's stack
 _SIZE_BITS = 3  # sizes that agree in this many leading bits count as the same
+_DLPACK_FLOAT, _DLPACK_BFLOAT = 2, 4
+_LARGEST_SINGLE, _INFINITY = map(DOUBLE.pattern, (1 / SINGLE.smallest_normal, math.inf))
+_EXACT, _ONE_SHAPE, _BATCHED = range(3)  # the forms of a fingerprint
 
 
 class _Words:
     """A growing list on the stack."""
 
-    def __init__(self, code: Code, room: int) -> None:
-        self.code, self.start, self.count = code, code.stack(room), code.variable(0)
+    def __init__(self, code: Code, room: Int) -> None:
+        self.code, self.start, self.count = code, code.growing_stack(room), code.variable(0)
 
     def append(self, *values: IntLike) -> None:
         for value in values:
             self.code.set_word(self.start, self.count.value, value)
             self.count.value += 1
 
+    def extend(self, other: "_Words") -> None:
+        with self.code.range(0, other.count.value) as index:
+            self.append(other[index])
+
     def __getitem__(self, index: IntLike) -> Int:
         return self.code.word(self.start, index)
 
 
-class Reading:
-    """A call's arrays, read once. If it has no fingerprint, the function gives None."""
+class Fingerprint:
+    """Emits the reading of a call's operands: its inputs, and then the entries of `out`.
 
-    def __init__(self, py: Python, inputs: Int, out: Int, accumulate: Int) -> None:
-        self.py, self.code = py, (code := py.code)
-        self.key = _Words(code, _MAX_OPERANDS * (2 * _MAX_RANK + 5))
-        self.geometry = _Words(code, _MAX_OPERANDS * 2 * _MAX_RANK)
-        self.starts, self.lows, self.highs = (_Words(code, _MAX_OPERANDS) for _ in range(3))
-        self.rank, self.size = code.variable(0), code.variable(0)  # of the first operand
-        self.irregular, self.has_tensor, self.is_recorded = (code.variable(0) for _ in range(3))
-        self._add_all(inputs, out, accumulate)
+    `decline` emits the way out for a call that needs a closer look. If `is_admitted` holds, Python
+    has had that look: torch's modes no longer matter, and an unknown type is a subclass of Tensor.
+    """
 
-    def columns(self) -> Int:
-        """For a `Run`: the size if the fingerprint has it only roughly, and otherwise zero."""
-        return self.code.choose(self.irregular.value == 0, self.size.value, 0)
+    def __init__(
+        self,
+        py: Python,
+        inputs: Int,
+        out: Int,
+        accumulate: Int,
+        is_admitted: Int,
+        decline: Callable[[], None],
+    ) -> None:
+        self._py, self._code = py, (code := py.code)
+        self._is_admitted, self._decline = is_admitted, decline
+        self._out, self._out_is_tuple = out, py.type_of(out) == py["tuple"]
+        outputs = code.variable(code.choose(out == py["None"], 0, 1))
+        with code.when(self._out_is_tuple):
+            outputs.value = py.length(out)
+        first_output, count = py.length(inputs), py.length(inputs) + outputs.value
+        self._decline_if((count > MOST_OPERANDS) | (self._out_is_tuple & (outputs.value == 0)))
+        self._decline_if((accumulate != py["True"]) & (accumulate != py["False"]))
 
-    def fingerprint(self) -> Int:
-        code, key = self.code, self.key
-        key.append(self.is_recorded.value)
-        with code.either(self.irregular.value == 0) as (regular, irregular):
-            with regular:
-                size = self.size.value
-                zeros = code.integer(code.call("llvm.ctlz.i64", I64, size, I1(0)))
-                dropped = (code.integer(64 - _SIZE_BITS) - zeros).max(0)
-                key.append(size >> dropped << dropped)
-            with irregular, code.range(0, self.geometry.count.value) as index:
-                key.append(self.geometry[index])
-        result = code.call_word("PyBytes_FromStringAndSize", key.start, key.count.value * WORD)
-        self.py.raise_if(result == 0)
+        self._key = _Words(code, count * (outputs.value * 2 + (2 * MOST_AXES + 5)) + 4)
+        self._geometry, self._extents = (_Words(code, count * 2 * MOST_AXES) for _ in range(2))
+        self.addresses, self._lows, self._highs = (_Words(code, count) for _ in range(3))
+        # Of the first array, which the others are compared with.
+        self._rank, self._batch, self.size = code.variable(-1), code.variable(1), code.variable(1)
+        # Each is not zero if that holds of some operand.
+        self._has_other_shape, self._needs_exact = code.variable(0), code.variable(0)
+        self._has_tensor, self.wants_gradient = code.variable(0), code.variable(0)
+
+        self._key.append(first_output << 16 | count << 1 | code.flag(accumulate == py["True"]))
+        with code.range(0, count) as index:
+            operand = code.variable(0)
+            with code.either(index < first_output) as (is_input, is_output):
+                with is_input:
+                    operand.value = py.item(inputs, index)
+                with is_output:
+                    operand.value = self.given(index - first_output)
+            self._add(operand.value, is_output=index >= first_output)
+
+    def given(self, place: Int) -> Int:
+        """An entry of `out`."""
+        entry = self._code.variable(self._out)
+        with self._code.when(self._out_is_tuple):
+            entry.value = self._py.item(self._out, place)
+        return entry.value
+
+    def has_coarse(self) -> Int:
+        return self._needs_exact.value == 0
+
+    def coarse(self) -> Int:
+        """As a new bytes object."""
+
+        def add_form() -> None:
+            with self._code.either(self._has_other_shape.value == 0) as (one_shape, batched):
+                with one_shape:
+                    self._key.append(_ONE_SHAPE, self._rounded(self.size.value))
+                with batched:
+                    self._key.append(_BATCHED, self._rounded(self._batch.value))
+                    self._key.extend(self._extents)
+
+        return self._bytes(add_form)
+
+    def exact(self) -> Int:
+        def add_form() -> None:
+            self._key.append(_EXACT)
+            self._key.extend(self._geometry)
+
+        return self._bytes(add_form)
+
+    def _bytes(self, add_form: Callable[[], None]) -> Int:
+        key, shared_length = self._key, self._key.count.value
+        add_form()
+        result = self._py.new_bytes(key.start, key.count.value * WORD)
+        key.count.value = shared_length
         return result
 
-    def _decline(self) -> None:
-        self.code.call("PyErr_Clear", VOID)
-        self.py.give_none()
+    def _rounded(self, size: Int) -> Int:
+        zeros = self._code.integer(self._code.call("llvm.ctlz.i64", I64, size, I1(0)))
+        dropped = (self._code.integer(64 - _SIZE_BITS) - zeros).max(0)
+        return size >> dropped << dropped
 
     def _decline_if(self, condition: Int) -> None:
-        with self.code.when(condition, likely=False):
+        with self._code.when(condition, likely=False):
             self._decline()
 
-    def _answer(self, function: Int, *args: Int) -> Int:
-        """Calls a function that returns a bool or a small integer, which Python keeps alive."""
-        return self._borrow(self.py.call(function, *args))
+    def _ask(self, question: str, *args: Int) -> Int:
+        return self._borrow(self._py.call(registered(self._py, question), *args))
 
-    def _borrow(self, result: Int) -> Int:
-        self._decline_if(result == 0)
-        self.py.release(result)
-        return result
+    def _borrow(self, answer: Int) -> Int:
+        """For an answer that others keep alive: a bool, a small integer or a dtype."""
+        self._decline_if(answer == 0)
+        self._py.release(answer)
+        return answer
 
-    def _add_all(self, inputs: Int, out: Int, accumulate: Int) -> None:
-        py, code = self.py, self.code
-        self._decline_if((accumulate != py["True"]) & (accumulate != py["False"]))
-        several, first_output = py.type_of(out) == py["tuple"], py.length(inputs)
-        outputs = code.variable(code.choose(out == py["None"], 0, 1))
-        with code.when(several):
-            outputs.value = py.length(out)
-        count = first_output + outputs.value
-        self._decline_if(count > _MAX_OPERANDS)
-        flags = code.choose(several, 2, 0) | code.choose(accumulate == py["True"], 1, 0)
-        self.key.append(first_output << 16 | count << 2 | flags)
-        with code.range(0, count) as index:
-            instance = code.variable(out)
-            with code.when(index < first_output):
-                instance.value = py.item(inputs, index)
-            with code.when((index >= first_output) & several):
-                instance.value = py.item(out, index - first_output)
-            self._add(instance.value, is_output=index >= first_output)
+    def _add(self, operand: Int, is_output: Int) -> None:
+        py, code = self._py, self._code
+        kind, reader = py.type_of(operand), code.variable(0)
+        is_ndarray = kind == registered(py, "ndarray")
+        is_plain_tensor = (kind == registered(py, "tensor")) | (kind == registered(py, "parameter"))
+        is_missing = is_output & (operand == py["None"])
+        with code.when(~(is_ndarray | is_plain_tensor | is_missing)):
+            reader.value = reader_of(py, kind)
+            self._decline_if((reader.value == 0) & ~self._is_admitted)
+        self._key.append(kind)
+        with code.either(is_missing | (reader.value == py["None"])) as (without_memory, array):
+            with without_memory:
+                self._add_number(operand, is_missing)
+            with array:
+                self._add_array(operand, reader.value, ~is_ndarray & (reader.value == 0), is_output)
 
-    def _add(self, instance: Int, is_output: Int) -> None:
-        py, code = self.py, self.code
-        kind = py.type_of(instance)
-        with code.when(kind != known(py, "ndarray")):
-            self._decline_if((kind != known(py, "tensor")) & (kind != known(py, "parameter")))
-            self._check_tensor(instance, is_output)
-        array = read_array(py, instance, self._decline)
-        size = size_of(py, array)
-        self._decline_if((array.ndim > _MAX_RANK) | (array.data == 0) | (size == 0))
-        misaligned = code.choose((array.data & (array.itemsize - 1)) == 0, 0, 1)
-        self.key.append((array.element << 8 | array.ndim << 1 | misaligned), array.device)
-        with code.when(self.starts.count.value == 0):
-            self.rank.value, self.size.value = array.ndim, size
-        low, high = self._add_geometry(array)
-        with code.when(kind != known(py, "ndarray")):
+    def _add_number(self, number: Int, is_missing: Int) -> None:
+        """A number travels in the word that would hold an array's address."""
+        py, code = self._py, self._code
+        bits = code.variable(0)
+        with code.when(~is_missing):
+            value = code.call("PyFloat_AsDouble", F64, number)
+            bits.value = code.integer(code.builder.bitcast(value, I64))
+            size = bits.value & (2**63 - 1)  # floats of one sign are ordered as their bits are
+            is_huge = (size > _LARGEST_SINGLE) & (size < _INFINITY)
+            self._decline_if(py.has_raised() | (is_huge & ~self._is_admitted))
+        self._note_span(bits.value, 0, 0)
+
+    def _add_array(self, array: Int, reader: Int, is_tensor: Int, is_output: Int) -> None:
+        py, code = self._py, self._code
+        with code.when(is_tensor & ~self._is_admitted):
+            self._check_tensor(array, is_output)
+        header = read_array(py, array, reader, self._decline)
+        self._decline_if(header.ndim > MOST_AXES)
+        misaligned = code.flag((header.data & (header.itemsize - 1)) != 0)
+        self._key.append(header.element << 8 | header.ndim << 1 | misaligned, header.device)
+        low, high = self._add_geometry(header)
+        with code.when(is_tensor):
+            type_code = header.element & 0xFF
+            with code.when((type_code != _DLPACK_FLOAT) & (type_code != _DLPACK_BFLOAT)):
+                self._key.append(self._ask("default_dtype"))  # which integers alone promote to
             # A tensor keeps its shape when its storage is freed, and a view of it an address too.
-            start, end = storage_span(py, instance)
-            self._decline_if((low < start) | (high > end))
+            start, end = storage_span(py, array)
+            self._decline_if((low < high) & ((start == 0) | (low < start) | (high > end)))
         with code.when(is_output):
-            self._add_overlaps(array.data, low, high)
-        self.starts.append(array.data)
-        self.lows.append(low)
-        self.highs.append(high)
+            self._add_overlaps(header.data, low, high)
+        self._note_span(header.data, low, high)
+
+    def _note_span(self, address: Int, low: IntLike, high: IntLike) -> None:
+        self.addresses.append(address)
+        self._lows.append(low)
+        self._highs.append(high)
 
     def _check_tensor(self, tensor: Int, is_output: Int) -> None:
-        py, code = self.py, self.code
-        with code.when(self.has_tensor.value == 0):
-            self.has_tensor.value = code.integer(1)
-            modes = known(py, "modes")
+        py, code = self._py, self._code
+        with code.when(self._has_tensor.value == 0):
+            self._has_tensor.value = code.integer(1)
+            modes = registered(py, "modes")
             with code.range(0, py.length(modes)) as index:
-                mode = py.item(modes, index)
-                self._decline_if(self._answer(py.item(mode, 0)) != py.item(mode, 1))
-        requires_grad = code.call_word("PyObject_GetAttr", tensor, known(py, "requires_grad"))
+                question, when_off = (py.item(py.item(modes, index), place) for place in range(2))
+                self._decline_if(self._borrow(py.call(question)) != when_off)
+        requires_grad = py.attribute(tensor, registered(py, "requires_grad"))
         with code.when(self._borrow(requires_grad) == py["True"]):
-            is_recorded = self._answer(known(py, "grad_enabled")) == py["True"]
-            self.is_recorded.value = code.choose(is_recorded, 1, 0)
-        self._decline_if(self._answer(known(py, "is_negated"), tensor) == py["True"])
-        with code.when(is_output):
-            is_inference = self._answer(known(py, "is_inference"), tensor) == py["True"]
-            with code.when(is_inference):
-                self._decline_if(self._answer(known(py, "inference_enabled")) != py["True"])
+            self.wants_gradient.value = code.flag(self._ask("grad_enabled") == py["True"])
+        self._decline_if(self._ask("is_negated", tensor) == py["True"])
+        with code.when(is_output), code.when(self._ask("is_inference", tensor) == py["True"]):
+            self._decline_if(self._ask("inference_enabled") != py["True"])
 
-    def _add_geometry(self, array: Array) -> tuple[Int, Int]:
-        """Notes shape and strides, last axis first, and returns the span of addresses."""
-        code = self.code
-        low, high = code.variable(array.data), code.variable(array.data + array.itemsize)
-        dense_stride = code.variable(array.itemsize)
-        self.irregular.value |= array.ndim - self.rank.value
-        with code.range(0, array.ndim) as step:
-            axis = array.ndim - 1 - step
-            extent = code.word(array.shape, axis)
-            stride = code.word(array.strides, axis) * array.stride_unit
-            self.geometry.append(extent, stride)
-            self.irregular.value |= extent - self.geometry[step * 2]
-            self.irregular.value |= code.choose(extent == 1, 0, stride - dense_stride.value)
-            dense_stride.value *= extent
+    def _add_geometry(self, header: Header) -> tuple[Int, Int]:
+        """Notes shape and strides, last axis first. Gives the span of addresses, empty or not."""
+        code = self._code
+        is_first = self._rank.value < 0
+        with code.when(is_first):
+            self._rank.value = header.ndim
+        low, high = code.variable(header.data), code.variable(header.data + header.itemsize)
+        size = code.variable(1)
+        self._has_other_shape.value |= header.ndim - self._rank.value
+        with code.range(0, header.ndim) as step:
+            axis = header.ndim - 1 - step
+            extent = code.word(header.shape, axis)
+            stride = code.word(header.strides, axis) * header.stride_unit
+            self._geometry.append(extent, stride)
+            self._batch.value = code.choose(is_first, extent, self._batch.value)
+            is_batch = (
+                (axis == 0) & (header.ndim == self._rank.value) & (extent == self._batch.value)
+            )
+            self._extents.append(code.choose(is_batch, -1, extent))
+            self._has_other_shape.value |= extent - self._geometry[step * 2]
+            self._needs_exact.value |= code.choose(
+                extent == 1, 0, stride - size.value * header.itemsize
+            )
+            size.value *= extent
             low.value += (stride * (extent - 1)).min(0)
             high.value += (stride * (extent - 1)).max(0)
-        return low.value, high.value
+        self.size.value = code.choose(is_first, size.value, self.size.value)
+        is_empty = size.value == 0
+        self._needs_exact.value |= code.flag(is_empty)
+        return code.choose(is_empty, 0, low.value), code.choose(is_empty, 0, high.value)
 
-    def _add_overlaps(self, start: Int, low: Int, high: Int) -> None:
-        """Notes which earlier operands start where this one does. Other overlaps need a look."""
-        code, shared = self.code, self.code.variable(0)
-        with code.range(0, self.starts.count.value) as other:
-            meets = (low < self.highs[other]) & (high > self.lows[other])
-            with code.when(meets):
-                self._decline_if(start != self.starts[other])
-                shared.value |= code.integer(1) << other
-        self.key.append(shared.value)
-
-
-def _fingerprint(py: Python, _: Int, arguments: Int) -> None:
-    py.code.give(Reading(py, *(py.code.word(arguments, i) for i in range(3))).fingerprint())
-
-
-fingerprint = Builtin("fingerprint", _fingerprint)
+    def _add_overlaps(self, address: Int, low: Int, high: Int) -> None:
+        """Notes how far an output starts from each earlier operand whose span meets its own."""
+        code = self._code
+        with (
+            code.range(0, self.addresses.count.value) as other,
+            code.when((low < self._highs[other]) & (high > self._lows[other])),
+        ):
+            distance = address - self.addresses[other]
+            self._key.append(other, distance)
+            self._needs_exact.value |= distance
+        self._key.append(-1)

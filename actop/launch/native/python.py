@@ -14,7 +14,7 @@ from actop.launch import jit
 _FASTCALL = 0x80
 HEADER_SIZE = object.__basicsize__
 _TYPE_OFFSET = HEADER_SIZE - ctypes.sizeof(c_void_p)
-_SINGLETONS = {"None": None, "True": True, "False": False, "tuple": tuple, "int": int}
+_SINGLETONS = {"None": None, "True": True, "False": False, "tuple": tuple}
 
 
 class _MethodDef(ctypes.Structure):
@@ -38,10 +38,15 @@ for _name, _value in _SINGLETONS.items():
     jit.provide(f"actop_{_name}", id(_value))
 
 
-def share(symbol: str, data: ctypes.Structure) -> None:
-    """Lets generated code use this structure by name, even while the interpreter shuts down."""
+def keep_forever(data: ctypes.Structure) -> int:
+    """Its address, which stays valid even while the interpreter shuts down."""
     ctypes.pythonapi.Py_IncRef(py_object(data))
-    jit.provide(symbol, ctypes.addressof(data))
+    return ctypes.addressof(data)
+
+
+def share(symbol: str, data: ctypes.Structure) -> None:
+    """Lets generated code use this structure by name."""
+    jit.provide(symbol, keep_forever(data))
 
 
 class Fields:
@@ -56,32 +61,25 @@ class Fields:
     def __setitem__(self, name: str, value: IntLike) -> None:
         self._code.set_word(self._address, getattr(self._layout, name).offset // WORD, value)
 
-    def exchange(self, name: str, value: int) -> Int:
-        """Sets a field atomically, and gives what it held."""
-        place = self._code.pointer(self._address, I64, getattr(self._layout, name).offset)
-        return self._code.integer(
-            self._code.builder.atomic_rmw("xchg", place, I64(value), "acq_rel")
-        )
-
 
 class Builtin:
     """A function compiled when first bound. `body` gets `self` and the address of the arguments."""
 
     def __init__(self, name: str, body: Callable[["Python", Int, Int], None]) -> None:
         self._name, self._body = name, body
-        self._definition: _MethodDef | None = None
+        self._definition: int | None = None  # the address of a _MethodDef
+        self.call: Callable[..., Any] = self._first_call  # the function, bound to None
+
+    def _first_call(self, *args: object) -> Any:
+        self.call = self.bind()
+        return self.call(*args)
 
     def bind(self, owner: object = None) -> Callable[..., Any]:
         if self._definition is None:
-            self._definition = self._define()
-        builtin: Callable[..., Any] = _new_builtin(ctypes.addressof(self._definition), owner, None)
+            address = jit.function(self._name, self._build)
+            self._definition = keep_forever(_MethodDef(self._name.encode(), address, _FASTCALL))
+        builtin: Callable[..., Any] = _new_builtin(self._definition, owner, None)
         return builtin
-
-    def _define(self) -> _MethodDef:
-        address = jit.function(self._name, self._build)
-        definition = _MethodDef(self._name.encode(), address, _FASTCALL)
-        ctypes.pythonapi.Py_IncRef(py_object(definition))  # each builtin points into it
-        return definition
 
     def _build(self, module: ir.Module, symbol: str) -> None:
         code = Code.define(module, symbol, I64, arguments=3)
@@ -107,15 +105,37 @@ class Python:
     def item(self, items: Int, index: IntLike) -> Int:
         return self.code.word(items + tuple.__basicsize__, index)
 
-    def lookup(self, mapping: Int, key: Int) -> Int:
-        """A new reference to `mapping[key]`, or zero, with no exception, if it has no such key.
+    def set_item(self, items: Int, index: IntLike, value: Int) -> None:
+        """Fills a place in a new tuple, which takes over the reference."""
+        self.code.set_word(items + tuple.__basicsize__, index, value)
 
-        Without a GIL, a borrowed one could be freed by another thread before it was retained.
+    def fields(self, instance: Int, kind: Any) -> dict[str, Int]:
+        """The items of a NamedTuple of this class, by name."""
+        return {name: self.item(instance, index) for index, name in enumerate(kind._fields)}
+
+    def content(self, data: Int) -> Int:
+        """The address of a bytes object's first byte."""
+        return data + (bytes.__basicsize__ - 1)
+
+    def new_bytes(self, address: Int, length: Int) -> Int:
+        return self.code.call_word("PyBytes_FromStringAndSize", address, length)
+
+    def attribute(self, instance: Int, name: Int) -> Int:
+        return self.code.call_word("PyObject_GetAttr", instance, name)
+
+    def lookup(self, table: Int, key: Int) -> Int:
+        """A new reference to a dict's entry, or zero.
+
+        Without a GIL, another thread could free a borrowed one before it was retained.
         """
-        found = self.code.call_word("PyObject_GetItem", mapping, key)
-        with self.code.when(found == 0, likely=False):
-            self.code.call("PyErr_Clear", VOID)
-        return found
+        if not hasattr(ctypes.pythonapi, "PyDict_GetItemRef"):  # before 3.13, which has the GIL
+            return self.retain(self.code.call_word("PyDict_GetItem", table, key))
+        found = self.code.stack(1)
+        self.code.call_int("PyDict_GetItemRef", table, key, found)
+        return self.code.word(found, 0)
+
+    def has_raised(self) -> Int:
+        return self.code.call_word("PyErr_Occurred") != 0
 
     def as_int(self, number: Int) -> Int:
         return self.code.call_word("PyLong_AsSsize_t", number)
@@ -135,7 +155,7 @@ class Python:
         items = self.code.call_word("PyTuple_New", length)
         self.raise_if(items == 0)
         with self.code.range(0, length) as index:
-            self.code.set_word(items + tuple.__basicsize__, index, item(index))
+            self.set_item(items, index, item(index))
         return items
 
     def retain(self, instance: Int) -> Int:

@@ -10,7 +10,7 @@ from actop.interop.tokens import live
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def traced_call(
     token: str,
-    role: str,
+    method: str,
     arrays: tuple[Any, ...],
     out: Any,
     accumulate: bool,
@@ -18,4 +18,4 @@ def traced_call(
 ) -> Any:
     plain = {k: float(v) if isinstance(v, torch.SymFloat) else v for k, v in keywords.items()}
     plain = {k: int(v) if isinstance(v, torch.SymInt) else v for k, v in plain.items()}
-    return getattr(live[token], role)(*arrays, out=out, accumulate=accumulate, **plain)
+    return getattr(live[token], method)(*arrays, out=out, accumulate=accumulate, **plain)

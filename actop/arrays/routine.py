@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple
 
 from actop.functor.expression import parameter_at
 from actop.functor.lower import lower
 from actop.functor.precision import DOUBLE, SINGLE, Precision
 from actop.functor.program import Program
-from actop.launch.native.replay import OneLaunch
-
-Shortcut: TypeAlias = OneLaunch | Callable[[tuple[float, ...], tuple[Any, ...], Any, int], Any]
-"""A checked and planned call, in a form that `replay` can repeat."""
+from actop.launch.plan import Plan
 
 
 class Types(NamedTuple):
-    """Where a method departs from the types that its inputs promote to."""
+    """Where a routine departs from the types that its inputs promote to."""
 
     dtype: str | None = (
         None  # in place of the promoted one, for inputs that were widened to get here
@@ -27,7 +25,7 @@ class Types(NamedTuple):
 
 
 @dataclass(eq=False)
-class Method:
+class Routine:
     """An operator's forward, its backward, or a further derivative of either."""
 
     title: str  # for errors
@@ -38,16 +36,15 @@ class Method:
     # This many inputs come first and have no say in shape or dtype: gradients and tangents.
     leading: int = 0
     approximate_in: tuple[str, ...] = ()  # the dtypes in which it may use short forms
-    from_output: Method | None = None  # the backward that needs only the output, if any
+    from_output: Routine | None = None  # the backward that needs only the output, if any
     saves_output: bool = False  # whether autograd prefers that one
     types: Types = field(default_factory=Types)
 
-    shortcuts: dict[object, Shortcut] = field(default_factory=dict, init=False)  # by fingerprint
-    calls: dict[object, Any] = field(default_factory=dict, init=False)  # by layouts
+    plans: dict[bytes, Plan] = field(default_factory=dict, init=False)  # by fingerprint
     _lowered: dict[tuple[Precision, bool], Program] = field(default_factory=dict, init=False)
-    _retyped: dict[Types, Method] = field(default_factory=dict, init=False)
-    _backwards: dict[tuple[int, ...], Method] = field(default_factory=dict, init=False)
-    _tangents: dict[tuple[int, ...], Method] = field(default_factory=dict, init=False)
+    _retyped: dict[Types, Routine] = field(default_factory=dict, init=False)
+    _backwards: dict[tuple[int, ...], Routine] = field(default_factory=dict, init=False)
+    _tangents: dict[tuple[int, ...], Routine] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         program, operands = self.program, self.program.arithmetic_operands()
@@ -56,33 +53,31 @@ class Method:
         passed = {arg for value in program.nodes() if value.op == "call" for arg in value.args}
         self._constants = [value.payload for value in passed & operands if value.op == "constant"]
 
+    @property
+    def takes_dy(self) -> bool:
+        """Whether it is a backward, whose first input must have the output's shape."""
+        return self.names[0] == "dy"
+
     def precision(self, dtype: str) -> Precision:
         """What a call with this promoted dtype computes in."""
         return DOUBLE if dtype == "float64" or self.types.in_double else SINGLE
 
-    def with_types(self, **changes: Any) -> Method:
+    def with_types(self, **changes: Any) -> Routine:
         types = self.types._replace(**changes)
         if types == self.types:
             return self
         if types not in self._retyped:
             from_output = self.from_output and self.from_output.with_types(**changes)
-            method = replace(self, types=types, from_output=from_output)
+            routine = replace(self, types=types, from_output=from_output)
             if types.in_double or types.unrounded:
-                method.approximate_in = ()
-            self._retyped.setdefault(types, method)
+                routine.approximate_in = ()
+            self._retyped.setdefault(types, routine)
         return self._retyped[types]
 
-    def for_parameters(self, parameters: tuple[float, ...]) -> Method:
-        """This method, in float64 if it computes with a parameter that float32 cannot hold."""
+    def for_parameters(self, parameters: tuple[float, ...]) -> Routine:
+        """This routine, in float64 if it computes with a parameter that float32 cannot hold."""
         factors = [*self._constants, *[parameters[index] for index in self._factors]]
         return self if all(map(SINGLE.holds, factors)) else self.with_types(in_double=True)
-
-    def for_inputs(self, inputs: tuple[Any, ...]) -> Method:
-        """This method, in float64 if one of the inputs is a number too large for float32."""
-        is_huge = (
-            isinstance(v, int | float) and abs(v) > 1 and not SINGLE.holds(v) for v in inputs
-        )
-        return self.with_types(in_double=True) if any(is_huge) else self
 
     def lowered(self, precision: Precision, *, approximately: bool) -> Program:
         key = precision, approximately
@@ -90,31 +85,72 @@ class Method:
             self._lowered[key] = lower(self.program, precision, approximately=approximately)
         return self._lowered[key]
 
-    def backward(self, wanted: tuple[int, ...]) -> Method:
+    def backward(self, wanted: tuple[int, ...]) -> Routine:
         """Gradients of the wanted inputs, from a gradient per output and then the inputs."""
         if wanted not in self._backwards:
             count = len(self.like)
             names = ("dy",) if self.like == (None,) else ("gradient",) * count
             like = tuple(count + index for index in wanted)
-            method = self._derived("backward", self.program.pull_back(wanted), names, like)
+            routine = self._derived("backward", self.program.pull_back(wanted), names, like)
             if self.approximate_in and not self.leading:  # a first derivative
                 # In float16 they would cost gelu 1.17 ULP where its slope passes through zero.
-                method.approximate_in = ("bfloat16",)
-            self._backwards.setdefault(wanted, method)
+                routine.approximate_in = ("bfloat16",)
+            self._backwards.setdefault(wanted, routine)
         return self._backwards[wanted]
 
-    def tangent(self, moving: tuple[int, ...]) -> Method:
+    def tangent(self, moving: tuple[int, ...]) -> Routine:
         """Tangents of the outputs, from a tangent per moving input and then the inputs."""
         if moving not in self._tangents:
             like = tuple(None if index is None else len(moving) + index for index in self.like)
             names = ("tangent",) * len(moving)
-            method = self._derived("tangent", self.program.push_forward(moving), names, like)
-            self._tangents.setdefault(moving, method)
+            routine = self._derived("tangent", self.program.push_forward(moving), names, like)
+            self._tangents.setdefault(moving, routine)
         return self._tangents[moving]
 
     def _derived(
         self, what: str, program: Program, names: tuple[str, ...], like: tuple[int | None, ...]
-    ) -> Method:
+    ) -> Routine:
         title, leading = f"{self.title}.{what}", len(names) + self.leading
         types = self.types._replace(unrounded=())
-        return Method(title, program, names + self.names, like, leading, types=types)
+        return Routine(title, program, names + self.names, like, leading, types=types)
+
+
+class Bound:
+    """A routine with values for its float parameters: a call that lacks only its arrays.
+
+    If it came from an operator, `again` makes the same call on other arrays, as the user would.
+    That function pickles, so it can travel to a worker.
+    """
+
+    __slots__ = ("again", "parameters", "plans", "routine")
+
+    def __init__(self, routine: Routine, parameters: tuple[float, ...], again: Any = None) -> None:
+        self.routine, self.parameters, self.plans = routine, parameters, routine.plans
+        self.again: Callable[..., Any] = again
+
+    def with_types(self, **changes: Any) -> Bound:
+        return Bound(self.routine.with_types(**changes), self.parameters, self.again)
+
+    def for_inputs(self, inputs: Sequence[Any]) -> Bound:
+        """The same, in float64 if one of the inputs is a number too large for float32."""
+        sizes = [abs(value) for value in inputs if isinstance(value, int | float)]
+        is_held = all(size < 1 or SINGLE.holds(size) for size in sizes)
+        return self if is_held else self.with_types(in_double=True)
+
+    def unrounded(self, outputs: tuple[int, ...]) -> Bound:
+        """The same with these results in float64, as parts of a sum that is rounded later."""
+        routine = self.routine.with_types(unrounded=outputs)
+        return Bound(routine, self.parameters, partial(self.again, unrounded=outputs))
+
+    def on(self, *arrays: Any, **keywords: Any) -> tuple[Any, ...]:
+        """`again`, with the results always in a tuple."""
+        return as_tuple(self.again(*arrays, **keywords))
+
+
+def as_tuple(returned: Any) -> tuple[Any, ...]:
+    return returned if isinstance(returned, tuple) else (returned,)
+
+
+def as_returned(results: Sequence[Any]) -> Any:
+    """A lone result is not in a tuple."""
+    return tuple(results) if len(results) > 1 else results[0]

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from actop.arrays import rules
-from actop.interop.request import Request
+from actop.arrays.routine import Bound, as_returned
 
 _LABELLED = (pd.Series, pd.DataFrame)
 _PANDAS = (*_LABELLED, pd.Index)
@@ -135,7 +135,7 @@ def _with_attrs(result: Any, sources: list[Any]) -> Any:
     return result
 
 
-def _by_column(request: Request, frames: tuple[Any, ...], alignment: _Alignment) -> Any:
+def _by_column(bound: Bound, frames: tuple[Any, ...], alignment: _Alignment) -> Any:
     """Each column of a mixed frame keeps its own dtype."""
 
     def column(place: int, joined: int) -> Any:
@@ -144,29 +144,29 @@ def _by_column(request: Request, frames: tuple[Any, ...], alignment: _Alignment)
         return frame.iloc[:, own] if own >= 0 else pd.Series(np.nan, frame.index)
 
     columns = [
-        request.again(*(column(place, joined) for place in range(len(frames))))
+        bound.again(*(column(place, joined) for place in range(len(frames))))
         for joined in range(len(alignment.last))
     ]
     result = pd.concat(columns, axis=1).set_axis(alignment.last, axis=1)
-    return _with_attrs(result, list(frames[request.method.leading :]))
+    return _with_attrs(result, list(frames[bound.routine.leading :]))
 
 
-def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
-    method = request.method
-    outs = rules.outputs_of(method, out, accumulate)
+def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
+    routine = bound.routine
+    outs = rules.outputs_of(routine, out, accumulate)
     if any(isinstance(entry, _PANDAS) for entry in outs):
-        raise TypeError(f"{method.title}: out must be a NumPy array, not a pandas object")
-    alignment = _Alignment(inputs, method.leading)
-    if out is None and len(method.like) == 1 and all(isinstance(v, pd.DataFrame) for v in inputs):
-        keeps_columns = not method.leading or alignment.last.equals(inputs[-1].columns)
+        raise TypeError(f"{routine.title}: out must be a NumPy array, not a pandas object")
+    alignment = _Alignment(inputs, routine.leading)
+    if out is None and len(routine.like) == 1 and all(isinstance(v, pd.DataFrame) for v in inputs):
+        keeps_columns = not routine.takes_dy or alignment.last.equals(inputs[-1].columns)
         if keeps_columns and any(len(set(_dtypes(frame))) > 1 for frame in inputs):
-            return _by_column(request, inputs, alignment)
+            return _by_column(bound, inputs, alignment)
     arrays = [alignment.array(place) for place in range(len(inputs))]
     if out is not None:
-        return request.again(*arrays, out=out, accumulate=accumulate)
-    return request.give(
+        return bound.again(*arrays, out=out, accumulate=accumulate)
+    return as_returned(
         [
             alignment.result(values) if like is None else alignment.gradient(values, like)
-            for values, like in zip(request.on(*arrays), method.like, strict=True)
+            for values, like in zip(bound.on(*arrays), routine.like, strict=True)
         ]
     )

@@ -8,8 +8,8 @@ import numpy as np
 from dask.array.utils import meta_from_array
 
 from actop.arrays import rules
-from actop.arrays.numpy_kind import NUMBERS
-from actop.interop.request import Request
+from actop.arrays.numpy_library import NUMBERS
+from actop.arrays.routine import Bound, as_returned, as_tuple
 
 
 def _stays(value: Any) -> bool:
@@ -23,8 +23,7 @@ def _as_block(result: Any) -> Any:
 
 
 def _on_blocks(again: Callable[..., Any], *blocks: Any) -> Any:
-    results = again(*blocks)
-    return tuple(map(_as_block, results)) if isinstance(results, tuple) else _as_block(results)
+    return as_returned([_as_block(result) for result in as_tuple(again(*blocks))])
 
 
 def _shape(array: Any) -> tuple[int, ...]:
@@ -32,35 +31,35 @@ def _shape(array: Any) -> tuple[int, ...]:
     return tuple(-1 if np.isnan(extent) else extent for extent in getattr(array, "shape", ()))
 
 
-def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
-    request.refuse_out(out, "Dask arrays, which are lazy")
-    method = request.method
+def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
+    rules.refuse_out(bound.routine, out, "Dask arrays, which are lazy")
+    routine = bound.routine
     arrays = [v if _stays(v) else da.asanyarray(v) for v in inputs]
     shapes = [_shape(array) for array in arrays]
-    shape = rules.domain(method, shapes)
+    shape = rules.domain(routine, shapes)
     # Empty stand-ins raise any error now, and give the kind and dtype of the blocks.
     empty = [meta_from_array(a, ndim=1) if isinstance(a, da.Array) else a for a in arrays]
-    if method.leading and not isinstance(
+    if routine.takes_dy and not isinstance(
         arrays[0], da.Array
     ):  # dy is a number, so nothing has axes
         empty[0] = np.zeros_like(next(a for a in empty if np.ndim(a)), np.result_type(empty[0]))
-    samples = [meta_from_array(_as_block(y), len(shape)) for y in request.on(*empty)]
+    samples = [meta_from_array(_as_block(y), len(shape)) for y in bound.on(*empty)]
 
     index = tuple(range(len(shape)))
-    summed = tuple(j for j, i in enumerate(method.like) if i is not None and shapes[i] != shape)
+    summed = tuple(j for j, i in enumerate(routine.like) if i is not None and shapes[i] != shape)
     # A block's share of a sum may not fit the sum's dtype, and must not be rounded to it.
-    arguments: list[Any] = [request.unrounded(summed).again, None]
+    arguments: list[Any] = [bound.unrounded(summed).again, None]
     for array, own in zip(arrays, shapes, strict=True):
         arguments += [
             array,
             index[len(shape) - len(own) :] if isinstance(array, da.Array) else None,
         ]
     blocks = da.blockwise(
-        _on_blocks, index, *arguments, meta=samples[0], token=method.title.split(".")[0]
+        _on_blocks, index, *arguments, meta=samples[0], token=routine.title.split(".")[0]
     )
     if len(samples) == 1:
         return blocks
-    owns = [shapes[like or 0] for like in method.like]
+    owns = [shapes[like or 0] for like in routine.like]
     return tuple(
         _gradient(blocks, place, shape, owns[place], samples[place]) for place in range(len(owns))
     )

@@ -8,7 +8,8 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 
-from actop.interop.request import Request
+from actop.arrays import rules
+from actop.arrays.routine import Bound, as_returned, as_tuple
 
 _PARTITIONED = (dd.DataFrame, dd.Series)  # an Index is a Series
 
@@ -16,8 +17,8 @@ _PARTITIONED = (dd.DataFrame, dd.Series)  # an Index is a Series
 class _OnPartitions:
     """The call with its other inputs bound. `lazy` are the places that each partition fills."""
 
-    def __init__(self, request: Request, inputs: list[Any], lazy: list[int]) -> None:
-        self._again, self._title, self._lazy = request.again, request.method.title, lazy
+    def __init__(self, bound: Bound, inputs: list[Any], lazy: list[int]) -> None:
+        self._again, self._title, self._lazy = bound.again, bound.routine.title, lazy
         self._inputs = [None if place in lazy else value for place, value in enumerate(inputs)]
         self._is_divided = all(v.known_divisions for v in inputs if isinstance(v, _PARTITIONED))
 
@@ -27,7 +28,7 @@ class _OnPartitions:
             raise _cannot_align(self._title)
         given = dict(zip(self._lazy, partitions, strict=True))
         results = self._again(*(given.get(place, v) for place, v in enumerate(self._inputs)))
-        return results[output] if isinstance(results, tuple) else results
+        return as_tuple(results)[output]
 
     def boxed(self, output: int, *partitions: Any) -> Any:
         """A partition's share of a summed gradient, as the one entry of a Series."""
@@ -73,27 +74,27 @@ def _total(boxes: Any, dtype: Any) -> Any:
     return total.astype(dtype) if np.ndim(total) else pd.Series([total], dtype=dtype)
 
 
-def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
-    request.refuse_out(out, "Dask DataFrames, which are lazy")
-    values = _partitioned_alike(request.method.title, inputs)
+def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
+    rules.refuse_out(bound.routine, out, "Dask DataFrames, which are lazy")
+    values = _partitioned_alike(bound.routine.title, inputs)
     lazy = [place for place, value in enumerate(values) if dask.is_dask_collection(value)]
     lazy.sort(
         key=lambda place: isinstance(values[place], dd.Scalar)
     )  # the first sets the partitions
     arguments = [values[place] for place in lazy]
     # Empty stand-ins raise any error now, and give the columns and dtypes.
-    samples = request.on(*(v._meta if place in lazy else v for place, v in enumerate(values)))
+    samples = bound.on(*(v._meta if place in lazy else v for place, v in enumerate(values)))
     results = []
-    for output, (like, sample) in enumerate(zip(request.method.like, samples, strict=True)):
+    for output, (like, sample) in enumerate(zip(bound.routine.like, samples, strict=True)):
         if like is None or isinstance(values[like], _PARTITIONED):
-            function = partial(_OnPartitions(request, values, lazy).result, output)
+            function = partial(_OnPartitions(bound, values, lazy).result, output)
             is_index = isinstance(sample, pd.Index)  # whose values, and so divisions, change
             results.append(
                 dd.map_partitions(function, *arguments, meta=sample, clear_divisions=is_index)
             )
         else:
             function = partial(
-                _OnPartitions(request.unrounded((output,)), values, lazy).boxed, output
+                _OnPartitions(bound.unrounded((output,)), values, lazy).boxed, output
             )
             boxes = dd.map_partitions(
                 function, *arguments, meta=(None, object), clear_divisions=True
@@ -101,4 +102,4 @@ def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) 
             meta = sample if sample.ndim else (None, sample.dtype)
             total = boxes.repartition(npartitions=1).map_partitions(_total, sample.dtype, meta=meta)
             results.append(total if sample.ndim else total.max(skipna=False))
-    return request.give(results)
+    return as_returned(results)

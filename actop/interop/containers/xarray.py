@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from actop.arrays.numpy_kind import float_name
-from actop.interop.request import Request
+from actop.arrays import rules
+from actop.arrays.numpy_library import float_name
+from actop.arrays.routine import Bound, as_returned
 
 _NAMED = (xr.DataArray, xr.Variable)
 
@@ -15,15 +16,15 @@ def _join() -> Any:
     return xr.get_options()["arithmetic_join"]
 
 
-def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
-    request.refuse_out(out, "xarray objects; pass their .data")
+def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
+    rules.refuse_out(bound.routine, out, "xarray objects; pass their .data")
     options = xr.get_options()
     dims = {frozenset(value.dims) for value in inputs if isinstance(value, _NAMED)}
     if len(dims) > 1 and not options.get("arithmetic_broadcast", True):
-        raise ValueError(f"{request.method.title}: xarray's arithmetic_broadcast is switched off")
-    if not request.method.leading:
+        raise ValueError(f"{bound.routine.title}: xarray's arithmetic_broadcast is switched off")
+    if not bound.routine.takes_dy:
         return xr.apply_ufunc(
-            request.again,
+            bound.again,
             *inputs,
             dask="allowed",
             join=_join(),
@@ -34,8 +35,8 @@ def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) 
         names = [
             name for name in datasets[0].data_vars if all(name in d.data_vars for d in datasets)
         ]
-        return _dataset_gradients(request, inputs, names)
-    return request.give(_gradients(request, inputs))
+        return _dataset_gradients(bound, inputs, names)
+    return as_returned(_gradients(bound, inputs))
 
 
 def _aligned(inputs: tuple[Any, ...], leading: int) -> list[Any]:
@@ -52,9 +53,9 @@ def _aligned(inputs: tuple[Any, ...], leading: int) -> list[Any]:
     return list(values.values())
 
 
-def _gradients(request: Request, inputs: tuple[Any, ...]) -> list[Any]:
+def _gradients(bound: Bound, inputs: tuple[Any, ...]) -> list[Any]:
     """apply_ufunc cannot give a result with fewer dimensions than the broadcast."""
-    aligned = _aligned(inputs, request.method.leading)
+    aligned = _aligned(inputs, bound.routine.leading)
     dims = list(dict.fromkeys(dim for v in aligned if isinstance(v, _NAMED) for dim in v.dims))
     ordered = [
         value.transpose(*dims, missing_dims="ignore") if isinstance(value, _NAMED) else value
@@ -64,9 +65,9 @@ def _gradients(request: Request, inputs: tuple[Any, ...]) -> list[Any]:
     def spread(value: Any) -> Any:
         return value.data[tuple(slice(None) if dim in value.dims else None for dim in dims)]
 
-    results = request.on(*(spread(v) if isinstance(v, _NAMED) else v for v in ordered))
+    results = bound.on(*(spread(v) if isinstance(v, _NAMED) else v for v in ordered))
     gradients = []
-    for result, like in zip(results, request.method.like, strict=True):
+    for result, like in zip(results, bound.routine.like, strict=True):
         assert like is not None
         own, given = ordered[like], inputs[like]
         if isinstance(own, _NAMED):
@@ -83,20 +84,20 @@ def _on_labels_of(given: Any, gradient: Any) -> Any:
     return gradient.reindex_like(given, copy=False, fill_value=gradient.dtype.type(0))
 
 
-def _dataset_gradients(request: Request, inputs: tuple[Any, ...], names: list[Any]) -> Any:
+def _dataset_gradients(bound: Bound, inputs: tuple[Any, ...], names: list[Any]) -> Any:
     """Variable by variable. An input shared by all of them gets the sum of its gradients."""
     shared = tuple(
         place
-        for place, like in enumerate(request.method.like)
+        for place, like in enumerate(bound.routine.like)
         if not isinstance(inputs[like or 0], xr.Dataset)
     )
 
     def variables(name: Any) -> list[Any]:
         return [value[name] if isinstance(value, xr.Dataset) else value for value in inputs]
 
-    each = {name: request.unrounded(shared).on(*variables(name)) for name in names}
+    each = {name: bound.unrounded(shared).on(*variables(name)) for name in names}
     gradients = []
-    for place, like in enumerate(request.method.like):
+    for place, like in enumerate(bound.routine.like):
         parts = {name: results[place] for name, results in each.items()}
         own = inputs[like or 0]
         if place not in shared:
@@ -105,4 +106,4 @@ def _dataset_gradients(request: Request, inputs: tuple[Any, ...], names: list[An
             dtype = getattr(own, "dtype", np.dtype(np.float64))
             total: Any = sum(parts.values())
             gradients.append(total.astype(dtype if float_name(dtype) else np.float64))
-    return request.give(gradients)
+    return as_returned(gradients)

@@ -1,7 +1,7 @@
 """Every private interface of torch that actop uses. The public ones cost microseconds a call."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,21 +12,39 @@ from actop.launch.native.arrays import StorageOffsets
 
 _C: Any = torch._C
 
-in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
-dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
-is_jit_tracing: Callable[[], bool] = _C._is_tracing
-forward_ad_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level")
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
 bump_versions: Callable[[tuple[torch.Tensor, ...]], None] = _C._increment_version
 is_func_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 is_legacy_batch: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+_forward_ad_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level")
 
-PLAIN_MODES = (
-    (in_func_transform, False),
-    (dispatch_modes, 0),
-    (is_jit_tracing, False),
-    (forward_ad_level, -1),
+# torch can watch a call in three ways. The short path asks about all of them through MODES.
+MODES = (
+    (_C._len_torch_dispatch_stack, 0),
+    (_C._is_tracing, False),
+    (_C._are_functorch_transforms_active, False),
+    (_forward_ad_level, -1),
 )
-"""Questions, each with the answer that means nothing is watching or transforming tensors."""
+
+
+def is_traced(values: Sequence[Any]) -> bool:
+    """Whether something must see the call as an operator, or the tensors have no data."""
+    if _C._len_torch_dispatch_stack() or _C._is_tracing():
+        return True
+    return any(isinstance(v, torch.Tensor) and (v.is_meta or _has_own_dispatch(v)) for v in values)
+
+
+def is_transformed(tensors: Sequence[torch.Tensor]) -> bool:
+    return _C._are_functorch_transforms_active() or any(map(is_func_wrapper, tensors))
+
+
+def has_tangents() -> bool:
+    return _forward_ad_level() >= 0
+
+
+def is_watched(tensors: Sequence[torch.Tensor]) -> bool:
+    return is_traced(tensors) or is_transformed(tensors) or has_tangents()
 
 
 def dlpack_table() -> object:
@@ -55,28 +73,26 @@ def is_lazy_zero(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
-def has_own_dispatch(tensor: torch.Tensor) -> bool:
+def _has_own_dispatch(tensor: torch.Tensor) -> bool:
     """Whether a subclass intercepts operators, as fake and distributed tensors do."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def has_own_memory(tensor: torch.Tensor) -> bool:
-    """Whether it is an ordinary tensor, whose storage is meant to hold its elements."""
-    is_stand_in = tensor.is_meta or is_func_wrapper(tensor) or is_lazy_zero(tensor)
-    return _C._has_storage(tensor) and not (is_stand_in or lacks_memory(tensor))
-
-
-def lacks_memory(tensor: torch.Tensor) -> bool:
-    """Whether it is a fake tensor, a wrapper of others such as a DTensor, or a lazy zero."""
-    if not has_own_dispatch(tensor):
-        return is_lazy_zero(tensor) or torch._is_functional_tensor(tensor)
+    """False for a stand-in: a meta, fake or lazy tensor, or a wrapper such as a DTensor."""
+    if tensor.is_meta or is_func_wrapper(tensor) or is_lazy_zero(tensor):
+        return False
+    if not _has_own_dispatch(tensor):
+        return _C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
     try:
-        return (
-            tensor.untyped_storage().device.type == "meta"
-            or not tensor.untyped_storage().data_ptr()
-        )
+        storage = tensor.untyped_storage()
+        return storage.device.type != "meta" and bool(storage.data_ptr() or not tensor.numel())
     except RuntimeError:  # as a wrapper's storage does
-        return True
+        return False
+
+
+def is_jit_tracing() -> bool:
+    return _C._is_tracing()
 
 
 def storage_offsets() -> StorageOffsets:
@@ -96,10 +112,10 @@ def storage_offsets() -> StorageOffsets:
         sample = torch.frombuffer(bytearray(12345), dtype=torch.uint8)
         storage = sample.untyped_storage()
     return StorageOffsets(
-        tensor=offset(id(sample), sample._cdata),
-        storage=offset(sample._cdata, storage._cdata),
-        start=offset(storage._cdata, storage.data_ptr()),
-        size=offset(storage._cdata, storage.nbytes()),
+        in_object=offset(id(sample), sample._cdata),
+        in_tensor=offset(sample._cdata, storage._cdata),
+        to_start=offset(storage._cdata, storage.data_ptr()),
+        to_size=offset(storage._cdata, storage.nbytes()),
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from actop.arrays import rules
-from actop.interop.request import Request
+from actop.arrays.routine import Bound, as_returned
 
 
 def _is_subclass(value: Any) -> bool:
@@ -30,24 +30,24 @@ class _AsUfunc:
 
     signature = identity = None
 
-    def __init__(self, request: Request, accumulate: bool) -> None:
-        self._request, self._accumulate, self.was_called = request, accumulate, False
-        self.__name__ = f"actop.{request.method.title}"
-        self.nin, self.nout = len(request.method.names), len(request.method.like)
+    def __init__(self, bound: Bound, accumulate: bool) -> None:
+        self._bound, self._accumulate, self.was_called = bound, accumulate, False
+        self.__name__ = f"actop.{bound.routine.title}"
+        self.nin, self.nout = len(bound.routine.names), len(bound.routine.like)
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         self.was_called = True
-        return self._request.again(*inputs, out=out, accumulate=self._accumulate)
+        return self._bound.again(*inputs, out=out, accumulate=self._accumulate)
 
 
-def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
-    method = request.method
-    outs = rules.outputs_of(method, out, accumulate)
+def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
+    routine = bound.routine
+    outs = rules.outputs_of(routine, out, accumulate)
     owners: list[Any] = [value for value in (*inputs, *outs) if _takes_over(value)]
     if not owners:
-        return _wrapped(request, inputs)
+        return _wrapped(bound, inputs)
     ufunc, keywords, cause = (
-        _AsUfunc(request, accumulate),
+        _AsUfunc(bound, accumulate),
         {} if out is None else {"out": outs},
         None,
     )
@@ -61,17 +61,17 @@ def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) 
         if result is not NotImplemented:
             return result
     raise TypeError(
-        f"{method.title}: a {type(owners[0]).__name__} has its own __array_ufunc__, which does not "
-        "take this operator; pass plain numbers, in the unit that the formula expects"
+        f"{routine.title}: a {type(owners[0]).__name__} has its own __array_ufunc__, which does "
+        "not take this operator; pass plain numbers, in the unit that the formula expects"
     ) from cause
 
 
-def _wrapped(request: Request, inputs: tuple[Any, ...]) -> Any:
-    method = request.method
-    results = request.on(*(np.asarray(v) if isinstance(v, np.ndarray) else v for v in inputs))
+def _wrapped(bound: Bound, inputs: tuple[Any, ...]) -> Any:
+    routine = bound.routine
+    results = bound.on(*(np.asarray(v) if isinstance(v, np.ndarray) else v for v in inputs))
     wrapped = []
-    for result, like in zip(results, method.like, strict=True):
-        sources = inputs[method.leading :] if like is None else [inputs[like]]
+    for result, like in zip(results, routine.like, strict=True):
+        sources = inputs[routine.leading :] if like is None else [inputs[like]]
         owners = list(filter(_is_subclass, sources))
         wrapped.append(owners[0].__array_wrap__(result) if owners and result.ndim else result)
-    return request.give(wrapped)
+    return as_returned(wrapped)

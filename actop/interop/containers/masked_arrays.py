@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from actop.arrays import rules
-from actop.interop.request import Request
+from actop.arrays.routine import Bound, as_returned
 
 
 def _data(value: Any) -> Any:
@@ -19,23 +19,23 @@ def _reduced(mask: Any, shape: tuple[int, ...]) -> Any:
     return np.array(mask.all(axes, keepdims=True).reshape(shape) if axes else mask)
 
 
-def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
-    method = request.method
-    outs = rules.outputs_of(method, out, accumulate)
+def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
+    routine = bound.routine
+    outs = rules.outputs_of(routine, out, accumulate)
     shapes = [np.shape(value) for value in inputs]
     masked = [value for value in inputs if isinstance(value, np.ma.MaskedArray)]
-    mask = np.zeros(rules.domain(method, shapes), bool)
+    mask = np.zeros(rules.domain(routine, shapes), bool)
     for value in masked:
         mask |= np.ma.getmask(value)
     if mask.any() and any(o is not None and not np.ma.isMaskedArray(o) for o in outs):
-        raise TypeError(f"{method.title}: out must be a masked array, since an input has a mask")
+        raise TypeError(f"{routine.title}: out must be a masked array, since an input has a mask")
 
     data = [_data(value) for value in inputs]
-    if method.leading and any(shape != mask.shape for shape in shapes):
+    if routine.takes_dy and any(shape != mask.shape for shape in shapes):
         # What lies under a mask may be NaN, which a zero dy would not keep out of a sum.
         data = [v.filled(1) if isinstance(v, np.ma.MaskedArray) else v for v in inputs]
         data[0] = np.where(mask, False, data[0])
-    results = request.on(*data, out=tuple(map(_data, outs)), accumulate=accumulate)
+    results = bound.on(*data, out=tuple(map(_data, outs)), accumulate=accumulate)
 
     wrapped = []
     for result, given in zip(results, outs, strict=True):
@@ -48,4 +48,4 @@ def call(request: Request, inputs: tuple[Any, ...], out: Any, accumulate: bool) 
         elif np.ma.isMaskedArray(given):
             given.mask = own | np.ma.getmask(given) if accumulate else own
         wrapped.append(given)
-    return request.give(wrapped)
+    return as_returned(wrapped)

@@ -1,0 +1,1 @@
+"""Tensors: as memory, under autograd and torch.func, and in traced or compiled graphs."""

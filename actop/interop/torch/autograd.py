@@ -1,0 +1,190 @@
+"""Tensors under autograd and torch.func.
+
+A routine's backward and its tangent are routines too, and go through `call` again. That gives
+derivatives of any order, in either mode, each in one fused pass.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from actop.arrays import rules
+from actop.arrays.routine import Bound, as_returned, as_tuple
+from actop.interop.torch import ops, private
+from actop.interop.torch.library import TORCH, keeping, open_short_path, promote, with_tensors
+from actop.launch.native.short_path import short_path
+
+
+def call(bound: Bound, inputs: tuple[Any, ...], out: Any = None, accumulate: bool = False) -> Any:
+    routine = bound.routine
+    rules.check_inputs(routine, TORCH, inputs)
+    tensors = [value for value in inputs if isinstance(value, Tensor)]
+    outs = rules.outputs_of(routine, out, accumulate)
+    if given := [entry for entry in outs if entry is not None]:
+        if any(map(_has_derivative, (*tensors, *filter(TORCH.owns, given)))):
+            raise ValueError(
+                f"{routine.title}: out cannot be used with a tensor that requires grad or is being "
+                "transformed; leave out out, or detach the tensor"
+            )
+        return ops.compute(bound, inputs, out, accumulate)
+    if private.is_transformed(tensors):
+        bound, inputs = with_tensors(bound, inputs)
+        return _apply_transformable(bound, *inputs)
+    if private.has_tangents() or (
+        torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    ):
+        return _apply_eagerly(bound, *inputs)
+    return ops.compute(bound, inputs)
+
+
+def repeat_or_call(bound: Bound, inputs: tuple[Any, ...]) -> Any:
+    results = short_path.call(bound, inputs, None, False, None)
+    return call(bound, inputs) if results is None else results
+
+
+def _has_derivative(tensor: Tensor) -> bool:
+    return (
+        (tensor.requires_grad and torch.is_grad_enabled())
+        or private.is_func_wrapper(tensor)
+        or forward_ad.unpack_dual(tensor).tangent is not None
+    )
+
+
+def _save(ctx: Any, bound: Bound, inputs: Sequence[Any], output: Any) -> None:
+    ctx.bound, ctx.numbers, saved = bound, None, (output,) if bound.routine.saves_output else inputs
+    if len(saved) > 1 and not all(map(TORCH.owns, saved)):
+        ctx.numbers = [None if isinstance(value, Tensor) else value for value in saved]
+        saved = [value if isinstance(value, Tensor) else None for value in saved]
+    ctx.save_for_backward(*saved)
+    if private.has_tangents():
+        ctx.save_for_forward(*saved)
+        ctx.set_materialize_grads(False)  # a zero tangent times an infinite slope would be NaN
+
+
+def _saved(ctx: Any) -> tuple[Any, ...]:
+    if ctx.numbers is None:
+        return ctx.saved_tensors
+    return tuple(n if t is None else t for n, t in zip(ctx.numbers, ctx.saved_tensors, strict=True))
+
+
+def _gradients(
+    bound: Bound, saved: tuple[Any, ...], dys: Sequence[Tensor | None], needed: Sequence[bool]
+) -> list[Tensor | None]:
+    wanted = tuple([index for index, need in enumerate(needed) if need])
+    given = [0.0 if dy is None else dy for dy in dys]
+    if any(map(private.is_legacy_batch, [dy for dy in dys if dy is not None])):
+        found = tuple(_batched_gradient(bound, saved, given, index) for index in wanted)
+    else:
+        backward = Bound(bound.routine.backward(wanted), bound.parameters)
+        found = repeat_or_call(backward, (*given, *saved))
+    gradients = iter(as_tuple(found))
+    return [next(gradients) if need else None for need in needed]
+
+
+def _batched_gradient(
+    bound: Bound, saved: tuple[Any, ...], dys: Sequence[Any], index: int
+) -> Tensor:
+    """For `is_grads_batched=True`, whose batches only torch's own operators can read."""
+    expanded = torch.broadcast_tensors(*map(_at_least_single, with_tensors(bound, saved)[1]))
+    tangent = bound.routine.with_types(dtype=None).tangent((index,))
+    slopes = as_tuple(call(Bound(tangent, bound.parameters), (1.0, *expanded)))
+    total = reduce(Tensor.add, (slope * dy for dy, slope in zip(dys, slopes, strict=True)))
+    return total.sum_to_size(saved[index].shape).to(saved[index].dtype)
+
+
+def _at_least_single(tensor: Tensor) -> Tensor:
+    """So that a slope is not rounded to a half before it meets dy."""
+    return tensor.float() if tensor.itemsize == 2 else tensor
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
+        bound, saved, first = ctx.bound, _saved(ctx), dys[0]
+        if not bound.routine.saves_output and (first is not None or len(dys) > 1):
+            return None, *_gradients(bound, saved, dys, ctx.needs_input_grad[1:])
+        if first is None:
+            return (None,) * len(ctx.needs_input_grad)
+        from_output = Bound(bound.routine.from_output, bound.parameters)
+        if private.is_legacy_batch(first):
+            y = _at_least_single(*saved)
+            return None, (first * call(from_output, (torch.ones_like(y), y))).to(first.dtype)
+        return None, repeat_or_call(from_output, (first, *saved))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        routine = ctx.bound.routine
+        moving = tuple(index for index, tangent in enumerate(tangents) if tangent is not None)
+        routine = routine.from_output if routine.saves_output else routine.tangent(moving)
+        inputs = *(tangents[index] for index in moving), *_saved(ctx)
+        return call(Bound(routine, ctx.bound.parameters), inputs)
+
+
+class _Eager(_Differentiable):
+    """The older form of Function, which saves 20 microseconds of argument binding."""
+
+    @staticmethod
+    def forward(ctx: Any, bound: Bound, *inputs: Any) -> Any:
+        y = short_path.call(bound, inputs, None, False, None)
+        if y is None:
+            rules.check_inputs(bound.routine, TORCH, inputs)
+            y = ops.compute(bound, inputs)
+        _save(ctx, bound, inputs, y)
+        return y
+
+
+class _Transformable(_Differentiable):
+    @staticmethod
+    def forward(bound: Bound, *inputs: Tensor) -> Any:
+        return ops.compute(bound, inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, arguments: tuple[Any, ...], output: Any) -> None:
+        _save(ctx, arguments[0], arguments[1:], output)
+
+    @staticmethod
+    def vmap(
+        info: Any, axes: tuple[int | None, ...], bound: Bound, *inputs: Tensor
+    ) -> tuple[Any, Any]:
+        """Every input gets the batch as its first axis, so that no gradient is summed over it."""
+        batched = [
+            x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
+            for x, axis in zip(inputs, axes[1:], strict=True)
+        ]
+        rank = max(x.ndim for x in batched)
+        aligned = tuple(x[(slice(None), *[None] * (rank - x.ndim))] for x in batched)
+        # A tensor without axes does not widen the others, and must not now that it has one.
+        dtype = promote(bound.routine, batched, batch_axes=1)
+        results = as_tuple(call(keeping(dtype, bound, aligned), aligned))
+        pairs = zip(results, bound.routine.like, strict=True)
+        shaped = [y if like is None else y.reshape(batched[like].shape) for y, like in pairs]
+        return as_returned(shaped), as_returned([0] * len(shaped))
+
+
+_apply_eagerly = private.direct_apply(_Eager)
+_apply_transformable: Callable[..., Any] = _Transformable.apply
+
+
+def _record(bound: Bound, inputs: tuple[Any, ...]) -> Any:
+    """The short path comes straight here with tensors that want a gradient."""
+    return _apply_eagerly(bound, *inputs) if len(inputs) == len(bound.routine.names) else None
+
+
+def _setup_traced(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.key, tensors, ctx.parameters = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _backward_traced(ctx: Any, dys: list[Tensor]) -> tuple[Any, ...]:
+    """For a graph that holds `actop::run` itself, as an exported one does."""
+    bound = ops.bound_of(ctx.key, ctx.parameters)
+    gradients = _gradients(bound, ctx.saved_tensors, dys, ctx.needs_input_grad[1])
+    return None, gradients, None if ctx.parameters else []
+
+
+ops.run.register_autograd(_backward_traced, setup_context=_setup_traced)
+open_short_path(_record)

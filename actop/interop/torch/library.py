@@ -1,0 +1,182 @@
+"""Tensors as plain memory, below autograd and tracing."""
+
+import ctypes
+import mmap
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actop.arrays.library import Array, Library, Result, unsupported
+from actop.arrays.numpy_library import as_number
+from actop.arrays.routine import Bound, Routine
+from actop.codegen.storage import FLOATS, STORED
+from actop.interop.torch import private
+from actop.launch.cpu.backend import Cpu
+from actop.launch.cpu.driver import NUMBAS_POOL
+from actop.launch.cuda.backend import Cuda
+from actop.launch.layout import Layout
+from actop.launch.native.allocate import tensor_like
+from actop.launch.native.arrays import TorchFunctions, register_tensors
+from actop.launch.plan import Allocator, Backend
+
+_DTYPES = {name: getattr(torch, name) for name in STORED}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_HUGE_RESULT = 2**24  # bytes; malloc recycles smaller blocks, so their pages are already mapped
+_HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
+
+
+def _check(name: str, tensor: Tensor) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not sparse, nested or mkldnn")
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
+        raise TypeError(f"{name} must be on the CPU or a CUDA GPU, not on {tensor.device}")
+    if tensor.dtype not in _NAMES:
+        raise unsupported(name, tensor.dtype)
+    # Under jit.trace, sizes are traced values. The operator that it records checks again.
+    if not private.is_jit_tracing() and private.has_own_memory(tensor):
+        _check_memory(name, tensor)
+
+
+def _check_memory(name: str, tensor: Tensor) -> None:
+    if not tensor.numel():
+        return
+    reach = sum([(n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)])
+    needed = (int(tensor.storage_offset()) + reach + 1) * tensor.itemsize
+    if (held := tensor.untyped_storage().nbytes()) < needed:
+        raise ValueError(
+            f"{name} needs {needed} bytes, but its storage has been freed or resized to {held}"
+        )
+
+
+class InferenceTensorError(ValueError, RuntimeError):
+    """A bad call is a ValueError here, and this one is a RuntimeError in torch."""
+
+
+def promote(routine: Routine, values: Sequence[Any], batch_axes: int = 0) -> str:
+    """torch's rule: floats with axes decide, or else those without, or else the default."""
+    floats = [
+        v for v in values[routine.leading :] if isinstance(v, Tensor) and v.is_floating_point()
+    ]
+    deciding = [t.dtype for t in floats if t.ndim > batch_axes] or [t.dtype for t in floats]
+    dtype = reduce(torch.promote_types, deciding) if deciding else torch.get_default_dtype()
+    return routine.types.dtype or _NAMES[dtype]
+
+
+def keeping(dtype: str, bound: Bound, tensors: Sequence[Tensor]) -> Bound:
+    """`bound`, for tensors that stand in for inputs which promoted to `dtype`."""
+    return bound if promote(bound.routine, tensors) == dtype else bound.with_types(dtype=dtype)
+
+
+def with_tensors(bound: Bound, values: Sequence[Any]) -> tuple[Bound, tuple[Tensor, ...]]:
+    """The same call with its numbers as tensors, for the parts of torch that take nothing else."""
+    values = list(map(TORCH.admit, bound.routine.names, values))
+    dtype, device = promote(bound.routine, values), next(filter(TORCH.owns, values)).device
+    # Only the result is rounded to a half, never an operand on its way in.
+    full = partial(
+        torch.full, (), dtype=_DTYPES[bound.routine.precision(dtype).name], device=device
+    )
+    tensors = tuple(value if isinstance(value, Tensor) else full(float(value)) for value in values)
+    return keeping(dtype, bound, tensors), tensors
+
+
+def empty_result(result: Result, prototype: Tensor, **options: Any) -> Tensor:
+    if result.follows_prototype:
+        return torch.empty_like(prototype, dtype=_DTYPES[result.dtype], **options)
+    return prototype.new_empty(result.shape, dtype=_DTYPES[result.dtype], **options)
+
+
+def _on_huge_pages(allocate: Allocator, like: Tensor) -> Tensor:
+    """Faulting in small pages takes longer than the kernel. NumPy asks for huge ones itself."""
+    result: Tensor = allocate(like)
+    start = result.data_ptr() + mmap.PAGESIZE & -mmap.PAGESIZE
+    length = result.nbytes - 2 * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return result
+
+
+class _Torch(Library):
+    name = "tensor"
+    before_writing = staticmethod(private.bump_versions)
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    def admit(self, name: str, value: Any) -> Array:
+        if not isinstance(value, Tensor):
+            return as_number(name, value)
+        _check(name, value)
+        if private.is_lazy_zero(value):
+            return value.clone()
+        return value.resolve_neg() if value.is_neg() else value
+
+    def dtypes(self, routine: Routine, inputs: Sequence[Array]) -> tuple[str, list[str]]:
+        promoted = promote(routine, inputs)
+        working = routine.precision(promoted).name
+        own = [_NAMES[value.dtype] if isinstance(value, Tensor) else working for value in inputs]
+        return promoted, [dtype if dtype in FLOATS else promoted for dtype in own]
+
+    def layout(self, array: Array) -> Layout:
+        itemsize = array.itemsize
+        strides = tuple([stride * itemsize for stride in array.stride()])
+        return Layout(_NAMES[array.dtype], tuple(array.shape), strides)
+
+    def location(self, array: Array) -> tuple[int, int]:
+        return array.data_ptr(), array.get_device()
+
+    def allocator(self, result: Result, prototype: Array) -> tuple[Layout, Allocator]:
+        layout, dtype = Layout.dense(result.dtype, result.shape), _DTYPES[result.dtype]
+        is_like = result.follows_prototype and prototype.is_contiguous()
+        if result.follows_prototype and not is_like:  # torch has its own rule for the strides
+            layout = self.layout(empty_result(result, prototype, device="meta"))
+        allocate: Allocator = partial(empty_result, result)
+        is_plain = type(prototype) in private.PLAIN_TYPES and layout.size > 0
+        if is_plain and (make := private.quick_empty(prototype.device)):
+            strides = tuple(stride // layout.itemsize for stride in layout.strides)
+            allocate = (
+                tensor_like.bind((make, dtype))
+                if is_like
+                else lambda _: make(layout.shape, strides, dtype)
+            )
+        is_huge = prototype.is_cpu and layout.size * layout.itemsize >= _HUGE_RESULT
+        return layout, partial(
+            _on_huge_pages, allocate
+        ) if is_huge and _HAS_HUGE_PAGES else allocate
+
+    def backend(self, arrays: Sequence[Array]) -> Backend:
+        if arrays[0].is_cuda:
+            return Cuda(arrays[0].get_device(), private.stream_getter(arrays[0].get_device()))
+        # numba's OpenMP pool is torch's too, and two team sizes would thrash it.
+        return Cpu(torch.get_num_threads, NUMBAS_POOL)
+
+    def stage(self, name: str, out: Array) -> Array:
+        _check(name, out)
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            raise InferenceTensorError(
+                f"{name} is an inference tensor, which cannot be written outside inference mode"
+            )
+        return out.resolve_neg() if out.is_neg() else out
+
+    def deliver(self, out: Array, written: Array) -> Array:
+        return out if out is written else out.copy_(written)
+
+
+TORCH = _Torch()
+
+
+def open_short_path(record: Callable[..., Any]) -> None:
+    """`record` takes the calls that autograd must see."""
+    functions = TorchFunctions(
+        modes=private.MODES,
+        grad_enabled=torch.is_grad_enabled,
+        inference_enabled=torch.is_inference_mode_enabled,
+        default_dtype=torch.get_default_dtype,
+        is_negated=Tensor.is_neg,
+        is_inference=Tensor.is_inference,
+        record=record,
+    )
+    register_tensors(
+        private.PLAIN_TYPES, private.dlpack_table(), private.storage_offsets(), functions
+    )

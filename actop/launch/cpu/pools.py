@@ -1,0 +1,126 @@
+"""The pools of threads that actop can run on. Their private interfaces stay in here."""
+
+import ctypes
+import functools
+import importlib
+import multiprocessing
+import os
+import threading
+import warnings
+
+import numba
+from numba.core import config
+from numba.np.ufunc import parallel
+
+from actop.launch import jit
+from actop.launch.cpu.driver import gate
+from actop.launch.cpu.team import Pool
+from actop.launch.native.python import keep_forever
+
+WORKQUEUE_NOTE = (
+    "numba's workqueue threading layer cannot be shared between Python threads, so actop uses one "
+    "core per call while several are running; install tbb or an OpenMP runtime to lift this"
+)
+_MODULES = {"omp": "omppool", "tbb": "tbbpool", "workqueue": "workqueue"}
+
+_in_use = threading.Lock()
+gate.enter, gate.leave = functools.partial(_in_use.acquire, False), _in_use.release
+if hasattr(os, "register_at_fork"):  # a fork stops OpenBLAS's threads, even in the parent
+    os.register_at_fork(
+        before=_in_use.acquire, after_in_parent=_in_use.release, after_in_child=_in_use.release
+    )
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def is_available() -> bool:
+    """Two threads in the workqueue layer abort the process, even if only one is actop's."""
+    if is_shared := layer() == "workqueue" and threading.active_count() > 1:
+        warn_once(WORKQUEUE_NOTE)
+    return not is_shared
+
+
+def _address_of_layer(name: str) -> int:
+    module = importlib.import_module(f"numba.np.ufunc.{_MODULES[name]}")
+    functions = module.parallel_for, module.get_num_threads, module.set_num_threads
+    # Resizing an OpenMP team costs half a millisecond.
+    return keep_forever(Pool(*functions, keeps_team=name == "omp"))
+
+
+def _will_be_tbb() -> bool:
+    choice = str(config.THREADING_LAYER).lower()
+    if choice == "default":
+        choice = next(name for name in config.THREADING_LAYER_PRIORITY if name != "workqueue")
+    if choice in ("omp", "workqueue"):
+        return False
+    try:
+        importlib.import_module("numba.np.ufunc.tbbpool")
+    except ImportError:
+        return False
+    return True
+
+
+def _start_elsewhere() -> None:
+    """Starting OpenMP sets the thread count of the thread that does it, which torch shares."""
+    errors: list[Exception] = []
+
+    def start() -> None:
+        try:
+            parallel._launch_threads()
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=start, name="actop-start")
+    thread.start()
+    thread.join()
+    if errors:
+        raise errors[0]
+
+
+@functools.cache
+def layer() -> str:
+    """Starts numba's pool, without disturbing the host, and gives the name of its threading layer.
+
+    Raises ValueError if no layer loads, and RuntimeError if no thread can start.
+    """
+    with jit.indivisible():
+        start_method = multiprocessing.get_start_method(allow_none=True)
+        try:
+            if _will_be_tbb():  # TBB survives a fork only from the thread that started it
+                parallel._launch_threads()
+            elif not parallel._is_initialized:
+                _start_elsewhere()
+        finally:
+            if start_method is None:
+                multiprocessing.set_start_method(None, force=True)
+        name = str(numba.threading_layer())
+        gate.numbas_pool = gate.numbas_pool or _address_of_layer(name)
+        if name == "workqueue":
+            gate.enter = lambda: is_available() and _in_use.acquire(blocking=False)
+    return name
+
+
+@functools.cache
+def openblas() -> int | None:
+    """The pool of NumPy's OpenBLAS, if it has threads of its own and lets others use them."""
+    library = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
+    names = ("gotoblas_pthread", "blas_cpu_number")
+    if not all(hasattr(library, name) for name in names):
+        return None
+    return keep_forever(
+        Pool(**{name: ctypes.cast(library[name], ctypes.c_void_p).value for name in names})
+    )
+
+
+@functools.cache
+def sleeping() -> int:
+    """A pool whose threads sleep as soon as they are done: numba's workqueue, beside its layer."""
+    if layer() == "workqueue":
+        return gate.numbas_pool
+    with jit.indivisible():
+        workqueue = importlib.import_module("numba.np.ufunc.workqueue")
+        ctypes.CFUNCTYPE(None, ctypes.c_int)(workqueue.launch_threads)(config.NUMBA_NUM_THREADS)
+        return _address_of_layer("workqueue")

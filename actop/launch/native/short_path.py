@@ -1,0 +1,178 @@
+"""`short_path.call(bound, inputs, out, accumulate, planner)`: finds a call's plan, and runs it.
+
+With None as `planner`, the arguments are as the user gave them, and it gives None for a call that
+has no plan or needs a closer look. Otherwise Python has admitted them, and for a call without a
+plan it asks `planner(coarse fingerprint or None, exact fingerprint)`.
+"""
+
+import ctypes
+import sys
+
+from actop.codegen.builder import VOID, Int, Variable
+from actop.launch.job import Field, resize
+from actop.launch.native.arrays import read_array, reader_of, registered
+from actop.launch.native.fingerprint import Fingerprint
+from actop.launch.native.python import Builtin, Fields, Python, share
+from actop.launch.plan import Plan, Step
+
+
+class _Names(ctypes.Structure):
+    """The attributes of a `Bound`."""
+
+    _fields_ = (("plans", ctypes.py_object), ("parameters", ctypes.py_object))
+
+
+share("actop_bound_names", _Names(sys.intern("plans"), sys.intern("parameters")))
+
+
+def _short_path(py: Python, _: Int, arguments: Int) -> None:
+    code = py.code
+    bound, inputs, out, accumulate, planner = (code.word(arguments, index) for index in range(5))
+    is_admitted = planner != py["None"]
+
+    def decline() -> None:
+        with code.when(is_admitted & py.has_raised()):
+            code.give(0)
+        code.call("PyErr_Clear", VOID)  # the general path will meet it again, and explain it
+        py.give_none()
+
+    fingerprint = Fingerprint(py, inputs, out, accumulate, is_admitted, decline)
+    with code.when(fingerprint.wants_gradient.value != 0):
+        with code.when((out != py["None"]) | (accumulate == py["True"])):
+            py.give_none()
+        code.give(py.call(registered(py, "record"), bound, inputs))
+
+    def attribute(name: str) -> Int:
+        """The caller holds `bound`, whose attributes never change, so this needs no reference."""
+        value = py.attribute(bound, Fields(code, _Names, code.symbol("actop_bound_names"))[name])
+        py.raise_if(value == 0)
+        py.release(value)
+        return value
+
+    parameters = attribute("parameters")
+    plan, size = _find(py, fingerprint, attribute("plans"), planner)
+    _Run(py, plan, fingerprint, inputs).emit(parameters, size)
+
+
+def _find(py: Python, fingerprint: Fingerprint, plans: Int, planner: Int) -> tuple[Int, Int]:
+    """A new reference to the plan, and the size to stretch it to, or zero if it fits exactly."""
+    code = py.code
+    plan, size, coarse = code.variable(0), code.variable(0), code.variable(0)
+    with code.when(fingerprint.has_coarse()):
+        coarse.value = fingerprint.coarse()
+        py.raise_if(coarse.value == 0)
+        plan.value, size.value = py.lookup(plans, coarse.value), fingerprint.size.value
+    with code.when(plan.value == 0):
+        exact = fingerprint.exact()
+        with code.when(exact != 0):
+            plan.value, size.value = py.lookup(plans, exact), code.integer(0)
+            with code.when((plan.value == 0) & (planner != py["None"])):
+                given = code.choose(coarse.value == 0, py["None"], coarse.value)
+                plan.value = py.call(planner, given, exact)
+        py.release(exact)
+    py.release(coarse.value)
+    with code.when(plan.value == 0):
+        py.raise_if(py.has_raised())
+        py.give_none()
+    return plan.value, size.value
+
+
+class _Run:
+    """Emits the running of a plan, whose reference it takes over."""
+
+    def __init__(self, py: Python, plan: Int, fingerprint: Fingerprint, inputs: Int) -> None:
+        self._py, self._code, self._fingerprint, self._inputs = py, py.code, fingerprint, inputs
+        self._owned, self._plan = plan, py.fields(plan, Plan)
+        count = py.length(self._plan["allocators"])
+        self._addresses = py.code.growing_stack(py.length(inputs) + count)
+        self._arrays = py.code.call_word("PyTuple_New", count)  # the results, and then scratch
+        self._fail_if(self._arrays == 0)
+
+    def emit(self, parameters: Int, size: Int) -> None:
+        py, code, plan = self._py, self._code, self._plan
+        self._gather_arrays()
+        with code.when(plan["before"] != py["None"]):
+            self._call(plan["before"], self._arrays)
+        steps = plan["steps"]
+        with code.range(0, py.length(steps)) as index:
+            is_last = index == py.length(steps) - 1  # those before it do not depend on the size
+            self._launch(
+                py.fields(py.item(steps, index), Step), parameters, code.choose(is_last, size, 0)
+            )
+        returned = self._results()
+        with code.when((plan["after"] != py["None"]) & (returned.value != 0)):
+            replaced = py.call(plan["after"], returned.value)
+            py.release(returned.value)
+            returned.value = replaced
+        self._finish(returned.value)
+
+    def _finish(self, result: Int | int) -> None:
+        self._py.release(self._arrays)
+        self._py.release(self._owned)
+        self._code.give(result)
+
+    def _fail_if(self, failed: Int) -> None:
+        with self._code.when(failed, likely=False):
+            self._finish(0)
+
+    def _call(self, function: Int, *args: Int) -> None:
+        answer = self._py.call(function, *args)
+        self._py.release(answer)
+        self._fail_if(answer == 0)
+
+    def _gather_arrays(self) -> None:
+        py, code, known = self._py, self._code, self._fingerprint.addresses
+        first, allocators = py.length(self._inputs), self._plan["allocators"]
+        with code.range(0, known.count.value) as index:
+            code.set_word(self._addresses, index, known[index])
+        with code.range(0, py.length(allocators)) as index:
+            entry = py.item(allocators, index)
+            with code.either(entry == py["None"]) as (given, new):
+                with given:
+                    py.set_item(self._arrays, index, py.retain(self._fingerprint.given(index)))
+                with new:
+                    like = py.item(self._inputs, py.as_int(py.item(entry, 1)))
+                    array = py.call(py.item(entry, 0), like)
+                    self._fail_if(array == 0)
+                    py.set_item(self._arrays, index, array)
+                    code.set_word(self._addresses, first + index, self._address_of(array))
+
+    def _address_of(self, array: Int) -> Int:
+        py, code = self._py, self._code
+        kind, reader = py.type_of(array), code.variable(0)
+        with code.when((kind != registered(py, "ndarray")) & (kind != registered(py, "tensor"))):
+            reader.value = reader_of(py, kind)
+        return read_array(py, array, reader.value, lambda: self._finish(0)).data
+
+    def _launch(self, step: dict[str, Int], parameters: Int, size: Int) -> None:
+        py, code, operands = self._py, self._code, step["operands"]
+        job = py.new_bytes(py.content(step["job"]), py.length(step["job"]))
+        self._fail_if(job == 0)
+        words, count = py.content(job), py.length(operands)
+        with code.range(0, count) as index:
+            address = code.word(self._addresses, py.as_int(py.item(operands, index)))
+            code.set_word(words, index + Field.ADDRESSES, address)
+        with code.range(0, py.length(parameters)) as index:
+            bits = py.float_bits(py.item(parameters, index))
+            code.set_word(words, count + index + Field.ADDRESSES, bits)
+        with code.when(size != 0):
+            resize(code, words, size)
+        tasks = py.new_int(code.word(words, Field.TASKS))
+        answer = py.call(step["launch"], job, tasks)
+        for temporary in (job, tasks, answer):
+            py.release(temporary)
+        self._fail_if(answer == 0)
+
+    def _results(self) -> Variable:
+        """A new reference to the one result, or to a tuple of several."""
+        py, code = self._py, self._code
+        count, returned = py.as_int(self._plan["results"]), code.variable(0)
+        with code.either(count == 1) as (one, several):
+            with one:
+                returned.value = py.retain(py.item(self._arrays, 0))
+            with several:
+                returned.value = code.call_word("PyTuple_GetSlice", self._arrays, 0, count)
+        return returned
+
+
+short_path = Builtin("short_path", _short_path)

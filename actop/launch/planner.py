@@ -1,0 +1,216 @@
+"""From layouts to steps. Nearly always one; a sum may add a small one to finish it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from actop.functor.expression import number
+from actop.functor.precision import DOUBLE, Precision
+from actop.functor.program import Program
+from actop.launch import job
+from actop.launch.job import Grid, ceil_div
+from actop.launch.kernel import Access, Kernel, Operand, Sums
+from actop.launch.layout import Axis, Layout, broadcast, merged_axes
+from actop.launch.plan import Backend, Step
+
+_AXES_AT_ONCE = 3  # a kernel has room for outer axes in threes, so that a new rank seldom compiles
+_SMALL = 16  # a temporary has at most one element for this many of the whole
+_WORTH_HOISTING = 8  # operations
+
+
+class Buffer(NamedTuple):
+    """A layout, and its place among a call's inputs, results and scratch."""
+
+    place: int
+    layout: Layout
+
+
+class Loop(NamedTuple):
+    """A program to run at every element of a shape."""
+
+    program: Program
+    precision: Precision
+    shape: tuple[int, ...]
+    inputs: Sequence[Buffer]
+    outputs: Sequence[Buffer]
+    accumulate: bool = False
+
+    def only(self, outputs: Sequence[int]) -> "Loop":
+        kept = [self.outputs[j] for j in outputs]
+        return self._replace(program=self.program.only(outputs), outputs=kept)
+
+
+@dataclass
+class Planner:
+    backend: Backend
+    operands: int  # the call's inputs and results, after which scratch is counted
+    may_stream: bool = False  # the result goes to aligned memory that is neither fresh nor read
+    steps: list[Step] = field(default_factory=list)
+    scratch: list[Layout] = field(default_factory=list)
+
+    def add(self, loop: Loop) -> None:
+        if 0 in loop.shape:
+            self._add_empty(loop)
+            return
+        used = loop.program.used_inputs()
+        inputs = [
+            buffer if index in used else Buffer(buffer.place, Layout(buffer.layout.dtype, (), ()))
+            for index, buffer in enumerate(loop.inputs)
+        ]
+        layouts = [buffer.layout for buffer in (*inputs, *loop.outputs)]
+        axes = merged_axes(loop.shape, layouts, len(inputs))
+        for simpler in (self._separate_sums, self._hoist):
+            if parts := simpler(loop, axes):
+                for part in parts:
+                    self.add(part)
+                return
+        self._add_kernel(loop, axes)
+
+    def _add_empty(self, loop: Loop) -> None:
+        """A sum of nothing is zero."""
+        for buffer in loop.outputs:
+            if buffer.layout.size and not loop.accumulate:
+                zero = Program(0, loop.program.parameters, (number(0),))
+                self.add(Loop(zero, loop.precision, buffer.layout.shape, [], [buffer]))
+
+    def _separate_sums(self, loop: Loop, axes: list[Axis]) -> list[Loop]:
+        """Sums over unlike axes share a pass unless their partial results would be large."""
+        groups = _sum_groups(loop, axes)
+        kept = _kept_axes(loop, axes)
+        if len(groups) < 2 or math.prod(a.extent for a in kept) * _SMALL <= math.prod(loop.shape):
+            return []
+        # The full-size outputs go last, because they may overwrite an input.
+        rest = [j for j in range(len(loop.outputs)) if j not in groups[0]]
+        return [loop.only(groups[0]), loop.only(rest)]
+
+    def _hoist(self, loop: Loop, axes: list[Axis]) -> list[Loop]:
+        """Costly terms of bias-shaped inputs, such as exp(w), are computed once, into scratch."""
+        size = math.prod(loop.shape)
+        used = loop.program.used_inputs()
+        small = [i for i in used if loop.inputs[i].layout.size * _SMALL <= size]
+        if not any(axes[-1].strides[i] for i in small):
+            return []
+        shape = broadcast([loop.inputs[i].layout.shape for i in small]) or ()
+        early, late = loop.program.hoist(small)
+        operations = sum(bool(value.args) for value in early.nodes())
+        if operations < _WORTH_HOISTING or math.prod(shape) * _SMALL > size:
+            return []
+        layout = Layout.dense(loop.precision.name, shape)
+        results = [self.reserve(layout) for _ in early.outputs]
+        return [
+            Loop(early, loop.precision, shape, loop.inputs, results),
+            loop._replace(program=late, inputs=[*loop.inputs, *results]),
+        ]
+
+    def reserve(self, layout: Layout) -> Buffer:
+        self.scratch.append(layout)
+        return Buffer(self.operands + len(self.scratch) - 1, layout)
+
+    def _add_kernel(self, loop: Loop, axes: list[Axis]) -> None:
+        kept, groups = _kept_axes(loop, axes), _sum_groups(loop, axes)
+        inner, outer = axes[-1], axes[:-1]
+        grid = Grid(inner, [a for a in outer if a in kept], [a for a in outer if a not in kept])
+        sums = Sums.NONE if not groups else Sums.COLUMNS if inner in kept else Sums.ROWS
+        buffers = [*loop.inputs, *loop.outputs]
+        kernel = self._kernel(loop, grid, sums, [len(loop.inputs) + j for g in groups for j in g])
+        tiling = self.backend.tiling(kernel, grid)
+        pieces = ceil_div(grid.rows, tiling.part_rows)
+        if sums is Sums.ROWS:
+            pieces *= ceil_div(grid.columns, tiling.tile)
+        if sums is Sums.NONE or (pieces == 1 and len(groups) == 1):
+            self._add_step(loop, kernel, buffers, job.pack(kernel, grid, tiling))
+            return
+        # The pieces go to scratch buffers, and summing those is the same problem, but smaller.
+        partial = _PartialSums(kept, pieces, sums)
+        for index in kernel.summed:
+            buffers[index] = self.reserve(partial.layout)
+        kernel, grid = partial.redirect(kernel, grid)
+        self._add_step(loop, kernel, buffers, job.pack(kernel, grid, tiling, partial.piece_stride))
+        for group in groups:
+            indices = [len(loop.inputs) + j for j in group]
+            results = [partial.result(loop.outputs[i - len(loop.inputs)], i) for i in indices]
+            copy = Program.identity(len(group), loop.program.parameters)
+            sources = [buffers[i] for i in indices]
+            self.add(Loop(copy, DOUBLE, partial.layout.shape, sources, results, loop.accumulate))
+
+    def _kernel(self, loop: Loop, grid: Grid, sums: Sums, summed: list[int]) -> Kernel:
+        operands = []
+        for index, buffer in enumerate((*loop.inputs, *loop.outputs)):
+            stride, layout = grid.inner.strides[index], buffer.layout
+            access = {layout.itemsize: Access.CONTIGUOUS, 0: Access.CONSTANT}.get(
+                stride, Access.STRIDED
+            )
+            accumulated = loop.accumulate and index >= len(loop.inputs)
+            operands.append(Operand(layout.dtype, access, index in summed, accumulated))
+        kept, over = (
+            ceil_div(len(axes), _AXES_AT_ONCE) * _AXES_AT_ONCE for axes in (grid.kept, grid.summed)
+        )
+        kernel = Kernel(loop.program, loop.precision, tuple(operands), sums, kept, over)
+        result = operands[-1]
+        streaming = (
+            self.may_stream
+            and kernel.is_flat
+            and [buffer.place for buffer in loop.outputs] == [self.operands - 1]
+            and result.access is Access.CONTIGUOUS
+            and grid.columns * result.itemsize >= self.backend.streaming_bytes
+        )
+        return replace(kernel, streaming=streaming)
+
+    def _add_step(
+        self, loop: Loop, kernel: Kernel, buffers: list[Buffer], words: list[int]
+    ) -> None:
+        launch = self.backend.launcher(kernel, words, math.prod(loop.shape))
+        self.steps.append(Step(launch, job.to_bytes(words), tuple(each.place for each in buffers)))
+
+
+def _sum_groups(loop: Loop, axes: list[Axis]) -> list[list[int]]:
+    """The summed outputs, grouped by the axes that they are summed over."""
+    groups: dict[tuple[bool, ...], list[int]] = {}
+    for j in range(len(loop.outputs)):
+        pattern = tuple(axis.strides[len(loop.inputs) + j] == 0 for axis in axes)
+        if any(pattern):
+            groups.setdefault(pattern, []).append(j)
+    return list(groups.values())
+
+
+def _kept_axes(loop: Loop, axes: list[Axis]) -> list[Axis]:
+    """The axes that some summed output keeps; all of them if nothing is summed."""
+    summed = [len(loop.inputs) + j for group in _sum_groups(loop, axes) for j in group]
+    return [axis for axis in axes if not summed or any(axis.strides[i] for i in summed)]
+
+
+class _PartialSums:
+    """A float64 buffer of pieces for each kept position, ordered so that tasks write densely."""
+
+    def __init__(self, kept: list[Axis], pieces: int, sums: Sums) -> None:
+        self._kept = kept
+        self._piece_axis = len(kept) if sums is Sums.ROWS else 0
+        self.layout = Layout.dense("float64", self._with_pieces([a.extent for a in kept], pieces))
+        self._strides = list(self.layout.strides)
+        self.piece_stride = self._strides.pop(self._piece_axis)
+
+    def _with_pieces(self, per_axis: list[int], entry: int) -> tuple[int, ...]:
+        return (*per_axis[: self._piece_axis], entry, *per_axis[self._piece_axis :])
+
+    def redirect(self, kernel: Kernel, grid: Grid) -> tuple[Kernel, Grid]:
+        """The kernel and the grid with their summed outputs in such buffers."""
+        summed = kernel.summed
+        moved = [
+            Axis(axis.extent, tuple(own if i in summed else s for i, s in enumerate(axis.strides)))
+            for axis, own in zip(self._kept, self._strides, strict=True)
+        ]
+        inner, access = grid.inner, Access.CONSTANT
+        if kernel.sums is Sums.COLUMNS:
+            inner, access = moved.pop(), Access.CONTIGUOUS
+        buffer = Operand("float64", access, summed=True)
+        operands = tuple(buffer if operand.summed else operand for operand in kernel.operands)
+        return replace(kernel, operands=operands), Grid(inner, moved, grid.summed)
+
+    def result(self, buffer: Buffer, index: int) -> Buffer:
+        """A summed output, described on the buffer's axes."""
+        extents = [axis.extent if axis.strides[index] else 1 for axis in self._kept]
+        strides = self._with_pieces([axis.strides[index] for axis in self._kept], 0)
+        return Buffer(
+            buffer.place, Layout(buffer.layout.dtype, self._with_pieces(extents, 1), strides)
+        )

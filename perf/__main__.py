@@ -3,16 +3,17 @@
 import click
 import torch
 
-from perf import compare, fused, gpu, quantize, steady
+from perf import calls, compare, fused, gpu, quantize, steady
 from perf.harness import Run
 
 ON_CPU = [
     *(compare.sweep, compare.sweep64, compare.modern, compare.large),
     *(steady.tuning, steady.values, steady.bandwidth, steady.sizes, steady.busy),
     *(steady.startup, steady.memory, fused.formulas, fused.small_tensor),
+    *(calls.beside_blas, calls.ordinary),
 ]
 ON_EITHER = [fused.gated, fused.snake, fused.autograd, quantize.quantize]
-ON_GPU = [gpu.gpu_calls, gpu.gpu_bandwidth, gpu.gpu_views]
+ON_GPU = [gpu.gpu_calls, gpu.gpu_bandwidth, gpu.gpu_views, calls.gpu_arrays]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in ON_CPU + ON_EITHER + ON_GPU}
 
 

@@ -15,6 +15,7 @@ from actop.launch.cpu.driver import CHOSEN_POOL
 from actop.launch.layout import Layout
 from actop.launch.native.allocate import ndarray_like
 from actop.launch.native.arrays import readers
+from actop.launch.native.recycle import recycled
 from actop.launch.plan import Allocator, Backend
 
 NUMBERS = (float, int, bool)
@@ -106,11 +107,15 @@ class Numpy(NumpyLike):
 
     def allocator(self, result: Result, prototype: Array) -> tuple[Layout, Allocator]:
         dtype, layout = numpy_dtype(result.dtype), self.result_layout(result, prototype)
-        if not (result.follows_prototype and prototype.flags.c_contiguous):
-            return layout, lambda _: np.ndarray(layout.shape, dtype, strides=layout.strides)
-        return layout, ndarray_like.bind() if prototype.dtype == dtype else partial(
-            np.empty_like, dtype=dtype
-        )
+
+        def strided(_: Array) -> Array:
+            return np.ndarray(layout.shape, dtype, strides=layout.strides)
+
+        allocate: Allocator = strided
+        if result.follows_prototype and prototype.flags.c_contiguous:
+            is_same = prototype.dtype == dtype
+            allocate = ndarray_like.bind() if is_same else partial(np.empty_like, dtype=dtype)
+        return layout, recycled(allocate, layout.size * layout.itemsize)
 
     def backend(self, arrays: Sequence[Array]) -> Backend:
         return Cpu(sys.maxsize.__int__, CHOSEN_POOL)  # NumPy has no limit on threads

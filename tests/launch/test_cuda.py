@@ -10,7 +10,7 @@ import torch
 
 import actop
 from actop.launch.cuda import compiler
-from tests.support import script
+from tests.support import python_frames, script
 
 pytestmark = pytest.mark.gpu
 HOST = np.linspace(-4, 4, 6000, dtype=np.float32).reshape(60, 100)
@@ -93,6 +93,17 @@ def test_other_gpu_arrays(library):
     fortran = actop.relu(send(np.asfortranarray(HOST)))
     assert fortran.strides == (4, 240)
     assert actop.relu(send(HOST[:0])).shape == (0, 100)
+
+
+def test_other_gpu_arrays_are_planned_once(library):
+    send, fetch = library
+    product = actop.activation(lambda x, weight: x * weight)
+    for weight in (0.5, HOST[0], HOST[0] > -3.9):
+        for rows, is_planned in ((56, True), (57, False), (60, False)):
+            x, other = send(HOST[:rows]), send(weight) if np.ndim(weight) else weight
+            assert ("execute" in python_frames(lambda x=x, w=other: product(x, w))) == is_planned
+            assert np.array_equal(fetch(product(x, other)), HOST[:rows] * weight)
+    assert fetch(product.backward(x, x, 0.5)[1]) == pytest.approx((HOST * HOST).sum())
 
 
 def test_other_gpu_arrays_convert_and_overlap(library):

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from numpy._core.multiarray import get_handler_name
 
 import actop
 from actop.operator import bind
@@ -53,3 +54,20 @@ def test_an_error_in_a_shortcut_reaches_the_caller():
     plans[key] = plan._replace(allocators=((exhausted, 0),))
     with pytest.raises(MemoryError):
         operator(x)
+
+
+def test_a_freed_results_memory_is_used_again_and_others_are_left_alone():
+    x = np.ones(2**18, np.float32)
+    first = actop.relu(x)
+    address, held = first.ctypes.data, actop.relu(x + 1)
+    del first
+    other = np.full_like(x, 5)  # would get that memory, if it had been freed
+    second = actop.relu(x + 2)
+    assert (second.ctypes.data, second.flags.owndata, second.base) == (address, True, None)
+    assert [np.unique(each).tolist() for each in (held, other, second)] == [[2], [5], [3]]
+    assert get_handler_name() == get_handler_name(other) == "default_allocator"
+    for size in (2**20, 1):
+        second.resize(size, refcheck=False)
+    assert second.tolist() == [3]
+    del second, held
+    assert actop.relu(np.ones(2**19, np.float32)).all()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from actop.launch.cpu import pools
 from tests.support import python
 
 pytestmark = [
@@ -244,3 +245,70 @@ def test_limits_from_the_environment(run, variable):
         "import actop; assert actop.get_num_threads() == 1 and not goes_parallel()",
         **{variable: "1"},
     )
+
+
+BESIDE = """
+import actop, numba, threadpoolctl
+from actop.launch.cpu import pools
+from actop.launch.cpu.driver import gate
+A = np.ones((400, 400), np.float32)
+
+def moves_to(pool, beside=lambda: None):
+    '''Whether launches come to run on this pool, between turns of other work.'''
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        beside()
+        actop.tanh(X[:300_000])
+        if (gate.chosen_pool or gate.numbas_pool) == pool():
+            check()
+            return True
+    return False
+"""
+
+
+def test_launches_move_to_the_pool_of_the_products(run):
+    if not pools.openblas():
+        pytest.skip("this NumPy does not share its OpenBLAS's threads")
+    steps = """
+        assert moves_to(pools.openblas, lambda: A @ A)
+        assert goes_parallel()
+        assert [pool["num_threads"] for pool in threadpoolctl.threadpool_info()[:1]] == [2]
+        in_fork(check)  # which stops OpenBLAS's threads in the parent too
+        assert moves_to(pools.openblas, lambda: A @ A)
+        with threadpoolctl.threadpool_limits(1, user_api="blas"):
+            assert goes_parallel()
+        assert moves_to(pools.openblas, lambda: A @ A)
+        time.sleep(0.5)  # for the workers to stop spinning
+        numba.set_num_threads(1)
+        assert not goes_parallel()
+        assert np.float32(2.0**-126) * (A @ A)[0, 0] / np.float32(1600) > 0
+    """
+    run(BESIDE + textwrap.dedent(steps), OPENBLAS_NUM_THREADS="2")
+
+
+def test_beside_a_pool_that_cannot_be_shared_launches_do_not_spin(run):
+    steps = """
+        pools.openblas = lambda: None
+        assert moves_to(pools.sleeping, lambda: A @ A)
+        assert goes_parallel()
+        in_fork(check)
+        assert moves_to(lambda: gate.numbas_pool)
+        assert numba.threading_layer() == os.environ["NUMBA_THREADING_LAYER"]
+    """
+    run(BESIDE + textwrap.dedent(steps), OPENBLAS_NUM_THREADS="2")
+
+
+def test_launches_return_to_the_pool_of_a_prange_loop(run):
+    if not pools.openblas():
+        pytest.skip("this NumPy does not share its OpenBLAS's threads")
+    steps = """
+        @numba.njit(parallel=True)
+        def total(x):
+            result = 0.0
+            for i in numba.prange(x.size):
+                result += np.exp(x[i])
+            return result
+        assert moves_to(pools.openblas, lambda: A @ A)
+        assert moves_to(lambda: gate.numbas_pool, lambda: total(X))
+    """
+    run(BESIDE + textwrap.dedent(steps), OPENBLAS_NUM_THREADS="2")

@@ -7,8 +7,9 @@ import pytest
 import actop
 from actop.bench.sweep import parallel
 from actop.codegen.builder import I64, Code
-from actop.launch import jit
-from actop.launch.cpu import feedback
+from actop.launch import jit, job
+from actop.launch.cpu import feedback, threads
+from actop.launch.cpu.driver import NUMBAS_POOL
 from actop.launch.cpu.limits import cgroup_quota
 from actop.launch.cpu.tuning import Overhead
 from actop.launch.native.python import Fields
@@ -24,6 +25,24 @@ def test_bits_do_not_depend_on_the_thread_count(rng, parallel_launches):
             assert not parallel_launches
             assert_same_bits(actop.mish(view), expected)
             assert parallel_launches.pop() is None
+
+
+def test_the_pool_runs_any_function(parallel_launches):
+    """Not only an element-wise kernel: here, task i adds i to word i of an array."""
+
+    def build(module, symbol):
+        code = Code.define(module, symbol, I64, arguments=3)
+        words, first, last = code.arguments
+        with code.range(first, last) as task:
+            address = code.word(words, 0)
+            code.set_word(address, task, code.word(address, task) + task)
+        code.give(0)
+
+    counts = np.zeros(1001, np.int64)
+    launch = threads.launcher(jit.function("count", build), 0.01, (2).__int__, NUMBAS_POOL)
+    launch(job.to_bytes([counts.ctypes.data]), len(counts))
+    assert np.array_equal(counts, np.arange(1001))
+    assert parallel_launches
 
 
 def test_the_choice_of_threads():
@@ -87,13 +106,11 @@ def test_a_quota_limits_the_threads():
     """)
 
 
-@pytest.mark.parametrize(
-    ("threads", "error"), [(0, ValueError), (1.5, TypeError), (True, TypeError)]
-)
-def test_bad_thread_counts(threads, error):
+@pytest.mark.parametrize(("count", "error"), [(0, ValueError), (1.5, TypeError), (True, TypeError)])
+def test_bad_thread_counts(count, error):
     before = actop.get_num_threads()
     with pytest.raises(error, match="threads must be"):
-        actop.set_num_threads(threads)
+        actop.set_num_threads(count)
     assert actop.get_num_threads() == before
 
 

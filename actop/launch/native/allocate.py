@@ -11,10 +11,14 @@ from actop.launch.native.python import Builtin, Python, capsule_address
 _NEW_LIKE_ARRAY = 277  # its place in NumPy's table of C functions, which never changes
 _KEEP_ORDER = 2
 
-_table = capsule_address(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
-jit.provide(
-    "actop_new_like_array", c_void_p.from_address(_table + _NEW_LIKE_ARRAY * WORD).value or 0
-)
+
+def numpy_api(place: int) -> int:
+    """An entry of NumPy's table of C functions."""
+    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
+    return c_void_p.from_address(capsule_address(capsule, None) + place * WORD).value or 0
+
+
+jit.provide("actop_new_like_array", numpy_api(_NEW_LIKE_ARRAY))
 
 
 def _ndarray_like(py: Python, _: Int, arguments: Int) -> None:

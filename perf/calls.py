@@ -1,0 +1,116 @@
+"""Calls as programs make them: after a product, with numbers and masks, and on other GPU arrays."""
+
+import itertools
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import torch
+
+import actop
+from actop.launch.cuda.compiler import load_numba_cuda
+from perf.harness import assert_close, show, show_ratio
+
+rng = np.random.default_rng(0)
+product = actop.activation(lambda x, w: x * w)
+
+
+def beside_blas(run):
+    """gelu(x @ w.T) in a loop, over the sum of the product and the activation timed alone."""
+    for options in ([], ["torch"], ["unshared"]):
+        command = [sys.executable, "-m", "perf.beside", *options, *["quick"] * run.quick]
+        for line in subprocess.check_output(command, text=True).splitlines():
+            size, ratio, *times = map(float, line.split())
+            note = "{:.0f} + {:.0f} against {:.0f} us".format(*(time * 1e6 for time in times))
+            show(" ".join([f"{size:,.0f} results", *options]), ratio, most=1.25, note=note)
+
+
+def _twins(library):
+    """For each ordinary call: it, its plainest twin, and the values that it must give."""
+    x, w, out = (library(rng.standard_normal((20, 16), np.float32)) for _ in range(3))
+    both, other = (library(rng.standard_normal((20, 32), np.float32)) for _ in range(2))
+    mask, labels = x > 0, library(rng.integers(0, 9, (20, 16), np.int8))
+    leaky = np.where(x > 0, x, x * 0.1)
+    yield "a Python number", lambda: actop.prelu(x, 0.1), lambda: actop.prelu(x, w), leaky
+    tenth = np.float32(0.1)
+    yield "a NumPy number", lambda: actop.prelu(x, tenth), lambda: actop.prelu(x, w), leaky
+    yield "a mask", lambda: product(x, mask), lambda: product(x, w), x * mask
+    yield "integer labels", lambda: product(x, labels), lambda: product(x, w), x * labels
+    left, right, apart = both[:, :16], both[:, 16:], other[:, 16:]
+    yield (
+        "out= the other half of the input's buffer",
+        lambda: actop.relu(left, out=right),
+        lambda: actop.relu(left, out=apart),
+        np.maximum(np.asarray(left), 0),
+    )
+    yield (
+        "out= the two halves of one buffer",
+        lambda: product.backward(x, x, w, out=(left, right)),
+        lambda: product.backward(x, x, w, out=(left, apart)),
+        (x * w, x * x),
+    )
+    yield (
+        "a NumPy number as a parameter",
+        lambda: actop.leaky_relu(x, negative_slope=tenth, out=out),
+        lambda: actop.leaky_relu(x, negative_slope=0.1, out=out),
+        leaky,
+    )
+
+
+def _batch_sizes(run, library, method):
+    """Through thousands of batch sizes, over one size with as many elements on average."""
+    count = run.size(3000, 30)
+    whole, bias = (library(rng.standard_normal(shape, np.float32)) for shape in ((count, 4), 4))
+    function = product if method == "forward" else lambda x, w: product.backward(x, x, w)[1]
+    sizes = {"varied": rng.permutation(count) + 1, "one": [count // 2] * count}
+    batches = {name: itertools.cycle([whole[:n] for n in each]) for name, each in sizes.items()}
+    for x in itertools.islice(batches["varied"], count):
+        assert_close(function(x, bias), x * bias if method == "forward" else (x * x).sum(0), 1e-4)
+    return {name: lambda each=each: function(next(each), bias) for name, each in batches.items()}
+
+
+def ordinary(run):
+    """On one thread and 320 elements: an ordinary call's time over that of its plainest twin."""
+    threads = actop.get_num_threads()
+    actop.set_num_threads(1)
+    for name, library in (("NumPy", np.asarray), ("tensors", torch.from_numpy)):
+        for what, call, twin, expected in _twins(library):
+            assert_close(call(), expected)
+            times = run.race({"call": call, "twin": twin})
+            note = f"{times['call'] * 1e6:.2f} against {times['twin'] * 1e6:.2f} us"
+            show(f"{what}, {name}", times["call"] / times["twin"], most=2, note=note)
+        for method in ("forward", "backward"):
+            times = run.race(_batch_sizes(run, library, method))
+            what = f"a bias with many batch sizes, {method}, {name}"
+            show(what, times["varied"] / times["one"], most=2)
+    actop.set_num_threads(threads)
+
+
+def gpu_arrays(run):
+    """tanh on 784 elements: against CuPy's own, and on numba arrays against an empty kernel."""
+    import cupy
+
+    host = rng.standard_normal(784, np.float32)
+    x, out = cupy.asarray(host), cupy.empty_like(cupy.asarray(host))
+    for what, keywords in (("allocating", {}), ("out=", {"out": out})):
+        calls = {
+            name: partial(f, x, **keywords)
+            for name, f in (("actop", actop.tanh), ("CuPy", cupy.tanh))
+        }
+        assert_close(calls["actop"]().get(), np.tanh(host))
+        show_ratio(f"CuPy, {what}", run.race(calls, "cuda", 15, 0.005), "CuPy", least=0.9)
+
+    cuda = load_numba_cuda()
+    x, out, empty = (
+        cuda.to_device(host),
+        cuda.device_array_like(host),
+        cuda.jit(lambda x, y: None)[512, 128],
+    )
+    for what, ours, theirs in (
+        ("allocating", lambda: actop.tanh(x), lambda: empty(x, cuda.device_array_like(x))),
+        ("out=", lambda: actop.tanh(x, out=out), lambda: empty(x, out)),
+    ):
+        assert_close(ours().copy_to_host(), np.tanh(host))
+        times = run.race({"actop": ours, "numba": theirs}, "cuda", 15, 0.005)
+        show_ratio(f"numba, {what}", times, "numba", least=1)

@@ -176,12 +176,14 @@ def test_after_numbas_context_is_closed():
     script("""
         import numpy as np, actop
         from actop.launch.cuda import compiler
+        from cuda.bindings import driver
         cuda = compiler.load_numba_cuda()
         for _ in range(3):
             for x in (np.arange(-3.0, 3), np.arange(-3, 3)):
                 y = actop.prelu(cuda.to_device(x), 2.0).copy_to_host()
                 assert y.tolist() == [-6, -4, -2, 0, 1, 2]
             cuda.close()
+            driver.cuDevicePrimaryCtxRetain(0)  # numba-cuda 0.30 cannot go on without this
     """)
 
 

@@ -14,6 +14,7 @@ INTERRUPTED = """
     import numpy as np
     import actop
     warnings.simplefilter("ignore")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     x = np.ones(300, np.float32)
 
     def is_interrupted_at(event, call):
@@ -62,9 +63,9 @@ def test_at_any_point_of_a_first_call(cache, spread, tmp_path):
 
 
 def test_a_postponed_signal_arrives_after_the_block():
-    before, steps = signal.getsignal(signal.SIGINT), []
+    before, steps = signal.signal(signal.SIGINT, signal.default_int_handler), []
     with pytest.raises(KeyboardInterrupt), interrupts.postponed(), interrupts.postponed():
         signal.raise_signal(signal.SIGINT)
         steps.append("finished")
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert steps == ["finished"]
-    assert signal.getsignal(signal.SIGINT) is before

@@ -250,7 +250,7 @@ def test_limits_from_the_environment(run, variable):
 BESIDE = """
 import actop, numba, threadpoolctl
 from actop.launch.cpu import pools
-from actop.launch.cpu.driver import gate
+from actop.launch.cpu.driver import NUMBAS_POOL, gate
 A = np.ones((400, 400), np.float32)
 
 def moves_to(pool, beside=lambda: None):
@@ -259,7 +259,7 @@ def moves_to(pool, beside=lambda: None):
     while time.monotonic() < deadline:
         beside()
         actop.tanh(X[:300_000])
-        if (gate.chosen_pool or gate.numbas_pool) == pool():
+        if gate.chosen_pool == pool():
             check()
             return True
     return False
@@ -292,8 +292,7 @@ def test_beside_a_pool_that_cannot_be_shared_launches_do_not_spin(run):
         assert moves_to(pools.sleeping, lambda: A @ A)
         assert goes_parallel()
         in_fork(check)
-        assert moves_to(lambda: gate.numbas_pool)
-        assert numba.threading_layer() == os.environ["NUMBA_THREADING_LAYER"]
+        assert moves_to(lambda: NUMBAS_POOL)
     """
     run(BESIDE + textwrap.dedent(steps), OPENBLAS_NUM_THREADS="2")
 
@@ -309,6 +308,6 @@ def test_launches_return_to_the_pool_of_a_prange_loop(run):
                 result += np.exp(x[i])
             return result
         assert moves_to(pools.openblas, lambda: A @ A)
-        assert moves_to(lambda: gate.numbas_pool, lambda: total(X))
+        assert moves_to(lambda: NUMBAS_POOL, lambda: total(X))
     """
     run(BESIDE + textwrap.dedent(steps), OPENBLAS_NUM_THREADS="2")

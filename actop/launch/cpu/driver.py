@@ -10,7 +10,7 @@ from typing import NamedTuple
 from actop.codegen.builder import VOID, Int
 from actop.launch.cpu import feedback
 from actop.launch.cpu.feedback import Contest
-from actop.launch.cpu.team import Pool, Work, nanoseconds, run_shared
+from actop.launch.cpu.team import Layer, Work, nanoseconds, run_shared
 from actop.launch.native.python import Builtin, Fields, Python, share
 
 _RECHECK = 50_000_000  # nanoseconds between readings of the limits, for the CPU affinity's sake
@@ -26,7 +26,8 @@ class Gate(ctypes.Structure):
         ("leave", ctypes.py_object),
         ("choose_pool", ctypes.py_object),  # may change `chosen_pool`; sets `choose_at`
         *((name, ctypes.c_int64) for name in ("limit", "refresh_at", "choose_at")),
-        *((name, ctypes.c_int64) for name in ("numbas_pool", "chosen_pool")),  # a Pool's address
+        ("layer", ctypes.c_int64),  # the address of numba's Layer, once it has started
+        ("chosen_pool", ctypes.c_int64),  # that of a Pool, or NUMBAS_POOL
     )
 
 
@@ -100,11 +101,10 @@ def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
         _run_alone(py, work)
         py.give_none()
 
-    address = code.choose(pool.value == NUMBAS_POOL, gate["numbas_pool"], pool.value)
-    pools = Fields(code, Pool, address), Fields(code, Pool, gate["numbas_pool"])
+    layer = Fields(code, Layer, gate["layer"])
     chunks = py.as_int(own["chunks"])
     with py.without_gil():
-        gain = run_shared(code, *pools, work, threads, shares, chunks)
+        gain = run_shared(code, layer, pool.value, work, threads, shares, chunks)
     py.release(py.call(gate["leave"]))
     end = nanoseconds(code)
     feedback.note_time(code, contest, end - start.value)

@@ -15,7 +15,7 @@ import numba
 
 from actop.launch import interrupts
 from actop.launch.cpu import pools, tuning
-from actop.launch.cpu.driver import gate
+from actop.launch.cpu.driver import NUMBAS_POOL, gate
 from actop.launch.cpu.team import is_wide_enough
 
 _INTERVAL = 0.02  # seconds between looks: several ticks of the clocks of running threads
@@ -44,7 +44,7 @@ class _Chooser:
         """Called by a launch whenever `gate.choose_at` has passed. Tells whether it looked."""
         self._wait(_INTERVAL)
         if (
-            not gate.numbas_pool
+            not gate.layer
             or gate.limit < 2
             or self._threads() < 2
             or not self._lock.acquire(blocking=False)
@@ -79,27 +79,28 @@ class _Chooser:
         for clock in before.threads.keys() & after.threads.keys():
             used = after.threads[clock] - before.threads[clock]
             seconds[None] -= used
-            if pool := self._pool_of.get(clock):
+            if (pool := self._pool_of.get(clock)) is not None:
                 seconds[pool] = seconds.get(pool, 0) + used
         enough = _BUSY * (self._threads() - 1) * (after.wall - before.wall)
         return {pool for pool, used in seconds.items() if used > enough}
 
     def _decide(self, busy: set[int | None]) -> None:
-        numbas, blas = gate.numbas_pool, pools.openblas()
-        blas = blas if blas and is_wide_enough(blas, self._threads()) else None
-        current = gate.chosen_pool or numbas
+        current, blas = gate.chosen_pool, pools.openblas()
+        usable = (
+            [blas, NUMBAS_POOL] if blas and is_wide_enough(blas, self._threads()) else [NUMBAS_POOL]
+        )
         if None in busy and not self._knows_current and self._meet(current):
             self._last = None  # they may have been its own threads
-        elif awake := [
-            pool for pool in (blas, numbas) if pool and pool != current and pool in busy
-        ]:
+        elif awake := [pool for pool in usable if pool != current and pool in busy]:
             self._move(current, awake[0])
         elif None in busy:
             self._knows_current = True
-            is_untried = blas and blas != current and blas not in self._pool_of.values()
-            self._move(current, blas if blas and is_untried else pools.sleeping())
-        elif current != blas:  # where products were, more will follow
-            self._move(current, numbas)
+            untried = [
+                pool for pool in usable[:-1] if pool not in (current, *self._pool_of.values())
+            ]
+            self._move(current, untried[0] if untried else pools.sleeping())
+        elif current not in usable:  # OpenBLAS's stays: where products were, more will follow
+            self._move(current, NUMBAS_POOL)
 
     def _move(self, current: int, pool: int) -> None:
         if pool != current:

@@ -13,8 +13,9 @@ from numba.core import config
 from numba.np.ufunc import parallel
 
 from actop.launch import jit
+from actop.launch.cpu import sleepers
 from actop.launch.cpu.driver import gate
-from actop.launch.cpu.team import Pool
+from actop.launch.cpu.team import Layer, Pool
 from actop.launch.native.python import keep_forever
 
 WORKQUEUE_NOTE = (
@@ -41,13 +42,6 @@ def is_available() -> bool:
     if is_shared := layer() == "workqueue" and threading.active_count() > 1:
         warn_once(WORKQUEUE_NOTE)
     return not is_shared
-
-
-def _address_of_layer(name: str) -> int:
-    module = importlib.import_module(f"numba.np.ufunc.{_MODULES[name]}")
-    functions = module.parallel_for, module.get_num_threads, module.set_num_threads
-    # Resizing an OpenMP team costs half a millisecond.
-    return keep_forever(Pool(*functions, keeps_team=name == "omp"))
 
 
 def _will_be_tbb() -> bool:
@@ -97,7 +91,10 @@ def layer() -> str:
             if start_method is None:
                 multiprocessing.set_start_method(None, force=True)
         name = str(numba.threading_layer())
-        gate.numbas_pool = gate.numbas_pool or _address_of_layer(name)
+        module = importlib.import_module(f"numba.np.ufunc.{_MODULES[name]}")
+        functions = module.parallel_for, module.get_num_threads, module.set_num_threads
+        # Resizing an OpenMP team costs half a millisecond.
+        gate.layer = keep_forever(Layer(*functions, keeps_team=name == "omp"))
         if name == "workqueue":
             gate.enter = lambda: is_available() and _in_use.acquire(blocking=False)
     return name
@@ -111,16 +108,11 @@ def openblas() -> int | None:
     if not all(hasattr(library, name) for name in names):
         return None
     return keep_forever(
-        Pool(**{name: ctypes.cast(library[name], ctypes.c_void_p).value for name in names})
+        Pool(*(ctypes.cast(library[name], ctypes.c_void_p).value for name in names))
     )
 
 
 @functools.cache
 def sleeping() -> int:
-    """A pool whose threads sleep as soon as they are done: numba's workqueue, beside its layer."""
-    if layer() == "workqueue":
-        return gate.numbas_pool
     with jit.indivisible():
-        workqueue = importlib.import_module("numba.np.ufunc.workqueue")
-        ctypes.CFUNCTYPE(None, ctypes.c_int)(workqueue.launch_threads)(config.NUMBA_NUM_THREADS)
-        return _address_of_layer("workqueue")
+        return keep_forever(sleepers.start(config.NUMBA_NUM_THREADS))

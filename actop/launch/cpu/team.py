@@ -20,23 +20,30 @@ _SHARE_BYTES = (
 _WIDE_ENOUGH = 32  # threads; OpenBLAS stops at 64, however many cores there are
 
 
-class Pool(ctypes.Structure):
-    """The C functions of one of numba's threading layers, or of OpenBLAS. The others are null."""
+class Layer(ctypes.Structure):
+    """The C functions of numba's threading layer, and whether to wake its idle threads too."""
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
-        for name in (
-            *("parallel_for", "get_num_threads", "set_num_threads"),
-            "keeps_team",  # whether to wake every thread, even for fewer shares
-            *("gotoblas_pthread", "blas_cpu_number"),  # the last is the address of an int
-        )
+        for name in ("parallel_for", "get_num_threads", "set_num_threads", "keeps_team")
     )
 
 
-def is_wide_enough(openblas: int, threads: int) -> bool:
-    """Whether that pool can serve a call with this limit. Each launch checks that again."""
-    width = ctypes.c_int.from_address(Pool.from_address(openblas).blas_cpu_number).value
-    return width >= min(threads, _WIDE_ENOUGH)
+class Pool(ctypes.Structure):
+    """A pool other than numba's.
+
+    `run(int count, function, first, int stride)` calls `function(first + i * stride)` on `count`
+    threads. `width` is the address of an int that holds the most threads that it may be asked for.
+    """
+
+    _fields_ = (("run", ctypes.c_int64), ("width", ctypes.c_int64))
+
+
+def is_wide_enough(pool: int, threads: int) -> bool:
+    """Whether a Pool can serve a call with this limit. Each launch checks that again."""
+    return ctypes.c_int.from_address(Pool.from_address(pool).width).value >= min(
+        threads, _WIDE_ENOUGH
+    )
 
 
 class Work(NamedTuple):
@@ -82,7 +89,7 @@ def _atomic(code: Code, operation: str, address: Int, value: Int | int) -> Int:
 
 
 def _define_worker(module: ir.Module) -> ir.Function:
-    """`void work(share)`, which is what OpenBLAS runs on each thread."""
+    """`void work(share)`, which runs on each thread."""
     code = Code.define(module, f"{module.name}_work", VOID, arguments=1)
     first, address = (code.word(code.arguments[0], word) for word in (_Share.INDEX, _Share.LAUNCH))
     launch = _Launch(*(code.word(address, index) for index in range(len(_Launch._fields))))
@@ -122,18 +129,16 @@ def _define_ufunc_loop(module: ir.Module, worker: ir.Function) -> ir.Function:
 
 
 def run_shared(
-    code: Code, pool: Fields, numbas: Fields, work: Work, threads: Int, shares: Int, chunks: Int
+    code: Code, layer: Fields, pool: Int, work: Work, threads: Int, shares: Int, chunks: Int
 ) -> Int:
-    """Gives the nanoseconds gained over one thread. Call it without the GIL."""
-    allowed = code.call_int(numbas["get_num_threads"])  # the user's limit, on whichever pool
-    threads, blas_threads = threads.min(allowed), code.variable(0)
-    with code.when(pool["gotoblas_pthread"] != 0):
-        blas_threads.value = code.read(pool["blas_cpu_number"], kind=I32)
+    """On a Pool, or on numba's if `pool` is zero. Gives the nanoseconds gained over one thread."""
+    allowed = code.call_int(layer["get_num_threads"])  # the user's limit, on whichever pool
+    threads, width, other = threads.min(allowed), code.variable(0), Fields(code, Pool, pool)
+    with code.when(pool != 0):
+        width.value = code.read(other["width"], kind=I32)
     # OpenBLAS may have been limited since it was chosen, and then numba's pool has to serve.
-    is_on_blas = blas_threads.value >= threads.min(_WIDE_ENOUGH)
-    shares = (
-        shares.min(threads).min(work.tasks).min(code.choose(is_on_blas, blas_threads.value, shares))
-    )
+    is_other = width.value >= threads.min(_WIDE_ENOUGH)
+    shares = shares.min(work.tasks).min(code.choose(is_other, width.value.min(threads), threads))
 
     first_share, alone = code.growing_stack(shares * (_SHARE_BYTES // WORD)), code.words(2**62)
     chunks = (chunks.min(work.tasks) // shares).max(1)
@@ -143,19 +148,15 @@ def run_shared(
             code.set_word(first_share + index * _SHARE_BYTES, word, value)
 
     worker, start = _define_worker(code.builder.module), nanoseconds(code)
-    with code.either(is_on_blas) as (on_blas, on_a_layer):
-        with on_blas:
-            arguments = code.c_int(shares), code.integer(worker), first_share, I32(_SHARE_BYTES)
-            code.call_int(pool["gotoblas_pthread"], *arguments)
-        with on_a_layer:
-            is_layer = pool["parallel_for"] != 0
-            run, keeps_team = (
-                code.choose(is_layer, pool[n], numbas[n]) for n in ("parallel_for", "keeps_team")
-            )
+    with code.either(is_other) as (on_other, on_numbas):
+        with on_other:
+            count = code.c_int(shares)
+            code.call_int(other["run"], count, code.integer(worker), first_share, I32(_SHARE_BYTES))
+        with on_numbas:
             loop = code.integer(_define_ufunc_loop(code.builder.module, worker))
             array = code.words(first_share), code.words(shares), code.words(_SHARE_BYTES)
-            team = code.c_int(code.choose(keeps_team != 0, threads, shares))
-            code.call(run, VOID, loop, *array, 0, 0, 1, team)
+            team = code.c_int(code.choose(layer["keeps_team"] != 0, threads, shares))
+            code.call(layer["parallel_for"], VOID, loop, *array, 0, 0, 1, team)
             # The launch overwrote what numba.get_num_threads() reports.
-            code.call(numbas["set_num_threads"], VOID, code.c_int(allowed))
+            code.call(layer["set_num_threads"], VOID, code.c_int(allowed))
     return code.word(alone, 0) - (nanoseconds(code) - start)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from actop.codegen.builder import I32, Int
@@ -13,7 +13,13 @@ from actop.launch.plan import Launch
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # the two that a stream of 0 can mean
 _OLDEST_DRIVER = 12000
 _PARAMETER_BUFFER, _PARAMETER_SIZE, _PARAMETER_END = 1, 2, 0
-_CALLED_NATIVELY = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent")
+_CALLED_NATIVELY = (
+    "cuLaunchKernel",
+    "cuCtxGetCurrent",
+    "cuCtxGetId",
+    "cuCtxPushCurrent",
+    "cuCtxPopCurrent",
+)
 
 
 def _raise(status: int, function: str = "cuLaunchKernel") -> None:
@@ -85,25 +91,20 @@ class Gpu:
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        _call("cuCtxPushCurrent", self._context())
-        try:
+        """Also lets this thread load code while a CUDA graph is being captured."""
+        relaxed = _start().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with ExitStack() as undo:
+            _call("cuCtxPushCurrent", self._context())
+            undo.callback(_call, "cuCtxPopCurrent")
+            mode = _call("cuThreadExchangeStreamCaptureMode", relaxed)
+            undo.callback(_call, "cuThreadExchangeStreamCaptureMode", mode)
             yield
-        finally:
-            _call("cuCtxPopCurrent")
 
     def load(self, entry: str, image: bytes) -> int:
-        """A kernel's handle. That of a module would go stale when the context is reset."""
-        # In this mode a thread may load code while a CUDA graph is being captured.
-        relaxed = _start().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        mode = _call("cuThreadExchangeStreamCaptureMode", relaxed)
-        try:
-            with self._current():
-                library = _call("cuLibraryLoadData", image, [], [], 0, [], [], 0)
-                kernel = _call("cuLibraryGetKernel", library, entry.encode())
-                _call("cuKernelGetFunction", kernel)  # loads it now, and not in a launch
-        finally:
-            _call("cuThreadExchangeStreamCaptureMode", mode)
-        return int(kernel)
+        """A kernel's handle, which outlives a reset of the context."""
+        with self._current():
+            library = _call("cuLibraryLoadData", image, [], [], 0, [], [], 0)
+            return int(_call("cuLibraryGetKernel", library, entry.encode()))
 
     def order(self, earlier: Collection[int], later: Collection[int]) -> None:
         """Makes the `later` streams, but not the host, wait for what is now in the `earlier`."""
@@ -126,14 +127,22 @@ class Gpu:
         shared_bytes: int = 0,
     ) -> Launch:
         """For a loaded kernel, which takes its argument words by value. `block` is in threads."""
-        context = int(self._context())
-        return _launch.bind(
-            _Configuration(kernel, context, block, threads_per_task, shared_bytes, stream)
-        )
+        context = self._context()
+        with self._current():
+            function, generation = (
+                _call("cuKernelGetFunction", kernel),
+                _call("cuCtxGetId", context),
+            )
+        handles = kernel, int(function), generation, int(context)
+        return _launch.bind(_Configuration(*handles, block, threads_per_task, shared_bytes, stream))
 
 
 class _Configuration(NamedTuple):
     kernel: int
+    # The same kernel in the context, which is quicker to launch but goes stale at a reset, as by
+    # `numba.cuda.close()`. That gives the context a new number.
+    function: int
+    generation: int
     context: int
     block: int
     threads_per_task: int
@@ -144,7 +153,9 @@ class _Configuration(NamedTuple):
 def _emit_launch(py: Python, configuration: Int, arguments: Int) -> None:
     code, own = py.code, py.fields(configuration, _Configuration)
     stream = py.call_for_int(own.pop("stream"))
-    kernel, context, block, threads_per_task, shared_bytes = map(py.as_int, own.values())
+    kernel, function, generation, context, block, threads_per_task, shared_bytes = map(
+        py.as_int, own.values()
+    )
     words, tasks = code.word(arguments, 0), py.as_int(code.word(arguments, 1))
 
     blocks, one = (tasks * threads_per_task).ceil_div(block), I32(1)
@@ -159,7 +170,10 @@ def _emit_launch(py: Python, configuration: Int, arguments: Int) -> None:
         switches = code.word(current, 0) != context
         with code.when(switches, likely=False):
             code.call_int("actop_cuCtxPushCurrent", context)
-        status = code.call_int("actop_cuLaunchKernel", kernel, *shape, stream, 0, extra)
+        now = code.words(0)
+        code.call_int("actop_cuCtxGetId", context, now)
+        handle = code.choose(code.word(now, 0) == generation, function, kernel)
+        status = code.call_int("actop_cuLaunchKernel", handle, *shape, stream, 0, extra)
         with code.when(switches, likely=False):
             code.call_int("actop_cuCtxPopCurrent", current)
     with code.when(status != 0, likely=False):

@@ -38,13 +38,13 @@ for _name, _value in _SINGLETONS.items():
     jit.provide(f"actop_{_name}", id(_value))
 
 
-def keep_forever(data: ctypes.Structure) -> int:
-    """Its address, which stays valid even while the interpreter shuts down."""
+def keep_forever(data: Any) -> int:
+    """The address of a ctypes object, which stays valid even while Python shuts down."""
     ctypes.pythonapi.Py_IncRef(py_object(data))
     return ctypes.addressof(data)
 
 
-def share(symbol: str, data: ctypes.Structure) -> None:
+def share(symbol: str, data: Any) -> None:
     """Lets generated code use this structure by name."""
     jit.provide(symbol, keep_forever(data))
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import actop
+from actop.launch.cpu import pools
 from actop.launch.cpu.backend import Cpu
 from actop.launch.cpu.driver import gate
 
@@ -50,11 +51,12 @@ def kernels(monkeypatch):
 
 @pytest.fixture
 def parallel_launches(monkeypatch):
-    """Gains an entry whenever a launch has run on a pool."""
+    """Gains an entry whenever a launch goes to a pool."""
     if actop.get_num_threads() < 2:
         pytest.skip("needs two cores")
-    launches, leave = [], gate.leave
-    monkeypatch.setattr(gate, "leave", lambda: launches.append(leave()))
+    pools.layer()  # which may set a permit of its own
+    launches, permit = [], gate.permit or (lambda: True)
+    monkeypatch.setattr(gate, "permit", lambda: permit() and not launches.append(None))
     return launches
 
 

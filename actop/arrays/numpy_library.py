@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,8 @@ from actop.codegen.storage import FLOATS
 from actop.launch.cpu.backend import Cpu
 from actop.launch.cpu.driver import CHOSEN_POOL
 from actop.launch.layout import Layout
-from actop.launch.native.allocate import ndarray_like
+from actop.launch.native.allocate import ndarray_allocator
 from actop.launch.native.arrays import readers
-from actop.launch.native.recycle import recycled
 from actop.launch.plan import Allocator, Backend
 
 NUMBERS = (float, int, bool)
@@ -106,19 +105,12 @@ class Numpy(NumpyLike):
         return array.__array_interface__["data"][0], CPU
 
     def allocator(self, result: Result, prototype: Array) -> tuple[Layout, Allocator]:
-        dtype, layout = numpy_dtype(result.dtype), self.result_layout(result, prototype)
-
-        def strided(_: Array) -> Array:
-            return np.ndarray(layout.shape, dtype, strides=layout.strides)
-
-        allocate: Allocator = strided
-        if result.follows_prototype and prototype.flags.c_contiguous:
-            is_same = prototype.dtype == dtype
-            allocate = ndarray_like.bind() if is_same else partial(np.empty_like, dtype=dtype)
-        return layout, recycled(allocate, layout.size * layout.itemsize)
+        layout = self.result_layout(result, prototype)
+        is_like = result.follows_prototype and prototype.flags.c_contiguous
+        return layout, ndarray_allocator(numpy_dtype(result.dtype), None if is_like else layout)
 
     def backend(self, arrays: Sequence[Array]) -> Backend:
-        return Cpu(sys.maxsize.__int__, CHOSEN_POOL)  # NumPy has no limit on threads
+        return Cpu(limit=None, pool=CHOSEN_POOL)
 
     def after(
         self, arrays: Sequence[Array], new: Sequence[Result | None]

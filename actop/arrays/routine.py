@@ -11,6 +11,7 @@ from actop.functor.expression import parameter_at
 from actop.functor.lower import lower
 from actop.functor.precision import DOUBLE, SINGLE, Precision
 from actop.functor.program import Program
+from actop.launch.native.short_path import Runnable
 from actop.launch.plan import Plan
 
 
@@ -115,14 +116,14 @@ class Routine:
         return Routine(title, program, names + self.names, like, leading, types=types)
 
 
-class Bound:
+class Bound(Runnable):
     """A routine with values for its float parameters: a call that lacks only its arrays.
 
     If it came from an operator, `again` makes the same call on other arrays, as the user would.
     That function pickles, so it can travel to a worker.
     """
 
-    __slots__ = ("again", "parameters", "plans", "routine")
+    __slots__ = ("again", "routine")
 
     def __init__(self, routine: Routine, parameters: tuple[float, ...], again: Any = None) -> None:
         self.routine, self.parameters, self.plans = routine, parameters, routine.plans

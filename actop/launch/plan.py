@@ -16,7 +16,7 @@ Allocator: TypeAlias = Callable[[Any], Any]
 class Step(NamedTuple):
     launch: Launch
     job: bytes  # without the addresses and parameters, which each call fills in
-    operands: tuple[int, ...]  # places among the call's inputs, results and scratch, in that order
+    operands: bytes  # a word each: its place among the call's inputs, results and scratch
 
 
 class Plan(NamedTuple):

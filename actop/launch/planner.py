@@ -161,7 +161,8 @@ class Planner:
         self, loop: Loop, kernel: Kernel, buffers: list[Buffer], words: list[int]
     ) -> None:
         launch = self.backend.launcher(kernel, words, math.prod(loop.shape))
-        self.steps.append(Step(launch, job.to_bytes(words), tuple(each.place for each in buffers)))
+        places = [buffer.place for buffer in buffers]
+        self.steps.append(Step(launch, job.to_bytes(words), job.to_bytes(places)))
 
 
 def _sum_groups(loop: Loop, axes: list[Axis]) -> list[list[int]]:

@@ -22,6 +22,7 @@ _ENOUGH_TASKS = 512  # to balance any number of threads; more would only add pie
 _LEAST_ROWS = 32  # under one piece of a column sum, to keep the pieces small beside the input
 _ROW_COST = 32  # elements' worth of time to start and end a row
 _NEVER_PARALLEL = 256  # elements
+_BRIEF = 4096  # elements; up to here, giving up the GIL can cost as much as the kernel
 _SAMPLE = 16384  # elements to time: past the L1 cache, like the sizes where threads begin to pay
 
 
@@ -30,7 +31,7 @@ class Cpu:
     streaming_bytes = float(last_cache_bytes())
     parallel = "tuned"  # or "always" or "never", to show benchmarks what tuning gains
 
-    def __init__(self, limit: Callable[[], int], pool: int) -> None:
+    def __init__(self, limit: Callable[[], int] | None, pool: int) -> None:
         """The arguments are those of `driver.Threaded`."""
         self._limit, self._pool = limit, pool
 
@@ -48,6 +49,8 @@ class Cpu:
         if self.parallel != "never" and size > _NEVER_PARALLEL and words[Field.TASKS] > 1:
             seconds = cost(kernel) * (size + _ROW_COST * size // words[Field.COLUMNS])
         always = self.parallel == "always"
+        if size <= _BRIEF and seconds <= 2 * tuning.LEAST_OVERHEAD and not always:
+            return driver.brief.bind(address(kernel))
         return threads.launcher(address(kernel), seconds, self._limit, self._pool, always=always)
 
 

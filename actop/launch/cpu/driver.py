@@ -1,17 +1,17 @@
-"""Runs a C function `void f(words, first_task, last_task)` without the GIL, alone or on a pool.
+"""Runs a C function `void f(words, first_task, last_task)`, alone or on a pool.
 
-Both builtins are a `Launch`, once bound. They know nothing of what the function computes.
+Each builtin is a `Launch`, once bound. They know nothing of what the function computes.
 """
 
 import ctypes
 from collections.abc import Callable
 from typing import NamedTuple
 
-from actop.codegen.builder import VOID, Int
+from actop.codegen.builder import I32, VOID, Int
 from actop.launch.cpu import feedback
 from actop.launch.cpu.feedback import Contest
 from actop.launch.cpu.team import Layer, Work, nanoseconds, run_shared
-from actop.launch.native.python import Builtin, Fields, Python, share
+from actop.launch.native.python import Builtin, Fields, Python, c_api, share
 
 _RECHECK = 50_000_000  # nanoseconds between readings of the limits, for the CPU affinity's sake
 
@@ -21,9 +21,9 @@ class Gate(ctypes.Structure):
 
     _fields_ = (
         ("refresh", ctypes.py_object),  # brings `limit` up to date
-        ("own_limit", ctypes.py_object),  # gives the calling thread's limit
-        ("enter", ctypes.py_object),  # takes the pools for one launch, or gives False
-        ("leave", ctypes.py_object),
+        ("own_limit", ctypes.py_object),  # unless None, gives the calling thread's limit
+        ("permit", ctypes.py_object),  # unless None, says whether the pools may be used now
+        ("lock", ctypes.c_void_p),  # held by the launch that is using them
         ("choose_pool", ctypes.py_object),  # may change `chosen_pool`; sets `choose_at`
         *((name, ctypes.c_int64) for name in ("limit", "refresh_at", "choose_at")),
         ("layer", ctypes.c_int64),  # the address of numba's Layer, once it has started
@@ -31,7 +31,9 @@ class Gate(ctypes.Structure):
     )
 
 
-gate = Gate(limit=1)
+gate = Gate(
+    own_limit=None, permit=None, limit=1, lock=c_api("PyThread_allocate_lock", ctypes.c_void_p)()
+)
 share("actop_gate", gate)
 
 
@@ -42,7 +44,7 @@ class Threaded(NamedTuple):
     chunks: int  # how many pieces the whole work may be taken in, so that threads can steal some
     shares_for: Callable[[int], int]  # how many threads get work, under a limit
     contest: int  # the address of its Contest, which `shares_for` keeps alive
-    limit: Callable[[], int]  # the array library's own limit on threads
+    limit: Callable[[], int] | None  # the array library's own limit on threads
     pool: int  # the address of the Pool to use, or one of the two below
 
 
@@ -57,6 +59,12 @@ def _work(py: Python, function: Int, arguments: Int) -> Work:
 def _run_alone(py: Python, work: Work) -> None:
     with py.without_gil():
         py.code.call(work.function, VOID, work.words, 0, work.tasks)
+
+
+def _brief(py: Python, function: Int, arguments: Int) -> None:
+    work = _work(py, function, arguments)
+    py.code.call(work.function, VOID, work.words, 0, work.tasks)
+    py.give_none()
 
 
 def _serial(py: Python, function: Int, arguments: Int) -> None:
@@ -87,16 +95,22 @@ def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
     with code.when(start.value > gate["refresh_at"], likely=False):
         gate["refresh_at"] = start.value + _RECHECK
         py.call_for_int(gate["refresh"])
-    threads = (
-        py.call_for_int(own["limit"]).min(py.call_for_int(gate["own_limit"])).min(gate["limit"])
-    )
+    allowed = code.variable(gate["limit"])
+    for limit in (own["limit"], gate["own_limit"]):
+        with code.when(limit != py["None"]):
+            allowed.value = allowed.value.min(py.call_for_int(limit))
+    threads = allowed.value
     count = py.new_int(threads)
     shares = py.call_for_int(own["shares_for"], count)  # may start the pool, and change the contest
     py.release(count)
     wants_pool = (shares > 1) & (contest["is_parallel"] != 0)
-    has_pool = code.variable(0)
-    with code.when(wants_pool & ~feedback.is_resting(code, contest, start.value)):
-        has_pool.value = py.call_for_int(gate["enter"])
+    has_pool = code.variable(
+        code.flag(wants_pool & ~feedback.is_resting(code, contest, start.value))
+    )
+    with code.when((has_pool.value != 0) & (gate["permit"] != py["None"])):
+        has_pool.value = py.call_for_int(gate["permit"])
+    with code.when(has_pool.value != 0):
+        has_pool.value = code.call_int("PyThread_acquire_lock", gate["lock"], I32(0))  # no waiting
     with code.when(has_pool.value == 0):
         _run_alone(py, work)
         py.give_none()
@@ -105,12 +119,13 @@ def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
     chunks = py.as_int(own["chunks"])
     with py.without_gil():
         gain = run_shared(code, layer, pool.value, work, threads, shares, chunks)
-    py.release(py.call(gate["leave"]))
+        code.call("PyThread_release_lock", VOID, gate["lock"])
     end = nanoseconds(code)
     feedback.note_time(code, contest, end - start.value)
     feedback.note_gain(code, contest, end, gain)
     py.give_none()
 
 
-serial = Builtin("serial", _serial)  # bind it to the function's address
+# Bind these two to the function's address. Only `brief` keeps the GIL.
+brief, serial = Builtin("brief", _brief), Builtin("serial", _serial)
 threaded = Builtin("threaded", _threaded)

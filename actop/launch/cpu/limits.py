@@ -75,6 +75,7 @@ class Limits:
     def __init__(self) -> None:
         self.chosen: dict[str, int] = {}  # for the whole process
         self.this_thread = _ThisThread()
+        self._own_limit = functools.partial(getattr, self.this_thread, "limit")
         if _was_forked():
             self.note_fork()
 
@@ -85,6 +86,9 @@ class Limits:
     def choose(self, reason: str, threads: int) -> None:
         self.chosen[reason] = threads
         self.refresh()
+
+    def choose_for_this_thread(self, threads: int) -> None:
+        self.this_thread.limit, gate.own_limit = threads, self._own_limit
 
     def all(self) -> dict[str, int]:
         """The limits on the whole process, by their reasons."""
@@ -101,7 +105,6 @@ class Limits:
 
 limits = Limits()
 gate.refresh = limits.refresh
-gate.own_limit = functools.partial(getattr, limits.this_thread, "limit")
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=limits.note_fork)
 

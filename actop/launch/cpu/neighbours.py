@@ -16,6 +16,7 @@ import numba
 from actop.launch import interrupts
 from actop.launch.cpu import pools, tuning
 from actop.launch.cpu.driver import NUMBAS_POOL, gate
+from actop.launch.cpu.limits import limits
 from actop.launch.cpu.team import is_wide_enough
 
 _INTERVAL = 0.02  # seconds between looks: several ticks of the clocks of running threads
@@ -59,7 +60,7 @@ class _Chooser:
         return True
 
     def _threads(self) -> int:
-        return min(gate.limit, gate.own_limit(), numba.get_num_threads())
+        return min(gate.limit, limits.this_thread.limit, numba.get_num_threads())
 
     def _wait(self, seconds: float) -> None:
         gate.choose_at = time.perf_counter_ns() + round(seconds * 1e9)
@@ -86,18 +87,16 @@ class _Chooser:
 
     def _decide(self, busy: set[int | None]) -> None:
         current, blas = gate.chosen_pool, pools.openblas()
-        usable = (
-            [blas, NUMBAS_POOL] if blas and is_wide_enough(blas, self._threads()) else [NUMBAS_POOL]
-        )
+        usable = [blas] if blas and is_wide_enough(blas, self._threads()) else []
+        if None not in busy:  # beside other busy threads, numba's pool is no refuge
+            usable.append(NUMBAS_POOL)
         if None in busy and not self._knows_current and self._meet(current):
             self._last = None  # they may have been its own threads
         elif awake := [pool for pool in usable if pool != current and pool in busy]:
             self._move(current, awake[0])
         elif None in busy:
             self._knows_current = True
-            untried = [
-                pool for pool in usable[:-1] if pool not in (current, *self._pool_of.values())
-            ]
+            untried = [pool for pool in usable if pool not in (current, *self._pool_of.values())]
             self._move(current, untried[0] if untried else pools.sleeping())
         elif current not in usable:  # OpenBLAS's stays: where products were, more will follow
             self._move(current, NUMBAS_POOL)

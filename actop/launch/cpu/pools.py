@@ -24,11 +24,13 @@ WORKQUEUE_NOTE = (
 )
 _MODULES = {"omp": "omppool", "tbb": "tbbpool", "workqueue": "workqueue"}
 
-_in_use = threading.Lock()
-gate.enter, gate.leave = functools.partial(_in_use.acquire, False), _in_use.release
-if hasattr(os, "register_at_fork"):  # a fork stops OpenBLAS's threads, even in the parent
+if hasattr(os, "register_at_fork"):  # a fork stops OpenBLAS's threads, so it waits for a launch
+    _python, _lock = ctypes.CDLL(None), ctypes.c_void_p(gate.lock)
+    _release = functools.partial(_python.PyThread_release_lock, _lock)
     os.register_at_fork(
-        before=_in_use.acquire, after_in_parent=_in_use.release, after_in_child=_in_use.release
+        before=functools.partial(_python.PyThread_acquire_lock, _lock, 1),
+        after_in_parent=_release,
+        after_in_child=_release,
     )
 
 
@@ -96,7 +98,7 @@ def layer() -> str:
         # Resizing an OpenMP team costs half a millisecond.
         gate.layer = keep_forever(Layer(*functions, keeps_team=name == "omp"))
         if name == "workqueue":
-            gate.enter = lambda: is_available() and _in_use.acquire(blocking=False)
+            gate.permit = is_available
     return name
 
 

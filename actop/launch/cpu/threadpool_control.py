@@ -27,7 +27,7 @@ def _set(threads: int) -> None:
     if _is_main():
         limits.choose(_REASON, threads)
     else:
-        limits.this_thread.limit = threads
+        limits.choose_for_this_thread(threads)
 
 
 def register() -> None:

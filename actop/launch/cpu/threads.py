@@ -46,7 +46,12 @@ class _Shares(dict[int, int]):
 
 
 def launcher(
-    function: int, seconds: float, limit: Callable[[], int], pool: int, *, always: bool = False
+    function: int,
+    seconds: float,
+    limit: Callable[[], int] | None,
+    pool: int,
+    *,
+    always: bool = False,
 ) -> Launch:
     """For `void function(words, first_task, last_task)`, which takes `seconds` on one thread.
 

@@ -1,30 +1,49 @@
 """`empty_like` without the argument parsing, which takes longer than a small kernel."""
 
-import importlib
-from ctypes import c_void_p
+from typing import Any
 
-from actop.codegen.builder import I32, WORD, Int
+import numpy as np
+
+from actop.codegen.builder import WORD, Int
 from actop.launch import jit
-from actop.launch.native.arrays import read_tensor
-from actop.launch.native.python import Builtin, Python, capsule_address
+from actop.launch.job import to_bytes
+from actop.launch.layout import Layout
+from actop.launch.native import recycle
+from actop.launch.native.arrays import numpy_api, read_ndarray, read_tensor, registered
+from actop.launch.native.python import Builtin, Python
+from actop.launch.plan import Allocator
 
-_NEW_LIKE_ARRAY = 277  # its place in NumPy's table of C functions, which never changes
-_KEEP_ORDER = 2
+_NEW_FROM_DESCR = 94  # its place in NumPy's table of C functions
+_WRITEABLE = 0x400
 
-
-def numpy_api(place: int) -> int:
-    """An entry of NumPy's table of C functions."""
-    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
-    return c_void_p.from_address(capsule_address(capsule, None) + place * WORD).value or 0
-
-
-jit.provide("actop_new_like_array", numpy_api(_NEW_LIKE_ARRAY))
+jit.provide("actop_new_array", numpy_api(_NEW_FROM_DESCR))
 
 
-def _ndarray_like(py: Python, _: Int, arguments: Int) -> None:
-    """(prototype) -> ndarray"""
-    prototype = py.code.word(arguments, 0)
-    py.code.give(py.code.call_word("actop_new_like_array", prototype, I32(_KEEP_ORDER), 0, I32(0)))
+def _new_ndarray(py: Python, bound: Int, arguments: Int) -> None:
+    """(prototype) -> ndarray. Bind it to (dtype, itemsize, layout).
+
+    `layout` is the words of the shape and then of the strides. None means the prototype's shape.
+    """
+    code, (dtype, itemsize, layout) = py.code, (py.item(bound, place) for place in range(3))
+    ndim, shape, strides = (code.variable(0) for _ in range(3))
+    with code.either(layout == py["None"]) as (like_prototype, given):
+        with like_prototype:
+            prototype = read_ndarray(py, code.word(arguments, 0))
+            ndim.value, shape.value = prototype.ndim, prototype.shape
+        with given:
+            ndim.value, shape.value = py.length(layout) // (2 * WORD), py.content(layout)
+            strides.value = shape.value + ndim.value * WORD
+    size = code.variable(py.as_int(itemsize))
+    with code.range(0, ndim.value) as axis:
+        size.value *= code.word(shape.value, axis)
+
+    def create(data: Int) -> Int:
+        """NumPy allocates if `data` is zero, and would then take any flag to mean F order."""
+        kind, flags = registered(py, "ndarray"), code.c_int(code.choose(data == 0, 0, _WRITEABLE))
+        geometry = code.c_int(ndim.value), shape.value, strides.value
+        return code.call_word("actop_new_array", kind, py.retain(dtype), *geometry, data, flags, 0)
+
+    code.give(recycle.allocate(py, size.value, create))
 
 
 def _tensor_like(py: Python, bound: Int, arguments: Int) -> None:
@@ -42,5 +61,13 @@ def _tensor_like(py: Python, bound: Int, arguments: Int) -> None:
     code.give(result)
 
 
-ndarray_like = Builtin("ndarray_like", _ndarray_like)
+_ndarrays = Builtin("new_ndarray", _new_ndarray)
 tensor_like = Builtin("tensor_like", _tensor_like)
+
+
+def ndarray_allocator(dtype: np.dtype[Any], layout: Layout | None) -> Allocator:
+    """Without a layout, it makes C-ordered arrays of the prototype's shape."""
+    with jit.lock:
+        recycle.install()
+    words = layout and to_bytes([*layout.shape, *layout.strides])
+    return _ndarrays.bind((dtype, dtype.itemsize, words))

@@ -5,6 +5,7 @@ Any other type needs a Python function that describes it.
 """
 
 import ctypes
+import importlib
 import sys
 from collections.abc import Callable
 from ctypes import c_char, c_int, c_int32, c_uint8, c_uint16, c_void_p, py_object
@@ -20,13 +21,14 @@ MOST_AXES = 64
 _WRITEABLE = 0x400
 
 
-class _NdArray(ctypes.Structure):
+class NdArray(ctypes.Structure):
     _fields_ = (
         ("header", c_char * HEADER_SIZE),
         ("data", c_void_p),
         ("ndim", c_int),
         *((name, c_void_p) for name in ("shape", "strides", "base", "dtype")),
         ("flags", c_int),
+        *((name, c_void_p) for name in ("weak_references", "buffer_info", "memory_handler")),
     )
 
 
@@ -102,6 +104,12 @@ _registry = _Registry(np.ndarray, readers, sys.intern("requires_grad"))
 share("actop_registry", _registry)
 
 
+def numpy_api(place: int) -> int:
+    """An entry of NumPy's table of C functions, whose places never change."""
+    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
+    return c_void_p.from_address(capsule_address(capsule, None) + place * WORD).value or 0
+
+
 def register_tensors(
     types: tuple[type, type], table: object, offsets: StorageOffsets, functions: TorchFunctions
 ) -> None:
@@ -150,7 +158,7 @@ def read_array(py: Python, instance: Int, reader: Int, on_failure: Callable[[], 
 
     with code.either(py.type_of(instance) == registered(py, "ndarray")) as (numpy, other):
         with numpy:
-            keep(_read_ndarray(py, instance))
+            keep(read_ndarray(py, instance))
         with other, code.either(reader == 0) as (tensor, described):
             with tensor:
                 keep(read_tensor(py, instance, on_failure))
@@ -159,19 +167,19 @@ def read_array(py: Python, instance: Int, reader: Int, on_failure: Callable[[], 
     return Header(**{name: variable.value for name, variable in fields.items()})
 
 
-def _read_ndarray(py: Python, array: Int) -> Header:
+def read_ndarray(py: Python, array: Int) -> Header:
     read = py.code.read
-    dtype = read(array, _NdArray.dtype.offset)
+    dtype = read(array, NdArray.dtype.offset)
     number = read(dtype, _DType.number.offset, I32)
     order = read(dtype, _DType.byte_order.offset, I8)
     return Header(
-        data=read(array, _NdArray.data.offset),
-        ndim=read(array, _NdArray.ndim.offset, I32),
-        shape=read(array, _NdArray.shape.offset),
-        strides=read(array, _NdArray.strides.offset),
+        data=read(array, NdArray.data.offset),
+        ndim=read(array, NdArray.ndim.offset, I32),
+        shape=read(array, NdArray.shape.offset),
+        strides=read(array, NdArray.strides.offset),
         stride_unit=py.code.integer(1),
         itemsize=read(dtype, _DType.itemsize.offset),
-        element=number << 16 | order | read(array, _NdArray.flags.offset, I32) & _WRITEABLE,
+        element=number << 16 | order | read(array, NdArray.flags.offset, I32) & _WRITEABLE,
         device=py.code.integer(0),
     )
 

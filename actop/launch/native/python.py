@@ -129,7 +129,7 @@ class Python:
         Without a GIL, another thread could free a borrowed one before it was retained.
         """
         if not hasattr(ctypes.pythonapi, "PyDict_GetItemRef"):  # before 3.13, which has the GIL
-            return self.retain(self.code.call_word("PyDict_GetItem", table, key))
+            return self.retain(self.code.call_word("PyDict_GetItemWithError", table, key))
         found = self.code.stack(1)
         self.code.call_int("PyDict_GetItemRef", table, key, found)
         return self.code.word(found, 0)

@@ -8,26 +8,20 @@ actop's results are affected.
 
 import ctypes
 import functools
+from collections.abc import Callable
 from ctypes import c_void_p, py_object
 
+import numpy as np
 from llvmlite import ir
 
-from actop.codegen.builder import I64, VOID, Code, Int
+from actop.codegen.builder import I32, I64, VOID, WORD, Code, Int
 from actop.launch import jit
-from actop.launch.native.allocate import numpy_api
-from actop.launch.native.python import (
-    Builtin,
-    Fields,
-    Python,
-    c_api,
-    capsule_address,
-    keep_forever,
-    share,
-)
-from actop.launch.plan import Allocator
+from actop.launch.native.arrays import NdArray, numpy_api
+from actop.launch.native.python import Fields, Python, c_api, capsule_address, keep_forever, share
 
 _LEAST_BYTES, _MOST_BYTES = 2**18, 2**25  # the range in which glibc recycles memory, or fails to
-_SET_HANDLER, _DEFAULT_HANDLER = 304, 306  # places in NumPy's table of C functions
+_GET_HANDLER, _DEFAULT_HANDLER = 305, 306  # places in NumPy's table of C functions
+_OWNS_DATA = 0x4
 
 
 class _Handler(ctypes.Structure):
@@ -42,7 +36,7 @@ class _Handler(ctypes.Structure):
 class _State(ctypes.Structure):
     _fields_ = (
         ("kept", c_void_p),  # a block, whose first word holds its size
-        *((name, c_void_p) for name in ("malloc", "free", "set_handler")),  # NumPy's own
+        *((name, c_void_p) for name in ("context", "malloc", "free", "get_handler")),  # NumPy's
         *((name, py_object) for name in ("default", "handler")),  # capsules
     )
 
@@ -56,70 +50,63 @@ def _swap_kept(code: Code, block: Int | int) -> Int:
     return code.integer(code.builder.atomic_rmw("xchg", place, code.integer(block).ir, "acq_rel"))
 
 
-def _free_kept(code: Code, context: Int, block: Int) -> None:
+def _free_kept(code: Code, block: Int) -> None:
     with code.when(block != 0):
-        code.call(_state(code)["free"], VOID, context, block, code.word(block, 0))
+        code.call(_state(code)["free"], VOID, _state(code)["context"], block, code.word(block, 0))
 
 
-def _build_malloc(module: ir.Module, symbol: str) -> None:
-    code = Code.define(module, symbol, I64, arguments=2)
-    (context, size), kept = code.arguments, _swap_kept(code, 0)
-    with code.when(kept != 0), code.when(code.word(kept, 0) == size):
-        code.give(kept)
-    _free_kept(code, context, kept)
-    code.give(code.call_word(_state(code)["malloc"], context, size))
+def _is_in_range(size: Int) -> Int:
+    return (size >= _LEAST_BYTES) & (size <= _MOST_BYTES)
 
 
 def _build_free(module: ir.Module, symbol: str) -> None:
     code = Code.define(module, symbol, VOID, arguments=3)
     context, block, size = code.arguments
-    with code.either((size >= _LEAST_BYTES) & (size <= _MOST_BYTES)) as (in_range, resized):
+    with code.either(_is_in_range(size)) as (in_range, resized):
         with in_range:
             code.set_word(block, 0, size)
-            _free_kept(code, context, _swap_kept(code, block))
+            _free_kept(code, _swap_kept(code, block))
         with resized:
             code.call(_state(code)["free"], VOID, context, block, size)
     code.builder.ret_void()
 
 
-def _allocate(py: Python, allocator: Int, arguments: Int) -> None:
-    """Calls the allocator under actop's handler, unless the user has set one."""
+def allocate(py: Python, size: Int, create: Callable[[Int], Int]) -> Int:
+    """Emits the making of an ndarray of `size` bytes. `create` gets its memory, or else zero."""
     code, state = py.code, _state(py.code)
-    before = code.call_word(state["set_handler"], state["handler"])
-    py.raise_if(before == 0)
-    with code.when(before != state["default"], likely=False):
-        py.release(code.call_word(state["set_handler"], before))
-    array = py.call(allocator, code.word(arguments, 0))
-    py.release(code.call_word(state["set_handler"], before))
-    py.release(before)
-    code.give(array)
-
-
-_recycling = Builtin("recycling", _allocate)
+    block = code.variable(0)
+    with code.when(_is_in_range(size)):
+        current = code.call_word(state["get_handler"])
+        py.release(current)
+        with code.when(current == state["default"]):  # a user's own allocator is left to work
+            block.value = _swap_kept(code, 0)
+            with code.when(block.value != 0), code.when(code.word(block.value, 0) != size):
+                _free_kept(code, block.value)
+                block.value = code.integer(0)
+            with code.when(block.value == 0):
+                block.value = code.call_word(state["malloc"], state["context"], size)
+    array = create(block.value)
+    with code.when(block.value != 0), code.either(array == 0) as (failed, made):
+        with failed:
+            code.call(state["free"], VOID, state["context"], block.value, size)
+        with made:  # PyDataMem_SetHandler would do all this, in a microsecond more
+            flags = code.read(array, NdArray.flags.offset, I32) | _OWNS_DATA
+            code.builder.store(code.c_int(flags), code.pointer(array, I32, NdArray.flags.offset))
+            code.set_word(array, NdArray.memory_handler.offset // WORD, py.retain(state["handler"]))
+            code.call_int("PyTraceMalloc_Track", I32(np.lib.tracemalloc_domain), block.value, size)
+    return array
 
 
 @functools.cache
 @jit.indivisible()
-def _install() -> None:
+def install() -> None:
+    """Must come before the first code that `allocate` emitted is loaded."""
     default = py_object.from_address(numpy_api(_DEFAULT_HANDLER)).value
     handler = _Handler.from_buffer_copy(
         _Handler.from_address(capsule_address(default, b"mem_handler"))
     )
     name = c_api("PyCapsule_GetName", c_void_p, py_object)(default)  # a capsule does not copy it
     capsule = c_api("PyCapsule_New", py_object, *[c_void_p] * 3)(keep_forever(handler), name, None)
-    share(
-        "actop_recycling",
-        _State(None, handler.malloc, handler.free, numpy_api(_SET_HANDLER), default, capsule),
-    )
-    handler.name = b"actop"
-    handler.malloc = jit.function("recycling malloc", _build_malloc)
-    handler.free = jit.function("recycling free", _build_free)
-
-
-def recycled(allocator: Allocator, size: int) -> Allocator:
-    """`allocator`, for arrays of about `size` bytes."""
-    if not _LEAST_BYTES <= size <= _MOST_BYTES:
-        return allocator
-    with jit.lock:
-        _install()
-    return _recycling.bind(allocator)
+    numpys = handler.context, handler.malloc, handler.free, numpy_api(_GET_HANDLER)
+    share("actop_recycling", _State(None, *numpys, default, capsule))
+    handler.name, handler.free = b"actop", jit.function("recycling free", _build_free)

@@ -5,24 +5,20 @@ has no plan or needs a closer look. Otherwise Python has admitted them, and for 
 plan it asks `planner(coarse fingerprint or None, exact fingerprint)`.
 """
 
-import ctypes
-import sys
-
-from actop.codegen.builder import VOID, Int, Variable
+from actop.codegen.builder import VOID, WORD, Int, Variable
 from actop.launch.job import Field, resize
 from actop.launch.native.arrays import read_array, reader_of, registered
 from actop.launch.native.fingerprint import Fingerprint
-from actop.launch.native.python import Builtin, Fields, Python, share
+from actop.launch.native.python import HEADER_SIZE, Builtin, Python
 from actop.launch.plan import Plan, Step
 
 
-class _Names(ctypes.Structure):
-    """The attributes of a `Bound`."""
+class Runnable:
+    """What the short path reads of `bound`. Neither attribute may be assigned twice."""
 
-    _fields_ = (("plans", ctypes.py_object), ("parameters", ctypes.py_object))
-
-
-share("actop_bound_names", _Names(sys.intern("plans"), sys.intern("parameters")))
+    __slots__ = ("parameters", "plans")  # CPython stores them after the header, in this order
+    parameters: tuple[float, ...]
+    plans: dict[bytes, Plan]  # by fingerprint
 
 
 def _short_path(py: Python, _: Int, arguments: Int) -> None:
@@ -42,15 +38,8 @@ def _short_path(py: Python, _: Int, arguments: Int) -> None:
             py.give_none()
         code.give(py.call(registered(py, "record"), bound, inputs))
 
-    def attribute(name: str) -> Int:
-        """The caller holds `bound`, whose attributes never change, so this needs no reference."""
-        value = py.attribute(bound, Fields(code, _Names, code.symbol("actop_bound_names"))[name])
-        py.raise_if(value == 0)
-        py.release(value)
-        return value
-
-    parameters = attribute("parameters")
-    plan, size = _find(py, fingerprint, attribute("plans"), planner)
+    parameters, plans = (code.word(bound + HEADER_SIZE, slot) for slot in range(2))
+    plan, size = _find(py, fingerprint, plans, planner)
     _Run(py, plan, fingerprint, inputs).emit(parameters, size)
 
 
@@ -83,16 +72,21 @@ class _Run:
     def __init__(self, py: Python, plan: Int, fingerprint: Fingerprint, inputs: Int) -> None:
         self._py, self._code, self._fingerprint, self._inputs = py, py.code, fingerprint, inputs
         self._owned, self._plan = plan, py.fields(plan, Plan)
-        count = py.length(self._plan["allocators"])
-        self._addresses = py.code.growing_stack(py.length(inputs) + count)
-        self._arrays = py.code.call_word("PyTuple_New", count)  # the results, and then scratch
-        self._fail_if(self._arrays == 0)
+        self._count = py.length(self._plan["allocators"])
+        self._addresses = py.code.growing_stack(py.length(inputs) + self._count)
+        # References to the results and then the scratch buffers, as far as they have been made.
+        self._arrays, self._made = py.code.growing_stack(self._count), py.code.variable(0)
 
     def emit(self, parameters: Int, size: Int) -> None:
         py, code, plan = self._py, self._code, self._plan
         self._gather_arrays()
         with code.when(plan["before"] != py["None"]):
-            self._call(plan["before"], self._arrays)
+            results = self._tuple()
+            self._fail_if(results == 0)
+            answer = py.call(plan["before"], results)
+            py.release(results)
+            py.release(answer)
+            self._fail_if(answer == 0)
         steps = plan["steps"]
         with code.range(0, py.length(steps)) as index:
             is_last = index == py.length(steps) - 1  # those before it do not depend on the size
@@ -107,7 +101,8 @@ class _Run:
         self._finish(returned.value)
 
     def _finish(self, result: Int | int) -> None:
-        self._py.release(self._arrays)
+        with self._code.range(0, self._made.value) as index:
+            self._py.release(self._code.word(self._arrays, index))
         self._py.release(self._owned)
         self._code.give(result)
 
@@ -115,26 +110,26 @@ class _Run:
         with self._code.when(failed, likely=False):
             self._finish(0)
 
-    def _call(self, function: Int, *args: Int) -> None:
-        answer = self._py.call(function, *args)
-        self._py.release(answer)
-        self._fail_if(answer == 0)
-
     def _gather_arrays(self) -> None:
         py, code, known = self._py, self._code, self._fingerprint.addresses
         first, allocators = py.length(self._inputs), self._plan["allocators"]
         with code.range(0, known.count.value) as index:
             code.set_word(self._addresses, index, known[index])
-        with code.range(0, py.length(allocators)) as index:
+
+        def keep(array: Int) -> None:
+            code.set_word(self._arrays, self._made.value, array)
+            self._made.value += 1
+
+        with code.range(0, self._count) as index:
             entry = py.item(allocators, index)
             with code.either(entry == py["None"]) as (given, new):
                 with given:
-                    py.set_item(self._arrays, index, py.retain(self._fingerprint.given(index)))
+                    keep(py.retain(self._fingerprint.given(index)))
                 with new:
                     like = py.item(self._inputs, py.as_int(py.item(entry, 1)))
                     array = py.call(py.item(entry, 0), like)
                     self._fail_if(array == 0)
-                    py.set_item(self._arrays, index, array)
+                    keep(array)
                     code.set_word(self._addresses, first + index, self._address_of(array))
 
     def _address_of(self, array: Int) -> Int:
@@ -148,9 +143,9 @@ class _Run:
         py, code, operands = self._py, self._code, step["operands"]
         job = py.new_bytes(py.content(step["job"]), py.length(step["job"]))
         self._fail_if(job == 0)
-        words, count = py.content(job), py.length(operands)
+        words, count = py.content(job), py.length(operands) // WORD
         with code.range(0, count) as index:
-            address = code.word(self._addresses, py.as_int(py.item(operands, index)))
+            address = code.word(self._addresses, code.word(py.content(operands), index))
             code.set_word(words, index + Field.ADDRESSES, address)
         with code.range(0, py.length(parameters)) as index:
             bits = py.float_bits(py.item(parameters, index))
@@ -169,10 +164,18 @@ class _Run:
         count, returned = py.as_int(self._plan["results"]), code.variable(0)
         with code.either(count == 1) as (one, several):
             with one:
-                returned.value = py.retain(py.item(self._arrays, 0))
+                returned.value = py.retain(code.word(self._arrays, 0))
             with several:
-                returned.value = code.call_word("PyTuple_GetSlice", self._arrays, 0, count)
+                returned.value = self._tuple()
         return returned
+
+    def _tuple(self) -> Int:
+        """A new tuple of the results, or zero."""
+        py, code, count = self._py, self._code, self._py.as_int(self._plan["results"])
+        results = code.call_word("PyTuple_New", count)
+        with code.when(results != 0), code.range(0, count) as index:
+            py.set_item(results, index, py.retain(code.word(self._arrays, index)))
+        return results
 
 
 short_path = Builtin("short_path", _short_path)

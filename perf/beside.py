@@ -14,11 +14,11 @@ SHAPES = [  # (rows, terms, columns)
 ]
 
 
-def seconds(call, duration):
-    """The mean over `duration`, after as long again to warm up."""
-    for _ in range(2):
+def seconds(call, duration, warm_up=1):
+    """The mean over `duration`, after `warm_up` times as long."""
+    for length in (duration * warm_up, duration):
         count, start = 0, perf_counter()
-        while perf_counter() < start + duration:
+        while perf_counter() < start + length:
             call()
             count += 1
     return (perf_counter() - start) / count
@@ -46,7 +46,8 @@ def main(options):
         activation = seconds(lambda: actop.gelu(z), duration)
         settle()
         product = seconds(lambda: x @ w.T, duration)
-        return product, activation, seconds(lambda: actop.gelu(x @ w.T), duration)
+        # Moving to another pool takes up to a tenth of a second, which a program pays once.
+        return product, activation, seconds(lambda: actop.gelu(x @ w.T), duration, warm_up=3)
 
     for rows, terms, columns in SHAPES[:1] if "quick" in options else SHAPES:
         x, w = (rng.standard_normal((n, terms), np.float32) / 4 for n in (rows, columns))

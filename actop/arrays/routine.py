@@ -18,9 +18,7 @@ from actop.launch.plan import Plan
 class Types(NamedTuple):
     """Where a routine departs from the types that its inputs promote to."""
 
-    dtype: str | None = (
-        None  # in place of the promoted one, for inputs that were widened to get here
-    )
+    dtype: str | None = None  # replaces the promoted one, for inputs widened on their way here
     in_double: bool = False  # for a number that float32 cannot hold
     unrounded: tuple[int, ...] = ()  # the outputs to give in float64
 

@@ -78,9 +78,8 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
     rules.refuse_out(bound.routine, out, "Dask DataFrames, which are lazy")
     values = _partitioned_alike(bound.routine.title, inputs)
     lazy = [place for place, value in enumerate(values) if dask.is_dask_collection(value)]
-    lazy.sort(
-        key=lambda place: isinstance(values[place], dd.Scalar)
-    )  # the first sets the partitions
+    # The first argument sets the partitions, so it must not be a scalar.
+    lazy.sort(key=lambda place: isinstance(values[place], dd.Scalar))
     arguments = [values[place] for place in lazy]
     # Empty stand-ins raise any error now, and give the columns and dtypes.
     samples = bound.on(*(v._meta if place in lazy else v for place, v in enumerate(values)))

@@ -46,11 +46,8 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
     owners: list[Any] = [value for value in (*inputs, *outs) if _takes_over(value)]
     if not owners:
         return _wrapped(bound, inputs)
-    ufunc, keywords, cause = (
-        _AsUfunc(bound, accumulate),
-        {} if out is None else {"out": outs},
-        None,
-    )
+    ufunc, cause = _AsUfunc(bound, accumulate), None
+    keywords = {} if out is None else {"out": outs}
     for owner in owners:
         try:
             result = owner.__array_ufunc__(ufunc, "__call__", *inputs, **keywords)

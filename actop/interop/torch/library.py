@@ -140,10 +140,9 @@ class _Torch(Library):
                 if is_like
                 else lambda _: make(layout.shape, strides, dtype)
             )
-        is_huge = prototype.is_cpu and layout.size * layout.itemsize >= _HUGE_RESULT
-        return layout, partial(
-            _on_huge_pages, allocate
-        ) if is_huge and _HAS_HUGE_PAGES else allocate
+        if _HAS_HUGE_PAGES and prototype.is_cpu and layout.size * layout.itemsize >= _HUGE_RESULT:
+            allocate = partial(_on_huge_pages, allocate)
+        return layout, allocate
 
     def backend(self, arrays: Sequence[Array]) -> Backend:
         if arrays[0].is_cuda:

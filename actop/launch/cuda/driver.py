@@ -70,17 +70,13 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         attributes = _start().CUdevice_attribute
         self._device = device = _call("cuDeviceGet", ordinal)
+        major, minor = (
+            getattr(attributes, f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}")
+            for part in ("MAJOR", "MINOR")
+        )
         self.capability = (
-            _call(
-                "cuDeviceGetAttribute",
-                attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-                device,
-            ),
-            _call(
-                "cuDeviceGetAttribute",
-                attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-                device,
-            ),
+            _call("cuDeviceGetAttribute", major, device),
+            _call("cuDeviceGetAttribute", minor, device),
         )
         self.name: str = _call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
         self.driver_version: int = _call("cuDriverGetVersion")

@@ -19,7 +19,9 @@ INTERRUPTED = """
 
     def is_interrupted_at(event, call):
         events, sent = itertools.count(), []
-        def hook(*_):
+        def hook(frame, kind, function):
+            if kind == "c_call" and function.__name__ == "__exit__":
+                return  # Python runs no signal handler between a with block and its C exit
             if next(events) == event:
                 sent.append(True)
                 signal.raise_signal(signal.SIGINT)

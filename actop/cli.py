@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import track
 
 import actop
-from actop.bench import baselines, devices, machine, report, sweep
+from actop.bench import baselines, devices, machine, report, subjects, sweep
 from actop.bench.tune import measure
 from actop.codegen.storage import FLOATS
 from actop.launch import cache
@@ -60,13 +60,22 @@ def _check_plot(path: Path) -> None:
         raise click.UsageError("--plot needs the name of a picture, such as sweep.png or sweep.svg")
 
 
+def _found(_: click.Context, __: click.Parameter, names: tuple[str, ...]) -> tuple[str, ...]:
+    for name in names:
+        try:
+            subjects.at_defaults(name, "backward")
+        except Exception as error:  # a user's module or formula may raise anything
+            raise click.BadParameter(f"{name}: {error}") from None
+    return names
+
+
 _operators = click.option(
     "--op",
     "operators",
     multiple=True,
-    type=click.Choice(baselines.benchable()),
+    callback=_found,
     metavar="NAME",
-    help="An operator with one input; may be repeated.",
+    help="A built-in operator, or your own as package.module:name; may be repeated.",
 )
 
 
@@ -166,9 +175,7 @@ def tune(operators: tuple[str, ...]) -> None:
     if problem := cache.problem():
         raise click.ClickException(f"the measurements could not be kept: {problem}")
     tuning.measure_afresh()
-    names = operators or [
-        name for name in baselines.benchable() if actop.get(name).__name__ == name
-    ]
+    names = operators or [name for name in subjects.benchable() if actop.get(name).__name__ == name]
     title = f"ns per element, and the size from which {actop.get_num_threads()} threads pay off"
     table = report.table(
         title, ["operator", "float32", "parallel from", "float64", "parallel from"]

@@ -6,12 +6,13 @@ import functools
 import inspect
 from collections.abc import Callable
 from sys import modules
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
 
+from actop.arrays.form import Form
 from actop.arrays.routine import Bound, Routine
-from actop.functor.element import Element, unwrap
+from actop.functor.element import Element, unwrap, wrap
 from actop.functor.expression import Value
 from actop.functor.functor import Formula, Functor, Role, Variant
 from actop.interop import pickling, tokens
@@ -20,7 +21,8 @@ from actop.launch.native import call_slot
 from actop.launch.native.short_path import short_path
 
 F = TypeVar("F", bound=Formula)
-_MOST_BOUNDS = 256
+P = ParamSpec("P")
+_MOST_FORMS = 256
 _SYMBOLS = frozenset({Element, Value})  # what the formulas of users and of the catalogue run on
 _KEYABLE = frozenset({float, str, int, bool, *(np.dtype(code).type for code in "?bhilqBHILQefdU")})
 
@@ -36,7 +38,7 @@ def _public_method(method: str, doc: str) -> Callable[..., Any]:
             from actop.interop.torch.dynamo import traced_call
 
             return traced_call(self._token, method, arrays, out, accumulate, keywords)
-        key = _key(method, keywords) if keywords else method
+        key = _key(method, keywords, self._array_names) if keywords else method
         bound = self._bounds.get(key)
         if bound is None or (y := short_path.call(bound, arrays, out, accumulate, None)) is None:
             return self._call(method, key, arrays, out, accumulate, keywords)
@@ -74,17 +76,40 @@ class Operator:
         self.__name__ = self._functor.name
         self.__signature__ = _public_signature(self._functor.signature.declared)
         self._routines: dict[Variant, Routine] = {}  # the forward ones
-        self._bounds: dict[object, Bound] = {}  # by method and keywords
+        self._forms: dict[object, Form] = {}  # by method, keywords and the number of arguments
+        self._bounds: dict[object, Bound] = {}  # of the plain ones, by method and keywords
+        self._slopes: dict[int, Any] = {}
+        self._origin: tuple[Operator, int] | None = None  # for one of those
+        signature = self._functor.signature
+        self._array_names = {"dy", "y", *signature.inputs} - signature.kinds.keys()
         self._token = tokens.issue(self)
 
     __call__ = forward = _public_method("forward", "y from the inputs, which broadcast together.")
     backward = _public_method(
         "backward",
-        "dx from `(dy, x)`. With several inputs, a tuple of gradients, each shaped as its input.",
+        "dx from `(dy, x)`. Several inputs get a gradient each, or those that `wrt` names.",
     )
     backward_from_output = _public_method(
         "backward_from_output", "dx from `(dy, y)`, for an operator whose output decides its slope."
     )
+
+    def grad(self, wrt: str | int = 0) -> Self:
+        """The slope of each element, unsummed, as an operator with the same arguments.
+
+        `wrt` is the name or the position of an input.
+        """
+        if "torch" in modules and modules["torch"].compiler.is_dynamo_compiling():
+            from actop.interop.torch.dynamo import constant_grad
+
+            return constant_grad(self._token, wrt)
+        place = self._functor.signature.place(wrt)
+        if place not in self._slopes:
+            functor, slope = self._functor.slope(place), object.__new__(Operator)
+            doc = f"The slope of {self.__name__} with respect to {functor.signature.inputs[place]}."
+            slope.__setstate__((functor, functor.name, self.__module__, doc))
+            slope._origin = self, place
+            self._slopes.setdefault(place, slope)
+        return self._slopes[place]
 
     def derivative(self, formula: F) -> F:
         """Decorates a formula that replaces the derived slope: a tuple, for several inputs."""
@@ -110,54 +135,71 @@ class Operator:
         keywords: dict[str, Any],
     ) -> Any:
         """Any call that the short path did not take."""
-        signature, bound = self._functor.signature, self._bounds.get(key)
-        symbols = _SYMBOLS.intersection(map(type, (*arrays, *keywords.values())))
-        if bound and len(arrays) == len(bound.routine.names) and not symbols:
-            return route(bound, arrays, out, accumulate)
-
-        inputs = signature.inputs
-        names = {"forward": inputs, "backward": ("dy", *inputs)}.get(method, ("dy", "y"))
-        if symbols:
+        if symbols := _SYMBOLS.intersection(map(type, (*arrays, *keywords.values()))):
             if method != "forward" or out is not None or accumulate:
-                raise TypeError(f"inside an activation, call {self.__name__} itself, without out")
+                raise TypeError(
+                    f"inside an activation, call {self.__name__} itself or its grad(), without out"
+                )
+            signature = self._functor.signature
             keywords = {name: unwrap(value) for name, value in keywords.items()}
-            y = self._functor.inline(*signature.bind(names, tuple(map(unwrap, arrays)), keywords))
-            return Element(y) if Element in symbols else y
-        arrays, parameters = signature.bind(names, arrays, keywords)
-        bound = bind(self, method, parameters)
-        if key and keywords.keys() <= parameters.keys():
-            if len(self._bounds) >= _MOST_BOUNDS:
+            y = self._functor.inline(
+                *signature.bind(signature.inputs, (*unwrap(arrays),), keywords)
+            )
+            return wrap(y) if Element in symbols else y
+        if (form := self._forms.get((key, len(arrays)))) is None:
+            form = self._form(method, arrays, keywords)
+            if len(self._forms) >= _MOST_FORMS:
+                self._forms.clear()
                 self._bounds.clear()
-            self._bounds[key] = bound
-            call_slot.install(Operator, "_bounds", "forward")
+            if key:
+                self._forms[key, len(arrays)] = form
+            if key and form.is_plain:
+                self._bounds[key] = form.bound
+                call_slot.install(Operator, "_bounds", "forward")
+        bound, arrays = form.bound, form.arrays(arrays, keywords)
         y = short_path.call(bound, arrays, out, accumulate, None)  # new parameters need no new plan
-        return route(bound, arrays, out, accumulate) if y is None else y
+        y = route(bound, arrays, out, accumulate) if y is None else y
+        return (y,) if form.wraps_result else y
+
+    def _form(self, method: str, arrays: tuple[Any, ...], keywords: dict[str, Any]) -> Form:
+        signature, keywords = self._functor.signature, dict(keywords)
+        inputs, wrt, wanted = signature.inputs, None, None
+        names = {"forward": inputs, "backward": ("dy", *inputs)}.get(method, ("dy", "y"))
+        if method == "backward" and "wrt" not in signature.declared.parameters:
+            wrt = keywords.pop("wrt", None)
+        _, parameters = signature.bind(names, arrays, keywords)
+        if method == "backward":
+            passed = [n for n in inputs if n in keywords or n in names[: len(arrays)]]
+            wanted = signature.places((passed or inputs) if wrt is None else wrt)
+        rest = tuple((name, signature.input_defaults.get(name)) for name in names[len(arrays) :])
+        wraps_result = isinstance(wrt, tuple | list) and len(wrt) == 1
+        return Form(bind(self, method, parameters, wanted), rest, wraps_result)
 
     def _again(
         self,
         method: str,
         parameters: dict[str, Any],
+        wanted: tuple[int, ...] | None,
         *arrays: Any,
         out: Any = None,
         accumulate: bool = False,
         unrounded: tuple[int, ...] = (),
     ) -> Any:
-        if unrounded:
-            return route(
-                bind(self, method, parameters).unrounded(unrounded), arrays, out, accumulate
-            )
-        return getattr(self, method)(*arrays, out=out, accumulate=accumulate, **parameters)
+        if method == "forward" and not unrounded:
+            return self(*arrays, out=out, accumulate=accumulate, **parameters)
+        bound = bind(self, method, parameters, wanted).unrounded(unrounded)
+        return route(bound, arrays, out, accumulate)
 
-    @property
+    @functools.cached_property
     def _numba_type_(self) -> Any:
         """How numba types this object when compiled code refers to it."""
-        return load("numba_scalars").function_type(self._functor)
+        return load("numba.values").OperatorType(self, self._functor)
 
     def __repr__(self) -> str:
         return f"<actop.Operator {self.__name__}>"
 
     def __reduce__(self) -> Any:
-        return pickling.reduce(self, self._token)
+        return (Operator.grad, self._origin) if self._origin else pickling.reduce(self, self._token)
 
     def __copy__(self) -> Operator:
         return self
@@ -171,8 +213,16 @@ def functor_of(operator: Operator) -> Functor:
     return operator._functor
 
 
-def bind(operator: Operator, method: str, parameters: dict[str, Any]) -> Bound:
-    """One of the operator's methods, with a value for each of its parameters."""
+def bind(
+    operator: Operator,
+    method: str,
+    parameters: dict[str, Any],
+    wanted: tuple[int, ...] | None = None,
+) -> Bound:
+    """One of the operator's methods, with a value for each of its parameters.
+
+    A backward gives the gradients of the `wanted` inputs, or of all.
+    """
     functor, routines = operator._functor, operator._routines
     functor.check("value", parameters)
     variant = functor.variant(parameters)
@@ -180,24 +230,25 @@ def bind(operator: Operator, method: str, parameters: dict[str, Any]) -> Bound:
     floats = tuple([parameters[name] for name in functor.signature.floats])
     routine = forward.for_parameters(floats)
     if method == "backward":
-        routine = routine.backward(tuple(range(len(routine.names))))
+        routine = routine.backward(wanted or tuple(range(len(routine.names))))
     elif method == "backward_from_output":
         if routine.from_output is None:
             raise TypeError(f"{functor.name}'s output does not decide its slope: use backward")
         functor.check("derivative_from_output", parameters)
         routine = routine.from_output
-    return Bound(routine, floats, functools.partial(operator._again, method, parameters))
+    return Bound(routine, floats, functools.partial(operator._again, method, parameters, wanted))
 
 
 def _forward_routine(variant: Variant) -> Routine:
     functor = variant.functor
-    inputs = functor.signature.inputs
-    forward = Routine(functor.name, variant.forward(), inputs, saves_output=functor.saves_output)
+    inputs, program = functor.signature.inputs, variant.forward()
+    like = (None,) * len(program.outputs)
+    forward = Routine(functor.name, program, inputs, like, saves_output=functor.saves_output)
     if functor.is_builtin and len(inputs) == 1:
         forward.approximate_in = ("float16", "bfloat16")
     if "derivative_from_output" in functor.formulas:
         title, program = f"{functor.name}.backward_from_output", variant.backward_from_output()
-        forward.from_output = Routine(title, program, ("dy", "y"), like=(1,), leading=1)
+        forward.from_output = Routine(title, program, ("dy", "y"), like=(1,), leading=1, dys=1)
     return forward
 
 
@@ -212,17 +263,36 @@ def _public_signature(declared: inspect.Signature) -> inspect.Signature:
     return inspect.Signature([*plain, *own])
 
 
-def _key(method: str, keywords: dict[str, Any]) -> tuple[object, ...] | None:
+def _key(method: str, keywords: dict[str, Any], arrays: set[str]) -> tuple[object, ...] | None:
     """Tells apart what == does not: 1, 1.0 and True, and the two zeros. None for other values."""
     key: tuple[object, ...] = (method,)
     for name, value in keywords.items():
-        if type(value) not in _KEYABLE:
+        if name in arrays:
+            key += (name, None, None)
+        elif type(value) in _KEYABLE:
+            key += (name, type(value), value or repr(value))
+        elif name == "wrt" and type(value) is tuple:
+            key += (name, tuple, repr(value))
+        else:
             return None
-        key += (name, type(value), value or repr(value))
     return key
 
 
-def activation(formula: Callable[..., Any]) -> Operator:
+if TYPE_CHECKING:
+
+    class _OperatorOf(Operator, Generic[P]):
+        """An operator as a type checker sees it. Typing cannot add a keyword to a signature."""
+
+        @overload
+        def __call__(self, *args: P.args, **keywords: P.kwargs) -> Any: ...
+        @overload
+        def __call__(
+            self, *args: Any, out: Any, accumulate: bool = False, **keywords: Any
+        ) -> Any: ...
+        def __call__(self, *args: Any, **keywords: Any) -> Any: ...
+
+
+def activation(formula: Callable[P, Any]) -> _OperatorOf[P]:
     """Turns a NumPy formula for one element into an operator, with its gradient derived.
 
     Positional arguments are arrays, which broadcast and get gradients. Keyword-only ones are
@@ -230,4 +300,5 @@ def activation(formula: Callable[..., Any]) -> Operator:
     """
     if isinstance(formula, np.ufunc):
         raise TypeError(f"write a formula that calls it: lambda x: np.{formula.__name__}(x)")
-    return Operator(getattr(formula, "py_func", formula))  # of an @njit function, its Python
+    operator: Any = Operator(getattr(formula, "py_func", formula))  # of an @njit one, its Python
+    return operator

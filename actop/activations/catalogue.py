@@ -7,6 +7,7 @@ from actop.functor.functor import Formula, Rule
 from actop.operator import Operator, activation, functor_of
 
 _OPERATORS: dict[str, Operator] = {}
+_CONFIGURED: dict[str, Operator] = {}  # further names, as model configurations spell them
 
 
 def builtin(
@@ -15,11 +16,13 @@ def builtin(
     from_output_needs: Rule | None = None,
     saves_output: bool = False,
     alias: str | None = None,
+    configured: tuple[str, ...] = (),
 ) -> Callable[[Formula], Operator]:
     """`activation`, and an entry in the catalogue.
 
     `needs` limits the parameters; `from_output_needs` limits them for `backward_from_output`.
     With `saves_output`, autograd keeps the output rather than the input, as PyTorch does.
+    Only `get` knows the `configured` names. If its own is among them, it is not in the catalogue.
     """
 
     def register(formula: Formula) -> Operator:
@@ -30,7 +33,9 @@ def builtin(
             functor.rules["value"] = needs
         if from_output_needs:
             functor.rules["derivative_from_output"] = from_output_needs
-        _OPERATORS.update(dict.fromkeys((operator.__name__, alias or operator.__name__), operator))
+        _CONFIGURED.update(dict.fromkeys(configured, operator))
+        if (name := operator.__name__) not in configured:
+            _OPERATORS.update(dict.fromkeys((name, alias or name), operator))
         return operator
 
     return register
@@ -38,7 +43,7 @@ def builtin(
 
 def seal() -> None:
     """Ends the definitions: from here on nobody can replace a built-in derivative."""
-    for operator in _OPERATORS.values():
+    for operator in (_OPERATORS | _CONFIGURED).values():
         functor_of(operator).is_builtin = True
 
 
@@ -48,10 +53,10 @@ def names() -> list[str]:
 
 
 def get(name: str) -> Operator:
-    """The built-in operator of this name."""
+    """The built-in operator of this name, or of a name that model configurations use for it."""
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {type(name).__name__}")
-    if name not in _OPERATORS:
-        nearest = difflib.get_close_matches(name.lower(), _OPERATORS, cutoff=0)
-        raise ValueError(f"no operator is named {name!r}; the nearest are {', '.join(nearest)}")
-    return _OPERATORS[name]
+    if operator := _OPERATORS.get(name) or _CONFIGURED.get(name):
+        return operator
+    nearest = difflib.get_close_matches(name.lower(), _OPERATORS | _CONFIGURED, cutoff=0)
+    raise ValueError(f"no operator is named {name!r}; the nearest are {', '.join(nearest)}")

@@ -59,7 +59,7 @@ def _prelu_slopes(x: Value, weight: Value) -> tuple[Value, Value]:
     return unless_nan(x, where(x > 0, 1, weight)), where(x > 0, 0, x)
 
 
-@builtin()
+@builtin(configured=("relu2",))
 def squared_relu(x: Value) -> Value:
     """max(x, 0)²."""
     return relu(x) ** 2

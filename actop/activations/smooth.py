@@ -117,6 +117,12 @@ def _gelu_slope(x: Value, *, approximate: str) -> Value:
     return _gated_slope(x, _gelu_logit(x), x * fma(x * x, 3 * _GELU_CUBIC, _GELU_LINEAR))
 
 
+@builtin(configured=("gelu_new", "gelu_pytorch_tanh"))
+def gelu_new(x: Value) -> Value:
+    """gelu(x, approximate="tanh")."""
+    return gelu(x, approximate="tanh")
+
+
 @builtin()
 def quick_gelu(x: Value) -> Value:
     """x * sigmoid(1.702 * x)."""
@@ -129,7 +135,7 @@ def _quick_gelu_slope(x: Value) -> Value:
     return _gated_slope(x, logit, logit)
 
 
-@builtin()
+@builtin(configured=("swish",))
 def silu(x: Value) -> Value:
     """x * sigmoid(x), also known as swish."""
     return _gated(x, x)

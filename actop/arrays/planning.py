@@ -50,8 +50,10 @@ def plan_call(
     made = [result and library.allocator(result, inputs[result.prototype]) for result in new]
     outputs = [t.layout if t else pair[0] for t, pair in zip(targets, made, strict=True)]  # type: ignore[index]
     precision = routine.precision(dtype)
-    approximately = dtype in routine.approximate_in and backend.has_approximate_instructions
-    program = routine.lowered(precision, approximately=approximately)
+    is_coarse = dtype in routine.approximate_in and all(o.dtype == dtype for o in outputs)
+    program = routine.lowered(
+        dtype, approximately=is_coarse and backend.has_approximate_instructions
+    )
     buffers = [Buffer(*pair) for pair in enumerate(outputs, start=len(inputs))]
     planner.add(Loop(program, precision, shape, sources, buffers, accumulate))
 

@@ -34,14 +34,16 @@ class Routine:
     like: tuple[int | None, ...] = (None,)
     # This many inputs come first and have no say in shape or dtype: gradients and tangents.
     leading: int = 0
+    dys: int = 0  # how many of those are a caller's `dy`, each the output's shape or a scalar
     approximate_in: tuple[str, ...] = ()  # the dtypes in which it may use short forms
     from_output: Routine | None = None  # the backward that needs only the output, if any
     saves_output: bool = False  # whether autograd prefers that one
     types: Types = field(default_factory=Types)
 
     plans: dict[bytes, Plan] = field(default_factory=dict, init=False)  # by fingerprint
-    _lowered: dict[tuple[Precision, bool], Program] = field(default_factory=dict, init=False)
+    _lowered: dict[tuple[str, bool], Program] = field(default_factory=dict, init=False)
     _retyped: dict[Types, Routine] = field(default_factory=dict, init=False)
+    _parts: dict[tuple[int, ...], Routine] = field(default_factory=dict, init=False)
     _backwards: dict[tuple[int, ...], Routine] = field(default_factory=dict, init=False)
     _tangents: dict[tuple[int, ...], Routine] = field(default_factory=dict, init=False)
 
@@ -51,11 +53,7 @@ class Routine:
         # Parameters of the operators that the formula calls, as in softplus(x, beta=1e39).
         passed = {arg for value in program.nodes() if value.op == "call" for arg in value.args}
         self._constants = [value.payload for value in passed & operands if value.op == "constant"]
-
-    @property
-    def takes_dy(self) -> bool:
-        """Whether it is a backward, whose first input must have the output's shape."""
-        return self.names[0] == "dy"
+        self._asks_for_double = program.asks_for_double()
 
     def precision(self, dtype: str) -> Precision:
         """What a call with this promoted dtype computes in."""
@@ -74,24 +72,37 @@ class Routine:
         return self._retyped[types]
 
     def for_parameters(self, parameters: tuple[float, ...]) -> Routine:
-        """This routine, in float64 if it computes with a parameter that float32 cannot hold."""
+        """This routine, in float64 if it asks for that, or float32 cannot hold a parameter."""
         factors = [*self._constants, *[parameters[index] for index in self._factors]]
-        return self if all(map(SINGLE.holds, factors)) else self.with_types(in_double=True)
+        is_held = all(map(SINGLE.holds, factors)) and not self._asks_for_double
+        return self if is_held else self.with_types(in_double=True)
 
-    def lowered(self, precision: Precision, *, approximately: bool) -> Program:
-        key = precision, approximately
+    def lowered(self, dtype: str, *, approximately: bool = False) -> Program:
+        """For a call whose inputs promote to `dtype`."""
+        key = dtype, approximately
         if key not in self._lowered:
-            self._lowered[key] = lower(self.program, precision, approximately=approximately)
+            precision = self.precision(dtype)
+            self._lowered[key] = lower(self.program, precision, dtype, approximately=approximately)
         return self._lowered[key]
+
+    def only(self, outputs: tuple[int, ...]) -> Routine:
+        """The same with just these outputs."""
+        if outputs not in self._parts:
+            like = tuple(self.like[place] for place in outputs)
+            types = self.types._replace(unrounded=())
+            part = replace(self, program=self.program.only(outputs), like=like, types=types)
+            self._parts.setdefault(outputs, part)
+        return self._parts[outputs]
 
     def backward(self, wanted: tuple[int, ...]) -> Routine:
         """Gradients of the wanted inputs, from a gradient per output and then the inputs."""
         if wanted not in self._backwards:
             count = len(self.like)
-            names = ("dy",) if self.like == (None,) else ("gradient",) * count
+            names = ("dy",) if count == 1 else tuple(f"dy[{place}]" for place in range(count))
             like = tuple(count + index for index in wanted)
             routine = self._derived("backward", self.program.pull_back(wanted), names, like)
-            if self.approximate_in and not self.leading:  # a first derivative
+            routine.dys = 0 if self.leading else count  # only autograd goes beyond the first
+            if self.approximate_in and routine.dys:
                 # In float16 they would cost gelu 1.17 ULP where its slope passes through zero.
                 routine.approximate_in = ("bfloat16",)
             self._backwards.setdefault(wanted, routine)

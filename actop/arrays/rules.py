@@ -9,7 +9,7 @@ import numpy as np
 from actop.arrays.library import CPU, Array, Library, Result, View
 from actop.arrays.overlap import overlaps_itself
 from actop.arrays.routine import Routine
-from actop.codegen.storage import NUMBER
+from actop.codegen.storage import FLOATS, NUMBER
 from actop.launch.layout import Layout, broadcast
 
 
@@ -20,7 +20,7 @@ def outputs_of(routine: Routine, out: Any, accumulate: object) -> tuple[Array | 
         raise TypeError(f"accumulate must be True or False, not {type(accumulate).__name__}")
     outs = out if isinstance(out, tuple) else (None,) * count if out is None else (out,)
     if len(outs) != count:
-        expected = "one array" if count == 1 else f"a tuple of {count} arrays, one per input"
+        expected = "one array" if count == 1 else f"a tuple of {count} arrays, one per result"
         raise TypeError(f"{routine.title}: out must be {expected}")
     if accumulate and any(entry is None for entry in outs):
         raise ValueError(f"{routine.title}: accumulate=True needs out, an array to add to")
@@ -67,10 +67,12 @@ def domain(routine: Routine, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ..
         named = list(zip(routine.names, shapes, strict=True))[routine.leading :]
         listed = ", ".join(f"{name} {shape}" for name, shape in named)
         raise ValueError(f"{routine.title}: these shapes do not broadcast: {listed}")
-    if routine.takes_dy and shapes[0] != shape:
-        raise ValueError(
-            f"{routine.title}: dy must have the output's shape {shape}, not {shapes[0]}"
-        )
+    for name, own in zip(routine.names[: routine.dys], shapes, strict=False):
+        if own and own != shape:
+            raise ValueError(
+                f"{routine.title}: {name} must have the output's shape {shape}, "
+                f"or be a scalar, not {own}"
+            )
     return shape
 
 
@@ -108,8 +110,10 @@ def check_outs(
         if layout is None:
             continue
         what = f"{routine.title}: {name}"
-        if layout.dtype != result.dtype:
-            raise TypeError(f"{what} must have dtype {result.dtype}, not {layout.dtype}")
+        if layout.dtype not in FLOATS:
+            raise TypeError(
+                f"{what} must have a float dtype, such as {result.dtype}, not {layout.dtype}"
+            )
         if layout.shape != result.shape:
             raise ValueError(f"{what} must have shape {result.shape}, not {layout.shape}")
         if overlaps_itself(layout):

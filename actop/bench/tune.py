@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from actop.activations.catalogue import get
+from actop.bench.subjects import at_defaults
 from actop.functor.precision import DOUBLE, SINGLE, Precision
 from actop.launch.cpu import backend, tuning
 from actop.launch.cpu.limits import get_num_threads
 from actop.launch.kernel import Access, Kernel, Operand, Sums
-from actop.operator import bind, functor_of
 
 
 class Tuned(NamedTuple):
@@ -18,11 +17,10 @@ class Tuned(NamedTuple):
 
 def dense_kernel(name: str, method: str, precision: Precision) -> Kernel:
     """The kernel that contiguous arrays get, at the default parameters."""
-    operator = get(name)
-    routine = bind(operator, method, functor_of(operator).signature.defaults).routine
-    program = routine.lowered(precision, approximately=False)
-    operands = (Operand(precision.name, Access.CONTIGUOUS),) * (len(routine.names) + 1)
-    return Kernel(program, precision, operands, Sums.NONE, kept_axes=0, summed_axes=0)
+    routine = at_defaults(name, method).routine
+    operands = (Operand(precision.name, Access.CONTIGUOUS),) * len((*routine.names, *routine.like))
+    program, working = routine.lowered(precision.name), routine.precision(precision.name)
+    return Kernel(program, working, operands, Sums.NONE, kept_axes=0, summed_axes=0)
 
 
 def measure(name: str, method: str) -> Iterator[Tuned]:

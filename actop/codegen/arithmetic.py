@@ -29,7 +29,7 @@ _INSTRUCTIONS = {
 }
 _INTRINSICS = {
     "absolute": "fabs",
-    **{name: name for name in ("fma", "sqrt", "floor", "ceil", "rint", "copysign")},
+    **{name: name for name in ("fma", "sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
 }
 _ORDERED = {"less": "<", "less_equal": "<=", "equal": "=="}
 
@@ -66,6 +66,18 @@ class Arithmetic:
         kind = kind or self.type
         cast = self.builder.fpext if kind == self.of(F64) else self.builder.fptrunc
         return cast(value, kind)
+
+    def to_single_for_half(self, value: ir.Value) -> ir.Value:
+        """A float64 is rounded to odd, so that rounding it again to a half adds no error."""
+        builder, single = self.builder, self.convert(value, self.of(F32))
+        if value.type == single.type:
+            return single
+        back, bits = self.convert(single, value.type), builder.bitcast(single, self.of(I32))
+        above, below = (builder.fcmp_ordered(sign, back, value) for sign in "><")
+        is_negative = builder.icmp_signed("<", bits, bits.type(None))
+        went_out = builder.zext(builder.select(is_negative, below, above), bits.type)
+        is_inexact = builder.zext(builder.or_(above, below), bits.type)
+        return builder.bitcast(builder.or_(builder.sub(bits, went_out), is_inexact), single.type)
 
     def settle_nan(self, value: ir.Value) -> ir.Value:
         """One bit pattern for every NaN. Which operand's NaN survives is the compiler's whim."""
@@ -111,19 +123,24 @@ class Arithmetic:
                 return self._program_where(value.payload, *args)
         raise AssertionError(f"{op} should have been lowered")
 
-    def libm(self, name: str, x: ir.Value) -> ir.Value:
-        return self.code.call(f"llvm.{name}.f64", F64, x)
+    def libm(self, name: str, *args: ir.Value) -> ir.Value:
+        return self.code.call(name, F64, *args)
 
-    def _libm_where(self, name: str, needed: ir.Value, x: ir.Value, usual: ir.Value) -> ir.Value:
-        """`usual`, or a library function of `x` in the rare lanes that need it."""
+    def _libm_where(
+        self, name: str, needed: ir.Value, usual: ir.Value, *args: ir.Value
+    ) -> ir.Value:
+        """`usual`, or a function of the C library in the rare lanes that need it."""
         code, builder, result = self.code, self.builder, Variable(self.code, usual)
         with self._when_any(needed):
-            exact = Variable(code, self.convert(x, self.of(F64)))
+            doubles = [self.convert(arg, self.of(F64)) for arg in args]
+            exact = Variable(code, doubles[0])
             if self.lanes is None:
-                exact.set(self.libm(name, exact.get()))
+                exact.set(self.libm(name, *doubles))
             else:
                 with code.range(0, self.lanes) as lane:
-                    element = self.libm(name, builder.extract_element(exact.get(), lane.ir))
+                    element = self.libm(
+                        name, *(builder.extract_element(d, lane.ir) for d in doubles)
+                    )
                     exact.set(builder.insert_element(exact.get(), element, lane.ir))
             result.set(builder.select(needed, self.convert(exact.get()), usual))
         return result.get()

@@ -10,7 +10,7 @@ from actop.functor.precision import Precision
 # An explicit rounding mode stops the compiler fusing a product into a sum, which it would do in
 # some copies of an expression and not in others.
 _ROUNDED = {"add": "add.rn", "subtract": "sub.rn", "multiply": "mul.rn"}
-_WHOLE = {"floor": "rmi", "ceil": "rpi", "rint": "rni"}
+_WHOLE = {"floor": "rmi", "ceil": "rpi", "trunc": "rzi", "rint": "rni"}
 _BOUNDED = {"at_least": "max.NaN", "at_most": "min.NaN"}
 AMPERE = (8, 0)
 
@@ -54,8 +54,8 @@ class PtxArithmetic(Arithmetic):
         remainder = self._instruction("fma.rn", [self._instruction("neg", [b]), estimate, a])
         return self._instruction("fma.rn", [remainder, inverse, estimate])
 
-    def libm(self, name: str, x: ir.Value) -> ir.Value:
-        return self.code.call(f"__nv_{name}", F64, x)
+    def libm(self, name: str, *args: ir.Value) -> ir.Value:
+        return self.code.call(f"__nv_{name}", F64, *args)
 
     def _instruction(self, name: str, args: list[ir.Value]) -> ir.Value:
         register = "f" if self.precision.bits == 32 else "d"

@@ -47,9 +47,9 @@ class Storage:
 
     def narrow(self, value: ir.Value, dtype: str) -> ir.Value:
         math, builder = self.math, self.builder
-        value = math.convert(value, math.of(F64 if dtype == "float64" else F32))
         if ITEMSIZE[dtype] > 2:
-            return value
+            return math.convert(value, math.of(STORED[dtype]))
+        value = math.to_single_for_half(value)
         if dtype == "float16" and self.native_half:
             return builder.bitcast(builder.fptrunc(value, math.of(ir.HalfType())), math.of(I16))
         if dtype == "float16":

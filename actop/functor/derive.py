@@ -7,10 +7,9 @@ The chain rule's own products and quotients are the operations "times" and "over
 the ordinary ones do, but `rescue` steps in where one of them leaves the range of its type.
 """
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 
-from actop.functor import functions as f
+import actop.functor.elementary  # noqa: F401  (fills the register)
 from actop.functor.expression import (
     FALSE,
     TRUE,
@@ -23,83 +22,12 @@ from actop.functor.expression import (
     walk,
     where,
 )
+from actop.functor.functions import times
+from actop.functor.records import RECORDS
 
 ZERO, ONE = number(0), number(1)
 _FLAT_SEARCH_DEPTH = 6
 _PRODUCTS, _QUOTIENTS = ("multiply", "times"), ("divide", "over")
-
-
-def _times(a: ValueLike, b: ValueLike) -> Value:
-    return apply("times", a, b)
-
-
-def _over(a: ValueLike, b: ValueLike) -> Value:
-    return apply("over", a, b)
-
-
-def _larger(a: Value, b: Value) -> Value:
-    return where(a < b, 0, where(a == b, 0.5, 1))
-
-
-def _power(y: Value, x: Value, p: Value) -> tuple[ValueLike, ValueLike]:
-    if p.op == "constant":
-        return (_times(p, x ** (p.payload - 1)) if p.payload else 0), 0
-    # Each special case covers only where its product would be 0 * inf. A flat piece has no
-    # derivatives, so one over all of p == 0 would lose the mixed one, which is 1 / x there.
-    has_reciprocal = abs(x) * f.LARGEST >= 4
-    for_x = where((p == 0) & ~has_reciprocal, 0, _times(p, x ** (p - 1)))
-    vanishes = ((x == 0) & (p >= 0)) | ((x == math.inf) & (p < 0))
-    return for_x, where(vanishes, 0, _times(y, f.log(x)))
-
-
-def _clip(_: Value, x: Value, low: Value, high: Value) -> tuple[ValueLike, ...]:
-    below, above = x < low, x > high
-    return where(below | above, 0, 1), below & (low <= high), above | (low > high)
-
-
-def _logaddexp(_: Value, a: Value, b: Value) -> tuple[ValueLike, ...]:
-    gap = where((a == b) & (abs(a) == math.inf), 0, a - b)
-    return f.expit(gap), f.expit(-gap)
-
-
-def _bell(x: Value) -> Value:
-    return 2 / math.sqrt(math.pi) * f.exp(-(x * x))
-
-
-# The partial derivatives of each operation, from its result and its arguments.
-_PARTIALS: dict[str, Callable[..., Sequence[ValueLike]]] = {
-    "add": lambda y, a, b: (1, 1),
-    "subtract": lambda y, a, b: (1, -1),
-    **dict.fromkeys(_PRODUCTS, lambda y, a, b: (b, a)),
-    **dict.fromkeys((*_QUOTIENTS, "quotient"), lambda y, a, b: (_over(1, b), _over(-y, b))),
-    "fma": lambda y, a, b, c: (b, a, 1),
-    "negative": lambda y, x: (-1,),
-    "absolute": lambda y, x: (where(x == 0, 0, f.sign(x)),),
-    "fold": lambda y, x: (where(x < 0, 1, -1),),
-    "copysign": lambda y, x, s: (f.sign(x) * f.copysign(1, s), 0),
-    "sign": lambda y, x: (0,),
-    "floor": lambda y, x: (0,),
-    "ceil": lambda y, x: (0,),
-    "rint": lambda y, x: (0,),
-    "maximum": lambda y, a, b: (_larger(a, b), _larger(b, a)),
-    "minimum": lambda y, a, b: (_larger(b, a), _larger(a, b)),
-    "clip": _clip,
-    "sqrt": lambda y, x: (_over(0.5, y),),
-    "power": _power,
-    "exp": lambda y, x: (y,),
-    "expm1": lambda y, x: (f.exp(x),),
-    "log": lambda y, x: (_over(1, x),),
-    "log1p": lambda y, x: (_over(1, 1 + x),),
-    "logaddexp": _logaddexp,
-    "expit": lambda y, x: (f.expit_slope(x),),
-    "tanh": lambda y, x: (4 * f.expit_slope(x + x),),
-    "sin": lambda y, x: (f.cos(x),),
-    "cos": lambda y, x: (-f.sin(x),),
-    "erf": lambda y, x: (_bell(x),),
-    "erfc": lambda y, x: (-_bell(x),),
-    "gelu_slope": lambda y, x: (2 * f.normal_pdf(x) - x * (x * f.normal_pdf(x)),),
-    "normal_pdf": lambda y, x: (-x * y,),
-}
 
 
 def _split_flat(value: Value, depth: int = _FLAT_SEARCH_DEPTH) -> tuple[Value, Value]:
@@ -126,7 +54,7 @@ def _split_flat(value: Value, depth: int = _FLAT_SEARCH_DEPTH) -> tuple[Value, V
 def _product(a: ValueLike, b: ValueLike) -> Value:
     """a * b for the chain rule: zero on a flat piece of either, whatever the other is there."""
     (live_a, a), (live_b, b) = _split_flat(number(a)), _split_flat(number(b))
-    return where(live_a & live_b, _times(a, b), 0)
+    return where(live_a & live_b, times(a, b), 0)
 
 
 def gradient(dy: Value, finished: Value) -> Value:
@@ -136,7 +64,7 @@ def gradient(dy: Value, finished: Value) -> Value:
     return where(live, dy * marked, 0)
 
 
-def unmarked(roots: Iterable[Value]) -> tuple[Value, ...]:
+def _unmarked(roots: Iterable[Value]) -> tuple[Value, ...]:
     """Gradients without the marks that `gradient` left, so that they can be differentiated."""
     return rewrite(roots, lambda old, args: args[0] if old.op == "slope" else None)
 
@@ -154,7 +82,7 @@ def total(terms: Iterable[Value]) -> Value:
 
 def slope(y: Value, x: Value) -> Value:
     """dy/dx, for a leaf `x`."""
-    slopes = {x: ONE}
+    slopes, (y,) = {x: ONE}, _unmarked([y])
     for value in _differentiable_nodes(y):
         # The first argument of a call is its body, which an operator's own derivative replaces.
         args = value.args[1:] if value.op == "call" else value.args
@@ -184,6 +112,8 @@ def _differentiable_nodes(y: Value) -> list[Value]:
 
 def _partials(value: Value, indices: list[int]) -> list[ValueLike]:
     if value.op == "call":
-        return [value.payload.partial(index, value.args[1:]) for index in indices]
-    partials = _PARTIALS[value.op](value, *value.args)
-    return [partials[index] for index in indices]
+        return list(_unmarked(value.payload.partial(index, value.args[1:]) for index in indices))
+    rule = RECORDS[value.op].slope
+    assert rule, f"{value.op} has no slope"
+    partials = rule(value, *value.args)
+    return [partials[index] for index in indices] if isinstance(partials, tuple) else [partials]

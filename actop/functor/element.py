@@ -1,16 +1,30 @@
-"""What a user's formula runs on. It means what a NumPy value would, or raises TypeError."""
+"""What a user's formula runs on. It means what a NumPy value or a tensor would, or is refused."""
 
 from __future__ import annotations
 
-import math
-import operator
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
-from actop.functor.expression import Value, apply, number, truth_of, where
+from actop.functor.dtypes import dtype_of
+from actop.functor.elementary.logic import is_boolean
+from actop.functor.expression import Value, as_scalar, truth_of
+from actop.functor.records import NUMPY, TORCH, Record
+
+_ONE_AT_A_TIME = "it sees one element at a time, so do that outside and pass the result as an input"
+_NUMPY_METHODS = ("astype", "copy", "conjugate")  # PyTorch has the others under the same names
+# These may return their argument's memory, where a change in place would show in both.
+_VIEWS = ("detach", "contiguous", "to", "type", "type_as", "half", "bfloat16", "float", "double")
+_FOR_INTEGERS = ("gcd", "lcm", "left_shift", "right_shift", "bitwise_count")
+_ALONG_AXES = (
+    *("softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "norm", "normalize"),
+    *("matmul", "vecdot", "linear", "amax", "amin", "median", "cat", "concatenate", "stack"),
+    *("chunk", "split", "unsqueeze", "expand", "dim", "numel", "diff", "roll", "einsum"),
+)
 
 
 def _refusal(what: str) -> Callable[..., NoReturn]:
@@ -20,10 +34,21 @@ def _refusal(what: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+def _refuse(name: str) -> NoReturn:
+    if name in _FOR_INTEGERS:
+        reason = "that is for integers, and an activation computes with floats"
+    elif name in _ALONG_AXES or hasattr(np.ndarray, name) or "." in name:
+        reason = _ONE_AT_A_TIME
+    else:
+        reason = "write it with the functions that the manual lists, or pass its result as an input"
+    raise TypeError(f"an activation cannot use {name}: {reason}")
+
+
 def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[..., Element]:
-    def operate(*operands: Any) -> Element:
+    def operate(*operands: Any) -> Any:
         is_python = all(map(_is_python, operands))
-        return _call(ufunc, operands[::-1] if reflected else operands, is_python=is_python)
+        operands = operands[::-1] if reflected else operands
+        return _call(NUMPY[ufunc.__name__], operands, {}, ufunc, is_python=is_python)
 
     return operate
 
@@ -39,10 +64,12 @@ class Element:
     Python's booleans add as integers, and NumPy's as booleans.
     """
 
-    __slots__ = ("_is_python", "_value")
+    __slots__ = ("_is_python", "_is_shared", "_value")
+
+    device = "cpu"  # for constants such as torch.tensor(2.0, device=x.device)
 
     def __init__(self, value: Value, *, is_python: bool = False) -> None:
-        self._value, self._is_python = value, is_python
+        self._value, self._is_python, self._is_shared = value, is_python, False
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -51,18 +78,37 @@ class Element:
             return Element
         return bool if self._value.is_condition else float
 
+    @property
+    def dtype(self) -> Any:
+        return dtype_of(self._value, sys._getframe(1))
+
+    @property
+    def real(self) -> Element:
+        return self
+
+    @property
+    def data(self) -> Any:
+        return _in_torch("detach", self)
+
     __add__, __radd__ = _both_ways(np.add)
     __sub__, __rsub__ = _both_ways(np.subtract)
     __mul__, __rmul__ = _both_ways(np.multiply)
     __truediv__, __rtruediv__ = _both_ways(np.divide)
+    __floordiv__, __rfloordiv__ = _both_ways(np.floor_divide)
+    __mod__, __rmod__ = _both_ways(np.remainder)
+    __divmod__, __rdivmod__ = _both_ways(np.divmod)
     __pow__, __rpow__ = _both_ways(np.power)
     __and__, __rand__ = _both_ways(np.bitwise_and)
     __or__, __ror__ = _both_ways(np.bitwise_or)
+    __xor__, __rxor__ = _both_ways(np.bitwise_xor)
     __lt__, __gt__ = _both_ways(np.less)
     __le__, __ge__ = _both_ways(np.less_equal)
     __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)  # type: ignore[assignment]
     __pos__, __neg__ = _operator(np.positive), _operator(np.negative)
     __abs__, __invert__ = _operator(np.absolute), _operator(np.invert)
+
+    def __round__(self, digits: int = 0) -> Any:
+        return _call(NUMPY["round"], (self, digits), {}, is_python=self._is_python)
 
     __bool__ = _refusal(
         "`if`, `and`, `or`, `min` or `max` on an element or a float parameter: "
@@ -75,118 +121,116 @@ class Element:
     __float__ = __int__ = __index__ = _refusal(
         "float(), int() or the math module on an element: write np.exp for math.exp, and so on"
     )
-    __array__ = _refusal("np.array or np.asarray: it sees one element at a time")
-    __getitem__ = __iter__ = __len__ = _refusal("indexing or len(): it sees one element at a time")
-    __mod__ = __rmod__ = _refusal("% (remainder): write x - y * np.floor(x / y)")
-    __floordiv__ = __rfloordiv__ = _refusal("// (floor_divide): write np.floor(x / y)")
-    __xor__ = __rxor__ = _refusal("^ (bitwise_xor): write ** for a power")
-    __matmul__ = __rmatmul__ = _refusal("@ (matmul): it sees one element at a time")
-    __round__ = _refusal("round(): write np.rint")
+    __array__ = _refusal("np.array or np.asarray on an element: use the element as it is")
+    __getitem__ = __iter__ = __len__ = _refusal(
+        "indexing or len(): it sees one element at a time, and np.where chooses among values"
+    )
+    __setitem__ = _refusal("x[mask] = value: write x = np.where(mask, value, x)")
+    __matmul__ = __rmatmul__ = _refusal(f"@ (matmul): {_ONE_AT_A_TIME}")
 
-    def __getattr__(self, name: str) -> NoReturn:
-        if not name.startswith("_") and hasattr(np.ndarray, name):
-            raise TypeError(f"an activation cannot use .{name}: it sees one element at a time")
+    def __getattr__(self, name: str) -> Any:
+        if name in _NUMPY_METHODS:
+            return lambda *args, **keywords: _call(NUMPY[name], (self, *args), keywords)
+        if name == "where":
+            return lambda condition, other: _in_torch(name, condition, self, other)
+        if name == "polygamma":
+            return lambda n: _in_torch(name, n, self)
+        if name.removesuffix("_") in TORCH:
+            return partial(_in_torch, name, self)
+        if not name.startswith("_") and (hasattr(np.ndarray, name) or name in _ALONG_AXES):
+            _refuse(f".{name}")
         raise AttributeError(f"an element in an activation has no attribute {name!r}")
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Element:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        if name not in _UFUNCS:
-            _refuse_function(name)
+        if name not in NUMPY:
+            _refuse(name)
         if kwargs:
             raise TypeError(f"an activation cannot pass {next(iter(kwargs))}= to {name}")
-        return _call(ufunc, args, is_python=False)
+        return _call(NUMPY[name], args, {}, ufunc)
 
-    def __array_function__(self, function: Any, _: object, args: Any, kwargs: Any) -> Element:
-        if function is np.where and len(args) == 3:
-            return _chosen(where(*map(unwrap, args)), among=args[1:])
-        if function is not np.clip:
-            _refuse_function(function.__name__)
-        return _clip(*args, **kwargs)
+    def __array_function__(self, function: Any, _: object, args: Any, kwargs: Any) -> Any:
+        name = function.__name__
+        if name not in NUMPY or function is not getattr(np, name, None):
+            _refuse(name)
+        if name == "nan_to_num":  # the record takes PyTorch's arguments, which lack `copy`
+            if not kwargs.pop("copy", all(args[1:2])):
+                raise TypeError("an activation cannot pass copy=False: use what nan_to_num returns")
+            args = (args[0], *args[2:])
+        return _call(NUMPY[name], args, kwargs)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, _: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = function.__name__.removeprefix("special_").lstrip("_")
+        return _in_torch(name, *args, **kwargs or {})
 
     def __repr__(self) -> str:
         return f"<element: {self._value.op}>"
 
 
 def unwrap(value: Any) -> Any:
-    """The node of an element, and anything else as it is."""
-    return value._value if type(value) is Element else value
+    """Elements as their nodes, also in a list, and arrays without axes as numbers."""
+    if type(value) in (list, tuple):
+        return [unwrap(item) for item in value]
+    return value._value if type(value) is Element else as_scalar(value)
+
+
+def wrap(result: Value | tuple[Value, ...], *, is_python: bool = False) -> Any:
+    if isinstance(result, tuple):
+        return tuple(Element(value, is_python=is_python) for value in result)
+    return Element(result, is_python=is_python)
 
 
 def _is_python(value: object) -> bool:
     return value._is_python if type(value) is Element else type(value) in (float, int, bool)
 
 
-def _is_boolean(value: Any) -> bool:
-    if type(value) in (Element, Value):
-        return bool(unwrap(value).is_condition)
-    return isinstance(value, bool | np.bool_ | np.ndarray) and np.result_type(value).kind == "b"
-
-
-def _call(ufunc: np.ufunc, operands: tuple[Any, ...], *, is_python: bool) -> Element:
-    result = _UFUNCS[ufunc.__name__](*map(unwrap, operands))
+def _call(
+    record: Record,
+    args: Any,
+    keywords: dict[str, Any],
+    ufunc: Any = None,
+    *,
+    is_python: bool = False,
+) -> Any:
+    if keywords.get("out") is not None:
+        raise TypeError(f"an activation cannot pass out= to {record.name}: use what it returns")
+    operands = unwrap(args)
+    result = record.graph(*operands, **{k: unwrap(v) for k, v in keywords.items() if k != "out"})
     # Such as +, which is then "or", and np.maximum.
-    keeps_booleans = not is_python and "?" * ufunc.nin + "->?" in ufunc.types
-    if keeps_booleans and all(map(_is_boolean, operands)):
+    keeps_booleans = isinstance(ufunc, np.ufunc) and "?" * ufunc.nin + "->?" in ufunc.types
+    if keeps_booleans and not is_python and all(map(is_boolean, operands)):
         result = truth_of(result)
-    return Element(result, is_python=is_python)
+    return wrap(result, is_python=is_python)
 
 
-def _chosen(result: Value, among: Any) -> Element:
-    """A choice among booleans is a boolean."""
-    is_boolean = all(_is_boolean(value) for value in among if value is not None)
-    return Element(truth_of(result) if is_boolean else result)
+def _in_torch(name: str, /, *args: Any, inplace: bool = False, **keywords: Any) -> Any:
+    """A function or a method in PyTorch's spelling."""
+    record = TORCH.get(name.removesuffix("_")) or _refuse(name)
+    if "torch" in sys.modules and not sys.modules["torch"].is_grad_enabled():
+        raise TypeError(
+            "an activation cannot use torch.no_grad() or an autograd.Function: "
+            "write x.detach(), or give an operator its own @derivative"
+        )
+    for operand in ("condition", "input", "other", "exponent"):
+        args += (keywords.pop(operand),) if operand in keywords else ()
+    result = _call(record, args, keywords, getattr(np, record.numpy.partition(" ")[0], None))
+    first = args[0]
+    if inplace or name.endswith("_"):
+        if type(first) is not Element or first._is_shared:
+            raise TypeError(f"{name} would also change a value that shares its memory: clone() it")
+        first._value = result._value
+        return first
+    if name in _VIEWS and type(first) is Element and not first._value.is_condition:
+        first._is_shared = result._is_shared = True
+    return result
 
 
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, **named: Any) -> Element:
-    low, high = named.pop("min", a_min), named.pop("max", a_max)
-    if named:
-        raise TypeError(f"an activation cannot pass {next(iter(named))}= to clip")
-    bounds = -math.inf if low is None else low, math.inf if high is None else high
-    return _chosen(apply("clip", *map(unwrap, (a, *bounds))), among=(a, low, high))
-
-
-def _is_zero_or_one(value: Any) -> bool:
-    """Whether it is a number such as `np.where(condition, 1, 0)`."""
-    if not isinstance(value, Value) or value.op != "where":
-        return False
-    return all(v.is_constant(0) or v.is_constant(1) or _is_zero_or_one(v) for v in value.args[1:])
-
-
-def _bitwise(connect: Callable[[Value, Value], Value], *operands: Any) -> Value:
-    if not all(_is_boolean(value) or _is_zero_or_one(value) for value in operands):
-        raise TypeError("&, | and ~ combine comparisons; put each in brackets: (x > 0) & (x < 1)")
-    result = connect(*map(truth_of, operands))
-    return result if all(map(_is_boolean, operands)) else number(result)
-
-
-def _invert(value: Value) -> Value:
-    if not value.is_condition:  # NumPy's ~1 is -2
-        raise TypeError("~ inverts a comparison, not a number; put it in brackets: ~(x > 0)")
-    return ~value
-
-
-def _refuse_function(name: str) -> NoReturn:
-    raise TypeError(
-        f"an activation cannot use {name}. It may use arithmetic, comparisons, actop's operators "
-        f"and {', '.join(_FUNCTIONS)}, abs, square, clip, where"
-    )
-
-
-_FUNCTIONS = (
-    *("exp", "expm1", "log", "log1p", "sqrt", "power", "tanh", "sin", "cos", "sign", "copysign"),
-    *("floor", "ceil", "rint", "maximum", "minimum", "logaddexp", "erf", "erfc", "expit"),
-)
-_OPERATORS = (
-    *("add", "subtract", "multiply", "divide", "negative", "absolute"),
-    *("less", "less_equal", "equal", "not_equal"),
-)
-_UFUNCS: dict[str, Callable[..., Value]] = {
-    **{name: partial(apply, name) for name in (*_FUNCTIONS, *_OPERATORS)},
-    "positive": number,
-    "square": lambda a: a * a,
-    "greater": lambda a, b: apply("less", b, a),
-    "greater_equal": lambda a, b: apply("less_equal", b, a),
-    "bitwise_and": partial(_bitwise, operator.and_),
-    "bitwise_or": partial(_bitwise, operator.or_),
-    "invert": _invert,
-}
+@contextmanager
+def gradients_enabled() -> Iterator[None]:
+    """Around a formula, so that a `torch.no_grad()` inside it can be told from the caller's."""
+    torch = sys.modules.get("torch")
+    with torch.enable_grad() if torch and not torch.is_grad_enabled() else nullcontext():
+        yield

@@ -11,12 +11,12 @@ from contextvars import ContextVar
 from typing import Any, NoReturn, TypeAlias
 from weakref import WeakValueDictionary
 
-import numpy as np
-
 ValueLike: TypeAlias = "Value | float"
 
 MAX_OPERATIONS = 2000
-_CONDITIONS = frozenset({"less", "less_equal", "equal", "not_equal", "and", "or", "not", "truth"})
+_CONDITIONS = frozenset(
+    {"less", "less_equal", "equal", "not_equal", "and", "or", "not", "truth", "dtype_is"}
+)
 _traced: ContextVar[set[Value] | None] = ContextVar("traced", default=None)
 
 _interned: WeakValueDictionary[tuple[object, ...], Value] = WeakValueDictionary()
@@ -56,6 +56,7 @@ class Value:
         return self.op == "constant" and self.payload == number
 
     __hash__ = object.__hash__
+    __array_ufunc__ = None  # or an array on the left would become an array of nodes
     __add__, __radd__ = _arithmetic("add"), _arithmetic("add", reflected=True)
     __sub__, __rsub__ = _arithmetic("subtract"), _arithmetic("subtract", reflected=True)
     __mul__, __rmul__ = _arithmetic("multiply"), _arithmetic("multiply", reflected=True)
@@ -124,13 +125,17 @@ def size_limit(*, applies: bool = True) -> Iterator[None]:
 TRUE, FALSE = node("truth", payload=True), node("truth", payload=False)
 
 
+def as_scalar(value: Any) -> Any:
+    """An array or tensor without axes as a Python number, unless it is being trained."""
+    is_scalar = getattr(value, "shape", None) == () and hasattr(value, "item")
+    return value.item() if is_scalar and not getattr(value, "requires_grad", False) else value
+
+
 def number(value: object) -> Value:
     """`value` as a numeric node. A condition counts as 0 or 1."""
     if isinstance(value, Value):
         return where(value, 1, 0) if value.is_condition else value
-    if isinstance(value, np.ndarray) and value.ndim == 0:
-        value = value.item()
-    if isinstance(value, numbers.Real | np.bool_):
+    if isinstance(value := as_scalar(value), numbers.Real):
         return node("constant", payload=float(value))
     if hasattr(value, "shape"):
         raise TypeError("an activation cannot capture an array: pass it as a positional input")

@@ -1,6 +1,7 @@
 """The vocabulary of actop's own formulas: NumPy's names with types, and a few NumPy lacks."""
 
 import math
+from collections.abc import Iterable
 
 from actop.functor.expression import Value, ValueLike, apply, node, number, where
 
@@ -19,6 +20,14 @@ def log(x: ValueLike) -> Value:
 
 def log1p(x: ValueLike) -> Value:
     return apply("log1p", x)
+
+
+def sqrt(x: ValueLike) -> Value:
+    return apply("sqrt", x)
+
+
+def trunc(x: ValueLike) -> Value:
+    return apply("trunc", x)
 
 
 def sin(x: ValueLike) -> Value:
@@ -59,6 +68,16 @@ def quotient(a: ValueLike, b: ValueLike) -> Value:
     return apply("quotient", a, b)
 
 
+def times(a: ValueLike, b: ValueLike) -> Value:
+    """a * b in a slope. `rescue` steps in if it leaves the range of its type."""
+    return apply("times", a, b)
+
+
+def over(a: ValueLike, b: ValueLike) -> Value:
+    """a / b in a slope, likewise."""
+    return apply("over", a, b)
+
+
 def fold(x: ValueLike) -> Value:
     """-|x|, taken as -x at zero.
 
@@ -84,6 +103,11 @@ def exact_gelu_slope(x: ValueLike) -> Value:
 def fitted(name: str, x: ValueLike) -> Value:
     """The polynomial of this name in `coefficients`, at the precision of the computation."""
     return node("fitted", number(x), payload=name)
+
+
+def series(coefficients: Iterable[float], x: ValueLike) -> Value:
+    """A power series for |x| <= 1, the constant term first. Each precision takes what it needs."""
+    return node("series", number(x), payload=tuple(map(float, coefficients)))
 
 
 def unless_nan(x: Value, result: ValueLike) -> Value:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from actop.functor import recompiles
-from actop.functor.derive import gradient, slope
-from actop.functor.element import Element, unwrap
+from actop.functor.derive import ONE, gradient, slope
+from actop.functor.dtypes import over_dtypes
+from actop.functor.element import Element, gradients_enabled, unwrap
 from actop.functor.expression import (
     Value,
     input_at,
@@ -48,7 +51,18 @@ class Functor:
         self.rules: dict[Role, Rule] = {}
         self.is_builtin = self.used = False
         self.saves_output = False  # whether autograd keeps the output rather than the input
+        self.origin: tuple[Functor, int] | None = None  # for a slope: of what, and by which input
         self.variants: dict[tuple[Option, ...], Variant] = {}
+
+    def slope(self, place: int) -> Functor:
+        """The slope of each element with respect to an input, as a functor of its own."""
+        suffix = f"_{self.signature.inputs[place]}" if place else ""
+        derived = Functor(f"{self.name}_grad{suffix}", self.signature.declared)
+        derived.origin = self, place
+        derived.rules = {role: rule for role, rule in self.rules.items() if role == "value"}
+        if len(self.signature.defaults) == len(self.signature.kinds):
+            self.variant(self.signature.defaults).refuse_several()
+        return derived
 
     def freeze(self) -> None:
         """Keeps what the formulas would read now, for those that may be traced later."""
@@ -60,10 +74,9 @@ class Functor:
         self.used = True
 
     def override(self, role: Role, formula: Formula) -> None:
-        if self.is_builtin:
-            raise TypeError(
-                f"{self.name} is built in; wrap it in an activation to change its {role}"
-            )
+        if self.is_builtin or self.origin:
+            kind = "built in" if self.is_builtin else "derived"
+            raise TypeError(f"{self.name} is {kind}; wrap it in an activation to change its {role}")
         if self.used:
             raise ValueError(f"{self.name} has already been used; define its {role} before that")
         inputs = self.signature.inputs
@@ -95,12 +108,13 @@ class Functor:
             options, Variant(self, options)
         )
 
-    def inline(self, inputs: Sequence[Any], parameters: Mapping[str, Any]) -> Value:
+    def inline(self, inputs: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
         """This functor as a part of another formula."""
         if not any(isinstance(value, Value) for value in parameters.values()):
             self.check("value", parameters)
         floats = (parameters[name] for name in self.signature.floats)
-        return self.variant(parameters).apply(tuple(map(number, (*inputs, *floats))))
+        ys = self.variant(parameters).apply(tuple(map(number, (*inputs, *floats))))
+        return ys if len(ys) > 1 else ys[0]
 
 
 class Variant:
@@ -121,21 +135,33 @@ class Variant:
         formulas, is_new = self.functor.formulas, "value" not in self.traces
         for role, formula in formulas.items():  # now, so that a faulty override fails at once
             self._trace(role, formula)
-        y = self.apply(self._leaves)
-        if is_new:
-            recompiles.note(formulas["value"], self.options, y)
-        return Program(len(self._inputs), len(self._floats), (y,))
+        ys = self.apply(self._leaves)
+        if is_new and not self.functor.origin:
+            recompiles.note(formulas["value"], self.options, ys)
+        return Program(len(self._inputs), len(self._floats), ys)
+
+    def refuse_several(self) -> None:
+        """Raises if there are several outputs, without freezing the formula."""
+        ys = self.traces.get("value", ())
+        if not ys and not self.functor.origin:
+            with suppress(Exception):  # it may not be complete yet, and its first call will tell
+                ys = self._run("value", self.functor.formulas["value"])
+        if len(ys) > 1:
+            raise TypeError(
+                f"{self.functor.name} has {len(ys)} outputs, and grad needs one: "
+                "use backward, or wrap it in an activation that returns one"
+            )
 
     def backward_from_output(self) -> Program:
         """dx from (dy, y)."""
         (from_y,) = substitute(self._trace("derivative_from_output"), {input_at(0): input_at(1)})
         return Program(2, len(self._floats), (gradient(input_at(0), from_y),))
 
-    def apply(self, args: tuple[Value, ...]) -> Value:
-        body = self._at(args, self._trace("value")[0])
+    def apply(self, args: tuple[Value, ...]) -> tuple[Value, ...]:
+        bodies = substitute(self._trace("value"), dict(zip(self._leaves, args, strict=True)))
         if "derivative" in self.functor.formulas:
-            return node("call", body, *args, payload=self)
-        return body
+            return (node("call", *bodies, *args, payload=self),)
+        return bodies
 
     def partial(self, index: int, args: tuple[Value, ...]) -> Value:
         """The slope of a call with respect to one argument: an input, or a float parameter."""
@@ -153,13 +179,30 @@ class Variant:
             functor = self.functor
             if (self, role) in _being_traced.get():
                 raise TypeError(f"{functor.name} calls itself without end")
-            graph = self._run(role, functor.formulas[role] if formula is None else formula)
+            if functor.origin:
+                graph = functor.origin[0].variant_with(self.options)._slope(functor.origin[1])
+            else:
+                graph = self._run(role, functor.formulas[role] if formula is None else formula)
             functor.freeze()
             self.traces.setdefault(role, graph)
         return self.traces[role]
 
+    def _slope(self, place: int) -> tuple[Value, ...]:
+        y, *_ = self.forward().outputs
+        self.refuse_several()
+        with size_limit(applies=False):
+            return (gradient(ONE, slope(y, self._inputs[place])),)
+
     def _run(self, role: Role, formula: Formula) -> tuple[Value, ...]:
-        name, count = self.functor.name, len(self._inputs) if role == "derivative" else 1
+        token = _being_traced.set((*_being_traced.get(), (self, role)))
+        try:
+            with gradients_enabled():
+                return over_dtypes(partial(self._run_once, role, formula))
+        finally:
+            _being_traced.reset(token)
+
+    def _run_once(self, role: Role, formula: Formula) -> tuple[Value, ...]:
+        name = self.functor.name
         what = name if role == "value" else f"the {role} of {name}"
         # Leaves of this run's own, so that an element captured from another formula shows.
         leaves = {leaf: node("placeholder", payload=object()) for leaf in self._leaves}
@@ -170,22 +213,30 @@ class Variant:
             keywords |= {
                 k: Element(keywords[k], is_python=True) for k in self.functor.signature.floats
             }
-        token = _being_traced.set((*_being_traced.get(), (self, role)))
-        try:
-            with size_limit():
-                result = formula(*inputs, **_accepted(formula, keywords))
-        finally:
-            _being_traced.reset(token)
-        results = result if isinstance(result, tuple) and role == "derivative" else (result,)
-        if result is None or len(results) != count or isinstance(results[0], tuple | list):
-            expected = "one value" if count == 1 else f"a tuple of {count} slopes, one per input"
-            raise TypeError(f"{what} must return {expected}")
+        with size_limit():
+            result = formula(*inputs, **_accepted(formula, keywords))
         with size_limit(applies=False):
-            roots = [number(unwrap(result)) for result in results]
+            roots = [number(unwrap(each)) for each in self._results(role, what, result)]
             values = substitute(roots, {own: leaf for leaf, own in leaves.items()})
         if any(value.op == "placeholder" for value in walk(values)):
             raise TypeError(f"{what} uses an element of another activation: pass it as an input")
         return values
+
+    def _results(self, role: Role, what: str, result: Any) -> tuple[Any, ...]:
+        results = result if isinstance(result, tuple) else (result,)
+        count = len(self._inputs) if role == "derivative" else 1
+        expected = "one value" if count == 1 else f"a tuple of {count} slopes, one per input"
+        if role == "value":
+            count = max(2, len(results)) if isinstance(result, tuple) else 1
+            expected = "one value, or a tuple of several"
+        if len(results) != count or any(r is None or type(r) in (tuple, list) for r in results):
+            raise TypeError(f"{what} must return {expected}")
+        if role == "value" and count > 1 and len(self.functor.formulas) > 1:
+            raise TypeError(
+                f"{what} has several outputs, so it takes no derivative: "
+                "give that to an operator with one output, and call it in this one"
+            )
+        return results
 
 
 def _accepted(formula: Formula, parameters: Mapping[str, Any]) -> dict[str, Any]:

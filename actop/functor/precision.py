@@ -1,14 +1,14 @@
-"""The two types that arithmetic is done in."""
+"""The float types: two that arithmetic is done in, and two halves that are only stored."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
 from actop.functor.coefficients import COEFFICIENTS
-from actop.functor.expression import Value, number
+from actop.functor.expression import Value, ValueLike, node, number, rewrite, truth_of, where
 from actop.functor.functions import fma
 
 
@@ -21,7 +21,11 @@ class Precision:
 
     @property
     def largest(self) -> float:
-        return float(np.finfo(self.name).max)
+        return (2 - self.epsilon) * 2.0**self.bias
+
+    @property
+    def epsilon(self) -> float:
+        return 2.0**-self.fraction_bits
 
     @property
     def smallest_normal(self) -> float:
@@ -71,3 +75,29 @@ def horner(coefficients: Sequence[float], x: Value) -> Value:
 
 SINGLE = Precision("float32", bits=32, fraction_bits=23, bias=127)
 DOUBLE = Precision("float64", bits=64, fraction_bits=52, bias=1023)
+HALF = Precision("float16", bits=16, fraction_bits=10, bias=15)
+BRAIN = Precision("bfloat16", bits=16, fraction_bits=7, bias=127)
+FORMATS = {each.name: each for each in (SINGLE, DOUBLE, HALF, BRAIN)}
+
+
+def by_dtype(choice: Callable[[Precision], ValueLike]) -> Value:
+    """`choice` of the type that a call's inputs promote to. One graph serves all four."""
+    first, *others = FORMATS.values()
+    result = usual = number(choice(first))
+    for each in others:
+        if (own := number(choice(each))) is not usual:
+            result = where(node("dtype_is", payload=each.name), own, result)
+    return result
+
+
+def for_dtype(roots: Iterable[Value], dtype: str) -> tuple[Value, ...]:
+    """The graph with every `by_dtype` decided."""
+
+    def decide(old: Value, args: tuple[Value, ...]) -> Value | None:
+        if old.op == "dtype_is":
+            return truth_of(old.payload == dtype)
+        if old.op == "not":
+            return ~args[0]
+        return where(*args) if old.op == "where" else None
+
+    return rewrite(roots, decide)

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from actop.functor.derive import gradient, slope, total, unmarked
+from actop.functor.derive import gradient, slope, total
 from actop.functor.expression import Value, input_at, substitute, to_listing, walk
 
 _CHOICES = ("where", "clip", "maximum", "minimum", "call")
@@ -51,10 +51,14 @@ class Program:
 
     def _shifted(self, places: int) -> tuple[Value, ...]:
         moved = {input_at(i): input_at(i + places) for i in range(self.inputs)}
-        return substitute(unmarked(self.outputs), moved)
+        return substitute(self.outputs, moved)
 
     def nodes(self) -> list[Value]:
         return walk(self.outputs)
+
+    def asks_for_double(self) -> bool:
+        """Whether the formula converts something to float64."""
+        return any(value.op == "widen" for value in self.nodes())
 
     def used_inputs(self) -> list[int]:
         return sorted(value.payload for value in self.nodes() if value.op == "input")

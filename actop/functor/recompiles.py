@@ -14,12 +14,14 @@ _TOO_MANY = 8
 _seen: WeakKeyDictionary[CodeType, dict[int, set[int]] | None] = WeakKeyDictionary()
 
 
-def note(formula: Callable[..., Any], options: tuple[object, ...], graph: Value) -> None:
+def note(
+    formula: Callable[..., Any], options: tuple[object, ...], graphs: tuple[Value, ...]
+) -> None:
     function: Any = getattr(formula, "func", formula)  # of a partial
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     if code is None or (shapes := _seen.setdefault(code, {})) is None:
         return
-    lines, _ = to_listing([graph])
+    lines, _ = to_listing(graphs)
     shape = hash((options, *((op, *args) for op, _, args in lines)))
     seen = shapes.setdefault(shape, set())
     seen.add(hash(tuple(payload.hex() for op, payload, _ in lines if op == "constant")))

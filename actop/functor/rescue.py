@@ -29,13 +29,13 @@ from actop.functor.functions import copysign, fma
 from actop.functor.precision import Precision
 from actop.functor.program import Program
 from actop.functor.ranges import ranges
+from actop.functor.records import RECORDS
 
 _NEGLIGIBLE = 512  # times the smallest normal number is below 1e-35, which a slope may lose
 _CHAIN_RULE = {"times": "multiply", "over": "divide"}  # and the ordinary operation that each is
 _PRODUCTS, _QUOTIENTS = ("times", "multiply"), ("over", "divide", "quotient")
-# What these are where they flush, from their argument as the formula computed it.
-_TAILS = {"exp": unbounded.exponential, "expit": unbounded.exponential, "erfc": unbounded.erfc_tail}
-_LINEAR_AT_ZERO = ("expm1", "log1p", "tanh", "sin")
+_TAILS = {name: record.tail for name, record in RECORDS.items() if record.tail}
+_LINEAR_AT_ZERO = [name for name, record in RECORDS.items() if record.is_linear_at_zero]
 _ARITHMETIC: dict[str, Callable[..., Unbounded]] = {
     **dict.fromkeys(_PRODUCTS, unbounded.multiply),
     **dict.fromkeys(_QUOTIENTS, unbounded.divide),
@@ -57,10 +57,9 @@ def with_rescues(program: Program, precision: Precision) -> Program:
     Such a node has the arguments (needed, usual, *leaves). Its value is `usual`, or where `needed`
     holds, what the program in its payload makes of the leaves.
     """
-    marks = [value for value in program.nodes() if value.op == "slope"]
-    if not marks:
-        return program
-    rescued = substitute(program.outputs, {mark: _rescued(precision, *mark.args) for mark in marks})
+    rescued = rewrite(
+        program.outputs, lambda old, args: _rescued(precision, *args) if old.op == "slope" else None
+    )
     return Program(program.inputs, program.parameters, _ordinary(rescued))
 
 

@@ -27,6 +27,11 @@ class Signature:
         self.inputs = tuple(a.name for a in arguments if a.kind is not a.KEYWORD_ONLY)
         if not self.inputs:
             raise TypeError(f"{name} needs at least one positional input")
+        self.input_defaults = {
+            a.name: self._input_default(a)
+            for a in arguments
+            if a.name in self.inputs and a.default is not a.empty
+        }
         self.kinds = {a.name: self._kind(a) for a in keywords}
         self.floats = tuple(key for key, kind in self.kinds.items() if kind is float)
         self.options = tuple(key for key, kind in self.kinds.items() if kind is not float)
@@ -40,11 +45,38 @@ class Signature:
             raise TypeError(f"{self.name}: the name {name!r} is reserved; rename that argument")
         if argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
             raise TypeError(f"{self.name} must name each of its arguments, not take {argument}")
-        if argument.kind is not argument.KEYWORD_ONLY and argument.default is not argument.empty:
+
+    def _input_default(self, argument: inspect.Parameter) -> float:
+        """A Python float, which never widens an array."""
+        if not isinstance(argument.default, numbers.Real | np.bool_):
             raise TypeError(
-                f"{self.name}: the input {name!r} cannot have a default; "
-                f"make it a parameter by putting it after a *, as in (x, *, {name}=...)"
+                f"{self.name}: the default of the input {argument.name!r} must be a number; "
+                "a parameter goes after a *, and an array is passed with each call"
             )
+        return float(argument.default)
+
+    def place(self, which: object) -> int:
+        """The place of an input, given by its name or by its place."""
+        if not (isinstance(which, str) or _fits(which, int)):
+            raise TypeError(f"{self.name}: expected an input's name or position, not {which!r}")
+        if which in self.inputs:
+            return self.inputs.index(which)
+        if isinstance(which, numbers.Integral) and -len(self.inputs) <= int(which) < len(
+            self.inputs
+        ):
+            return int(which) % len(self.inputs)
+        raise ValueError(
+            f"{self.name} has no input {which!r}; its inputs: {', '.join(self.inputs)}"
+        )
+
+    def places(self, wrt: object) -> tuple[int, ...]:
+        """`place` of one input, or of each in a tuple."""
+        places = tuple(map(self.place, wrt if isinstance(wrt, tuple | list) else [wrt]))
+        if len(set(places)) != len(places) or not places:
+            raise ValueError(
+                f"{self.name}: wrt must name one input or more, each once, not {wrt!r}"
+            )
+        return places
 
     def _kind(self, argument: inspect.Parameter) -> type:
         annotation, default = argument.annotation, argument.default
@@ -91,13 +123,12 @@ class Signature:
             elif name not in missing:
                 known = ", ".join(self.kinds) or "none"
                 raise TypeError(f"{self.name} has no parameter {name!r}; its parameters: {known}")
+        count, named = len(arrays), {**self.input_defaults, **keywords}
+        arrays += tuple(named[name] for name in missing if name in named)
         if len(arrays) != len(names):
-            arrays += tuple(keywords[name] for name in missing if name in keywords)
-        if len(arrays) != len(names):
+            count += len(keywords.keys() & missing)
             hint = "; parameters are keywords" if self.kinds and not missing else ""
-            raise TypeError(
-                f"{self.name} takes ({', '.join(names)}), got {len(arrays)} arrays{hint}"
-            )
+            raise TypeError(f"{self.name} takes ({', '.join(names)}), got {count} arrays{hint}")
         if len(parameters) != len(self.kinds):
             absent = ", ".join(name for name in self.kinds if name not in parameters)
             raise TypeError(f"{self.name} needs a value for {absent}")

@@ -40,10 +40,17 @@ def _is_importable(operator: Any) -> bool:
     return operator.__module__ not in ("__main__", "__mp_main__") and bool(_import_name(operator))
 
 
+def _has_reference(operator: Any) -> bool:
+    """Whether it pickles as a name, or as the `grad` of another."""
+    return bool(operator._origin) or operator._functor.is_builtin or _is_importable(operator)
+
+
 def reduce(operator: Any, token: str) -> Any:
     name = _import_name(operator)
     if _is_importable(operator):
         return name
+    if operator._functor.is_builtin:  # one that only `actop.get` knows
+        return _builtin, (operator.__name__,)
     stream = io.BytesIO()
     _Pickler(stream, type(operator)).dump(operator)
     token, tag = f"{token}@{os.getpid()}", sys.implementation.cache_tag
@@ -58,7 +65,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._kind = kind
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, self._kind) and not _is_importable(value):
+        if isinstance(value, self._kind) and not _has_reference(value):
             return object.__new__, (self._kind,), value.__getstate__()
         if isinstance(value, Variant):
             return _variant, (value.functor, value.options)
@@ -101,8 +108,12 @@ def _rebuild(code: bytes) -> Any:
     return pickle.loads(code)
 
 
+def _builtin(name: str) -> Any:
+    return importlib.import_module("actop").get(name)
+
+
 def _builtin_functor(name: str) -> Any:
-    return getattr(importlib.import_module("actop"), name).__getstate__()[0]
+    return _builtin(name).__getstate__()[0]
 
 
 def _new_functor(name: str, declared: inspect.Signature) -> Functor:

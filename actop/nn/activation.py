@@ -51,16 +51,16 @@ class Activation(WithOptions):
             self.free = tuple(each for each in inputs if each not in self.held)
         super().__setattr__(name, value)
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        if len(inputs) != len(self.free):
-            raise TypeError(f"expected ({', '.join(self.free)}), got {len(inputs)} tensors")
-        if not self.held:
+    def forward(self, *inputs: Tensor) -> Any:
+        if not self.held and len(inputs) == len(self.free):
             return self.operator(*inputs, **self.options)
-        given = dict(zip(self.free, inputs, strict=True))
-        names = functor_of(self.operator).signature.inputs
-        return self.operator(
-            *[given[n] if n in given else getattr(self, n) for n in names], **self.options
-        )
+        signature = functor_of(self.operator).signature
+        given: dict[str, Any] = {**signature.input_defaults}
+        given.update(zip(self.free, inputs, strict=False))
+        if len(inputs) > len(self.free) or any(name not in given for name in self.free):
+            raise TypeError(f"expected ({', '.join(self.free)}), got {len(inputs)} tensors")
+        arrays = [getattr(self, n) if n in self.held else given[n] for n in signature.inputs]
+        return self.operator(*arrays, **self.options)
 
     def extra_repr(self) -> str:
         return ", ".join([self.operator.__name__, *(f"{k}={v!r}" for k, v in self.options.items())])

@@ -9,6 +9,7 @@ import click
 import torch
 
 from perf.accuracy.contract import bit_patterns, cases, float64_sample, worst
+from perf.accuracy.functions import FUNCTIONS
 from perf.accuracy.reference import REFERENCES
 from perf.accuracy.sweep import judge_float64, sweep_float32
 
@@ -28,7 +29,7 @@ def text(error, at=None):
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(ONE_INPUT), metavar="[OPERATOR]...")
+@click.argument("names", nargs=-1, type=click.Choice([*ONE_INPUT, *FUNCTIONS]), metavar="[NAME]...")
 @click.option(
     "--device", "devices", multiple=True, type=click.Choice(["cpu", "cuda"]), help="Default: all."
 )
@@ -37,13 +38,18 @@ def text(error, at=None):
     "--samples", default=100_000, type=click.IntRange(5), help="float64 inputs.", show_default=True
 )
 @click.option("--peers/--no-peers", default=importlib.util.find_spec("jax") is not None)
-def main(names, devices, step, samples, peers):
+@click.option("--functions", is_flag=True, help="The functions of formulas, not the catalogue.")
+def main(names, devices, step, samples, peers, functions):
     """Prints the worst errors in ULP, and fails if one is beyond its bound."""
     if "cuda" in devices and not torch.cuda.is_available():
         raise click.ClickException("torch finds no GPU")
     devices = sorted(set(devices) or ("cpu", "cuda")[: 1 + torch.cuda.is_available()], reverse=True)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    tabled = [case for name in names or ONE_INPUT for case in cases(name) if is_tabled(case)]
+    names = names or (FUNCTIONS if functions else ONE_INPUT)
+    operators = [name for name in names if name in ONE_INPUT and not functions]
+    tabled = [case for name in operators for case in cases(name) if is_tabled(case)]
+    others = [name for name in names if name not in operators]
+    peers = peers and not others
     sample, failures = float64_sample(samples), []
     headings = ["Function", "Bound", *(f"float32, {d}" for d in devices), "float64", "Halves"]
     headings += ["PyTorch", "JAX"] * peers
@@ -51,18 +57,17 @@ def main(names, devices, step, samples, peers):
     with ProcessPoolExecutor(
         max(1, os.cpu_count() // 2), multiprocessing.get_context("spawn")
     ) as pool:
-        judges = [pool.submit(judge_float64, case, sample) for case in tabled]
-        for case, judge in zip(tabled, judges, strict=True):
+        judges = [pool.submit(judge_float64, case, sample) for case in (*tabled, *others)]
+        for case, judge in zip((*tabled, *map(FUNCTIONS.get, others)), judges, strict=True):
             singles, bound = sweep_float32(case, devices, step, peers), case.bound(torch.float32)
-            double = max(
-                judge.result()(case.actual(sample.to(d)).cpu()).max().item() for d in devices
-            )
+            doubles = (case.actual(*(x.to(d) for x in case.operands(sample))) for d in devices)
+            double = max(judge.result()(y.cpu()).max().item() for y in doubles)
             halves = (
                 bit_patterns(t, 0, 2**16, device=d)
                 for t in (torch.float16, torch.bfloat16)
                 for d in devices
             )
-            half = max(worst(case, x)[0] for x in halves)
+            half = max(worst(case, *case.operands(x))[0] for x in halves)
             if half > 1 or max(double, *(singles[d][0] for d in devices)) > bound.ulp:
                 failures.append(str(case))
             cells = [str(case), f"{bound.ulp}{'+' * bound.allows_wobble}"]

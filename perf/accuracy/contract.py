@@ -60,6 +60,12 @@ class Case:
         field = {"forward": "value", "backward": "slope"}.get(self.method, "from_output")
         return self._pick(getattr(REFERENCES[self.name], field)(m, *xs, **self.parameters))
 
+    def operands(self, x):
+        return [x]
+
+    def judge(self, xs):
+        return Judge(self.exact, xs, allows_wobble=self.bound(xs[0].dtype).allows_wobble)
+
     def _pick(self, results):
         return results[self.output] if isinstance(results, tuple) else results
 
@@ -118,13 +124,14 @@ def _in_mpmath(exact: Callable, xs):
 class Judge:
     """Counts errors, in ULP beyond what the contract excuses, of results for the inputs `xs`."""
 
-    def __init__(self, exact: Callable, xs, *, allows_wobble=False):
+    def __init__(self, exact: Callable, xs, *, allows_wobble=False, least_size=None):
+        """A result below `least_size` is judged by the ULP of that."""
         self.dtype = dtype = xs[0].dtype
         evaluate = partial(_in_mpmath if dtype == torch.float64 else _in_float64, exact)
         xs = [x.double() for x in xs]
         self.head, self.tail = evaluate(xs)
         self.head = torch.where(xs[0].isnan(), math.nan, self.head)
-        self.excused = 0.0
+        self.excused, self.least_size = 0.0, least_size
         for index, x in enumerate(xs if allows_wobble else ()):
             step = INPUT_WOBBLE * spacing(x, dtype)
             moved = (evaluate([*xs[:index], x + s, *xs[index + 1 :]])[0] for s in (step, -step))
@@ -134,23 +141,23 @@ class Judge:
         self.flushed = (
             (xs[0].abs() < torch.finfo(dtype).tiny) & (xs[0] != 0) & (dtype != torch.float16)
         )
-        self.at_zero = evaluate([xs[0][self.flushed] * 0, *(x[self.flushed] for x in xs[1:])])[0]
+        # In torch, since mpmath has no signed zero.
+        self.at_zero = exact(Float64, xs[0][self.flushed] * 0, *(x[self.flushed] for x in xs[1:]))
 
     def __call__(self, actual):
         actual = actual.double()
-        errors = self._errors(actual, self.head, self.tail, self.excused)
+        errors = self._errors(actual, self.head, self.tail, self.excused, self.least_size)
         as_zero = self._errors(actual[self.flushed], self.at_zero, 0.0, 0.0)
         errors[self.flushed] = torch.minimum(errors[self.flushed], as_zero)
         return errors
 
-    def _errors(self, actual, head, tail, excused):
+    def _errors(self, actual, head, tail, excused, least_size=None):
         info = torch.finfo(self.dtype)
         # An overflow counts as the first number past the largest.
         beyond = min(2.0 ** (math.frexp(info.max)[1] - 1) * 2, torch.finfo(torch.float64).max)
         gap = ((actual.clamp(-beyond, beyond) - head.clamp(-beyond, beyond)) - tail).abs()
-        errors = ((gap - excused).clamp(min=0) / spacing(head, self.dtype)).nan_to_num(
-            math.inf, math.inf
-        )
+        unit = spacing(head if least_size is None else head.abs().fmax(least_size), self.dtype)
+        errors = ((gap - excused).clamp(min=0) / unit).nan_to_num(math.inf, math.inf)
         negligible = head.abs() < (1e-303 if self.dtype == torch.float64 else 1e-35)
         return torch.where(
             (negligible & (actual == 0)) | (head.isnan() & actual.isnan()), 0, errors
@@ -159,6 +166,5 @@ class Judge:
 
 def worst(case, *xs):
     """(the largest error of actop, the first input where it occurs)."""
-    judge = Judge(case.exact, xs, allows_wobble=case.bound(xs[0].dtype).allows_wobble)
-    error, place = judge(case.actual(*xs)).max(0)
+    error, place = case.judge(xs)(case.actual(*xs)).max(0)
     return error.item(), xs[0][place].item()

@@ -11,6 +11,9 @@ import numpy as np
 
 ERFC_CENTRE = 3.0
 NORMAL_CENTRE = 3.5
+MILLS_CENTRE = 4.0
+DTYPES = ("float32", "float64")
+DIGAMMA_ZERO = "1.46163214496836234126265954232572132846819620400644635129599"
 POINTS = 200
 LAWSON_ROUNDS = 12
 
@@ -36,6 +39,11 @@ def erfc_excess(t):
     return mp.exp(a * a) * mp.erfc(a) * (1 + 2 * a) - 1
 
 
+def mills_excess(t):
+    a = MILLS_CENTRE * (1 + t) / (1 - t)
+    return mp.exp(a * a / 2) * mp.ncdf(-a) * (2 + 2 * a) - 1
+
+
 def normal_ratio(u):
     a = NORMAL_CENTRE * u / (1 - u)
     return mp.exp(a * a / 2) * mp.ncdf(-a) * (a + NORMAL_CENTRE)
@@ -51,6 +59,34 @@ def of_root(function):
 
 def log_remainder(x):
     return (mp.log1p(x) - x) / x**2
+
+
+def relative(identity, target, terms, low, high):
+    """A fit whose error counts relative to its own value."""
+    return Fit(
+        identity, target, target, dict(zip(DTYPES, terms, strict=True)), lambda _: (low, high)
+    )
+
+
+def remainder(identity, function, first, factor, terms, low, high):
+    """function(x) = first(x) + factor(x) P(x), whose error counts relative to the whole."""
+    return Fit(
+        identity,
+        lambda x: (function(x) - first(x)) / factor(x),
+        lambda x: function(x) / factor(x),
+        dict(zip(DTYPES, terms, strict=True)),
+        lambda _: (low, high),
+    )
+
+
+def odd(identity, function, terms, reach):
+    """function(x) = x + x^3 P(x^2)."""
+    return remainder(identity, of_root(function), mp.sqrt, lambda z: z**1.5, terms, 0, reach**2)
+
+
+def even(identity, function, terms, reach):
+    """function(x) = 1 + x^2 P(x^2)."""
+    return remainder(identity, of_root(function), lambda _: 1, lambda z: z, terms, 0, reach**2)
 
 
 FITS = {
@@ -107,8 +143,15 @@ FITS = {
         "exp(a^2) erfc(a) (1 + 2a) = 1 + P((a - centre) / (a + centre)), a >= 0",
         erfc_excess,
         lambda t: 1 + erfc_excess(t),
-        {"float32": 11, "float64": 24},
-        lambda dtype: (-1, 1 - 2 * ERFC_CENTRE / (gaussian_reach(dtype, 1) + ERFC_CENTRE)),
+        {"float32": 12, "float64": 25},
+        lambda _: (-1, 1),
+    ),
+    "mills": Fit(
+        "exp(a^2 / 2) cdf(-a) (2 + 2a) = 1 + P((a - centre) / (a + centre)), a >= 0",
+        mills_excess,
+        lambda t: 1 + mills_excess(t),
+        {"float32": 11, "float64": 25},
+        lambda _: (-1, 1),
     ),
     "normal": Fit(
         "exp(a^2 / 2) cdf(-a) (a + centre) = P(a / (a + centre) - 1/2), a >= 0",
@@ -130,6 +173,57 @@ FITS = {
         of_root(lambda x: (x - mp.tanh(x)) / x**3),
         {"float32": 7, "float64": 16},
         lambda _: (0, 1),
+    ),
+    "exp2": remainder(
+        "2^r = 1 + r P(r), |r| <= 1/2", lambda r: 2**r, lambda _: 1, lambda r: r, (6, 11), -0.5, 0.5
+    ),
+    "cbrt": relative(
+        "cbrt(1 + f) = P(f), to half the digits", lambda f: mp.cbrt(1 + f), (5, 10), -0.293, 0.4143
+    ),
+    "tan": odd("tan(r) = r + r^3 P(r^2), |r| <= pi / 4 and a margin", mp.tan, (6, 14), 0.792),
+    "arcsin": odd("arcsin(s) = s + s^3 P(s^2), |s| <= 1/2", mp.asin, (5, 12), 0.5),
+    "arctan": odd("arctan(t) = t + t^3 P(t^2), |t| <= 1", mp.atan, (8, 20), 1),
+    "sinc": even("sinc(z) = 1 + z^2 P(z^2), |z| <= 1/2", mp.sincpi, (4, 8), 0.5),
+    "cot": even(
+        "pi z cot(pi z) / (1 - 4z^2) = 1 + z^2 P(z^2), |z| <= 1/2",
+        lambda z: mp.cospi(z) / mp.sincpi(z) / (1 - 4 * z * z),
+        (6, 14),
+        0.5,
+    ),
+    "gammaln_first": relative(
+        "gammaln(1 + z) = z P(z), |z| <= 1/2", lambda z: mp.loggamma(1 + z) / z, (13, 28), -0.5, 0.5
+    ),
+    "gammaln_second": relative(
+        "gammaln(a) = (a - 2) P(a - 5/2), 3/2 <= a <= 7/2",
+        lambda z: mp.loggamma(z + 2.5) / (z + 0.5),
+        (11, 25),
+        -1,
+        1,
+    ),
+    "stirling": remainder(
+        "gammaln(a) = (a - 1/2) (log(a) - 1) + P(1 / a), a >= 7/2",
+        lambda v: mp.loggamma(1 / v),
+        lambda v: (1 / v - 0.5) * (-mp.log(v) - 1),
+        lambda _: 1,
+        (4, 11),
+        0,
+        1 / 3.5,
+    ),
+    "digamma": relative(
+        "digamma(a) = (a - its zero) P(a - 3/2), 1 <= a <= 2",
+        lambda z: mp.digamma(z + 1.5) / (z + 1.5 - mp.mpf(DIGAMMA_ZERO)),
+        (11, 23),
+        -0.5,
+        0.5,
+    ),
+    "digamma_far": remainder(
+        "digamma(1 / v) = -log(v) - v / 2 + v^2 P(v), v <= 1/2",
+        lambda v: mp.digamma(1 / v),
+        lambda v: -mp.log(v) - v / 2,
+        lambda v: v * v,
+        (5, 15),
+        0,
+        0.5,
     ),
 }
 
@@ -182,6 +276,7 @@ def module_text():
         "",
         f"ERFC_CENTRE = {ERFC_CENTRE}",
         f"NORMAL_CENTRE = {NORMAL_CENTRE}",
+        f"MILLS_CENTRE = {MILLS_CENTRE}",
         "",
         "# fmt: off",
         "COEFFICIENTS: dict[str, dict[str, tuple[float, ...]]] = {",

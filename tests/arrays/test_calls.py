@@ -108,11 +108,7 @@ ONE_ADDRESS = np.lib.stride_tricks.as_strided(np.zeros(6, np.float32), (4, 6), (
         (lambda out: actop.tanh("1.0", out=out), TypeError, "x must hold"),
         (lambda out: actop.tanh(None), TypeError, "x must hold"),
         (lambda out: actop.tanh([[1], [2, 3]]), ValueError, "x is not an array"),
-        (
-            lambda out: actop.tanh(X.astype(float), out=out),
-            TypeError,
-            "out must have dtype float64",
-        ),
+        (lambda out: actop.tanh(X, out=out.view(np.int32)), TypeError, "must have a float dtype"),
         (lambda out: actop.tanh(X[0], out=out), ValueError, r"out must have shape \(6,\)"),
         (lambda out: actop.tanh(X, out=[0]), TypeError, "out must be a NumPy array"),
         (lambda out: actop.tanh(X, out=READ_ONLY), ValueError, "read-only"),

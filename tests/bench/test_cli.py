@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 import actop
-from actop.bench import baselines, devices, sweep
+from actop.bench import baselines, devices, subjects, sweep
 from actop.cli import main
 from tests.support import ROOT, python
 
@@ -53,7 +54,34 @@ def test_bench_in_other_dtypes(dtype, device):
     assert done.exit_code == 0, done.output
 
 
-@pytest.mark.parametrize("name", baselines.benchable())
+OWN = """
+import numpy as np, scipy.special as sp, actop
+tanh = actop.activation(lambda x, *, k=2.0: np.arctan(k * x) + (1 - np.cos(x)) / x**2)
+rough = actop.activation(lambda x: np.log(x) + np.floor(7 * x) + sp.gammaln(x) + x.round(1))
+cell = actop.activation(lambda x, c, gain=1.2: (np.sinh(gain * x) * c, x.detach().relu() % c))
+"""
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_bench_a_users_own(dtype, device, tmp_path, monkeypatch):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/own.py").write_text(OWN)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    options = [f"--op=mine.own:{name}" for name in ("tanh", "rough", "cell")]
+    options += ["--shape", 3000, "--dtype", dtype, "--device", device, "--json", "out.json"]
+    done = actop_command("bench", *options)
+    assert done.exit_code == 0, done.output
+    last = json.loads((tmp_path / "out.json").read_text())["results"][-1]
+    assert (last["operator"], last["method"]) == ("mine.own:cell", "backward")
+    assert last["bytes_moved"] == 6 * 3000 * np.dtype(dtype).itemsize
+
+    cell = sweep.Cell("mine.own:tanh", "forward", (3000,), "float32")
+    with pytest.raises(sweep.WrongResultError):
+        cell.checker(arrays := cell.arrays())("it", cell.baseline(*arrays) + 0.1)
+
+
+@pytest.mark.parametrize("name", subjects.benchable())
 def test_every_baseline_passes_the_check(name):
     for method, naive in baselines.baselines(name).items():
         cell = sweep.Cell(name, method, (999,), "float32")
@@ -63,7 +91,10 @@ def test_every_baseline_passes_the_check(name):
 
 
 def test_a_wrong_result_fails_the_run_and_writes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(sweep, "get", lambda _: actop.activation(lambda x: np.tanh(x) + 1e-5))
+    wrong = actop.activation(lambda x: np.tanh(x) + 1e-5)
+    monkeypatch.setattr(
+        sweep.Cell, "call", lambda _, arrays, outs: partial(wrong, *arrays, out=outs[0])
+    )
     done = actop_command("bench", *SMALL, "--json", tmp_path / "out.json")
     assert done.exit_code == 1
     assert "wrong result for tanh forward" in done.output
@@ -73,7 +104,11 @@ def test_a_wrong_result_fails_the_run_and_writes_nothing(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--op", "tan"], "--op"),
+        (["--op", "tan"], "the nearest are tanh"),
+        (["--op", "threshold"], "needs a value for threshold"),
+        (["--op", "no_such_module:f"], "No module named"),
+        (["--op", "math:nothing"], "no attribute"),
+        (["--op", "math:tanh"], "actop.activation"),
         (["--shape", "3,0"], "positive integers"),
         (["--json", "missing/out.json"], "cannot write"),
         (["--plot", "out.docx"], "name of a picture"),

@@ -10,7 +10,6 @@ import scipy.special
 import torch
 
 import actop
-from actop.functor.precision import SINGLE
 from actop.operator import bind, functor_of
 from perf.accuracy.reference import REFERENCES
 from tests.support import ACTIVATIONS, assert_same_bits
@@ -95,7 +94,7 @@ def test_the_catalogue_pays_nothing_for_this():
     def has_rescue(name):
         signature = functor_of(actop.get(name)).signature
         bound = bind(actop.get(name), "backward", signature.defaults | REFERENCES[name].required)
-        program = bound.routine.lowered(SINGLE, approximately=False)
+        program = bound.routine.lowered("float32")
         return any(value.op == "rarely" for value in program.nodes())
 
     assert list(filter(has_rescue, ACTIVATIONS)) == ["glu"]

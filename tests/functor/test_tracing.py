@@ -3,6 +3,7 @@ from typing import Literal
 
 import numpy as np
 import pytest
+import scipy.special
 
 import actop
 from actop.functor.expression import MAX_OPERATIONS
@@ -103,17 +104,28 @@ def test_an_oversized_formula_is_refused_as_it_grows():
         (lambda x: x if x > 0 else 0, "np.where"),
         (lambda x: max(x, 0), "np.maximum"),
         (lambda x: math.exp(x), "np.exp"),
-        (lambda x: np.arctan(x), "arctan"),
+        (lambda x: scipy.special.j0(x), "j0: write it with the functions"),
         (lambda x: np.sum(x), "sum"),
         (lambda x: x.mean(), "mean"),
         (lambda x: x[0], "indexing"),
-        (lambda x: x % 2, "%"),
+        (lambda x: np.gcd(x, 2), "for integers"),
+        (lambda x: x ^ 2, r"\*\* for a power"),
+        (lambda x: np.add.reduce(x), "one element at a time"),
+        (lambda x: np.where(x > 0), "where.condition, a, b"),
+        (lambda x: x.__setitem__(x < 0, 0), "np.where"),
+        (lambda x: x.astype(complex), "complex128"),
+        (lambda x: x.round(x), "must be an int"),
+        (lambda x: np.fmax(np.ones(3), x), "positional input"),
+        (lambda x: np.ones(3) + x, "positional input"),
+        (lambda x: np.nan_to_num(x, copy=False), "use what nan_to_num returns"),
         (lambda x: x & 1, "brackets"),
         (lambda x: x * np.ones(3), "positional input"),
         (lambda x: x * 1j, "complex"),
         (lambda x: np.exp(x, dtype=float), "dtype"),
         (lambda x: None, "must return one value"),
-        (lambda x: (x, x), "must return one value"),
+        (lambda x: (x,), "or a tuple of several"),
+        (lambda x: [x, x], "or a tuple of several"),
+        (lambda x: (x, None), "or a tuple of several"),
         (lambda x: actop.relu(x, out=x), "without out"),
     ],
 )
@@ -129,7 +141,7 @@ def test_mistakes_are_named(formula, message):
         (lambda dy: dy, "reserved"),
         (lambda *xs: 0, "must name"),
         (lambda: 0, "at least one"),
-        (lambda x, alpha=1.0: x, r"after a \*"),
+        (lambda x, how="add": x, r"after a \*"),
         (lambda x, *, table=(): x, "float, int, str or bool"),
         (3, "from a function"),
         (np.tanh, "lambda x: np.tanh"),

@@ -1,4 +1,22 @@
-"""Elementary functions in terms of arithmetic and bit operations, written once for every target.
+"""The functions that formulas are made of, each with its `Record`.
 
-Each takes the precision first. None branches, except sin and cos on huge arguments.
+A lowering writes a function in arithmetic and bit operations, once for every target. It takes the
+precision first. None branches, except to the C library for a huge angle or quotient.
 """
+
+from actop.functor.elementary import (  # noqa: F401  (each adds its records)
+    arcs,
+    arithmetic,
+    choices,
+    conversions,
+    exponential,
+    floats,
+    gamma,
+    gaussian,
+    hyperbolic,
+    logarithm,
+    logic,
+    powers,
+    rounding,
+    trigonometric,
+)

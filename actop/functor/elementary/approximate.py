@@ -6,15 +6,10 @@ They serve only the catalogue's one-input operators in float16 and bfloat16, whe
 
 import math
 
-from actop.functor.coefficients import NORMAL_CENTRE
-from actop.functor.elementary.gaussian import slope_over_gaussian
-from actop.functor.elementary.primitives import at_least, at_most
 from actop.functor.expression import Value, node, where
 from actop.functor.functions import fma
-from actop.functor.precision import SINGLE
 
 _LOG2E = 1 / math.log(2)
-_GAUSSIAN_REACH = 14  # exp(-a^2 / 2) is zero from here on
 _SERIES_LIMIT = 2.0**-6  # below this the instructions' absolute error would show
 
 
@@ -48,19 +43,6 @@ def expit(x: Value) -> Value:
     return _instruction("rcp", exp(-x) + 1)
 
 
-def _gaussian(a: Value) -> Value:
+def gaussian(a: Value) -> Value:
     """exp(-a^2 / 2)."""
     return _instruction("ex2", a * a * (-0.5 * _LOG2E))
-
-
-def gelu(x: Value) -> Value:
-    a = at_most(abs(x), _GAUSSIAN_REACH)
-    u = divide(a, a + NORMAL_CENTRE)
-    tail = SINGLE.polynomial("normal_short", u) * u
-    return fma(-tail, _gaussian(a), at_least(x, 0))
-
-
-def gelu_slope(x: Value) -> Value:
-    a = at_most(abs(x), _GAUSSIAN_REACH)
-    left = slope_over_gaussian(SINGLE, a, _instruction("rcp", a + NORMAL_CENTRE)) * _gaussian(a)
-    return where(x < 0, left, 1 - left)

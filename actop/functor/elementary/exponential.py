@@ -7,10 +7,13 @@ other term of that series is zero, so it takes half the work, and its rounding n
 import math
 from fractions import Fraction
 
+from actop.functor import functions as f
+from actop.functor.elementary import approximate, unbounded
 from actop.functor.elementary.primitives import at_least, at_most, bitwise, vanishing_quotient
-from actop.functor.expression import Value
-from actop.functor.functions import copysign, fma, quotient
+from actop.functor.expression import Value, where
+from actop.functor.functions import fma, series
 from actop.functor.precision import Precision, horner
+from actop.functor.records import POSITIVE, Range, elementary
 
 LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
 
@@ -22,7 +25,7 @@ def _nearest_power(p: Precision, x: Value, rate: float, halvings: int) -> tuple[
     return bitwise(shifted, "shl", p.fraction_bits), shifted - magic
 
 
-def _reduce(
+def reduced(
     p: Precision, x: Value, *, sign: int = 1, halvings: int = 0, pieces: int = 2
 ) -> tuple[Value, Value]:
     """(s, r) with exp(sign * x) = s * exp(sign * r), and s a power of two, halved as asked.
@@ -41,8 +44,8 @@ def _reduce(
 def split_exp(
     p: Precision, x: Value, tail: Value | None = None, *, halvings: int = 0, pieces: int = 2
 ) -> tuple[Value, Value]:
-    """(s, q) with exp(x + tail) = s * (1 + q), and s as `_reduce` gives it."""
-    s, r = _reduce(p, x, halvings=halvings, pieces=pieces)
+    """(s, q) with exp(x + tail) = s * (1 + q), and s as `reduced` gives it."""
+    s, r = reduced(p, x, halvings=halvings, pieces=pieces)
     if tail is not None:
         r = r + tail
     return s, fma(p.polynomial("expm1", r), r * r, r)
@@ -60,12 +63,12 @@ def split_gaussian(
     unit = 2 ** (p.fraction_bits - p.bias.bit_length())
     short = Fraction(round(LN2 * unit), unit)
     t = fma(n, float(LN2 - short) / rate, fma(a, a, n * (float(short) / rate)))  # r = -rate * t
-    series = enumerate((1, *p.coefficients("expm1")), start=1)
-    q = horner([c * (-rate) ** power for power, c in series], t) * t
+    terms = enumerate((1, *p.coefficients("expm1")), start=1)
+    q = horner([c * (-rate) ** power for power, c in terms], t) * t
     return s, q
 
 
-def _bernoulli(p: Precision, r: Value) -> Value:
+def bernoulli(p: Precision, r: Value) -> Value:
     """r / expm1(r)."""
     return fma(fma(p.polynomial("bernoulli", r * r), r, -0.5), r, 1)
 
@@ -79,15 +82,9 @@ def _clamp_halved(p: Precision, x: Value) -> Value:
     return at_most(at_least(x, underflow_point(p, halvings=1)), (p.bias + 1.25) * math.log(2))
 
 
-def _saturation_point(p: Precision) -> float:
+def saturation_point(p: Precision) -> float:
     """exp of this is too large to notice an added 1."""
     return (p.fraction_bits + 4) * math.log(2)
-
-
-def exp(p: Precision, x: Value, tail: Value | None = None) -> Value:
-    # The top of the range needs 2^(bias + 1), which does not exist: build half of it.
-    s, q = split_exp(p, _clamp_halved(p, x), tail, halvings=1)
-    return s * fma(q, 2, 2)
 
 
 def exp_without_overflow(p: Precision, x: Value) -> Value:
@@ -95,29 +92,81 @@ def exp_without_overflow(p: Precision, x: Value) -> Value:
     return fma(s, q, s)
 
 
+@elementary(
+    numpy="exp",
+    torch="exp",
+    slope=lambda y, x: y,
+    range=lambda x: Range(0, 1 if x.high <= 0 else math.inf),
+    shortcut=(Range(high=80), exp_without_overflow),
+    approximation=approximate.exp,
+    tail=unbounded.exponential,
+)
+def exp(p: Precision, x: Value, tail: Value | None = None) -> Value:
+    # The top of the range needs 2^(bias + 1), which does not exist: build half of it.
+    s, q = split_exp(p, _clamp_halved(p, x), tail, halvings=1)
+    return s * fma(q, 2, 2)
+
+
+@elementary(
+    numpy="exp2",
+    torch="exp2",
+    slope=lambda y, x: y * math.log(2),
+    range=POSITIVE,
+    tail=lambda p, x: unbounded.exponential(p, x * math.log(2)),
+)
+def exp2(p: Precision, x: Value, tail: Value | None = None) -> Value:
+    x = at_most(at_least(x, 1 - p.bias), p.bias + 1.25)
+    half, n = _nearest_power(p, x, math.log(2), halvings=1)
+    r = x - n if tail is None else (x - n) + tail
+    return half * fma(p.polynomial("exp2", r), r + r, 2)
+
+
+def _expm1_of_negative(p: Precision, x: Value) -> Value:
+    s, q = split_exp(p, at_least(x, -saturation_point(p)), pieces=1)
+    return fma(s, q, s - 1)
+
+
+@elementary(
+    numpy="expm1",
+    torch="expm1",
+    slope=lambda y, x: f.exp(x),
+    shortcut=(Range(high=0), _expm1_of_negative),
+    approximation=approximate.expm1,
+    is_linear_at_zero=True,
+)
 def expm1(p: Precision, x: Value) -> Value:
     s, q = split_exp(p, _clamp_halved(p, x), halvings=1)
     half = fma(s, q, s - 0.5)
     return half + half
 
 
-def expm1_of_negative(p: Precision, x: Value) -> Value:
-    s, q = split_exp(p, at_least(x, -_saturation_point(p)), pieces=1)
-    return fma(s, q, s - 1)
+def _exprel_slope(y: Value, x: Value) -> Value:
+    near = series([(n + 1) / math.factorial(n + 2) for n in range(30)], x)
+    far = where(x > 0, fma(y, 1 - 1 / x, 1 / x), (f.exp(x) - y) / x)
+    return where(abs(x) < 1, near, far)
 
 
-def tanh(p: Precision, x: Value) -> Value:
-    """h / (h + b) with h = b * expm1(2|x|) / 2: nothing cancels, and it cannot pass 1."""
-    size = at_most(abs(x), _saturation_point(p) / 2)
-    half, r = _reduce(p, size + size, halvings=1, pieces=1)
-    b = _bernoulli(p, r)
-    h = fma(half - 0.5, b, half * r)
-    return copysign(quotient(h, h + b), x)
+@elementary(scipy="exprel", slope=_exprel_slope, range=POSITIVE)
+def exprel(p: Precision, x: Value) -> Value:
+    """expm1(x) / x. Both are scaled down, since expm1 overflows before the quotient does."""
+    halvings = p.bias.bit_length() + 1
+    x, scale = at_most(x, (p.bias + halvings) * math.log(2)), 2.0**-halvings
+    s, q = split_exp(p, at_least(x, -saturation_point(p)), halvings=halvings)
+    return where(abs(x) < p.epsilon / 4, 1, fma(s, q, s - scale) / (x * scale))
 
 
+@elementary(
+    scipy="expit",
+    torch="sigmoid expit",
+    slope=lambda y, x: f.expit_slope(x),
+    range=Range(0, 1),
+    approximation=approximate.expit,
+    tail=unbounded.exponential,
+    plain=lambda x: 1 / (1 + f.exp(-x)),
+)
 def expit(p: Precision, x: Value) -> Value:
     """1 / (1 + s * exp(-r)). Far to the left `s` is infinite."""
     x = at_least(at_most(x, -underflow_point(p)), -(p.bias + 1) * math.log(2))
-    s, r = _reduce(p, x, sign=-1)
-    b = _bernoulli(p, r)
+    s, r = reduced(p, x, sign=-1)
+    b = bernoulli(p, r)
     return vanishing_quotient(b + r, fma(s, b, b + r))

@@ -3,15 +3,20 @@
 import math
 from collections.abc import Callable
 from fractions import Fraction
+from typing import Any
 
-from actop.functor.elementary.exponential import LN2, exp
+from actop.functor.elementary import approximate
+from actop.functor.elementary.exponential import LN2, exp, exp2, exp_without_overflow
 from actop.functor.elementary.primitives import at_most, bitwise, exact_product, exact_sum
-from actop.functor.expression import Value, apply, number, where
-from actop.functor.functions import copysign, fma, rint
+from actop.functor.expression import Value, ValueLike, apply, number, where
+from actop.functor.functions import clip, copysign, expit, fma, over
 from actop.functor.precision import Precision
+from actop.functor.records import NEGATIVE, Range, elementary
+
+_LN10 = Fraction("2.30258509299404568401799145468436420760110148862877297603333")
 
 
-def _split_log(p: Precision, x: Value) -> tuple[Value, Value]:
+def split_log(p: Precision, x: Value) -> tuple[Value, Value]:
     """(k, f) for a positive, normal, finite x."""
     start, unit = p.pattern(math.sqrt(0.5)), 2.0**p.fraction_bits
     moved = bitwise(x, "add", p.pattern(1) - start)
@@ -21,26 +26,46 @@ def _split_log(p: Precision, x: Value) -> tuple[Value, Value]:
     return exponent - (unit + p.bias), fraction - 1
 
 
+def reduced_log(p: Precision, f: Value) -> Value:
+    """log1p of the f that `split_log` gives."""
+    return fma(p.polynomial("log", f), f * f, f)
+
+
 def _join_log(p: Precision, x: Value, k: Value, f: Value) -> Value:
     high, low = p.pieces(LN2, 2)
-    return _with_limits(p, x, fma(k, high, fma(k, low, fma(p.polynomial("log", f), f * f, f))))
+    return with_limits(p, x, fma(k, high, fma(k, low, reduced_log(p, f))))
 
 
-def _with_limits(p: Precision, x: Value, logarithm: Value) -> Value:
+def with_limits(p: Precision, x: Value, logarithm: Value) -> Value:
     small = where(x < 0, math.nan, -math.inf)
     return where(x < p.smallest_normal, small, where(x < math.inf, logarithm, x))
 
 
+@elementary(numpy="log", torch="log", slope=lambda y, x: over(1, x))
 def log(p: Precision, x: Value) -> Value:
-    return _join_log(p, x, *_split_log(p, x))
+    return _join_log(p, x, *split_log(p, x))
 
 
-def log1p(p: Precision, x: Value) -> Value:
-    total = x + 1
-    k, f = _split_log(p, total)
-    # Give back what 1 + x rounded away, scaled by 2^-k as f is.
-    scale = bitwise((p.rounder + p.bias) - at_most(k, p.bias), "shl", p.fraction_bits)
-    return _join_log(p, total, k, fma(x - (total - 1), scale, f))
+@elementary(numpy="log2", torch="log2", slope=lambda y, x: over(1 / math.log(2), x))
+def log2(p: Precision, x: Value) -> Value:
+    k, f = split_log(p, x)
+    return with_limits(p, x, fma(reduced_log(p, f), 1 / math.log(2), k))
+
+
+@elementary(numpy="log10", torch="log10", slope=lambda y, x: over(1 / math.log(10), x))
+def log10(p: Precision, x: Value) -> Value:
+    """The small terms are added first, so that a power of ten gives a whole number."""
+    k, f = split_log(p, x)
+    (octave, octave_tail), (rate, rate_tail) = p.pieces(LN2 / _LN10, 2), p.pieces(1 / _LN10, 2)
+    small = fma(fma(p.polynomial("log", f) * rate, f, rate_tail), f, k * octave_tail)
+    return with_limits(p, x, fma(k, octave, fma(f, rate, small)))
+
+
+def log_of_sum(p: Precision, total: Value, lost: Value, doubled: Value | None = None) -> Value:
+    """log(total + lost), for what rounding `total` lost. Where `doubled` holds, of twice that."""
+    k, f = split_log(p, total)
+    scale = bitwise((p.rounder + p.bias) - at_most(k, p.bias), "shl", p.fraction_bits)  # 2^-k
+    return _join_log(p, total, k if doubled is None else k + doubled, fma(lost, scale, f))
 
 
 def log1p_of_fraction(p: Precision, x: Value) -> Value:
@@ -48,9 +73,22 @@ def log1p_of_fraction(p: Precision, x: Value) -> Value:
     return fma(p.polynomial("log1p", x), x * x, x)
 
 
-def _long_log(p: Precision, x: Value) -> tuple[Value, Value]:
+@elementary(
+    numpy="log1p",
+    torch="log1p",
+    slope=lambda y, x: over(1, 1 + x),
+    shortcut=(Range(0, 1), log1p_of_fraction),
+    approximation=approximate.log1p,
+    is_linear_at_zero=True,
+)
+def log1p(p: Precision, x: Value, doubled: Value | None = None) -> Value:
+    total = x + 1
+    return log_of_sum(p, total, x - (total - 1), doubled)
+
+
+def long_log(p: Precision, x: Value) -> tuple[Value, Value]:
     """log(x) as a sum of two numbers, from log(1 + f) = 2 atanh(s) with s = f / (2 + f)."""
-    k, f = _split_log(p, x)
+    k, f = split_log(p, x)
     d, d_tail = exact_sum(number(2), f)
     inverse = 1 / d
     s = f * inverse
@@ -69,39 +107,72 @@ def _long_log(p: Precision, x: Value) -> tuple[Value, Value]:
     return exact_sum(head, head_tail + (series_tail + (fma(k, ln2_tail, octaves_tail) + tail)))
 
 
-def power(p: Precision, x: Value, y: Value) -> Value:
-    if y.op == "constant" and y.payload in _SHORT_POWERS:
-        return _SHORT_POWERS[y.payload](x)
-    # exp multiplies the error of y * log(x) by up to 709, so that product is kept in two parts.
-    size = abs(x)
-    logarithm, logarithm_tail = _long_log(p, size)
-    exponent, tail = exact_product(y, _with_limits(p, size, logarithm))
-    tail = where(abs(exponent) < p.bias, fma(y, logarithm_tail, tail), 0)
-    result = where((y == 0) | ((size == 1) & ((x == 1) | (y == y))), 1, exp(p, exponent, tail))
-    whole, half = rint(y) == y, y * 0.5
-    result = where(whole & (rint(half) != half), copysign(result, x), result)
-    return where(~whole & (x < 0) & (x > -math.inf), math.nan, result)
-
-
-def logaddexp(p: Precision, a: Value, b: Value) -> Value:
+def _larger_and_share(
+    p: Precision, exponential: Callable[..., Value], a: Value, b: Value
+) -> tuple[Value, Value]:
+    """The larger, and log1p of the exponential of minus the gap."""
     larger, smaller = where(a < b, b, a), where(a < b, a, b)
     # exp turns the rounding of a wide gap into as many ULP, so that is kept.
     is_deeper = abs(smaller) > abs(larger)
     gap, tail = exact_sum(where(is_deeper, smaller, -larger), where(is_deeper, -larger, smaller))
-    share = exp(p, where(a == b, 0, gap), where(gap > -p.bias, tail, 0))
-    return larger + log1p_of_fraction(p, share)
+    share = exponential(p, where(a == b, 0, gap), where(gap > -p.bias, tail, 0))
+    return larger, log1p_of_fraction(p, share)
 
 
-# Powers that plain arithmetic gives within 3 ULP.
-_SHORT_POWERS: dict[float, Callable[[Value], Value]] = {
-    -2.0: lambda x: (1 / x) * (1 / x),
-    -1.0: lambda x: 1 / x,
-    # At -0 and -inf a power has its values for 0 and inf. NumPy's arrays except only 0.5 from that.
-    -0.5: lambda x: 1 / apply("sqrt", where(x == -math.inf, math.inf, x + 0)),
-    0.0: lambda x: number(1),
-    0.5: lambda x: apply("sqrt", x),
-    1.0: lambda x: x,
-    2.0: lambda x: x * x,
-    3.0: lambda x: x * x * x,
-    4.0: lambda x: (x * x) * (x * x),
-}
+def _shares(a: Value, b: Value, rate: float) -> tuple[Value, Value]:
+    gap = where((a == b) & (abs(a) == math.inf), 0, a - b) * rate
+    return expit(gap), expit(-gap)
+
+
+@elementary(numpy="logaddexp", torch="logaddexp", slope=lambda y, a, b: _shares(a, b, 1))
+def logaddexp(p: Precision, a: Value, b: Value) -> Value:
+    larger, share = _larger_and_share(p, exp, a, b)
+    return larger + share
+
+
+@elementary(
+    numpy="logaddexp2", torch="logaddexp2", slope=lambda y, a, b: _shares(a, b, math.log(2))
+)
+def logaddexp2(p: Precision, a: Value, b: Value) -> Value:
+    larger, share = _larger_and_share(p, exp2, a, b)
+    return fma(share, 1 / math.log(2), larger)
+
+
+@elementary(scipy="log_expit", slope=lambda y, x: expit(-x), range=NEGATIVE)
+def log_expit(p: Precision, x: Value) -> Value:
+    return where(x < 0, x, -0.0) - log1p_of_fraction(p, exp_without_overflow(p, -abs(x)))
+
+
+def _clipped_logit(x: ValueLike, eps: Any = None) -> Value:
+    return apply("logit", x if eps is None else clip(x, eps, 1 - eps))
+
+
+@elementary(
+    scipy="logit", torch="logit", call=_clipped_logit, slope=lambda y, x: over(1, x * (1 - x))
+)
+def logit(p: Precision, x: Value) -> Value:
+    """log1p(|2x - 1| / min(x, 1 - x)), since log(x / (1 - x)) cancels near a half."""
+    lead = fma(x, 2, -1)
+    return copysign(log1p(p, abs(lead) / where(x < 0.5, x + 0, 1 - x)), lead)
+
+
+def _weighted_slopes(x: Value, logarithm: Value, argument: Value) -> tuple[Value, Value]:
+    """Flat only where 0 meets a logarithm that does not exist, to keep the mixed derivative."""
+    is_void = (x == 0) & (argument <= 0)
+    return where(is_void, 0, logarithm), where(is_void, 0, over(x, argument))
+
+
+@elementary(
+    scipy="xlogy", torch="xlogy", slope=lambda _, x, y: _weighted_slopes(x, apply("log", y), y)
+)
+def xlogy(p: Precision, x: Value, y: Value) -> Value:
+    return where((x == 0) & (y == y), 0, x * log(p, y))
+
+
+@elementary(
+    scipy="xlog1py",
+    torch="xlog1py",
+    slope=lambda _, x, y: _weighted_slopes(x, apply("log1p", y), 1 + y),
+)
+def xlog1py(p: Precision, x: Value, y: Value) -> Value:
+    return where((x == 0) & (y == y), 0, x * log1p(p, y))

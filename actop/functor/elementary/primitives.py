@@ -1,7 +1,8 @@
 """Operations that exist only in lowered graphs, and error-free sums and products."""
 
 from actop.functor.expression import Value, ValueLike, apply, node
-from actop.functor.functions import fma
+from actop.functor.functions import copysign, fma
+from actop.functor.precision import Precision
 
 
 def at_least(x: Value, bound: ValueLike) -> Value:
@@ -21,6 +22,17 @@ def vanishing_quotient(a: Value, b: Value) -> Value:
 def bitwise(x: Value, operation: str, integer: int) -> Value:
     """An integer operation of LLVM's (shl, lshr, add, and_, or_) on the bits of `x`."""
     return node("bitwise", x, payload=(operation, integer))
+
+
+def power_of_two(p: Precision, n: Value) -> Value:
+    """2^n for a whole n, or the nearest normal number: multiplying by it never makes 0 * inf."""
+    n = at_most(at_least(n, 1 - p.bias), p.bias)
+    return bitwise(n + (p.rounder + p.bias), "shl", p.fraction_bits)
+
+
+def with_parity(p: Precision, x: Value, shifted: Value) -> Value:
+    """x, negated if `shifted` is `p.rounder` plus an odd number."""
+    return x * copysign(1, bitwise(shifted, "shl", p.bits - 1))
 
 
 def exact_product(a: ValueLike, b: ValueLike) -> tuple[Value, Value]:

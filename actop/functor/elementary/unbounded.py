@@ -6,7 +6,7 @@ import math
 from functools import partial, reduce
 from typing import NamedTuple
 
-from actop.functor.elementary.primitives import at_least, at_most, bitwise
+from actop.functor.elementary.primitives import at_least, bitwise, power_of_two
 from actop.functor.expression import Value, apply, number, where
 from actop.functor.functions import exp, fma, rint
 from actop.functor.precision import Precision, horner
@@ -23,12 +23,6 @@ class Unbounded(NamedTuple):
     drift: int = 1
 
 
-def _power_of_two(p: Precision, n: Value) -> Value:
-    """2^n, or the nearest normal number: multiplying by it never makes 0 * inf."""
-    n = at_most(at_least(n, 1 - p.bias), p.bias)
-    return bitwise(n + (p.rounder + p.bias), "shl", p.fraction_bits)
-
-
 def of(p: Precision, x: Value, exponent: Value | float = 0) -> Unbounded:
     """x * 2^exponent. A subnormal `x` counts as zero."""
     size, unit = abs(x), 2.0**p.fraction_bits
@@ -43,7 +37,7 @@ def of(p: Precision, x: Value, exponent: Value | float = 0) -> Unbounded:
 
 def rounded(p: Precision, x: Unbounded) -> Value:
     half = rint(x.exponent * 0.5)
-    return x.fraction * _power_of_two(p, half) * _power_of_two(p, x.exponent - half)
+    return x.fraction * power_of_two(p, half) * power_of_two(p, x.exponent - half)
 
 
 def negative(_: Precision, x: Unbounded) -> Unbounded:
@@ -66,7 +60,7 @@ def divide(p: Precision, a: Unbounded, b: Unbounded) -> Unbounded:
 
 def add(p: Precision, a: Unbounded, b: Unbounded) -> Unbounded:
     top = at_least(a.exponent, b.exponent)
-    scale_a, scale_b = (_power_of_two(p, term.exponent - top) for term in (a, b))
+    scale_a, scale_b = (power_of_two(p, term.exponent - top) for term in (a, b))
     return of(p, fma(a.fraction, scale_a, b.fraction * scale_b), top)
 
 
@@ -76,7 +70,7 @@ def subtract(p: Precision, a: Unbounded, b: Unbounded) -> Unbounded:
 
 def sqrt(p: Precision, x: Unbounded) -> Unbounded:
     half = rint(x.exponent * 0.5)
-    return of(p, apply("sqrt", x.fraction * _power_of_two(p, x.exponent - 2 * half)), half)
+    return of(p, apply("sqrt", x.fraction * power_of_two(p, x.exponent - 2 * half)), half)
 
 
 def exponential(p: Precision, x: Value) -> Unbounded:

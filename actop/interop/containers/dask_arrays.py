@@ -1,4 +1,4 @@
-"""Dask arrays stay lazy: one task per block, which yields every gradient of that block at once."""
+"""Dask arrays stay lazy: one task per block, which yields every result of that block at once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -39,10 +39,9 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
     shape = rules.domain(routine, shapes)
     # Empty stand-ins raise any error now, and give the kind and dtype of the blocks.
     empty = [meta_from_array(a, ndim=1) if isinstance(a, da.Array) else a for a in arrays]
-    if routine.takes_dy and not isinstance(
-        arrays[0], da.Array
-    ):  # dy is a number, so nothing has axes
-        empty[0] = np.zeros_like(next(a for a in empty if np.ndim(a)), np.result_type(empty[0]))
+    if routine.dys and not any(map(np.ndim, empty[routine.dys :])):  # only a dy is lazy
+        sample = next(a for a in empty if np.ndim(a))
+        empty[-1] = np.zeros_like(sample, np.result_type(empty[-1]))
     samples = [meta_from_array(_as_block(y), len(shape)) for y in bound.on(*empty)]
 
     index = tuple(range(len(shape)))
@@ -57,18 +56,18 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
     blocks = da.blockwise(
         _on_blocks, index, *arguments, meta=samples[0], token=routine.title.split(".")[0]
     )
-    if len(samples) == 1:
+    if len(samples) == 1 and not summed:
         return blocks
-    owns = [shapes[like or 0] for like in routine.like]
-    return tuple(
-        _gradient(blocks, place, shape, owns[place], samples[place]) for place in range(len(owns))
+    owns = [shape if like is None else shapes[like] for like in routine.like]
+    return as_returned(
+        [_result(blocks, place, shape, owns[place], samples[place]) for place in range(len(owns))]
     )
 
 
-def _gradient(
+def _result(
     blocks: Any, place: int, shape: tuple[int, ...], own: tuple[int, ...], sample: Any
 ) -> Any:
-    """One gradient out of the tuples in `blocks`, with the blocks' partial sums added up."""
+    """One result out of `blocks`, which may be tuples, with the blocks' partial sums added up."""
     extra = len(shape) - len(own)
     summed = tuple(a for a in range(len(shape)) if a < extra or own[a - extra] != shape[a])
     chunks = [
@@ -81,5 +80,5 @@ def _gradient(
     return parts.sum(summed, keepdims=True)[(0,) * extra].astype(sample.dtype)
 
 
-def _pick(results: tuple[Any, ...], place: int, extra_axes: int) -> Any:
-    return results[place][(np.newaxis,) * extra_axes + (...,)]
+def _pick(results: Any, place: int, extra_axes: int) -> Any:
+    return as_tuple(results)[place][(np.newaxis,) * extra_axes + (...,)]

@@ -31,10 +31,10 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
         raise TypeError(f"{routine.title}: out must be a masked array, since an input has a mask")
 
     data = [_data(value) for value in inputs]
-    if routine.takes_dy and any(shape != mask.shape for shape in shapes):
+    if routine.dys and any(shape != mask.shape for shape in shapes[routine.dys :]):
         # What lies under a mask may be NaN, which a zero dy would not keep out of a sum.
         data = [v.filled(1) if isinstance(v, np.ma.MaskedArray) else v for v in inputs]
-        data[0] = np.where(mask, False, data[0])
+        data[: routine.dys] = [np.where(mask, False, dy) for dy in data[: routine.dys]]
     results = bound.on(*data, out=tuple(map(_data, outs)), accumulate=accumulate)
 
     wrapped = []

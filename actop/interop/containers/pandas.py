@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from actop.arrays import rules
-from actop.arrays.routine import Bound, as_returned
+from actop.arrays.numpy_library import NUMBERS
+from actop.arrays.routine import Bound, Routine, as_returned
 
 _LABELLED = (pd.Series, pd.DataFrame)
 _PANDAS = (*_LABELLED, pd.Index)
@@ -135,20 +136,32 @@ def _with_attrs(result: Any, sources: list[Any]) -> Any:
     return result
 
 
-def _by_column(bound: Bound, frames: tuple[Any, ...], alignment: _Alignment) -> Any:
-    """Each column of a mixed frame keeps its own dtype."""
+def _by_column(bound: Bound, inputs: tuple[Any, ...], alignment: _Alignment) -> Any:
+    """Each column of a mixed frame keeps its own dtype. The other inputs are numbers."""
 
     def column(place: int, joined: int) -> Any:
-        frame, indexer = frames[place], alignment.indexers[place][-1]
+        if place not in alignment.indexers:
+            return inputs[place]
+        frame, indexer = inputs[place], alignment.indexers[place][-1]
         own = joined if indexer is None else indexer[joined]
         return frame.iloc[:, own] if own >= 0 else pd.Series(np.nan, frame.index)
 
     columns = [
-        bound.again(*(column(place, joined) for place in range(len(frames))))
+        bound.on(*(column(place, joined) for place in range(len(inputs))))
         for joined in range(len(alignment.last))
     ]
-    result = pd.concat(columns, axis=1).set_axis(alignment.last, axis=1)
-    return _with_attrs(result, list(frames[bound.routine.leading :]))
+    sources = [v for v in inputs[bound.routine.leading :] if isinstance(v, pd.DataFrame)]
+    frames = (pd.concat(each, axis=1) for each in zip(*columns, strict=True))
+    return as_returned([_with_attrs(f.set_axis(alignment.last, axis=1), sources) for f in frames])
+
+
+def _goes_by_column(routine: Routine, inputs: tuple[Any, ...], alignment: _Alignment) -> bool:
+    arrays = [value for value in inputs if type(value) not in NUMBERS]
+    if not all(isinstance(value, pd.DataFrame) for value in arrays):
+        return False
+    owners = [inputs[like] for like in routine.like if like is not None]
+    keeps_columns = all(alignment.last.equals(getattr(own, "columns", None)) for own in owners)
+    return keeps_columns and any(len(set(_dtypes(frame))) > 1 for frame in arrays)
 
 
 def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
@@ -157,10 +170,8 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
     if any(isinstance(entry, _PANDAS) for entry in outs):
         raise TypeError(f"{routine.title}: out must be a NumPy array, not a pandas object")
     alignment = _Alignment(inputs, routine.leading)
-    if out is None and len(routine.like) == 1 and all(isinstance(v, pd.DataFrame) for v in inputs):
-        keeps_columns = not routine.takes_dy or alignment.last.equals(inputs[-1].columns)
-        if keeps_columns and any(len(set(_dtypes(frame))) > 1 for frame in inputs):
-            return _by_column(bound, inputs, alignment)
+    if out is None and _goes_by_column(routine, inputs, alignment):
+        return _by_column(bound, inputs, alignment)
     arrays = [alignment.array(place) for place in range(len(inputs))]
     if out is not None:
         return bound.again(*arrays, out=out, accumulate=accumulate)

@@ -22,10 +22,11 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
     dims = {frozenset(value.dims) for value in inputs if isinstance(value, _NAMED)}
     if len(dims) > 1 and not options.get("arithmetic_broadcast", True):
         raise ValueError(f"{bound.routine.title}: xarray's arithmetic_broadcast is switched off")
-    if not bound.routine.takes_dy:
+    if not bound.routine.dys:
         return xr.apply_ufunc(
             bound.again,
             *inputs,
+            output_core_dims=[()] * len(bound.routine.like),
             dask="allowed",
             join=_join(),
             dataset_join="inner",
@@ -63,7 +64,8 @@ def _gradients(bound: Bound, inputs: tuple[Any, ...]) -> list[Any]:
     ]
 
     def spread(value: Any) -> Any:
-        return value.data[tuple(slice(None) if dim in value.dims else None for dim in dims)]
+        places = tuple(slice(None) if dim in value.dims else None for dim in dims)
+        return value.data[places] if value.dims else value.data  # a scalar dy must stay one
 
     results = bound.on(*(spread(v) if isinstance(v, _NAMED) else v for v in ordered))
     gradients = []

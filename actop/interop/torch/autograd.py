@@ -60,9 +60,10 @@ def _save(ctx: Any, bound: Bound, inputs: Sequence[Any], output: Any) -> None:
         ctx.numbers = [None if isinstance(value, Tensor) else value for value in saved]
         saved = [value if isinstance(value, Tensor) else None for value in saved]
     ctx.save_for_backward(*saved)
-    if private.has_tangents():
+    if has_tangents := private.has_tangents():
         ctx.save_for_forward(*saved)
-        ctx.set_materialize_grads(False)  # a zero tangent times an infinite slope would be NaN
+    if has_tangents or type(output) is tuple:
+        ctx.set_materialize_grads(False)  # a zero times an infinite slope would be NaN
 
 
 def _saved(ctx: Any) -> tuple[Any, ...]:
@@ -75,8 +76,13 @@ def _gradients(
     bound: Bound, saved: tuple[Any, ...], dys: Sequence[Tensor | None], needed: Sequence[bool]
 ) -> list[Tensor | None]:
     wanted = tuple([index for index, need in enumerate(needed) if need])
-    given = [0.0 if dy is None else dy for dy in dys]
-    if any(map(private.is_legacy_batch, [dy for dy in dys if dy is not None])):
+    given = [dy for dy in dys if dy is not None]
+    if not given:
+        return [None] * len(needed)
+    if len(given) < len(dys):
+        used = tuple(place for place, dy in enumerate(dys) if dy is not None)
+        bound = Bound(bound.routine.only(used), bound.parameters)
+    if any(map(private.is_legacy_batch, given)):
         found = tuple(_batched_gradient(bound, saved, given, index) for index in wanted)
     else:
         backward = Bound(bound.routine.backward(wanted), bound.parameters)
@@ -105,7 +111,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
         bound, saved, first = ctx.bound, _saved(ctx), dys[0]
-        if not bound.routine.saves_output and (first is not None or len(dys) > 1):
+        if not bound.routine.saves_output:
             return None, *_gradients(bound, saved, dys, ctx.needs_input_grad[1:])
         if first is None:
             return (None,) * len(ctx.needs_input_grad)
@@ -156,7 +162,10 @@ class _Transformable(_Differentiable):
             for x, axis in zip(inputs, axes[1:], strict=True)
         ]
         rank = max(x.ndim for x in batched)
-        aligned = tuple(x[(slice(None), *[None] * (rank - x.ndim))] for x in batched)
+        ranked = [x[(slice(None), *[None] * (rank - x.ndim))] for x in batched]
+        whole = torch.broadcast_shapes(*(x.shape for x in ranked[bound.routine.leading :]))
+        is_scalar = [place < bound.routine.dys and x.ndim == 1 for place, x in enumerate(batched)]
+        aligned = tuple(x.expand(whole) if s else x for x, s in zip(ranked, is_scalar, strict=True))
         # A tensor without axes does not widen the others, and must not now that it has one.
         dtype = promote(bound.routine, batched, batch_axes=1)
         results = as_tuple(call(keeping(dtype, bound, aligned), aligned))

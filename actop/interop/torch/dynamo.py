@@ -19,3 +19,8 @@ def traced_call(
     plain = {k: float(v) if isinstance(v, torch.SymFloat) else v for k, v in keywords.items()}
     plain = {k: int(v) if isinstance(v, torch.SymInt) else v for k, v in plain.items()}
     return getattr(live[token], method)(*arrays, out=out, accumulate=accumulate, **plain)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def constant_grad(token: str, wrt: str | int) -> Any:
+    return live[token].grad(wrt)

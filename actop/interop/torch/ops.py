@@ -79,10 +79,14 @@ def compute(
     routine = bound.routine
     rules.staged(routine, TORCH, outs)  # for its checks
     layouts = [None if target is None else TORCH.layout(target) for target in outs]
-    rules.check_outs(routine, layouts, _describe(routine, tensors))
-    if accumulate:  # the kernel adds before it rounds to a half, and so must this
-        halves = [place for place, target in enumerate(layouts) if target and target.itemsize == 2]
-        routine = routine.with_types(unrounded=tuple(halves))
+    rules.check_outs(routine, layouts, results := _describe(routine, tensors))
+    # The kernel rounds only once, to the type of `out` and after any addition, and so must this.
+    unrounded = [
+        place
+        for place, (target, result) in enumerate(zip(layouts, results, strict=True))
+        if target and (target.dtype != result.dtype or (accumulate and target.itemsize == 2))
+    ]
+    routine = routine.with_types(unrounded=tuple(unrounded)) if unrounded else routine
     values = run(_key(routine), list(tensors), list(bound.parameters))
     write = Tensor.add_ if accumulate else Tensor.copy_
     pairs = zip(outs, values, strict=True)

@@ -44,7 +44,7 @@ class Elements:
 
     def narrow(self, value: ir.Value, dtype: str) -> ir.Value:
         if dtype == "float16":
-            single = self.math.convert(value, F32)
+            single = self.math.to_single_for_half(value)
             return self.code.assembly("cvt.rn.f16.f32 $0, $1;", "=h,f", I16, [single])
         return self._storage.narrow(value, dtype)
 
@@ -73,7 +73,7 @@ class Elements:
         if ITEMSIZE[dtype] > 2 or self.math.capability < AMPERE:
             return self.join([self.narrow(value, dtype) for value in values], dtype)
         text = f"cvt.rn.{'f16' if dtype == 'float16' else 'bf16'}x2.f32 $0, $2, $1;"
-        singles = [self.math.convert(value, F32) for value in values]
+        singles = [self.math.to_single_for_half(value) for value in values]
         return [self.code.assembly(text, "=r,f,f", I32, pair) for pair in _pairs(singles)]
 
 

@@ -7,6 +7,7 @@ import scipy.special
 
 import actop
 from actop.launch.cuda import compiler
+from tests.support import assert_same_bits, script
 
 X = np.linspace(-9, 9, 1001, dtype=np.float32)
 squareplus = actop.activation(lambda x, *, b=4.0: (x + np.sqrt(x * x + b)) / 2)
@@ -55,13 +56,84 @@ def test_in_prange_and_vectorize():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: actop.tanh(x), "must be a real scalar"),
+        (lambda x: actop.tanh(x * 1j), "must be a real scalar"),
+        (lambda x: actop.tanh(x, alpha=1), "alpha"),
+        (lambda x: actop.snake.grad("beta")(x, x), "no input 'beta'"),
         (lambda x: actop.gelu(x[0], approximate="fast"), "approximate"),
     ],
 )
 def test_mistakes(function, message):
     with pytest.raises(numba.TypingError, match=message):
         numba.njit(function)(X)
+
+
+@actop.activation
+def value_and_slope(x, gain=1.5):
+    return actop.softplus(gain * x), actop.softplus.grad()(gain * x)
+
+
+def test_whole_arrays_in_a_rate_model(rng):
+    def rates(e, c):
+        return -e + actop.sigmoid(c @ e)
+
+    e, c = rng.normal(size=50), rng.normal(size=(50, 50))
+    np.testing.assert_allclose(numba.njit(rates)(e, c), scipy.special.expit(c @ e) - e, atol=1e-14)
+
+
+@numba.njit
+def applied(operator, x, w):
+    return operator(x, w)
+
+
+@pytest.mark.parametrize(
+    ("x", "w"),
+    [
+        (X, X[::-1]),
+        (X.reshape(7, 11, 13).T, X[:7]),
+        (X[:9, None], X[None, 5:12].astype(float)),
+        (X, 0.25),
+        (X, X > 0),
+        (X[:0], np.array(2, np.float32)),
+        (np.arange(-5, 5), 0.5),
+    ],
+)
+def test_arrays_in_any_layout_keep_their_bits(x, w):
+    assert_same_bits(applied(actop.snake, x, w), actop.snake(x, w))
+
+
+def test_each_operator_passed_as_an_argument_is_its_own():
+    for operator in (actop.prelu, actop.swiglu, actop.snake.grad("alpha"), actop.prelu):
+        assert applied(operator, -1.5, 0.5) == operator(-1.5, 0.5)
+
+
+def test_shapes_that_do_not_broadcast():
+    with pytest.raises(ValueError, match="broadcast"):
+        applied(actop.snake, X, X[::2])
+
+
+def test_no_array_outlives_its_call():
+    script(
+        """
+        import numba, numpy as np, actop
+        from numba.core.runtime import rtsys
+        call = numba.njit(lambda x: actop.prelu(x[:, ::2], x[0, ::2]).sum() + actop.relu(x).sum())
+        call(np.ones((4, 6)))
+        stats = rtsys.get_allocation_stats()
+        assert stats.alloc == stats.free > 0, stats
+        """,
+        NUMBA_NRT_STATS="1",
+    )
+
+
+@pytest.mark.parametrize("x", [X, X[3], 0.5])
+def test_slopes_defaults_and_several_outputs(x):
+    def function(operator, x):
+        y, slope = value_and_slope(x)
+        return y, slope, operator.grad().grad()(x, beta=2.0), value_and_slope(x, gain=2)[1]
+
+    pairs = zip(numba.njit(function)(actop.softplus, x), function(actop.softplus, x), strict=True)
+    for actual, expected in pairs:
+        np.testing.assert_array_equal(actual, expected)
 
 
 def make_kernel(numba_cuda):

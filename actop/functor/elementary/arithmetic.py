@@ -1,0 +1,162 @@
+"""Sums, products, signs and polynomials."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from actop.functor.elementary import approximate
+from actop.functor.expression import Value, ValueLike, apply, number, where
+from actop.functor.functions import copysign, over, series, sign, trunc
+from actop.functor.precision import DOUBLE, Precision, horner
+from actop.functor.records import (
+    ANY,
+    NEGATIVE,
+    POSITIVE,
+    Range,
+    composite,
+    elementary,
+    flat,
+    record,
+)
+
+
+def _side(x: Range) -> int:
+    return 1 if x.low >= 0 else -1 if x.high <= 0 else 0
+
+
+def _quotient_range(a: Range, b: Range) -> Range:
+    is_bounded = b.low > 0 and math.isfinite(a.low + a.high)
+    return Range(min(a.low / b.low, 0), max(a.high / b.low, 0)) if is_bounded else ANY
+
+
+def _quotient_slopes(y: Value, _: Value, b: Value) -> tuple[Value, Value]:
+    return over(1, b), over(-y, b)
+
+
+def _division(a: ValueLike, b: ValueLike, *, rounding_mode: str | None = None) -> Value:
+    if rounding_mode not in (None, "trunc", "floor"):
+        raise TypeError(f"rounding_mode must be None, 'trunc' or 'floor', not {rounding_mode!r}")
+    if rounding_mode == "floor":
+        return apply("floor_divide", a, b)
+    return trunc(number(a) / b) if rounding_mode else number(a) / b
+
+
+record(
+    "add",
+    numpy="add",
+    torch="add",
+    call=lambda a, b, *, alpha=1: a + number(b) * alpha,
+    slope=lambda y, a, b: (1, 1),
+    range=lambda a, b: Range(a.low + b.low, a.high + b.high) if _side(a) * _side(b) > 0 else ANY,
+)
+record(
+    "subtract",
+    numpy="subtract",
+    torch="sub subtract",
+    call=lambda a, b, *, alpha=1: a - number(b) * alpha,
+    slope=lambda y, a, b: (1, -1),
+)
+record(
+    "multiply",
+    numpy="multiply",
+    torch="mul multiply",
+    slope=lambda y, a, b: (b, a),
+    range=lambda a, b: (ANY, POSITIVE, NEGATIVE)[_side(a) * _side(b)],
+)
+record(
+    "divide",
+    numpy="divide",
+    torch="div divide true_divide",
+    call=_division,
+    slope=_quotient_slopes,
+    range=_quotient_range,
+    approximation=approximate.divide,
+)
+record(
+    "negative",
+    numpy="negative",
+    torch="neg negative",
+    slope=lambda y, x: -1,
+    range=lambda x: Range(-x.high, -x.low),
+)
+record(
+    "absolute",
+    numpy="absolute fabs",
+    torch="abs absolute",
+    slope=lambda y, x: where(x == 0, 0, sign(x)),
+    range=POSITIVE,
+)
+record(
+    "copysign",
+    numpy="copysign",
+    torch="copysign",
+    slope=lambda y, x, source: (sign(x) * copysign(1, source), 0),
+)
+record("positive", numpy="positive conjugate", torch="positive conj", call=number)
+record("square", numpy="square", torch="square", call=lambda x: number(x) * x)
+record("reciprocal", numpy="reciprocal", torch="reciprocal", call=lambda x: 1 / number(x))
+
+# These serve actop's own formulas: see `functions`.
+record("times", slope=lambda y, a, b: (b, a), plain=Value.__mul__)
+record("over", slope=_quotient_slopes, range=_quotient_range, plain=Value.__truediv__)
+record(
+    "quotient", slope=_quotient_slopes, approximation=approximate.divide, plain=Value.__truediv__
+)
+record("fma", slope=lambda y, a, b, c: (b, a, 1), plain=lambda a, b, c: a * b + c)
+record("largest", lowering=lambda p: number(p.largest), plain=lambda: number(math.inf))
+record(
+    "fitted",
+    lowering=lambda p, x, name: p.polynomial(name, x),
+    plain=lambda x, name: horner(DOUBLE.coefficients(name), x),
+)
+# An operator with its own derivative, inside a formula: its body, and then its arguments.
+record(
+    "call",
+    lowering=lambda p, body, *_: body,
+    range=lambda body, *_: body,
+    plain=lambda body, *_: body,
+)
+record("slope", plain=lambda slope, live: slope)  # a mark for `rescue`
+
+
+@elementary(slope=lambda y, x: where(x < 0, 1, -1), range=NEGATIVE, plain=lambda x: -abs(x))
+def _fold(_: Precision, x: Value) -> Value:
+    return -abs(x)
+
+
+@elementary(numpy="sign", torch="sign sgn", slope=flat)
+def _sign(_: Precision, x: Value) -> Value:
+    return where(abs(x) > 0, copysign(1, x), abs(x))
+
+
+@elementary(torch="detach", slope=flat, range=lambda x: x, plain=number)
+def _detach(_: Precision, x: Value) -> Value:
+    return x
+
+
+@elementary(
+    slope=lambda y, x: series([n * c for n, c in enumerate(y.payload)][1:] or [0], x),
+    plain=lambda x, coefficients: horner(coefficients, x),
+)
+def _series(p: Precision, x: Value, coefficients: Sequence[float]) -> Value:
+    least = max(map(abs, coefficients)) * p.epsilon / 8
+    return horner(
+        coefficients[: 1 + max(n for n, c in enumerate(coefficients) if abs(c) >= least)], x
+    )
+
+
+@composite(numpy="polyval")
+def _polyval(p: Any, x: ValueLike) -> Value:
+    return reduce(lambda y, coefficient: y * x + coefficient, p, number(0))
+
+
+@composite(torch="lerp")
+def _lerp(start: ValueLike, end: ValueLike, weight: ValueLike) -> Value:
+    """From the nearer end, so that both ends are exact."""
+    gap, weight = number(end) - start, number(weight)
+    return where(abs(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
+
+
+record("addcmul", torch="addcmul", call=lambda x, a, b, *, value=1: x + value * number(a) * b)
+record("addcdiv", torch="addcdiv", call=lambda x, a, b, *, value=1: x + value * number(a) / b)

@@ -1,0 +1,95 @@
+"""The register of the functions that a formula is made of. `elementary/` fills it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from actop.functor.expression import Value, apply
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Range(NamedTuple):
+    """Bounds on a value that is not NaN."""
+
+    low: float = -math.inf
+    high: float = math.inf
+
+
+ANY, POSITIVE, NEGATIVE, UNIT = Range(), Range(low=0), Range(high=0), Range(-1, 1)
+
+
+@dataclass(frozen=True)
+class Record:
+    """All that actop knows of one function. Lower-case `p` is always a `Precision`."""
+
+    name: str  # of its nodes
+    # Its names in each library, with spaces between. The first is the usual one.
+    numpy: str = ""
+    scipy: str = ""
+    torch: str = ""
+    # The graph for a formula's call, if that is more than one node of this name.
+    call: Callable[..., Any] | None = None
+    # (p, *args, payload if any) -> the same in instructions, unless it is one itself.
+    lowering: Callable[..., Value] | None = None
+    # (y, *args) -> its partial derivative, or a tuple with one for each argument.
+    slope: Callable[..., Any] | None = None
+    range: Range | Callable[..., Range] = ANY  # or a function of the arguments' ranges
+    # A cheaper lowering, for an argument that is known to lie in a range.
+    shortcut: tuple[Range, Callable[..., Value]] | None = None
+    approximation: Callable[..., Value] | None = None  # see `elementary.approximate`
+    # For `rescue`: (p, x) -> its value where that underflows, as an `Unbounded`.
+    tail: Callable[..., Any] | None = None
+    is_linear_at_zero: bool = False  # whether a tiny x gives x, and so underflows with it
+    # (*args, payload if any) -> the same in other functions, for a library that lacks this one.
+    plain: Callable[..., Value] | None = None
+
+    def graph(self, *args: Any, **keywords: Any) -> Any:
+        if self.call:
+            return self.call(*args, **keywords)
+        count = self.slope.__code__.co_argcount - 1 if self.slope else 2  # or it is a comparison
+        if keywords or len(args) != count:
+            raise TypeError(f"in an activation, {self.name} takes {count} operands and no keywords")
+        return apply(self.name, *args)
+
+
+RECORDS: dict[str, Record] = {}  # by name
+NUMPY: dict[str, Record] = {}  # by each of its names in NumPy and scipy.special
+TORCH: dict[str, Record] = {}
+
+
+def record(name: str, **facts: Any) -> None:
+    entry = Record(name, **facts)
+    tables = (RECORDS, name), (NUMPY, f"{entry.numpy} {entry.scipy}"), (TORCH, entry.torch)
+    for table, names in tables:
+        assert table.keys().isdisjoint(names.split()), names
+        table.update(dict.fromkeys(names.split(), entry))
+
+
+def elementary(**facts: Any) -> Callable[[F], F]:
+    """Decorates a function's lowering."""
+    return _recording("lowering", facts)
+
+
+def composite(**facts: Any) -> Callable[[F], F]:
+    """Decorates a formula in other functions, whose slopes and ranges give its own."""
+    return _recording("call", facts)
+
+
+def _recording(role: str, facts: dict[str, Any]) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        record(function.__name__.strip("_"), **{role: function}, **facts)
+        return function
+
+    return register
+
+
+def flat(_: Value, __: Value) -> int:
+    """The slope of a step function."""
+    return 0
+
+
+def arguments(args: tuple[Value, ...], payload: Any) -> tuple[Any, ...]:
+    """What a lowering takes after the precision."""
+    return args if payload is None else (*args, payload)

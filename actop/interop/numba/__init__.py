@@ -1,0 +1,1 @@
+"""Operators inside the user's own `@njit` and `@cuda.jit` functions."""

@@ -3,16 +3,16 @@
 import click
 import torch
 
-from perf import calls, compare, fused, gpu, quantize, steady
+from perf import calls, compare, fused, gpu, quantize, steady, vocabulary
 from perf.harness import Run
 
 ON_CPU = [
     *(compare.sweep, compare.sweep64, compare.modern, compare.large),
     *(steady.tuning, steady.values, steady.bandwidth, steady.sizes, steady.busy),
     *(steady.startup, steady.memory, fused.formulas, fused.small_tensor),
-    *(calls.beside_blas, calls.ordinary),
+    *(calls.beside_blas, calls.ordinary, vocabulary.functions, vocabulary.literature),
 ]
-ON_EITHER = [fused.gated, fused.snake, fused.autograd, quantize.quantize]
+ON_EITHER = [fused.gated, fused.snake, fused.autograd, quantize.quantize, vocabulary.lstm]
 ON_GPU = [gpu.gpu_calls, gpu.gpu_bandwidth, gpu.gpu_views, calls.gpu_arrays]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in ON_CPU + ON_EITHER + ON_GPU}
 

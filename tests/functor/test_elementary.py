@@ -5,25 +5,15 @@ import math
 import mpmath
 import numpy as np
 import pytest
-import scipy.special
 import torch
 
 import actop
 from perf.accuracy import fit
-from perf.accuracy.contract import ELEMENTARY_BOUND, Judge, bit_patterns, float64_sample
+from perf.accuracy.contract import ELEMENTARY_BOUND, Judge, bit_patterns, float64_sample, worst
+from perf.accuracy.functions import FUNCTIONS
 from perf.accuracy.reference import Exact
-from tests.support import ROOT
+from tests.support import DTYPES, HALVES, ROOT
 
-LIBRARY = {
-    name: getattr(np, name, None) or getattr(scipy.special, name)
-    for name in (
-        *("exp", "expm1", "log", "log1p", "sqrt", "square", "tanh", "sin", "cos"),
-        *("floor", "ceil", "rint", "erf", "erfc", "expit"),
-    )
-}
-BOUNDED = {"exp", "expm1", "erf", "erfc", "expit", "tanh"}  # mpmath is slow on huge arguments
-IN_MPMATH = {"square": lambda x: x * x, "rint": mpmath.nint, "expit": mpmath.sigmoid}
-IN_TORCH = {"rint": torch.round, "expit": torch.sigmoid}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan]
 
 
@@ -31,21 +21,16 @@ def real(value):
     return value if isinstance(value, mpmath.mpf) else mpmath.nan
 
 
-def exact(name):
-    def evaluate(m, x):
-        if m is not Exact:
-            return (IN_TORCH.get(name) or getattr(torch, name))(x)
-        x = Exact.clip(x, -2000, 2000) if name in BOUNDED else x
-        return real((IN_MPMATH.get(name) or getattr(mpmath, name))(x))
-
-    return evaluate
-
-
 def points(dtype):
+    if dtype in HALVES:
+        return bit_patterns(dtype, 0, 2**16)
     if dtype == torch.float64:
-        return torch.cat([float64_sample(2000), torch.arange(1, 200, dtype=dtype) * (math.pi / 2)])
+        return torch.cat([float64_sample(1000), torch.arange(1, 200, dtype=dtype) * (math.pi / 2)])
     near_zeros = (torch.arange(1, 90_000, dtype=torch.float64) * (math.pi / 2)).float()
-    return torch.cat([bit_patterns(dtype, 0, 2**32, 8191), near_zeros, torch.tensor(SPECIAL)])
+    usual = torch.randn(100_000) * 3
+    return torch.cat(
+        [bit_patterns(dtype, 0, 2**32, 16381), near_zeros, usual, torch.tensor(SPECIAL)]
+    )
 
 
 def assert_within_bound(actual, evaluate, *xs):
@@ -53,11 +38,26 @@ def assert_within_bound(actual, evaluate, *xs):
     assert error <= ELEMENTARY_BOUND, [x[place].item() for x in xs]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("name", LIBRARY)
-def test_one_argument(name, dtype, device):
-    x = points(dtype).to(device)
-    assert_within_bound(actop.activation(lambda x: LIBRARY[name](x))(x), exact(name), x)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_within_the_bound(name, dtype, device):
+    function = FUNCTIONS[name]
+    error, at = worst(function, *function.operands(points(dtype).to(device)))
+    assert error <= function.bound(dtype).ulp, at
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_whole_results_are_exact(dtype):
+    whole = np.arange(-100, 101)
+    for name, x, expected in (
+        ("exp2", whole, 2.0**whole),
+        ("log2", 2.0**whole, whole),
+        ("log10", 10.0 ** np.arange(11), np.arange(11)),
+        ("cbrt", whole**3, whole),
+        ("gammaln", np.array([1, 2]), [0, 0]),
+        ("sinc", whole, whole == 0),
+    ):
+        np.testing.assert_array_equal(FUNCTIONS[name].actual(x.astype(dtype)), expected, name)
 
 
 def exact_power(m, x, y):
@@ -79,16 +79,6 @@ def test_constant_powers(exponent):
     x = x[x.isfinite() & (x.abs() > 1e-37)]
     actual = actop.activation(lambda x: x**exponent)(x)
     assert_within_bound(actual, lambda m, x: torch.pow(x, exponent), x)
-
-
-@pytest.mark.parametrize("name", ["power", "maximum", "minimum", "copysign", "logaddexp"])
-def test_two_arguments_at_special_values(name, device):
-    values = torch.tensor([*SPECIAL, 2, -2, 3, -3, 0.5, -0.5, 1e30, -1e30])
-    a, b = torch.cartesian_prod(values, values).T.contiguous()
-    actual = actop.activation(lambda a, b: getattr(np, name)(a, b))(a.to(device), b.to(device))
-    with np.errstate(all="ignore"):
-        expected = getattr(np, name)(a.double().numpy(), b.double().numpy()).astype(np.float32)
-    np.testing.assert_allclose(actual.cpu(), expected, rtol=5e-7)
 
 
 def test_logaddexp_where_its_terms_do_not_cancel(device):

@@ -12,6 +12,7 @@ from actop.arrays.execute import execute
 from actop.arrays.routine import Bound
 from actop.launch.cuda import compiler
 from actop.operator import bind, functor_of
+from perf.accuracy.functions import FUNCTIONS
 from perf.accuracy.reference import REFERENCES
 from tests.support import OPERATORS, PlannedForGpu, script
 
@@ -137,3 +138,11 @@ def test_without_the_extra_the_gpu_says_what_is_missing():
     """)
     assert done.stdout.startswith("0.0\n")
     assert "[cuda13]" in done.stdout
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_every_function(name):
+    function, gpu = FUNCTIONS[name], CompilesOnly()
+    for dtype in (np.float32, np.float64):
+        gpu.call(function.operator, "forward", [np.ones(64, dtype)] * function.inputs)
+    gpu.call(function.operator, "backward", [np.ones(64, np.float16)] * (function.inputs + 1))

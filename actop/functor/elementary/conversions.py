@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from actop.functor import dtypes
 from actop.functor.expression import Value, ValueLike, apply, node, number, truth_of
 from actop.functor.functions import trunc
@@ -27,10 +29,8 @@ def _to(x: Value, *targets: Any, dtype: Any = None, **_: Any) -> Value:
     for target in (*targets, dtype):
         if isinstance(target, Value):
             x = truth_of(x) if target.is_condition else number(x)
-        elif type(target).__name__ == "dtype":
-            x = astype(x, target)
-        elif hasattr(target, "shape"):
-            x = astype(x, target.dtype)
+        elif isinstance(target, np.dtype) or hasattr(target, "is_floating_point"):
+            x = astype(x, getattr(target, "dtype", target))  # a dtype, or a tensor's
     return x
 
 

@@ -135,7 +135,7 @@ def logaddexp(p: Precision, a: Value, b: Value) -> Value:
 )
 def logaddexp2(p: Precision, a: Value, b: Value) -> Value:
     larger, share = _larger_and_share(p, exp2, a, b)
-    return fma(share, 1 / math.log(2), larger)
+    return where(a == b, a + 1, fma(share, 1 / math.log(2), larger))
 
 
 @elementary(scipy="log_expit", slope=lambda y, x: expit(-x), range=NEGATIVE)

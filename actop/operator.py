@@ -78,8 +78,7 @@ class Operator:
         self._routines: dict[Variant, Routine] = {}  # the forward ones
         self._forms: dict[object, Form] = {}  # by method, keywords and the number of arguments
         self._bounds: dict[object, Bound] = {}  # of the plain ones, by method and keywords
-        self._slopes: dict[int, Any] = {}
-        self._origin: tuple[Operator, int] | None = None  # for one of those
+        self._origin: tuple[Operator, int] | None = None  # for a slope: of what, and by which input
         signature = self._functor.signature
         self._array_names = {"dy", "y", *signature.inputs} - signature.kinds.keys()
         self._token = tokens.issue(self)
@@ -99,17 +98,21 @@ class Operator:
         `wrt` is the name or the position of an input.
         """
         if "torch" in modules and modules["torch"].compiler.is_dynamo_compiling():
-            from actop.interop.torch.dynamo import constant_grad
+            from actop.interop.torch.dynamo import made_slope
 
-            return constant_grad(self._token, wrt)
+            return getattr(self, made_slope(self._token, wrt))
+        return getattr(self, self._slope_attribute(wrt))
+
+    def _slope_attribute(self, wrt: str | int) -> str:
+        """The attribute that holds this slope, which is made on first use."""
         place = self._functor.signature.place(wrt)
-        if place not in self._slopes:
+        if not hasattr(self, attribute := f"_slope_{place}"):
             functor, slope = self._functor.slope(place), object.__new__(Operator)
             doc = f"The slope of {self.__name__} with respect to {functor.signature.inputs[place]}."
             slope.__setstate__((functor, functor.name, self.__module__, doc))
             slope._origin = self, place
-            self._slopes.setdefault(place, slope)
-        return self._slopes[place]
+            vars(self).setdefault(attribute, slope)
+        return attribute
 
     def derivative(self, formula: F) -> F:
         """Decorates a formula that replaces the derived slope: a tuple, for several inputs."""

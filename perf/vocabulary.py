@@ -112,7 +112,7 @@ LITERATURE = {
         lambda m, _, x: np.pi * m.sinc((x - np.pi) / np.pi),
         "where(x == pi, pi, pi * sin(x - pi) / (x - pi))",
     ),
-    "log-probit": (lambda _, special, x: special.log_ndtr(x), None),
+    "GELU, as x * ndtr(x)": (lambda _, special, x: x * special.ndtr(x), None),
 }
 
 

@@ -17,8 +17,8 @@ _ALIKE = (
 
 def _add(operator: Operator) -> None:
     def call(x: Value, *parameters: Any, **keywords: Any) -> Value:
-        names = list(functor_of(operator).signature.kinds)[: len(parameters)]
-        return operator(x, **dict(zip(names, parameters, strict=True)), **keywords)
+        named = dict(zip(functor_of(operator).signature.kinds, parameters, strict=False))
+        return operator(x, *parameters[len(named) :], **named, **keywords)
 
     record(f"actop.{operator.__name__}", torch=operator.__name__, call=call)
 

@@ -34,14 +34,14 @@ def _refusal(what: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _refuse(name: str) -> NoReturn:
+def _refuse(name: str, spelled: str = "") -> NoReturn:
     if name in _FOR_INTEGERS:
         reason = "that is for integers, and an activation computes with floats"
     elif name in _ALONG_AXES or hasattr(np.ndarray, name) or "." in name:
         reason = _ONE_AT_A_TIME
     else:
         reason = "write it with the functions that the manual lists, or pass its result as an input"
-    raise TypeError(f"an activation cannot use {name}: {reason}")
+    raise TypeError(f"an activation cannot use {spelled or name}: {reason}")
 
 
 def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[..., Element]:
@@ -121,11 +121,12 @@ class Element:
     __float__ = __int__ = __index__ = _refusal(
         "float(), int() or the math module on an element: write np.exp for math.exp, and so on"
     )
-    __array__ = _refusal("np.array or np.asarray on an element: use the element as it is")
+    __array__ = _refusal("np.asarray or np.float32 on an element: use it as it is, or .astype")
     __getitem__ = __iter__ = __len__ = _refusal(
         "indexing or len(): it sees one element at a time, and np.where chooses among values"
     )
     __setitem__ = _refusal("x[mask] = value: write x = np.where(mask, value, x)")
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refusal("<< or >>: write np.ldexp")
     __matmul__ = __rmatmul__ = _refusal(f"@ (matmul): {_ONE_AT_A_TIME}")
 
     def __getattr__(self, name: str) -> Any:
@@ -137,8 +138,9 @@ class Element:
             return lambda n: _in_torch(name, n, self)
         if name.removesuffix("_") in TORCH:
             return partial(_in_torch, name, self)
-        if not name.startswith("_") and (hasattr(np.ndarray, name) or name in _ALONG_AXES):
-            _refuse(f".{name}")
+        owners = np.ndarray, getattr(sys.modules.get("torch"), "Tensor", None)
+        if not name.startswith("_") and any(hasattr(owner, name) for owner in owners):
+            _refuse(name, "." + name)
         raise AttributeError(f"an element in an activation has no attribute {name!r}")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:

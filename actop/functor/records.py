@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from inspect import Parameter, Signature, signature
 from typing import Any, NamedTuple, TypeVar
 
 from actop.functor.expression import Value, apply
@@ -46,12 +47,18 @@ class Record:
     plain: Callable[..., Value] | None = None
 
     def graph(self, *args: Any, **keywords: Any) -> Any:
+        try:
+            self._signature().bind(*args, **keywords)
+        except TypeError as error:
+            raise TypeError(f"in an activation, {self.name} cannot take these: {error}") from None
+        return self.call(*args, **keywords) if self.call else apply(self.name, *args)
+
+    def _signature(self) -> Signature:
         if self.call:
-            return self.call(*args, **keywords)
-        count = self.slope.__code__.co_argcount - 1 if self.slope else 2  # or it is a comparison
-        if keywords or len(args) != count:
-            raise TypeError(f"in an activation, {self.name} takes {count} operands and no keywords")
-        return apply(self.name, *args)
+            return signature(self.call)
+        # Only a comparison has no slope.
+        names = list(signature(self.slope).parameters)[1:] if self.slope else ["a", "b"]
+        return Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in names])
 
 
 RECORDS: dict[str, Record] = {}  # by name
@@ -85,7 +92,7 @@ def _recording(role: str, facts: dict[str, Any]) -> Callable[[F], F]:
     return register
 
 
-def flat(_: Value, __: Value) -> int:
+def flat(y: Value, x: Value) -> int:
     """The slope of a step function."""
     return 0
 

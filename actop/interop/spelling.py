@@ -33,9 +33,9 @@ def _function(value: Value) -> Callable[..., Any]:
         return lambda x: x.astype(value.payload).astype(x.dtype)
     if record.numpy:
         return getattr(np, record.numpy.split()[0])
-    name = record.scipy.split()[0]
-    if name == "polygamma":  # SciPy's is no ufunc, and gives float64
+    if value.op == "polygamma":  # SciPy's is no ufunc, so a formula cannot call it
         return lambda n, x: importlib.import_module("scipy.special").polygamma(int(n), x)
+    name = record.scipy.split()[0]
     if hasattr(math, name) and not importlib.util.find_spec("scipy"):
         return lambda x: np.vectorize(getattr(math, name))(x).astype(x.dtype)
     return getattr(importlib.import_module("scipy.special"), name)

@@ -112,16 +112,6 @@ def torch_exprel(x):
     return torch.where(x == 0, 1, torch.where(x > 1000, math.inf, torch.expm1(x) / x))
 
 
-def in_numpy(name):
-    """torch's own are NaN where the quotient overflows, and differ at infinities."""
-
-    def evaluate(*xs):
-        with np.errstate(all="ignore"):
-            return torch.from_numpy(library(name)(*(x.cpu().numpy() for x in xs))).to(xs[0].device)
-
-    return evaluate
-
-
 def reflected(function, start):
     """Left of `start`, the size of the mirror image's term, which the rest may cancel."""
     return lambda x: torch.where(x < start, function(1 - x.double()).abs().clamp(min=1), 0)
@@ -180,11 +170,9 @@ def _functions():
         Function("xlog1py", special.xlog1py, lambda x, y: x * mp.log1p(y), 2),
         Function("logaddexp", torch.logaddexp, lambda a, b: mp_logaddexp(a, b, mp.e), 2, share),
         Function("logaddexp2", torch.logaddexp2, lambda a, b: mp_logaddexp(a, b, 2), 2, share),
-        Function("fmod", in_numpy("fmod"), exactly(mp_fmod), 2),
-        Function("remainder", in_numpy("remainder"), exactly(mp.fmod), 2),
-        Function(
-            "floor_divide", in_numpy("floor_divide"), exactly(lambda a, b: mp.floor(a / b)), 2
-        ),
+        Function("fmod", torch.fmod, exactly(mp_fmod), 2),
+        Function("remainder", torch.remainder, exactly(mp.fmod), 2),
+        Function("floor_divide", torch.floor_divide, exactly(lambda a, b: mp.floor(a / b)), 2),
     )
 
 

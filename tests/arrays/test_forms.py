@@ -124,11 +124,13 @@ def test_an_unused_output_adds_no_nan():
 
 
 def test_under_torch_compile():
-    fresh = actop.activation(lambda x: x**3)
+    fresh = actop.activation(lambda x, n=3: x**n)
 
     def step(x, w):
         a, b = pair(x, w)
-        return a * rate(b) + fresh.grad()(x), pair.backward((1.0, b), x, w, wrt="w")
+        return a * rate(b) + fresh.grad().grad()(x) + fresh.grad("n")(2, x), pair.backward(
+            (1.0, b), x, w, wrt="w"
+        )
 
     x, w = (torch.tensor(each, requires_grad=True) for each in (X, W))
     compiled = torch.compile(step, backend="aot_eager", fullgraph=True)(x, w)

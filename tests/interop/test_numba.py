@@ -7,7 +7,7 @@ import scipy.special
 
 import actop
 from actop.launch.cuda import compiler
-from tests.support import assert_same_bits, script
+from tests.support import assert_same_bits, python, script
 
 X = np.linspace(-9, 9, 1001, dtype=np.float32)
 squareplus = actop.activation(lambda x, *, b=4.0: (x + np.sqrt(x * x + b)) / 2)
@@ -104,6 +104,17 @@ def test_arrays_in_any_layout_keep_their_bits(x, w):
 def test_each_operator_passed_as_an_argument_is_its_own():
     for operator in (actop.prelu, actop.swiglu, actop.snake.grad("alpha"), actop.prelu):
         assert applied(operator, -1.5, 0.5) == operator(-1.5, 0.5)
+
+
+def test_an_operator_as_an_argument_of_a_cached_function(tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import numba, numpy as np, actop\n"
+        "call = numba.njit(lambda operator, x: operator(x), cache=True)\n"
+        "ys = [call(each, -np.ones(1))[0] for each in (actop.relu, actop.hardtanh)]\n"
+        "print(*ys, sum(call.stats.cache_hits.values()))"
+    )
+    runs = [python(tmp_path / "program.py").stdout.split() for _ in range(2)]
+    assert runs == [["0.0", "-1.0", "0"], ["0.0", "-1.0", "2"]]
 
 
 def test_shapes_that_do_not_broadcast():

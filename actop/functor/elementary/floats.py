@@ -2,13 +2,12 @@
 
 import math
 
-from actop.functor.elementary import unbounded
 from actop.functor.elementary.exponential import exp2
 from actop.functor.elementary.primitives import at_least, at_most, bitwise, power_of_two
 from actop.functor.expression import Value, ValueLike, apply, node, number, where
 from actop.functor.functions import copysign, fma, rint, trunc
 from actop.functor.precision import FORMATS, Precision, by_dtype
-from actop.functor.records import composite, elementary, flat
+from actop.functor.records import composite, elementary, flat, record
 
 
 @elementary(numpy="ldexp", torch="ldexp", slope=lambda y, x, n: (apply("exp2", n), y * math.log(2)))
@@ -20,22 +19,34 @@ def _ldexp(p: Precision, x: Value, n: Value) -> Value:
     return x * step * step * exp2(p, fma(third, -2, n))
 
 
-def _is_ordinary(x: Value, least: float) -> Value:
-    return (abs(x) >= least) & (abs(x) < math.inf)
+def _is_ordinary(p: Precision, x: Value) -> Value:
+    return (abs(x) >= p.smallest_normal) & (abs(x) < math.inf)
 
 
 @elementary(
-    slope=flat,
-    plain=lambda x: where(_is_ordinary(x, 1e-300), apply("floor", apply("log2", abs(x))) + 1, 0),
+    slope=flat, plain=lambda x: apply("floor", apply("log2", abs(x) + number(x == 0) * 0.5)) + 1
 )
 def _exponent(p: Precision, x: Value) -> Value:
-    return where(_is_ordinary(x, p.smallest_normal), unbounded.of(p, x).exponent + 1, 0)
+    unit = 2.0**p.fraction_bits  # under its bits an integer reads as a float
+    biased = bitwise(bitwise(abs(x), "lshr", p.fraction_bits), "or_", p.pattern(unit))
+    return where(_is_ordinary(p, x), biased - (unit + p.bias - 1), 0)
 
 
-@composite(numpy="frexp", torch="frexp")
-def _frexp(x: ValueLike) -> tuple[Value, Value]:
-    exponent = apply("exponent", x)
-    return apply("ldexp", x, -exponent), exponent
+@elementary(
+    slope=lambda y, x: apply("exp2", -apply("exponent", x)),
+    plain=lambda x: x * apply("exp2", -apply("exponent", x)),
+)
+def _mantissa(p: Precision, x: Value) -> Value:
+    sign_and_fraction = bitwise(x, "and_", 2 ** (p.bits - 1) + 2**p.fraction_bits - 1)
+    return where(_is_ordinary(p, x), bitwise(sign_and_fraction, "or_", p.pattern(0.5)), x)
+
+
+record(
+    "frexp",
+    numpy="frexp",
+    torch="frexp",
+    call=lambda x: (apply("mantissa", x), apply("exponent", x)),
+)
 
 
 def _binade(p: Precision, x: Value, form: Precision) -> Value:

@@ -102,7 +102,6 @@ def _hurwitz_zeta(p: Precision, s: int, a: Value) -> Value:
 
 
 @elementary(
-    scipy="polygamma",
     torch="polygamma",
     call=_polygamma,
     slope=lambda y, order, x: (0, _polygamma(int(order.payload) + 1, x)),

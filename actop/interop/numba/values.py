@@ -25,7 +25,11 @@ class OperatorType(types.Function):  # type: ignore[misc]
 
     def __init__(self, operator: Any, functor: Functor) -> None:
         super().__init__(_template(_call_typer(functor)))
-        self.grad = types.Function(_template(_grad_typer(operator)))
+        self._operator, self.grad = operator, types.Function(_template(_grad_typer(operator)))
+
+    def __reduce__(self) -> Any:
+        """numba's disk cache pickles the types of a function's arguments."""
+        return getattr, (self._operator, "_numba_type_")
 
 
 def _template(typer: Any) -> Any:

@@ -22,5 +22,6 @@ def traced_call(
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def constant_grad(token: str, wrt: str | int) -> Any:
-    return live[token].grad(wrt)
+def made_slope(token: str, wrt: str | int) -> str:
+    """Runs while torch.compile traces, which cannot make an operator but can read an attribute."""
+    return live[token]._slope_attribute(wrt)

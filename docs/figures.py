@@ -1,4 +1,4 @@
-"""Draws the manual's pictures and writes its table of operators: python docs/figures.py"""
+"""Draws the manual's pictures and writes its tables of names: python docs/figures.py"""
 
 import inspect
 import re
@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import actop
+from actop.functor.records import RECORDS
 from actop.operator import functor_of
 
 DOCS = Path(__file__).parent
@@ -25,7 +26,7 @@ EXAMPLES = {
     "input_range": 3.5,
     "bits": 3,
 }
-TABLE = re.compile(r"(?<=<!-- catalogue -->\n).*(?=<!-- end -->)", re.DOTALL)
+TABLE = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
 def arguments(name):
@@ -42,6 +43,17 @@ def operator_table():
             f"| `{name}{inspect.Signature(arguments(name))}` | {definition} | {from_output} |"
         )
     return "\n".join(lines) + "\n"
+
+
+def function_table():
+    lines = ["| Library | Functions |", "| --- | --- |"]
+    for library, title in (("numpy", "NumPy"), ("scipy", "`scipy.special`"), ("torch", "PyTorch")):
+        names = " ".join(getattr(record, library) for record in RECORDS.values()).split()
+        lines.append(f"| {title} | `{' '.join(sorted(names))}` |")
+    return "\n".join(lines) + "\n"
+
+
+TABLES = {"operators.md": operator_table, "custom.md": function_table}
 
 
 def draw_operators(columns=5):
@@ -95,7 +107,8 @@ def draw_speed():
 
 
 if __name__ == "__main__":
-    page = DOCS / "operators.md"
-    page.write_text(TABLE.sub(lambda _: operator_table(), page.read_text()))
+    for name, table in TABLES.items():
+        before, after = TABLE.split((DOCS / name).read_text())
+        (DOCS / name).write_text(before + table() + after)
     draw_operators()
     draw_speed()

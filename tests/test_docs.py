@@ -1,4 +1,4 @@
-"""The manual's code runs, its links lead somewhere, and its table of operators is current."""
+"""The manual's code runs, its links lead somewhere, and its tables are current."""
 
 import re
 import runpy
@@ -27,6 +27,6 @@ def test_links(page):
         assert (page.parent / target).exists(), target
 
 
-def test_the_table_of_operators_is_current():
-    figures = runpy.run_path(str(ROOT / "docs/figures.py"))
-    assert figures["operator_table"]() in (ROOT / "docs/operators.md").read_text()
+def test_the_generated_tables_are_current():
+    for name, table in runpy.run_path(str(ROOT / "docs/figures.py"))["TABLES"].items():
+        assert table() in (ROOT / "docs" / name).read_text()

@@ -1,6 +1,6 @@
 """The activations of `torch.nn.functional` in a formula, with PyTorch's order of arguments."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 from actop.activations.catalogue import get
 from actop.activations.core import softplus
@@ -30,11 +30,3 @@ for _name in _ALIKE:
 @composite(torch="softplus")
 def _softplus(x: Value, beta: float = 1.0, threshold: ValueLike = 20.0) -> Value:
     return where(x * beta > threshold, x, softplus(x, beta=beta))
-
-
-@composite(torch="prelu glu")
-def _by_axis(*_: Any, **__: Any) -> NoReturn:
-    raise TypeError(
-        "PyTorch's prelu and glu work along an axis, and an activation sees one element at a time: "
-        "write actop.prelu(x, weight) or actop.glu(gate, up)"
-    )

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -14,34 +14,11 @@ from actop.functor.dtypes import dtype_of
 from actop.functor.elementary.logic import is_boolean
 from actop.functor.expression import Value, as_scalar, truth_of
 from actop.functor.records import NUMPY, TORCH, Record
+from actop.functor.refusals import ONE_AT_A_TIME, refusal, refuse
 
-_ONE_AT_A_TIME = "it sees one element at a time, so do that outside and pass the result as an input"
 _NUMPY_METHODS = ("astype", "copy", "conjugate")  # PyTorch has the others under the same names
 # These may return their argument's memory, where a change in place would show in both.
 _VIEWS = ("detach", "contiguous", "to", "type", "type_as", "half", "bfloat16", "float", "double")
-_FOR_INTEGERS = ("gcd", "lcm", "left_shift", "right_shift", "bitwise_count")
-_ALONG_AXES = (
-    *("softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "norm", "normalize"),
-    *("matmul", "vecdot", "linear", "amax", "amin", "median", "cat", "concatenate", "stack"),
-    *("chunk", "split", "unsqueeze", "expand", "dim", "numel", "diff", "roll", "einsum"),
-)
-
-
-def _refusal(what: str) -> Callable[..., NoReturn]:
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise TypeError(f"an activation cannot use {what}")
-
-    return refuse
-
-
-def _refuse(name: str, spelled: str = "") -> NoReturn:
-    if name in _FOR_INTEGERS:
-        reason = "that is for integers, and an activation computes with floats"
-    elif name in _ALONG_AXES or hasattr(np.ndarray, name) or "." in name:
-        reason = _ONE_AT_A_TIME
-    else:
-        reason = "write it with the functions that the manual lists, or pass its result as an input"
-    raise TypeError(f"an activation cannot use {spelled or name}: {reason}")
 
 
 def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[..., Element]:
@@ -110,24 +87,24 @@ class Element:
     def __round__(self, digits: int = 0) -> Any:
         return _call(NUMPY["round"], (self, digits), {}, is_python=self._is_python)
 
-    __bool__ = _refusal(
+    __bool__ = refusal(
         "`if`, `and`, `or`, `min` or `max` on an element or a float parameter: "
         "write np.where(condition, a, b), &, |, np.minimum or np.maximum"
     )
-    __hash__ = _refusal(
+    __hash__ = refusal(
         "an element or a float parameter in a set, or as a key: "
         "write np.where((p == a) | (p == b), ...), or make it an int or string parameter"
     )
-    __float__ = __int__ = __index__ = _refusal(
+    __float__ = __int__ = __index__ = refusal(
         "float(), int() or the math module on an element: write np.exp for math.exp, and so on"
     )
-    __array__ = _refusal("np.asarray or np.float32 on an element: use it as it is, or .astype")
-    __getitem__ = __iter__ = __len__ = _refusal(
+    __array__ = refusal("np.asarray or np.float32 on an element: use it as it is, or .astype")
+    __getitem__ = __iter__ = __len__ = refusal(
         "indexing or len(): it sees one element at a time, and np.where chooses among values"
     )
-    __setitem__ = _refusal("x[mask] = value: write x = np.where(mask, value, x)")
-    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refusal("<< or >>: write np.ldexp")
-    __matmul__ = __rmatmul__ = _refusal(f"@ (matmul): {_ONE_AT_A_TIME}")
+    __setitem__ = refusal("x[mask] = value: write x = np.where(mask, value, x)")
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = refusal("<< or >>: write np.ldexp")
+    __matmul__ = __rmatmul__ = refusal(f"@ (matmul): {ONE_AT_A_TIME}")
 
     def __getattr__(self, name: str) -> Any:
         if name in _NUMPY_METHODS:
@@ -140,13 +117,13 @@ class Element:
             return partial(_in_torch, name, self)
         owners = np.ndarray, getattr(sys.modules.get("torch"), "Tensor", None)
         if not name.startswith("_") and any(hasattr(owner, name) for owner in owners):
-            _refuse(name, "." + name)
+            refuse(name, is_attribute=True)
         raise AttributeError(f"an element in an activation has no attribute {name!r}")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         if name not in NUMPY:
-            _refuse(name)
+            refuse(name)
         if kwargs:
             raise TypeError(f"an activation cannot pass {next(iter(kwargs))}= to {name}")
         return _call(NUMPY[name], args, {}, ufunc)
@@ -154,7 +131,7 @@ class Element:
     def __array_function__(self, function: Any, _: object, args: Any, kwargs: Any) -> Any:
         name = function.__name__
         if name not in NUMPY or function is not getattr(np, name, None):
-            _refuse(name)
+            refuse(name)
         if name == "nan_to_num":  # the record takes PyTorch's arguments, which lack `copy`
             if not kwargs.pop("copy", all(args[1:2])):
                 raise TypeError("an activation cannot pass copy=False: use what nan_to_num returns")
@@ -210,7 +187,7 @@ def _call(
 
 def _in_torch(name: str, /, *args: Any, inplace: bool = False, **keywords: Any) -> Any:
     """A function or a method in PyTorch's spelling."""
-    record = TORCH.get(name.removesuffix("_")) or _refuse(name)
+    record = TORCH.get(name.removesuffix("_")) or refuse(name)
     if "torch" in sys.modules and not sys.modules["torch"].is_grad_enabled():
         raise TypeError(
             "an activation cannot use torch.no_grad() or an autograd.Function: "

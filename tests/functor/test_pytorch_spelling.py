@@ -14,7 +14,7 @@ from tests.support import script
 HALF = torch.tensor(0.5)
 UNUSUAL = (  # their arguments are in FORMULAS, or refused
     *("where", "masked_fill", "lerp", "addcmul", "addcdiv", "polygamma", "threshold", "clamp"),
-    *("clip", "full_like", "to", "type", "prelu", "glu", "real", "bitwise_not", "bitwise_and"),
+    *("clip", "full_like", "to", "type", "real", "bitwise_not", "bitwise_and"),
     *("bitwise_or", "bitwise_xor", "frexp", "log_sigmoid", "max", "min", "half", "bfloat16"),
 )
 
@@ -37,7 +37,7 @@ FORMULAS = [
     lambda x: torch.nn.Mish()(x) + torch.nn.LeakyReLU(0.2)(x) + F.sigmoid(x) + F.tanh(x),
     lambda x: torch.where(x > 0, x, 0.1 * x) + x.where(x < 1, -x) + x.masked_fill(x < 0, 3),
     lambda x: torch.max(x, HALF) + x.min(-x) + torch.clamp(x, -1, 1) + torch.clip(x, max=x / 2),
-    lambda x: (HALF - x) * (HALF**x) + HALF / x + (x > HALF) + HALF % x + (HALF < x).float(),
+    lambda x: (HALF - x) * (HALF**x) + HALF / x + (x > HALF) + HALF % x + HALF.lt(x).float(),
     lambda x: torch.add(x, x, alpha=2) + x.sub(1, alpha=3) + torch.pow(2, x) + x.pow(exponent=3),
     lambda x: (
         x.div(0.3, rounding_mode="floor") + torch.div(input=x, other=2, rounding_mode="trunc")

@@ -117,10 +117,15 @@ def reflected(function, start):
     return lambda x: torch.where(x < start, function(1 - x.double()).abs().clamp(min=1), 0)
 
 
-def share(a, b):
-    """What is added to the larger may cancel it, or flush while the larger is tiny too."""
-    info = torch.finfo(a.dtype)
-    return (torch.maximum(a, b).double().clamp(-2, 0) * -2).clamp(min=info.tiny / info.eps)
+def added(function):
+    """What is added to the larger: that may cancel it, or flush while the larger is tiny too."""
+
+    def size(a, b):
+        info, larger = torch.finfo(a.dtype), torch.maximum(a, b).double()
+        term = (function(a.double(), b.double()) - larger).nan_to_num(0, 0, 0)
+        return term.clamp(min=info.tiny / info.eps)
+
+    return size
 
 
 def _functions():
@@ -168,8 +173,20 @@ def _functions():
         Function("hypot", torch.hypot, mp.hypot, 2),
         Function("xlogy", torch.xlogy, lambda x, y: x * mp.log(y), 2),
         Function("xlog1py", special.xlog1py, lambda x, y: x * mp.log1p(y), 2),
-        Function("logaddexp", torch.logaddexp, lambda a, b: mp_logaddexp(a, b, mp.e), 2, share),
-        Function("logaddexp2", torch.logaddexp2, lambda a, b: mp_logaddexp(a, b, 2), 2, share),
+        Function(
+            "logaddexp",
+            torch.logaddexp,
+            lambda a, b: mp_logaddexp(a, b, mp.e),
+            2,
+            added(torch.logaddexp),
+        ),
+        Function(
+            "logaddexp2",
+            torch.logaddexp2,
+            lambda a, b: mp_logaddexp(a, b, 2),
+            2,
+            added(torch.logaddexp2),
+        ),
         Function("fmod", torch.fmod, exactly(mp_fmod), 2),
         Function("remainder", torch.remainder, exactly(mp.fmod), 2),
         Function("floor_divide", torch.floor_divide, exactly(lambda a, b: mp.floor(a / b)), 2),

@@ -177,6 +177,13 @@ FITS = {
     "exp2": remainder(
         "2^r = 1 + r P(r), |r| <= 1/2", lambda r: 2**r, lambda _: 1, lambda r: r, (6, 11), -0.5, 0.5
     ),
+    "log2": relative(
+        "log2(1 + f) = f P(f), sqrt(1/2) <= 1 + f <= sqrt(2)",
+        lambda f: mp.log(1 + f, 2) / f,
+        (9, 21),
+        -0.293,
+        0.4143,
+    ),
     "cbrt": relative(
         "cbrt(1 + f) = P(f), to half the digits", lambda f: mp.cbrt(1 + f), (5, 10), -0.293, 0.4143
     ),

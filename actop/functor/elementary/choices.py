@@ -54,9 +54,9 @@ def _nan_to_num(
     posinf: Value | float | None = None,
     neginf: Value | float | None = None,
 ) -> Value:
-    high = by_dtype(lambda each: each.largest) if posinf is None else posinf
-    low = by_dtype(lambda each: -each.largest) if neginf is None else neginf
-    finite = where(x == math.inf, high, where(x == -math.inf, low, x))
+    finite = clip(x, by_dtype(lambda each: -each.largest), by_dtype(lambda each: each.largest))
+    for infinity, value in ((math.inf, posinf), (-math.inf, neginf)):
+        finite = finite if value is None else where(x == infinity, value, finite)
     return where(x != x, 0 if nan is None else nan, finite)
 
 

@@ -49,7 +49,7 @@ def log(p: Precision, x: Value) -> Value:
 @elementary(numpy="log2", torch="log2", slope=lambda y, x: over(1 / math.log(2), x))
 def log2(p: Precision, x: Value) -> Value:
     k, f = split_log(p, x)
-    return with_limits(p, x, fma(reduced_log(p, f), 1 / math.log(2), k))
+    return with_limits(p, x, fma(p.polynomial("log2", f), f, k))
 
 
 @elementary(numpy="log10", torch="log10", slope=lambda y, x: over(1 / math.log(10), x))

@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from actop.activations.along import layer_norm, log_softmax, logsumexp, rms_norm, softmax
 from actop.activations.catalogue import get, names
 from actop.activations.core import relu, sigmoid, softplus, tanh
 from actop.activations.gated import geglu, glu, reglu, swiglu
@@ -56,8 +57,11 @@ __all__ = [
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "layer_norm",
     "leaky_relu",
     "log_sigmoid",
+    "log_softmax",
+    "logsumexp",
     "mish",
     "names",
     "prelu",
@@ -65,11 +69,13 @@ __all__ = [
     "reglu",
     "relu",
     "relu6",
+    "rms_norm",
     "selu",
     "set_num_threads",
     "sigmoid",
     "silu",
     "snake",
+    "softmax",
     "softplus",
     "softrelu",
     "softshrink",

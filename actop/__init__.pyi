@@ -26,8 +26,11 @@ __all__ = [
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "layer_norm",
     "leaky_relu",
     "log_sigmoid",
+    "log_softmax",
+    "logsumexp",
     "mish",
     "names",
     "prelu",
@@ -35,11 +38,13 @@ __all__ = [
     "reglu",
     "relu",
     "relu6",
+    "rms_norm",
     "selu",
     "set_num_threads",
     "sigmoid",
     "silu",
     "snake",
+    "softmax",
     "softplus",
     "softrelu",
     "softshrink",
@@ -294,6 +299,36 @@ class _hardtanh(Operator):
 
 hardtanh: _hardtanh
 
+class _layer_norm(Operator):
+    def __call__(
+        self,
+        x: Any,
+        weight: Any = 1.0,
+        bias: Any = 0.0,
+        *,
+        eps: float = 1e-05,
+        axis: int = -1,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any:
+        """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias."""
+    forward = __call__
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        weight: Any = 1.0,
+        bias: Any = 0.0,
+        *,
+        eps: float = 1e-05,
+        axis: int = -1,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+
+layer_norm: _layer_norm
+
 class _leaky_relu(Operator):
     def __call__(
         self, x: Any, *, negative_slope: float = 0.01, out: Any = None, accumulate: bool = False
@@ -334,6 +369,52 @@ class _log_sigmoid(Operator):
     ) -> Any: ...
 
 log_sigmoid: _log_sigmoid
+
+class _log_softmax(Operator):
+    def __call__(self, x: Any, *, axis: int = -1, out: Any = None, accumulate: bool = False) -> Any:
+        """x - logsumexp(x)."""
+    forward = __call__
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        *,
+        axis: int = -1,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    def backward_from_output(
+        self, dy: Any, y: Any, *, axis: int = -1, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+
+log_softmax: _log_softmax
+
+class _logsumexp(Operator):
+    def __call__(
+        self,
+        x: Any,
+        *,
+        axis: int = -1,
+        keepdims: bool = False,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any:
+        """log(sum(exp(x))), with one value for each row."""
+    forward = __call__
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        *,
+        axis: int = -1,
+        keepdims: bool = False,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+
+logsumexp: _logsumexp
 
 class _mish(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
@@ -415,6 +496,34 @@ class _relu6(Operator):
 
 relu6: _relu6
 
+class _rms_norm(Operator):
+    def __call__(
+        self,
+        x: Any,
+        weight: Any = 1.0,
+        *,
+        eps: float = 1e-06,
+        axis: int = -1,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any:
+        """x / sqrt(mean(x²) + eps) * weight."""
+    forward = __call__
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        weight: Any = 1.0,
+        *,
+        eps: float = 1e-06,
+        axis: int = -1,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+
+rms_norm: _rms_norm
+
 class _selu(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """1.0507 * elu(x, alpha=1.6733), which normalises itself. The slope at 0 is the left one."""
@@ -467,6 +576,26 @@ class _snake(Operator):
     ) -> Any: ...
 
 snake: _snake
+
+class _softmax(Operator):
+    def __call__(self, x: Any, *, axis: int = -1, out: Any = None, accumulate: bool = False) -> Any:
+        """exp(x) / sum(exp(x))."""
+    forward = __call__
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        *,
+        axis: int = -1,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    def backward_from_output(
+        self, dy: Any, y: Any, *, axis: int = -1, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+
+softmax: _softmax
 
 class _softplus(Operator):
     def __call__(

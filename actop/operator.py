@@ -49,7 +49,7 @@ def _public_method(method: str, doc: str) -> Callable[..., Any]:
 
 
 class Operator:
-    """An element-wise function and its gradients, on any array that actop knows.
+    """A formula and its gradients, on any array that actop knows.
 
     Make one with `actop.activation`. All three methods take the operator's parameters as keywords,
     `out=` for an array to write to, and `accumulate=True` to add to that array instead.
@@ -186,11 +186,11 @@ class Operator:
         *arrays: Any,
         out: Any = None,
         accumulate: bool = False,
-        unrounded: tuple[int, ...] = (),
+        **types: Any,
     ) -> Any:
-        if method == "forward" and not unrounded:
+        if method == "forward" and not any(types.values()):
             return self(*arrays, out=out, accumulate=accumulate, **parameters)
-        bound = bind(self, method, parameters, wanted).unrounded(unrounded)
+        bound = bind(self, method, parameters, wanted).retyped(**types)
         return route(bound, arrays, out, accumulate)
 
     @functools.cached_property
@@ -244,14 +244,17 @@ def bind(
 
 def _forward_routine(variant: Variant) -> Routine:
     functor = variant.functor
-    inputs, program = functor.signature.inputs, variant.forward()
+    inputs, (program, along) = functor.signature.inputs, variant.forward()
     like = (None,) * len(program.outputs)
-    forward = Routine(functor.name, program, inputs, like, saves_output=functor.saves_output)
-    if functor.is_builtin and len(inputs) == 1:
+    forward = Routine(
+        functor.name, program, inputs, like, saves_output=functor.saves_output, along=along
+    )
+    if functor.is_builtin and len(inputs) == 1 and not along:
         forward.approximate_in = ("float16", "bfloat16")
-    if "derivative_from_output" in functor.formulas:
+    if functor.has_backward_from_output:
         title, program = f"{functor.name}.backward_from_output", variant.backward_from_output()
-        forward.from_output = Routine(title, program, ("dy", "y"), like=(1,), leading=1, dys=1)
+        along = along and along._replace(inputs=along.outputs * 2)
+        forward.from_output = Routine(title, program, ("dy", "y"), (1,), 1, dys=1, along=along)
     return forward
 
 

@@ -37,7 +37,7 @@ def operator_table():
     lines = ["| Operator | Definition | From output |", "| --- | --- | --- |"]
     for name in NAMES:
         operator = actop.get(name)
-        from_output = "yes" if "derivative_from_output" in functor_of(operator).formulas else ""
+        from_output = "yes" if functor_of(operator).has_backward_from_output else ""
         definition = operator.__doc__.replace("|", r"\|").replace("*", r"\*")
         lines.append(
             f"| `{name}{inspect.Signature(arguments(name))}` | {definition} | {from_output} |"
@@ -57,10 +57,11 @@ TABLES = {"operators.md": operator_table, "custom.md": function_table}
 
 
 def draw_operators(columns=5):
-    rows = -(-len(NAMES) // columns)
+    names = [name for name in NAMES if "axis" not in functor_of(actop.get(name)).signature.kinds]
+    rows = -(-len(names) // columns)
     figure, x = Figure(figsize=(12, 2 * rows), layout="constrained"), np.linspace(-4, 4, 1601)
     panels = figure.subplots(rows, columns).ravel()
-    for name, panel in zip(NAMES, panels, strict=False):
+    for name, panel in zip(names, panels, strict=False):
         needed = (a for a in arguments(name)[1:] if a.default is a.empty or a.name == "bits")
         given, operator = {a.name: EXAMPLES[a.name] for a in needed}, actop.get(name)
         slopes = operator.backward(np.ones_like(x), x, **given)
@@ -71,7 +72,7 @@ def draw_operators(columns=5):
         panel.set_title(name, fontsize=11)
         panel.set_xlabel(" ".join(f"{k}={v:g}" for k, v in given.items()), color=GREY, fontsize=8)
         panel.grid(alpha=0.3)
-    for panel in panels[len(NAMES) :]:
+    for panel in panels[len(names) :]:
         panel.remove()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
     figure.savefig(DOCS / "operators.png", dpi=80)

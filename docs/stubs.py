@@ -19,7 +19,13 @@ from actop import nn as nn
 def method(name, arrays, signature, *extra):
     defaults = {key: f" = {value!r}" for key, value in signature.defaults.items()}
     keywords = [f"{k}: {kind.__name__}{defaults.get(k, '')}" for k, kind in signature.kinds.items()]
-    arguments = [*(f"{array}: Any" for array in arrays), "*", *keywords, *extra]
+    optional = {key: f" = {value!r}" for key, value in signature.input_defaults.items()}
+    arguments = [
+        *(f"{array}: Any{optional.get(array, '')}" for array in arrays),
+        "*",
+        *keywords,
+        *extra,
+    ]
     arguments += ["out: Any = None", "accumulate: bool = False"]
     return f"    def {name}(self, {', '.join(arguments)}) -> Any:"
 
@@ -30,7 +36,7 @@ def operator_class(operator):
     lines = [f"class _{operator.__name__}(Operator):", method("__call__", inputs, signature), doc]
     lines += ["    forward = __call__"]
     lines += [method("backward", ("dy", *inputs), signature, "wrt: _Wrt = None") + " ..."]
-    if "derivative_from_output" in functor.formulas:
+    if functor.has_backward_from_output:
         lines += [method("backward_from_output", ("dy", "y"), signature) + " ..."]
     return lines
 

@@ -17,7 +17,10 @@ from actop.launch.cuda import backend
 ROOT = Path(__file__).parent.parent
 HALVES = [torch.float16, torch.bfloat16]
 DTYPES = [*HALVES, torch.float32, torch.float64]
-OPERATORS = [name for name in actop.names() if actop.get(name).__name__ == name]
+ALONG = ["softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm"]
+OPERATORS = [
+    name for name in actop.names() if actop.get(name).__name__ == name and name not in ALONG
+]
 ACTIVATIONS = [name for name in OPERATORS if not name.startswith("fake_quantize")]
 
 
@@ -25,7 +28,7 @@ class PlannedForGpu(Numpy):
     """Plans calls on host arrays as a GPU would. A subclass says what a launch does."""
 
     has_approximate_instructions, streaming_bytes = True, math.inf
-    tiling = staticmethod(backend.tiling)
+    tiling, row_kernel = staticmethod(backend.tiling), staticmethod(backend.row_kernel)
 
     def backend(self, arrays):
         return self

@@ -41,6 +41,18 @@ def builtin(
     return register
 
 
+def from_output(operator: Operator) -> Callable[[Formula], Operator]:
+    """Decorates dx as a formula of (dy, y), for an operator that reduces along an axis."""
+
+    def register(formula: Formula) -> Operator:
+        backward = activation(formula)
+        functor = functor_of(operator).from_output = functor_of(backward)
+        functor.is_builtin = True
+        return backward
+
+    return register
+
+
 def seal() -> None:
     """Ends the definitions: from here on nobody can replace a built-in derivative."""
     for operator in (_OPERATORS | _CONFIGURED).values():

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from actop.activations import along
 from actop.activations.catalogue import get
 from actop.activations.core import softplus
+from actop.functor.elementary.conversions import astype
 from actop.functor.expression import Value, ValueLike, where
+from actop.functor.precision import SINGLE, by_dtype
 from actop.functor.records import composite, record
 from actop.operator import Operator, functor_of
 
@@ -30,3 +33,43 @@ for _name in _ALIKE:
 @composite(torch="softplus")
 def _softplus(x: Value, beta: float = 1.0, threshold: ValueLike = 20.0) -> Value:
     return where(x * beta > threshold, x, softplus(x, beta=beta))
+
+
+def _along(operator: Operator, x: Value, dim: Any, dtype: Any = None, **keywords: Any) -> Value:
+    if dim is None:
+        raise TypeError(f"in an activation, {operator.__name__} needs its dim")
+    return operator(x if dtype is None else astype(x, dtype), axis=dim, **keywords)
+
+
+@composite(torch="softmax")
+def _softmax(x: Value, dim: Any = None, dtype: Any = None, _stacklevel: int = 0) -> Value:
+    return _along(along.softmax, x, dim, dtype)
+
+
+@composite(torch="log_softmax")
+def _log_softmax(x: Value, dim: Any = None, dtype: Any = None, _stacklevel: int = 0) -> Value:
+    return _along(along.log_softmax, x, dim, dtype)
+
+
+@composite(torch="logsumexp")
+def _logsumexp(x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    return _along(along.logsumexp, x, dim, keepdims=keepdim)
+
+
+def _norm(operator: Operator, x: Value, shape: Any, eps: Any, **factors: Any) -> Value:
+    if len(shape) != 1:
+        raise TypeError(f"an activation reduces along one axis, not over the shape {tuple(shape)}")
+    return operator(x, eps=eps, **{k: value for k, value in factors.items() if value is not None})
+
+
+@composite(torch="layer_norm")
+def _layer_norm(
+    x: Value, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Value:
+    return _norm(along.layer_norm, x, normalized_shape, eps, weight=weight, bias=bias)
+
+
+@composite(torch="rms_norm")
+def _rms_norm(x: Value, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Value:
+    usual = by_dtype(lambda each: min(each.epsilon, SINGLE.epsilon))  # that of the arithmetic
+    return _norm(along.rms_norm, x, normalized_shape, usual if eps is None else eps, weight=weight)

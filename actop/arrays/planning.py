@@ -8,11 +8,13 @@ from actop.arrays.library import Array, Library, Result, View, is_number
 from actop.arrays.overlap import coincide, overlaps
 from actop.arrays.routine import Routine
 from actop.codegen.storage import FLOATS
+from actop.functor.axis import Extent
 from actop.functor.precision import DOUBLE
 from actop.functor.program import Program
 from actop.launch.layout import Layout
 from actop.launch.plan import Plan
 from actop.launch.planner import Buffer, Loop, Planner
+from actop.launch.reducing import plan_rows
 
 
 def plan_call(
@@ -41,7 +43,11 @@ def plan_call(
         len(written) == len(outs) == 1 and not accumulate and _is_streamable(views, *written)
     )
     planner = Planner(backend, len(inputs) + len(outs), may_stream)
-    sources = [Buffer(*pair) for pair in enumerate(layouts)]
+    axis, (input_extents, output_extents) = (
+        rules.axis_of(routine, len(shape)),
+        rules.extents(routine),
+    )
+    sources = _buffers(layouts, input_extents, axis, len(shape), start=0)
     for place, view in enumerate(views):
         if _is_at_risk(view, written, shape):
             sources[place] = _copy(planner, sources[place], routine.program.parameters)
@@ -54,8 +60,13 @@ def plan_call(
     program = routine.lowered(
         dtype, approximately=is_coarse and backend.has_approximate_instructions
     )
-    buffers = [Buffer(*pair) for pair in enumerate(outputs, start=len(inputs))]
-    planner.add(Loop(program, precision, shape, sources, buffers, accumulate))
+    buffers = _buffers(outputs, output_extents, axis, len(shape), start=len(inputs))
+    loop = Loop(program, precision, shape, sources, buffers, accumulate)
+    if axis is None:
+        planner.add(loop)
+    else:
+        in_place = any(overlaps(view, target) for view in views for target in written)
+        plan_rows(planner, loop, axis, routine.per_row, in_place=in_place)
 
     beside = rules.first_array(layouts)
     allocators = [
@@ -72,7 +83,24 @@ def plan_call(
     is_full_size = layouts[beside].shape == shape and all(
         result.shape == shape and result.follows_prototype for result in results
     )
-    return plan, is_full_size and not any(_has_batch(layout, shape) for layout in planner.scratch)
+    has_batch = any(_has_batch(layout, shape) for layout in planner.scratch)
+    return plan, is_full_size and axis is None and not has_batch
+
+
+def _buffers(
+    layouts: Sequence[Layout], extents: Sequence[Extent], axis: int | None, rank: int, start: int
+) -> list[Buffer]:
+    """An array that lacks the reduced axis gets it back, with a length of 1."""
+    buffers = []
+    for place, (layout, extent) in enumerate(zip(layouts, extents, strict=True), start):
+        dtype, shape, strides = layout
+        if extent is Extent.DROPPED and len(shape) == rank - 1:
+            shape, strides = (
+                (*shape[:axis], 1, *shape[axis:]),
+                (*strides[:axis], 0, *strides[axis:]),
+            )
+        buffers.append(Buffer(place, Layout(dtype, shape, strides)))
+    return buffers
 
 
 def _is_at_risk(read: View, written: Sequence[View], shape: tuple[int, ...]) -> bool:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from actop.functor.expression import parameter_at
+from actop.functor.axis import Along, Extent, skipping
+from actop.functor.expression import input_at, parameter_at, where
 from actop.functor.lower import lower
 from actop.functor.precision import DOUBLE, SINGLE, Precision
 from actop.functor.program import Program
@@ -16,11 +17,14 @@ from actop.launch.plan import Plan
 
 
 class Types(NamedTuple):
-    """Where a routine departs from the types that its inputs promote to."""
+    """Where a routine departs from the types and shapes that its formula and inputs give."""
 
     dtype: str | None = None  # replaces the promoted one, for inputs widened on their way here
     in_double: bool = False  # for a number that float32 cannot hold
     unrounded: tuple[int, ...] = ()  # the outputs to give in float64
+    # For a routine that reduces, from a caller that has moved or put back the axis:
+    axis: int | None = None
+    keepdims: bool = False
 
 
 @dataclass(eq=False)
@@ -39,6 +43,7 @@ class Routine:
     from_output: Routine | None = None  # the backward that needs only the output, if any
     saves_output: bool = False  # whether autograd prefers that one
     types: Types = field(default_factory=Types)
+    along: Along | None = None  # if it reduces along an axis
 
     plans: dict[bytes, Plan] = field(default_factory=dict, init=False)  # by fingerprint
     _lowered: dict[tuple[str, bool], Program] = field(default_factory=dict, init=False)
@@ -54,6 +59,26 @@ class Routine:
         passed = {arg for value in program.nodes() if value.op == "call" for arg in value.args}
         self._constants = [value.payload for value in passed & operands if value.op == "constant"]
         self._asks_for_double = program.asks_for_double()
+
+    @property
+    def per_row(self) -> list[int]:
+        """The outputs that have one value for each row, and are no sums of a gradient."""
+        extents = self.along.outputs if self.along else ()
+        return [j for j, e in enumerate(extents) if e is not Extent.FULL and self.like[j] is None]
+
+    @cached_property
+    def with_mask(self) -> Routine:
+        """With one more input, which is true at the places that reductions and sums leave out."""
+        assert self.along
+        program, is_masked = self.program, input_at(self.program.inputs) != 0
+        pairs = zip(skipping(program.outputs, is_masked), self.like, strict=True)
+        outputs = tuple(y if like is None else where(is_masked, 0, y) for y, like in pairs)
+        return replace(
+            self,
+            program=Program(program.inputs + 1, program.parameters, outputs),
+            names=(*self.names, "mask"),
+            along=self.along._replace(inputs=(*self.along.inputs, Extent.FULL)),
+        )
 
     def precision(self, dtype: str) -> Precision:
         """What a call with this promoted dtype computes in."""
@@ -91,6 +116,10 @@ class Routine:
             like = tuple(self.like[place] for place in outputs)
             types = self.types._replace(unrounded=())
             part = replace(self, program=self.program.only(outputs), like=like, types=types)
+            if self.along:
+                part.along = self.along._replace(
+                    outputs=tuple(self.along.outputs[j] for j in outputs)
+                )
             self._parts.setdefault(outputs, part)
         return self._parts[outputs]
 
@@ -100,7 +129,11 @@ class Routine:
             count = len(self.like)
             names = ("dy",) if count == 1 else tuple(f"dy[{place}]" for place in range(count))
             like = tuple(count + index for index in wanted)
-            routine = self._derived("backward", self.program.pull_back(wanted), names, like)
+            program = self.program.pull_back(wanted, self.per_row)
+            routine = self._derived("backward", program, names, like)
+            if along := self.along:
+                outputs = tuple(along.inputs[index] for index in wanted)
+                routine.along = along._replace(inputs=along.outputs + along.inputs, outputs=outputs)
             routine.dys = 0 if self.leading else count  # only autograd goes beyond the first
             if self.approximate_in and routine.dys:
                 # In float16 they would cost gelu 1.17 ULP where its slope passes through zero.
@@ -114,6 +147,9 @@ class Routine:
             like = tuple(None if index is None else len(moving) + index for index in self.like)
             names = ("tangent",) * len(moving)
             routine = self._derived("tangent", self.program.push_forward(moving), names, like)
+            if along := self.along:
+                tangents = tuple(along.inputs[index] for index in moving)
+                routine.along = along._replace(inputs=tangents + along.inputs)
             self._tangents.setdefault(moving, routine)
         return self._tangents[moving]
 
@@ -147,10 +183,11 @@ class Bound(Runnable):
         is_held = all(size < 1 or SINGLE.holds(size) for size in sizes)
         return self if is_held else self.with_types(in_double=True)
 
-    def unrounded(self, outputs: tuple[int, ...]) -> Bound:
-        """The same with these results in float64, as parts of a sum that is rounded later."""
-        routine = self.routine.with_types(unrounded=outputs)
-        return Bound(routine, self.parameters, partial(self.again, unrounded=outputs))
+    def retyped(self, **changes: Any) -> Bound:
+        """`with_types`, for `again` too. Parts of a sum that is rounded later are `unrounded`."""
+        return Bound(
+            self.routine.with_types(**changes), self.parameters, partial(self.again, **changes)
+        )
 
     def on(self, *arrays: Any, **keywords: Any) -> tuple[Any, ...]:
         """`again`, with the results always in a tuple."""

@@ -10,6 +10,7 @@ from actop.arrays.library import CPU, Array, Library, Result, View
 from actop.arrays.overlap import overlaps_itself
 from actop.arrays.routine import Routine
 from actop.codegen.storage import FLOATS, NUMBER
+from actop.functor.axis import Extent
 from actop.launch.layout import Layout, broadcast
 
 
@@ -67,13 +68,49 @@ def domain(routine: Routine, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ..
         named = list(zip(routine.names, shapes, strict=True))[routine.leading :]
         listed = ", ".join(f"{name} {shape}" for name, shape in named)
         raise ValueError(f"{routine.title}: these shapes do not broadcast: {listed}")
-    for name, own in zip(routine.names[: routine.dys], shapes, strict=False):
-        if own and own != shape:
+    axis = axis_of(routine, len(shape))
+    has_empty_rows = axis is not None and shape[axis] == 0 and shape.count(0) == 1
+    if has_empty_rows and routine.along and routine.along.needs_elements:
+        raise ValueError(f"{routine.title}: an empty row has no largest or smallest element")
+    for place, own in enumerate(shapes[: routine.dys]):
+        expected = shape_of(routine, extents(routine)[0][place], shape)
+        if own and own != expected:
             raise ValueError(
-                f"{routine.title}: {name} must have the output's shape {shape}, "
+                f"{routine.title}: {routine.names[place]} must have the output's shape {expected}, "
                 f"or be a scalar, not {own}"
             )
     return shape
+
+
+def axis_of(routine: Routine, rank: int) -> int | None:
+    """The axis that a routine reduces along, if any, counted from the first of so many."""
+    if not routine.along:
+        return None
+    axes = routine.along.axes if routine.types.axis is None else (routine.types.axis,)
+    for axis in axes:
+        if not -rank <= axis < rank:
+            raise ValueError(f"{routine.title}: axis {axis} is out of range for {rank} axes")
+    if len({axis % rank for axis in axes}) > 1:
+        raise TypeError(
+            f"{routine.title} reduces along the axes {list(axes)}: they must be one axis"
+        )
+    return axes[0] % rank
+
+
+def extents(routine: Routine) -> tuple[list[Extent], list[Extent]]:
+    """What the inputs and the outputs have along that axis."""
+    if not routine.along:
+        return [Extent.FULL] * len(routine.names), [Extent.FULL] * len(routine.like)
+    put_back = {Extent.DROPPED: Extent.KEPT} if routine.types.keepdims else {}
+    sides = routine.along.inputs, routine.along.outputs
+    inputs, outputs = ([put_back.get(extent, extent) for extent in side] for side in sides)
+    return inputs, outputs
+
+
+def shape_of(routine: Routine, extent: Extent, whole: tuple[int, ...]) -> tuple[int, ...]:
+    if extent is Extent.FULL or (axis := axis_of(routine, len(whole))) is None:
+        return whole
+    return (*whole[:axis], *[1] * (extent is Extent.KEPT), *whole[axis + 1 :])
 
 
 def first_array(layouts: Sequence[Layout]) -> int:
@@ -87,9 +124,10 @@ def results(
     whole = domain(routine, [layout.shape for layout in layouts])
 
     def result(place: int, like: int | None) -> Result:
-        shape, own = (
-            (whole, dtype) if like is None else (layouts[like].shape, gradient_dtypes[like])
-        )
+        if like is None:
+            shape, own = shape_of(routine, extents(routine)[1][place], whole), dtype
+        else:
+            shape, own = layouts[like].shape, gradient_dtypes[like]
         own = "float64" if place in routine.types.unrounded else own
         candidates = range(routine.leading, len(layouts)) if like is None else [like]
         arrays = [index for index in candidates if layouts[index].dtype != NUMBER]

@@ -11,10 +11,12 @@ from actop.operator import Operator, bind, functor_of
 
 
 def benchable() -> list[str]:
-    """The built-in operators that need nothing but one array."""
+    """The element-wise built-in operators that need nothing but one array."""
     signatures = {name: functor_of(get(name)).signature for name in names()}
     return [
-        n for n, s in signatures.items() if len(s.inputs) == 1 and len(s.defaults) == len(s.kinds)
+        name
+        for name, s in signatures.items()
+        if len(s.inputs) == 1 and len(s.defaults) == len(s.kinds) and "axis" not in s.kinds
     ]
 
 
@@ -38,7 +40,10 @@ def at_defaults(name: str, method: str) -> Bound:
     operator = find(name)
     signature = functor_of(operator).signature
     wanted = tuple(range(array_count(name)))
-    return bind(operator, method, signature.bind((), (), {})[1], wanted)
+    bound = bind(operator, method, signature.bind((), (), {})[1], wanted)
+    if bound.routine.along:
+        raise TypeError("it reduces along an axis, and this times element-wise operators")
+    return bound
 
 
 def array_count(name: str) -> int:

@@ -19,6 +19,11 @@ class PtxArithmetic(Arithmetic):
     def __init__(self, code: Code, precision: Precision, capability: tuple[int, int]) -> None:
         super().__init__(code, precision)
         self.capability = capability
+        self.has_nan_maximum = precision.bits == 32 and capability >= AMPERE
+
+    def maximum(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        """NaN if either is, in one instruction where `has_nan_maximum`."""
+        return self._instruction("max.NaN", [a, b])
 
     def operate(self, value: Value, args: list[ir.Value]) -> ir.Value:
         op = value.op
@@ -26,7 +31,7 @@ class PtxArithmetic(Arithmetic):
             return self._instruction(_ROUNDED[op], args)
         if op in _WHOLE:
             return self._instruction(f"cvt.{_WHOLE[op]}.f{self.precision.bits}", args)
-        if op in _BOUNDED and self.precision.bits == 32 and self.capability >= AMPERE:
+        if op in _BOUNDED and self.has_nan_maximum:
             return self._instruction(_BOUNDED[op], args)
         match op:
             case "approximate":

@@ -64,7 +64,7 @@ def gradient(dy: Value, finished: Value) -> Value:
     return where(live, dy * marked, 0)
 
 
-def _unmarked(roots: Iterable[Value]) -> tuple[Value, ...]:
+def unmarked(roots: Iterable[Value]) -> tuple[Value, ...]:
     """Gradients without the marks that `gradient` left, so that they can be differentiated."""
     return rewrite(roots, lambda old, args: args[0] if old.op == "slope" else None)
 
@@ -80,10 +80,10 @@ def total(terms: Iterable[Value]) -> Value:
     return result
 
 
-def slope(y: Value, x: Value) -> Value:
-    """dy/dx, for a leaf `x`."""
-    slopes, (y,) = {x: ONE}, _unmarked([y])
-    for value in _differentiable_nodes(y):
+def slope(y: Value, x: Value, leaves: frozenset[Value] = frozenset()) -> Value:
+    """dy/dx. Other nodes than inputs and parameters may count as `leaves`, and `x` be one."""
+    slopes, (y,) = {x: ONE}, unmarked([y])
+    for value in _differentiable_nodes(y, leaves):
         # The first argument of a call is its body, which an operator's own derivative replaces.
         args = value.args[1:] if value.op == "call" else value.args
         if value.is_condition or not any(arg in slopes for arg in args):
@@ -101,9 +101,9 @@ def slope(y: Value, x: Value) -> Value:
     return slopes.get(y, ZERO)
 
 
-def _differentiable_nodes(y: Value) -> list[Value]:
+def _differentiable_nodes(y: Value, leaves: frozenset[Value]) -> list[Value]:
     """The nodes whose slopes make up that of `y`: not those that only a call's body uses."""
-    order, needed = walk([y]), {y}
+    order, needed = [v for v in walk([y], leaves.__contains__) if v not in leaves], {y}
     for value in reversed(order):
         if value in needed and not value.is_condition:
             needed.update(value.args[1:] if value.op == "call" else value.args)
@@ -112,7 +112,7 @@ def _differentiable_nodes(y: Value) -> list[Value]:
 
 def _partials(value: Value, indices: list[int]) -> list[ValueLike]:
     if value.op == "call":
-        return list(_unmarked(value.payload.partial(index, value.args[1:]) for index in indices))
+        return list(unmarked(value.payload.partial(index, value.args[1:]) for index in indices))
     rule = RECORDS[value.op].slope
     assert rule, f"{value.op} has no slope"
     partials = rule(value, *value.args)

@@ -46,16 +46,24 @@ def over_dtypes(trace: Callable[[], tuple[Value, ...]]) -> tuple[Value, ...]:
         return tuple(by_dtype(lambda form, own=own: own[form.name]) for own in choices)  # type: ignore[misc]
 
 
+def names_torch(frame: FrameType) -> bool:
+    """Whether a running function refers to the module torch."""
+    scope, code, torch = (
+        {**frame.f_globals, **frame.f_locals},
+        frame.f_code,
+        sys.modules.get("torch"),
+    )
+    names = (*code.co_names, *code.co_varnames, *code.co_freevars)
+    return torch is not None and any(scope.get(name) is torch for name in names)
+
+
 def dtype_of(value: Value, asker: FrameType) -> Any:
     """PyTorch's dtype for a function that names torch, and otherwise NumPy's."""
-    scope, code = {**asker.f_globals, **asker.f_locals}, asker.f_code
-    torch = sys.modules.get("torch")
-    names = (*code.co_names, *code.co_varnames, *code.co_freevars)
-    is_torch = torch is not None and any(scope.get(name) is torch for name in names)
+    is_torch = names_torch(asker)
     name, run = "bool", _run.get()
     if not value.is_condition:  # NumPy has no bfloat16, which is computed in float32
         name = run.shown = "float32" if run.dtype == "bfloat16" and not is_torch else run.dtype
-    return getattr(torch, name) if is_torch else np.dtype(name)
+    return getattr(sys.modules["torch"], name) if is_torch else np.dtype(name)
 
 
 def is_current(name: str) -> bool:

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from actop.functor.dtypes import dtype_of
+from actop.functor.dtypes import dtype_of, names_torch
 from actop.functor.elementary.logic import is_boolean
+from actop.functor.elementary.reductions import Extreme
 from actop.functor.expression import Value, as_scalar, truth_of
 from actop.functor.records import NUMPY, TORCH, Record
 from actop.functor.refusals import ONE_AT_A_TIME, refusal, refuse
 
+_REDUCTIONS = ("sum", "mean", "var", "std", "max", "min")  # the libraries differ in these methods
 _NUMPY_METHODS = ("astype", "copy", "conjugate")  # PyTorch has the others under the same names
 # These may return their argument's memory, where a change in place would show in both.
 _VIEWS = ("detach", "contiguous", "to", "type", "type_as", "half", "bfloat16", "float", "double")
@@ -109,6 +111,8 @@ class Element:
     def __getattr__(self, name: str) -> Any:
         if name in _NUMPY_METHODS:
             return lambda *args, **keywords: _call(NUMPY[name], (self, *args), keywords)
+        if name in _REDUCTIONS:
+            return partial(_reduction, name, names_torch(sys._getframe(1)), self)
         if name == "where":
             return lambda condition, other: _in_torch(name, condition, self, other)
         if name == "polygamma":
@@ -157,6 +161,8 @@ def unwrap(value: Any) -> Any:
 
 
 def wrap(result: Value | tuple[Value, ...], *, is_python: bool = False) -> Any:
+    if isinstance(result, Extreme):
+        return Extreme(Element(result.values))
     if isinstance(result, tuple):
         return tuple(Element(value, is_python=is_python) for value in result)
     return Element(result, is_python=is_python)
@@ -183,6 +189,16 @@ def _call(
     if keeps_booleans and not is_python and all(map(is_boolean, operands)):
         result = truth_of(result)
     return wrap(result, is_python=is_python)
+
+
+def _reduction(name: str, is_in_torch: bool, /, *args: Any, **keywords: Any) -> Any:
+    """Its keywords tell which library's method is meant, or else the function that calls it."""
+    has_operand = len(args) > 1 and not isinstance(args[1], int | np.integer | tuple | None)
+    if keywords.keys() & {"dim", "keepdim", "unbiased", "other"} or has_operand or len(args) > 2:
+        return _in_torch(name, *args, **keywords)
+    if is_in_torch and not keywords.keys() & {"axis", "keepdims", "ddof"}:
+        return _in_torch(name, *args, **keywords)
+    return _call(NUMPY[name], args, keywords)
 
 
 def _in_torch(name: str, /, *args: Any, inplace: bool = False, **keywords: Any) -> Any:

@@ -185,12 +185,13 @@ def parameter_at(index: int) -> Value:
     return node("parameter", payload=index)
 
 
-def walk(roots: Iterable[Value]) -> list[Value]:
+def walk(roots: Iterable[Value], is_leaf: Callable[[Value], bool] | None = None) -> list[Value]:
     """Every node under `roots`, once each, arguments first. A deep graph needs no deep stack."""
     done: dict[Value, None] = {}
     stack = list(roots)[::-1]
     while stack:
-        if waiting := [arg for arg in stack[-1].args if arg not in done]:
+        args = () if is_leaf and is_leaf(stack[-1]) else stack[-1].args
+        if waiting := [arg for arg in args if arg not in done]:
             stack += reversed(waiting)
         else:
             done[stack.pop()] = None

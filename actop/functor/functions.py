@@ -87,6 +87,15 @@ def fold(x: ValueLike) -> Value:
     return apply("fold", x)
 
 
+def detach(x: ValueLike) -> Value:
+    return apply("detach", x)
+
+
+def nonpositive(x: ValueLike) -> Value:
+    """x, with the promise that it is not above zero, which a cheaper exp can use."""
+    return apply("nonpositive", x)
+
+
 def normal_pdf(x: ValueLike) -> Value:
     return apply("normal_pdf", x)
 

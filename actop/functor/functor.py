@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Literal
 
 from actop.functor import recompiles
+from actop.functor.axis import Along, reduces, settle
 from actop.functor.derive import ONE, gradient, slope
 from actop.functor.dtypes import over_dtypes
 from actop.functor.element import Element, gradients_enabled, unwrap
@@ -51,6 +52,7 @@ class Functor:
         self.rules: dict[Role, Rule] = {}
         self.is_builtin = self.used = False
         self.saves_output = False  # whether autograd keeps the output rather than the input
+        self.from_output: Functor | None = None  # dx of (dy, y), where that is not dy times a slope
         self.origin: tuple[Functor, int] | None = None  # for a slope: of what, and by which input
         self.variants: dict[tuple[Option, ...], Variant] = {}
 
@@ -61,7 +63,7 @@ class Functor:
         derived.origin = self, place
         derived.rules = {role: rule for role, rule in self.rules.items() if role == "value"}
         if len(self.signature.defaults) == len(self.signature.kinds):
-            self.variant(self.signature.defaults).refuse_several()
+            self.variant(self.signature.defaults).check_has_slope()
         return derived
 
     def freeze(self) -> None:
@@ -95,6 +97,10 @@ class Functor:
         if rule and not rule.holds(**parameters):
             given = ", ".join(f"{name}={value!r}" for name, value in parameters.items())
             raise ValueError(f"{self.name} needs {rule.text}; got {given}")
+
+    @property
+    def has_backward_from_output(self) -> bool:
+        return "derivative_from_output" in self.formulas or self.from_output is not None
 
     def has_slope_from_output(self, parameters: Mapping[str, Any]) -> bool:
         rule = self.rules.get("derivative_from_output")
@@ -131,21 +137,27 @@ class Variant:
         )
         self.traces: dict[Role, tuple[Value, ...]] = {}
 
-    def forward(self) -> Program:
+    def forward(self) -> tuple[Program, Along | None]:
         formulas, is_new = self.functor.formulas, "value" not in self.traces
         for role, formula in formulas.items():  # now, so that a faulty override fails at once
             self._trace(role, formula)
         ys = self.apply(self._leaves)
         if is_new and not self.functor.origin:
             recompiles.note(formulas["value"], self.options, ys)
-        return Program(len(self._inputs), len(self._floats), ys)
+        ys, along = settle(self.functor.name, ys, len(self._inputs))
+        return Program(len(self._inputs), len(self._floats), ys), along
 
-    def refuse_several(self) -> None:
-        """Raises if there are several outputs, without freezing the formula."""
+    def check_has_slope(self) -> None:
+        """Raises unless it is element-wise with one output, and does not freeze the formula."""
         ys = self.traces.get("value", ())
         if not ys and not self.functor.origin:
             with suppress(Exception):  # it may not be complete yet, and its first call will tell
                 ys = self._run("value", self.functor.formulas["value"])
+        if reduces(ys):
+            raise TypeError(
+                f"{self.functor.name} reduces along an axis, so an element has no slope of its "
+                "own: use backward"
+            )
         if len(ys) > 1:
             raise TypeError(
                 f"{self.functor.name} has {len(ys)} outputs, and grad needs one: "
@@ -154,6 +166,8 @@ class Variant:
 
     def backward_from_output(self) -> Program:
         """dx from (dy, y)."""
+        if self.functor.from_output:
+            return self.functor.from_output.variant_with(self.options).forward()[0]
         (from_y,) = substitute(self._trace("derivative_from_output"), {input_at(0): input_at(1)})
         return Program(2, len(self._floats), (gradient(input_at(0), from_y),))
 
@@ -188,8 +202,8 @@ class Variant:
         return self.traces[role]
 
     def _slope(self, place: int) -> tuple[Value, ...]:
-        y, *_ = self.forward().outputs
-        self.refuse_several()
+        y, *_ = self.forward()[0].outputs
+        self.check_has_slope()
         with size_limit(applies=False):
             return (gradient(ONE, slope(y, self._inputs[place])),)
 
@@ -218,6 +232,11 @@ class Variant:
         with size_limit(applies=False):
             roots = [number(unwrap(each)) for each in self._results(role, what, result)]
             values = substitute(roots, {own: leaf for leaf, own in leaves.items()})
+        if len(self.functor.formulas) > 1 and reduces(values):
+            raise TypeError(
+                f"{what} reduces along an axis, and a derivative is the slope of one element: "
+                "give it to an element-wise operator, and call that in this one"
+            )
         if any(value.op == "placeholder" for value in walk(values)):
             raise TypeError(f"{what} uses an element of another activation: pass it as an input")
         return values

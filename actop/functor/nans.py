@@ -4,6 +4,7 @@ An instruction passes on one of its NaN operands, and a compiler may swap operan
 negation into a product, differently in each copy of a loop.
 """
 
+from actop.functor.axis import is_reduction
 from actop.functor.expression import Value
 from actop.functor.program import Program
 
@@ -27,7 +28,7 @@ def may_mix_nans(program: Program) -> bool:
     """False if all NaNs that meet in an operation of this lowered program are the same NaN."""
     sources: dict[Value, frozenset[Value]] = {}
     for value in program.nodes():
-        if value.op == "rarely":
+        if value.op == "rarely" or is_reduction(value):
             return True
         found = frozenset().union(*(sources[arg] for arg in _may_pass_nan(value)))
         is_negated = any(arg.op == "negative" and sources[arg] for arg in value.args)

@@ -6,7 +6,8 @@ import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from actop.functor.derive import gradient, slope, total
+from actop.functor import adjoint
+from actop.functor.axis import is_reduction
 from actop.functor.expression import Value, input_at, substitute, to_listing, walk
 
 _CHOICES = ("where", "clip", "maximum", "minimum", "call")
@@ -28,26 +29,22 @@ class Program:
     def only(self, outputs: Sequence[int]) -> Program:
         return Program(self.inputs, self.parameters, tuple(self.outputs[i] for i in outputs))
 
-    def pull_back(self, wanted: Sequence[int]) -> Program:
-        """The gradients of the wanted inputs, from a gradient per output and then the inputs."""
+    def pull_back(self, wanted: Sequence[int], per_row: Collection[int] = ()) -> Program:
+        """The gradients of the wanted inputs, from a gradient per output and then the inputs.
+
+        The outputs at the places `per_row` have one value for each row.
+        """
         extra = len(self.outputs)
-        ys = self._shifted(extra)
-        gradients = (
-            total(gradient(input_at(j), slope(y, input_at(extra + i))) for j, y in enumerate(ys))
-            for i in wanted
-        )
-        return Program(extra + self.inputs, self.parameters, tuple(gradients))
+        dys, xs = list(map(input_at, range(extra))), [input_at(extra + i) for i in wanted]
+        gradients = adjoint.pull_back(self._shifted(extra), dys, xs, per_row)
+        return Program(extra + self.inputs, self.parameters, gradients)
 
     def push_forward(self, moving: Sequence[int]) -> Program:
         """The tangents of the outputs, from a tangent per moving input and then the inputs."""
         extra = len(moving)
-        tangents = (
-            total(
-                gradient(input_at(j), slope(y, input_at(extra + i))) for j, i in enumerate(moving)
-            )
-            for y in self._shifted(extra)
-        )
-        return Program(extra + self.inputs, self.parameters, tuple(tangents))
+        given = {input_at(extra + i): input_at(j) for j, i in enumerate(moving)}
+        tangents = adjoint.push_forward(self._shifted(extra), given)
+        return Program(extra + self.inputs, self.parameters, tangents)
 
     def _shifted(self, places: int) -> tuple[Value, ...]:
         moved = {input_at(i): input_at(i + places) for i in range(self.inputs)}
@@ -76,7 +73,7 @@ class Program:
         """The nodes that depend on nothing but constants, parameters and these inputs."""
         uniform: dict[Value, None] = {}
         for value in self.nodes():
-            varies = value.op == "input" and value.payload not in inputs
+            varies = (value.op == "input" and value.payload not in inputs) or is_reduction(value)
             if not varies and all(arg in uniform for arg in value.args):
                 uniform[value] = None
         return list(uniform)

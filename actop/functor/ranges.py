@@ -10,14 +10,14 @@ def ranges(nodes: list[Value]) -> dict[Value, Range]:
     """The range of each node; `nodes` lists arguments first."""
     known: dict[Value, Range] = {}
     for value in nodes:
-        known[value] = _range(value, [known[arg] for arg in value.args])
+        known[value] = _range(value, [known.get(arg, ANY) for arg in value.args])
     return known
 
 
 def _range(value: Value, args: list[Range]) -> Range:
     if value.op == "constant" and not math.isnan(value.payload):
         return Range(value.payload, value.payload)
-    if value.op == "multiply" and value.args[0] is value.args[1]:
+    if value.op == "count" or (value.op == "multiply" and value.args[0] is value.args[1]):
         return POSITIVE
     rule = RECORDS[value.op].range if value.op in RECORDS else ANY
     return rule if isinstance(rule, Range) else rule(*args)

@@ -5,11 +5,13 @@ from typing import NoReturn
 
 import numpy as np
 
-ONE_AT_A_TIME = "it sees one element at a time, so do that outside and pass the result as an input"
+ONE_AT_A_TIME = (
+    "it sees one element at a time, and the sum, mean, var, std, max or min of its row; "
+    "do the rest outside, and pass the result as an input"
+)
 _FOR_INTEGERS = ("gcd", "lcm", "left_shift", "right_shift", "bitwise_count")
 _ALONG_AXES = (
-    *("softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "norm", "normalize"),
-    *("matmul", "vecdot", "linear", "amax", "amin", "median", "cat", "concatenate", "stack"),
+    *("norm", "normalize", "matmul", "vecdot", "linear", "median", "cat", "concatenate", "stack"),
     *("chunk", "split", "unsqueeze", "expand", "dim", "numel", "diff", "roll", "einsum"),
 )
 

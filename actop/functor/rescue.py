@@ -12,6 +12,7 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple
 
+from actop.functor.axis import REDUCTIONS, is_reduction
 from actop.functor.elementary import unbounded
 from actop.functor.elementary.unbounded import Unbounded
 from actop.functor.expression import (
@@ -71,7 +72,7 @@ def _ordinary(roots: Sequence[Value]) -> tuple[Value, ...]:
 
 def _rescued(p: Precision, slope: Value, live: Value) -> Value:
     """Where `live` is false the slope is thrown away, and is often NaN."""
-    nodes = walk([slope])
+    nodes = walk([slope], is_leaf=is_reduction)
     chain, needed = _chain(nodes), FALSE
     if slope not in chain.derived:  # one written by hand is evaluated as written
         return slope
@@ -83,7 +84,7 @@ def _rescued(p: Precision, slope: Value, live: Value) -> Value:
         needed |= ~(abs(slope) < math.inf)
     if needed is FALSE:
         return slope
-    leaves = [value for value in nodes if value.op in ("input", "parameter")]
+    leaves = [value for value in nodes if value.op in ("input", "parameter", "count", *REDUCTIONS)]
     careful = _ordinary([unbounded.rounded(p, _unbounded(p, chain))])
     careful = substitute(careful, {leaf: input_at(index) for index, leaf in enumerate(leaves)})
     return node("rarely", needed & live, slope, *leaves, payload=Program(len(leaves), 0, careful))

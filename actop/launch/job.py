@@ -5,6 +5,7 @@ the kept outer axes) and one part (a run of rows along the summed outer axes). E
 its own piece of any sum, so the result does not depend on who runs which task.
 """
 
+import copy
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -18,10 +19,12 @@ from llvmlite import ir
 from actop.codegen.arithmetic import Arithmetic, Known
 from actop.codegen.builder import F64, Code, Int, IntLike
 from actop.codegen.storage import NUMBER
+from actop.functor.expression import Value
 from actop.launch.kernel import Access, Kernel, Sums
 from actop.launch.layout import Axis
 
 _ENDLESS = 2**62
+Load = Callable[[Int, str], ir.Value]  # reads one element of a dtype
 
 
 class Field(IntEnum):
@@ -65,6 +68,11 @@ class Grid:
     @property
     def size(self) -> int:
         return self.columns * self.groups * self.rows
+
+    @property
+    def room(self) -> tuple[int, int]:
+        """For the kept and the summed axes: in threes, so that a new rank seldom compiles."""
+        return ceil_div(len(self.kept), 3) * 3, ceil_div(len(self.summed), 3) * 3
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -132,7 +140,7 @@ class Job:
 
         self.fields = dict(zip(Field, take(Field.ADDRESSES), strict=False))
         self.addresses = take(operands)
-        self._parameters: list[ir.Value] = [
+        self.parameters: list[ir.Value] = [
             code.builder.bitcast(bits.ir, F64) for bits in take(kernel.program.parameters)
         ]
         self.piece_stride, *self._strides = take(1 + operands)
@@ -147,18 +155,25 @@ class Job:
         operand = self.kernel.operands[index]
         return operand.itemsize if operand.access is Access.CONTIGUOUS else self._strides[index]
 
-    def row_constants(
-        self, math: Arithmetic, row: list[Int], load: Callable[[Int, str], ir.Value]
-    ) -> Known:
-        """Computes all that is the same along a row. `load` reads one element of a dtype."""
-        nodes, known = self.kernel.row_constants(), {}
-        for value in nodes:
-            if value.op == "parameter":
-                known[value] = math.convert(self._parameters[value.payload])
-            elif value.op == "input":
-                word, dtype = row[value.payload], self.kernel.operands[value.payload].dtype
-                number = self.code.builder.bitcast(word.ir, F64)
-                known[value] = math.convert(number) if dtype == NUMBER else load(word, dtype)
+    def for_kernel(self, kernel: Kernel) -> "Job":
+        """The same words, for code that meets the operands in another way."""
+        job = copy.copy(self)
+        job.kernel = kernel
+        return job
+
+    def leaf(self, math: Arithmetic, value: Value, row: list[Int], load: Load) -> ir.Value:
+        """A parameter, or an input that is the same along a row, as a scalar."""
+        if value.op == "parameter":
+            return math.convert(self.parameters[value.payload])
+        word, dtype = row[value.payload], self.kernel.operands[value.payload].dtype
+        if dtype == NUMBER:
+            return math.convert(self.code.builder.bitcast(word.ir, F64))
+        return load(word, dtype)
+
+    def row_constants(self, math: Arithmetic, row: list[Int], load: Load) -> Known:
+        """Computes all that is the same along a row."""
+        nodes = self.kernel.row_constants()
+        known = {v: self.leaf(math, v, row, load) for v in nodes if v.op in ("input", "parameter")}
         math.evaluate(nodes, known)
         return known
 
@@ -200,21 +215,21 @@ class Task:
             group, self._tile = code.divmod(index, job[Field.TILES])
         if sums is not Sums.NONE:
             self._part, group = code.divmod(group, job[Field.GROUPS])
-        self._addresses = job.advance(job.addresses, job.kept, group)
+        self.addresses = job.advance(job.addresses, job.kept, group)
 
     @contextmanager
     def rows(self) -> Iterator[Row]:
         """Loops over the task's rows."""
         job = self.job
         if not job.summed:
-            yield Row(self._addresses, self._addresses)
+            yield Row(self.addresses, self.addresses)
             return
         code, (extent, *strides) = job.code, job.summed[0]
         row = code.variable(self._part * job[Field.PART_ROWS])
         last = (row.value + job[Field.PART_ROWS]).min(job[Field.ROWS])
         # Along the innermost summed axis a row is one stride on, with no division to find it.
         with code.loop_while(lambda: row.value < last):
-            starts = job.advance(self._addresses, job.summed, row.value)
+            starts = job.advance(self.addresses, job.summed, row.value)
             count = (extent - code.divmod(row.value, extent)[1]).min(last - row.value)
             with code.range(0, count) as step:
                 steps = step, (step + 1).min(count - 1)
@@ -242,4 +257,4 @@ class Task:
         job, piece = self.job, self._part
         if job.kernel.sums is Sums.ROWS:
             piece = piece * job[Field.TILES] + self._tile
-        return self._addresses[index] + piece * job.piece_stride
+        return self.addresses[index] + piece * job.piece_stride

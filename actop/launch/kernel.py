@@ -1,6 +1,6 @@
 """What is fixed when a kernel is compiled. Shapes, strides and parameters are not: see `job`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import Enum
 from typing import NamedTuple
 
@@ -9,6 +9,9 @@ from actop.functor.expression import Value
 from actop.functor.nans import may_mix_nans
 from actop.functor.precision import Precision
 from actop.functor.program import Program
+from actop.functor.stages import Stages
+
+BLOCK = 128  # threads on a GPU, unless a row needs more
 
 
 class Access(Enum):
@@ -37,6 +40,29 @@ class Operand(NamedTuple):
     def itemsize(self) -> int:
         return ITEMSIZE[self.dtype]
 
+    def at_stride(self, stride: int) -> "Operand":
+        """With the access of one that moves so many bytes from column to column."""
+        named = {self.itemsize: Access.CONTIGUOUS, 0: Access.CONSTANT}
+        return self._replace(access=named.get(stride, Access.STRIDED))
+
+
+class RowScheme(NamedTuple):
+    """How a kernel with reductions goes through its rows."""
+
+    per_row: tuple[int, ...]  # the operands that are the same along a row
+    # On a CPU:
+    lanes_cross_rows: bool = False
+    transposed: tuple[int, ...] = ()  # if so, the operands that are contiguous along a row
+    # On a GPU, a team of threads shares a row. Each takes some pieces of so many columns at once.
+    team: int = 1
+    pieces: int = 1
+    lanes: int = 1
+    is_held: bool = False  # whether those cover the row, which then stays in registers
+
+    @property
+    def block(self) -> int:
+        return max(self.team, BLOCK)
+
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
@@ -47,13 +73,12 @@ class Kernel:
     kept_axes: int  # room for outer axes that every output keeps
     summed_axes: int  # room for outer axes that are summed over
     streaming: bool = False  # whether its stores are non-temporal
+    is_max: bool = False  # whether its summed outputs take the largest term instead
+    scheme: RowScheme | None = None  # for a program with reductions
 
     @property
     def key(self) -> str:
-        axes = self.kept_axes, self.summed_axes
-        return repr(
-            (self.program.digest(), self.precision, self.operands, self.sums, axes, self.streaming)
-        )
+        return repr((self.program.digest(), *(getattr(self, f.name) for f in fields(self)[1:])))
 
     @property
     def is_flat(self) -> bool:
@@ -71,12 +96,19 @@ class Kernel:
 
     def must_settle_nans(self) -> bool:
         """Whether results need `settle_nan`, for their bits not to depend on their position."""
-        return self.operands[-1].accumulated or may_mix_nans(self.program)
+        return any(operand.accumulated for operand in self.operands) or may_mix_nans(self.program)
 
     def row_constants(self) -> list[Value]:
         """The nodes that need computing only once per row."""
         inputs = enumerate(self.operands[: self.program.inputs])
         return self.program.uniform_nodes({i for i, o in inputs if o.access is Access.CONSTANT})
+
+    def stages(self) -> Stages:
+        assert self.scheme
+        per_row = self.scheme.per_row
+        return Stages(
+            self.program, per_row, [v for i, v in self.outputs.items() if i not in per_row]
+        )
 
     def varying_inputs(self) -> list[int]:
         used = self.program.used_inputs()

@@ -1,10 +1,14 @@
 """What planning a call leaves behind, and what it asks of a back end."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from actop.functor.precision import Precision
+from actop.functor.program import Program
 from actop.launch.job import Grid, Tiling
-from actop.launch.kernel import Kernel
+from actop.launch.kernel import Kernel, Operand, RowScheme, Sums
+from actop.launch.layout import Axis
 
 Launch: TypeAlias = Callable[[bytes, int], object]
 """Starts a compiled function, given its argument words and the number of tasks."""
@@ -31,11 +35,34 @@ class Plan(NamedTuple):
     after: Callable[[Any], Any] | None  # gets what the call would return, and may replace it
 
 
+class Rows(NamedTuple):
+    """Work for one kernel with reductions."""
+
+    program: Program
+    precision: Precision
+    along: Axis
+    outer: list[Axis]  # outermost first
+    operands: list[Operand]  # as they are met along a row
+    per_row: tuple[int, ...]  # the operands that are the same along a row
+
+    @property
+    def rows(self) -> int:
+        return math.prod(axis.extent for axis in self.outer)
+
+    def kernel(self, grid: Grid, sums: Sums, scheme: RowScheme) -> Kernel:
+        operands = tuple(map(Operand.at_stride, self.operands, grid.inner.strides))
+        return Kernel(self.program, self.precision, operands, sums, *grid.room, scheme=scheme)
+
+
 class Backend(Protocol):
     has_approximate_instructions: bool
     streaming_bytes: float  # a result this large gets non-temporal stores
 
     def tiling(self, kernel: Kernel, grid: Grid) -> Tiling: ...
+
+    def row_kernel(self, rows: Rows) -> tuple[Kernel, list[int]] | None:
+        """A kernel and its job, unless the rows are better taken a pass at a time."""
+        ...
 
     def launcher(self, kernel: Kernel, words: list[int], size: int) -> Launch:
         """For a job of about these words, on about `size` elements. Compiles if need be."""

@@ -14,7 +14,6 @@ from actop.launch.kernel import Access, Kernel, Operand, Sums
 from actop.launch.layout import Axis, Layout, broadcast, merged_axes
 from actop.launch.plan import Backend, Step
 
-_AXES_AT_ONCE = 3  # a kernel has room for outer axes in threes, so that a new rank seldom compiles
 _SMALL = 16  # a temporary has at most one element for this many of the whole
 _WORTH_HOISTING = 8  # operations
 
@@ -35,6 +34,7 @@ class Loop(NamedTuple):
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
     accumulate: bool = False
+    is_max: bool = False  # whether a summed output takes the largest term instead
 
     def only(self, outputs: Sequence[int]) -> "Loop":
         kept = [self.outputs[j] for j in outputs]
@@ -46,6 +46,7 @@ class Planner:
     backend: Backend
     operands: int  # the call's inputs and results, after which scratch is counted
     may_stream: bool = False  # the result goes to aligned memory that is neither fresh nor read
+    row_length: int | None = None  # if set, each program's last parameter
     steps: list[Step] = field(default_factory=list)
     scratch: list[Layout] = field(default_factory=list)
 
@@ -119,34 +120,31 @@ class Planner:
         if sums is Sums.ROWS:
             pieces *= ceil_div(grid.columns, tiling.tile)
         if sums is Sums.NONE or (pieces == 1 and len(groups) == 1):
-            self._add_step(loop, kernel, buffers, job.pack(kernel, grid, tiling))
+            self.add_step(loop, kernel, buffers, job.pack(kernel, grid, tiling))
             return
         # The pieces go to scratch buffers, and summing those is the same problem, but smaller.
         partial = _PartialSums(kept, pieces, sums)
         for index in kernel.summed:
             buffers[index] = self.reserve(partial.layout)
         kernel, grid = partial.redirect(kernel, grid)
-        self._add_step(loop, kernel, buffers, job.pack(kernel, grid, tiling, partial.piece_stride))
+        self.add_step(loop, kernel, buffers, job.pack(kernel, grid, tiling, partial.piece_stride))
         for group in groups:
             indices = [len(loop.inputs) + j for j in group]
             results = [partial.result(loop.outputs[i - len(loop.inputs)], i) for i in indices]
             copy = Program.identity(len(group), loop.program.parameters)
             sources = [buffers[i] for i in indices]
-            self.add(Loop(copy, DOUBLE, partial.layout.shape, sources, results, loop.accumulate))
+            shape = partial.layout.shape
+            self.add(Loop(copy, DOUBLE, shape, sources, results, loop.accumulate, loop.is_max))
 
     def _kernel(self, loop: Loop, grid: Grid, sums: Sums, summed: list[int]) -> Kernel:
         operands = []
         for index, buffer in enumerate((*loop.inputs, *loop.outputs)):
-            stride, layout = grid.inner.strides[index], buffer.layout
-            access = {layout.itemsize: Access.CONTIGUOUS, 0: Access.CONSTANT}.get(
-                stride, Access.STRIDED
-            )
             accumulated = loop.accumulate and index >= len(loop.inputs)
-            operands.append(Operand(layout.dtype, access, index in summed, accumulated))
-        kept, over = (
-            ceil_div(len(axes), _AXES_AT_ONCE) * _AXES_AT_ONCE for axes in (grid.kept, grid.summed)
+            operand = Operand(buffer.layout.dtype, Access.CONSTANT, index in summed, accumulated)
+            operands.append(operand.at_stride(grid.inner.strides[index]))
+        kernel = Kernel(
+            loop.program, loop.precision, tuple(operands), sums, *grid.room, is_max=loop.is_max
         )
-        kernel = Kernel(loop.program, loop.precision, tuple(operands), sums, kept, over)
         result = operands[-1]
         streaming = (
             self.may_stream
@@ -157,9 +155,10 @@ class Planner:
         )
         return replace(kernel, streaming=streaming)
 
-    def _add_step(
-        self, loop: Loop, kernel: Kernel, buffers: list[Buffer], words: list[int]
-    ) -> None:
+    def add_step(self, loop: Loop, kernel: Kernel, buffers: list[Buffer], words: list[int]) -> None:
+        if self.row_length is not None:  # a call fills in only its own parameters
+            last = job.Field.ADDRESSES + len(buffers) + kernel.program.parameters - 1
+            words[last] = DOUBLE.pattern(self.row_length)
         launch = self.backend.launcher(kernel, words, math.prod(loop.shape))
         places = [buffer.place for buffer in buffers]
         self.steps.append(Step(launch, job.to_bytes(words), job.to_bytes(places)))

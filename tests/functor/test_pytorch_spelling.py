@@ -9,13 +9,29 @@ import torch.nn.functional as F
 
 import actop
 from actop.functor.records import TORCH
-from tests.support import script
+from tests.support import ALONG, script
 
 HALF = torch.tensor(0.5)
-UNUSUAL = (  # their arguments are in FORMULAS, or refused
+UNUSUAL = (  # their arguments are in FORMULAS, or in the tests of reductions
+    *ALONG,
     *("where", "masked_fill", "lerp", "addcmul", "addcdiv", "polygamma", "threshold", "clamp"),
     *("clip", "full_like", "to", "type", "real", "bitwise_not", "bitwise_and"),
-    *("bitwise_or", "bitwise_xor", "frexp", "log_sigmoid", "max", "min", "half", "bfloat16"),
+    *(
+        "bitwise_or",
+        "bitwise_xor",
+        "frexp",
+        "log_sigmoid",
+        "max",
+        "min",
+        "sum",
+        "mean",
+        "var",
+        "std",
+        "amax",
+        "amin",
+        "half",
+        "bfloat16",
+    ),
 )
 
 
@@ -116,9 +132,8 @@ class _Straight(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
-        (lambda x: torch.softmax(x, 0), "one element at a time"),
-        (lambda x: torch.max(x, 0), "along an axis"),
-        (lambda x: x.min(), "along an axis"),
+        (lambda x: torch.cumsum(x, 0), "one element at a time"),
+        (lambda x: x.min(), "along one axis"),
         (lambda x: x.unsqueeze(0), "one element at a time"),
         (lambda x: F.prelu(x, HALF), "actop.prelu"),
         (lambda x: F.dropout(x), "dropout"),

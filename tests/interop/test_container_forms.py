@@ -69,3 +69,52 @@ def test_several_outputs_of_a_dataset():
     product, _ = pair(data, 2.0)
     close(product["b"], -2 * W)
     close(pair.backward((data, 1), data, 2.0, wrt="w"), 2 * (W * W + 1).sum())
+
+
+def dense(value):
+    return np.asarray(value.compute() if hasattr(value, "compute") else value)
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_along_an_axis(kind, axis):
+    x, w = CONTAINERS[kind](X), xr.DataArray(W, dims="column") if "xarray" in kind else W
+    for call in (
+        lambda x, w: (actop.softmax(x, axis=axis), actop.logsumexp(x, axis=axis)),
+        lambda x, w: actop.layer_norm.backward(x, x * x, w, axis=axis),
+        lambda x, w: [actop.logsumexp(x, axis=axis, keepdims=True)],
+        lambda x, w: [actop.logsumexp.backward(2.0, x, axis=axis)],
+    ):
+        for actual, expected in zip(call(x, w), call(X, W), strict=True):
+            assert type(actual) is type(x) or expected.ndim == 1
+            close(dense(actual), expected, rtol=1e-5, strict=kind != "mixed columns")
+    for keepdims in (False, True) if kind != "dask frame" else ():
+        dy, exact = (actop.logsumexp(each, axis=axis, keepdims=keepdims) for each in (x, X))
+        pairs = ((dy, x), (exact, X))
+        gradients = (actop.logsumexp.backward(*p, axis=axis, keepdims=keepdims) for p in pairs)
+        close(*map(dense, gradients), rtol=1e-5)
+
+
+def test_a_reduced_result_keeps_the_other_labels():
+    frame = pd.DataFrame(X, list("abcd"), list("xyz"))
+    total = actop.logsumexp(frame)
+    assert list(total.index) == list("abcd")
+    assert actop.logsumexp.backward(total[::-1], frame).equals(
+        actop.logsumexp.backward(total, frame)
+    )
+    assert actop.logsumexp(dd.from_pandas(frame["x"], 2)).compute() == actop.logsumexp(X[:, 0])
+    data = xr.DataArray(frame, dims=("row", "column"))
+    xr.testing.assert_identical(actop.logsumexp(data), xr.DataArray(total, dims="row"))
+    xr.testing.assert_identical(
+        actop.logsumexp(data.to_dataset(name="a"))["a"], actop.logsumexp(data).rename("a")
+    )
+
+
+def test_reductions_leave_masked_places_out():
+    x = np.ma.masked_invalid([[1, np.nan, 3, 0], [np.nan] * 4])
+    for operator in (actop.softmax, actop.layer_norm):
+        for call in (operator, lambda x, operator=operator: operator.backward(x, x)):
+            assert (call(x).mask == x.mask).all()
+            close(call(x).compressed(), call(x.compressed()))
+    assert actop.logsumexp(x).tolist() == [pytest.approx(actop.logsumexp([1, 3, 0])), None]
+    close(actop.rms_norm.backward(1, x, 2.0)[1], actop.rms_norm(x).sum())

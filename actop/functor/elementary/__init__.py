@@ -17,6 +17,7 @@ from actop.functor.elementary import (  # noqa: F401  (each adds its records)
     logarithm,
     logic,
     powers,
+    reductions,
     rounding,
     trigonometric,
 )

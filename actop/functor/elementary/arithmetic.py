@@ -117,6 +117,7 @@ record(
     range=lambda body, *_: body,
     plain=lambda body, *_: body,
 )
+record("nonpositive", lowering=lambda p, x: x, slope=lambda y, x: 1, range=NEGATIVE, plain=number)
 record("slope", plain=lambda slope, live: slope)  # a mark for `rescue`
 
 

@@ -102,19 +102,6 @@ record("fmax", numpy="fmax", torch="fmax", call=lambda a, b: _ignoring_nan("maxi
 record("fmin", numpy="fmin", torch="fmin", call=lambda a, b: _ignoring_nan("minimum", a, b))
 
 
-def _of_two(op: str, a: ValueLike, *others: Any, **keywords: Any) -> Value:
-    if keywords or len(others) != 1 or isinstance(others[0], int):
-        raise TypeError(
-            f"an activation sees one element at a time, so it has no {op[:3]} along an axis: "
-            f"write {op}(a, b), or clamp"
-        )
-    return apply(op, a, *others)
-
-
-record("max", torch="max", call=lambda *args, **keywords: _of_two("maximum", *args, **keywords))
-record("min", torch="min", call=lambda *args, **keywords: _of_two("minimum", *args, **keywords))
-
-
 def _clipped(
     a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Value:

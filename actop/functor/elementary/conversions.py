@@ -16,7 +16,7 @@ def astype(x: Value, dtype: Any, copy: bool = True) -> Value:
     name = dtypes.name_of(dtype)
     if name == "bool":
         return truth_of(x)
-    if x.is_condition or dtypes.is_current(name) or (x.op == "constant" and name == "float64"):
+    if x.is_condition or dtypes.is_current(name):
         return number(x)
     if name not in FORMATS:
         return trunc(x) + 0  # an integer has one zero
@@ -51,14 +51,18 @@ def _copy(a: Value, order: Any = None, *, memory_format: Any = None) -> Value:
     return a
 
 
+record("like", slope=lambda y, fill, a: (1, 0))
+
+
 @composite(numpy="full_like", torch="full_like")
 def _full_like(a: Value, fill_value: ValueLike, dtype: Any = None, **placement: Any) -> Value:
     if unknown := placement.keys() - {"order", "device", "layout", "memory_format"}:
         raise TypeError(f"an activation cannot pass {min(unknown)}= for an array like another")
-    fill = number(fill_value)
+    fill = node("like", number(fill_value), a)  # it has the axes of `a`: see `axis.settle`
     if dtype is None:
-        return truth_of(fill_value) if a.is_condition else fill
-    return astype(fill, dtype)
+        return truth_of(fill) if a.is_condition else fill
+    is_plain = dtypes.name_of(dtype) == "float64"  # which must not widen the whole formula
+    return fill if is_plain else astype(fill, dtype)
 
 
 for _name, _fill in (("zeros_like", 0), ("ones_like", 1)):

@@ -1,15 +1,19 @@
 """Dask arrays stay lazy: one task per block, which yields every result of that block at once."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.array.utils import meta_from_array
+from dask.utils import parse_bytes
 
 from actop.arrays import rules
 from actop.arrays.numpy_library import NUMBERS
 from actop.arrays.routine import Bound, as_returned, as_tuple
+from actop.interop.containers.rows import Kept
 
 
 def _stays(value: Any) -> bool:
@@ -35,19 +39,24 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
     rules.refuse_out(bound.routine, out, "Dask arrays, which are lazy")
     routine = bound.routine
     arrays = [v if _stays(v) else da.asanyarray(v) for v in inputs]
+    shape = rules.domain(routine, [_shape(array) for array in arrays])
+    kept = Kept(bound, arrays, len(shape))
+    bound, arrays = kept.bound, [_with_whole_rows(a, kept.axis, len(shape)) for a in kept.inputs]
     shapes = [_shape(array) for array in arrays]
-    shape = rules.domain(routine, shapes)
     # Empty stand-ins raise any error now, and give the kind and dtype of the blocks.
     empty = [meta_from_array(a, ndim=1) if isinstance(a, da.Array) else a for a in arrays]
     if routine.dys and not any(map(np.ndim, empty[routine.dys :])):  # only a dy is lazy
         sample = next(a for a in empty if np.ndim(a))
         empty[-1] = np.zeros_like(sample, np.result_type(empty[-1]))
-    samples = [meta_from_array(_as_block(y), len(shape)) for y in bound.on(*empty)]
+    if routine.along:  # no rows, of one element each
+        empty = [a[:, None] if np.ndim(a) else a for a in empty]
+    trial = bound.retyped(axis=1) if routine.along else bound
+    samples = [meta_from_array(_as_block(y), len(shape)) for y in trial.on(*empty)]
 
     index = tuple(range(len(shape)))
     summed = tuple(j for j, i in enumerate(routine.like) if i is not None and shapes[i] != shape)
     # A block's share of a sum may not fit the sum's dtype, and must not be rounded to it.
-    arguments: list[Any] = [bound.unrounded(summed).again, None]
+    arguments: list[Any] = [bound.retyped(unrounded=summed).again, None]
     for array, own in zip(arrays, shapes, strict=True):
         arguments += [
             array,
@@ -56,11 +65,36 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
     blocks = da.blockwise(
         _on_blocks, index, *arguments, meta=samples[0], token=routine.title.split(".")[0]
     )
-    if len(samples) == 1 and not summed:
+    if len(samples) == 1 and not (summed or routine.per_row):
         return blocks
-    owns = [shape if like is None else shapes[like] for like in routine.like]
-    return as_returned(
-        [_result(blocks, place, shape, owns[place], samples[place]) for place in range(len(owns))]
+    results = []
+    for place, (like, sample) in enumerate(zip(routine.like, samples, strict=True)):
+        if place in routine.per_row:
+            chunks = [
+                (1,) if axis == kept.axis else sizes for axis, sizes in enumerate(blocks.chunks)
+            ]
+            rows = da.map_blocks(_pick, blocks, place, 0, chunks=tuple(chunks), meta=sample)
+            results.append(kept.returned(place, rows))
+        else:
+            results.append(
+                _result(blocks, place, shape, shape if like is None else shapes[like], sample)
+            )
+    return as_returned(results)
+
+
+def _with_whole_rows(array: Any, axis: int | None, rank: int) -> Any:
+    """Other axes are cut finer if the blocks would grow too large."""
+    if axis is None or not isinstance(array, da.Array) or (own := axis - rank + array.ndim) < 0:
+        return array
+    if array.numblocks[own] == 1:
+        return array
+    whole = array.rechunk({own: -1})
+    limit = parse_bytes(dask.config.get("array.chunk-size"))
+    is_large = math.prod(whole.chunksize) * whole.itemsize > limit
+    return (
+        array.rechunk({a: -1 if a == own else "auto" for a in range(array.ndim)})
+        if is_large
+        else whole
     )
 
 

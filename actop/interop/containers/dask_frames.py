@@ -1,6 +1,7 @@
 """Dask's DataFrames, Series and Indexes stay lazy: each partition is a call on pandas objects."""
 
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import dask
@@ -77,15 +78,22 @@ def _total(boxes: Any, dtype: Any) -> Any:
 def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
     rules.refuse_out(bound.routine, out, "Dask DataFrames, which are lazy")
     values = _partitioned_alike(bound.routine.title, inputs)
+    routine, rank = bound.routine, max(v.ndim for v in values if isinstance(v, _PARTITIONED))
+    if (axis := rules.axis_of(routine, rank)) == 0:  # a row must lie in one partition
+        values = [
+            v.repartition(npartitions=1) if isinstance(v, _PARTITIONED) else v for v in values
+        ]
     lazy = [place for place, value in enumerate(values) if dask.is_dask_collection(value)]
     # The first argument sets the partitions, so it must not be a scalar.
     lazy.sort(key=lambda place: isinstance(values[place], dd.Scalar))
     arguments = [values[place] for place in lazy]
-    # Empty stand-ins raise any error now, and give the columns and dtypes.
-    samples = bound.on(*(v._meta if place in lazy else v for place, v in enumerate(values)))
+    # Stand-ins raise any error now, and give the columns and dtypes.
+    stand_in = attrgetter("_meta_nonempty" if axis == 0 else "_meta")
+    samples = bound.on(*(stand_in(v) if place in lazy else v for place, v in enumerate(values)))
     results = []
     for output, (like, sample) in enumerate(zip(bound.routine.like, samples, strict=True)):
-        if like is None or isinstance(values[like], _PARTITIONED):
+        is_over_partitions = axis == 0 and output in routine.per_row
+        if not is_over_partitions and (like is None or isinstance(values[like], _PARTITIONED)):
             function = partial(_OnPartitions(bound, values, lazy).result, output)
             is_index = isinstance(sample, pd.Index)  # whose values, and so divisions, change
             results.append(
@@ -93,7 +101,7 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
             )
         else:
             function = partial(
-                _OnPartitions(bound.unrounded((output,)), values, lazy).boxed, output
+                _OnPartitions(bound.retyped(unrounded=(output,)), values, lazy).boxed, output
             )
             boxes = dd.map_partitions(
                 function, *arguments, meta=(None, object), clear_divisions=True

@@ -8,6 +8,7 @@ import pandas as pd
 from actop.arrays import rules
 from actop.arrays.numpy_library import NUMBERS
 from actop.arrays.routine import Bound, Routine, as_returned
+from actop.functor.axis import Extent
 
 _LABELLED = (pd.Series, pd.DataFrame)
 _PANDAS = (*_LABELLED, pd.Index)
@@ -89,10 +90,27 @@ class _Alignment:
             values = values.take(indexer, axis)
         return values
 
+    @property
+    def axes(self) -> list[Any]:
+        return [axis for axis in (self.rows, self.last) if axis is not None]
+
     def result(self, values: Any) -> Any:
-        sources = [self.inputs[place] for place in self.order]
-        axes = [axis for axis in (self.rows, self.last) if axis is not None]
-        return _label(values, axes, sources)
+        return _label(values, self.axes, [self.inputs[place] for place in self.order])
+
+    def reduced(self, values: Any, axis: Any) -> Any:
+        """A result with one value for each row. An axis that is kept has the one label 0."""
+        if not (values.ndim and self.axes):
+            return values
+        kept = [pd.RangeIndex(1)] * (values.ndim >= len(self.axes))
+        axes = [*self.axes[:axis], *kept, *self.axes[axis + 1 :]]
+        return _label(values, axes, [self.inputs[place] for place in self.order])
+
+    def per_row(self, dy: Any, axis: Any) -> Any:
+        """The values of such a result's gradient, in the order of the joined labels."""
+        if isinstance(dy, _LABELLED) and len(self.axes) == 2:
+            labels, own = self.axes[1 - axis], min(1 - axis, dy.ndim - 1)
+            dy = dy if dy.axes[own].equals(labels) else dy.reindex(labels, axis=own)
+        return _values(dy) if isinstance(dy, _PANDAS) else dy
 
     def gradient(self, values: Any, place: int) -> Any:
         """Back on an input's own labels, summed where the join repeated one."""
@@ -121,7 +139,8 @@ def _label(values: Any, axes: list[Any], sources: list[Any]) -> Any:
     else:
         labelled = pd.Index(values)
     if len(axes) < 2:
-        labelled.name = sources[0].name if len({value.name for value in sources}) == 1 else None
+        names = {value.name if value.ndim == 1 else None for value in sources}
+        labelled.name = names.pop() if len(names) == 1 else None
     if any(map(_is_arrow, sources)):
         return labelled.astype(f"{values.dtype}[pyarrow]")
     if any(map(_is_nullable, sources)):
@@ -157,7 +176,7 @@ def _by_column(bound: Bound, inputs: tuple[Any, ...], alignment: _Alignment) -> 
 
 def _goes_by_column(routine: Routine, inputs: tuple[Any, ...], alignment: _Alignment) -> bool:
     arrays = [value for value in inputs if type(value) not in NUMBERS]
-    if not all(isinstance(value, pd.DataFrame) for value in arrays):
+    if routine.along or not all(isinstance(value, pd.DataFrame) for value in arrays):
         return False
     owners = [inputs[like] for like in routine.like if like is not None]
     keeps_columns = all(alignment.last.equals(getattr(own, "columns", None)) for own in owners)
@@ -169,15 +188,25 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
     outs = rules.outputs_of(routine, out, accumulate)
     if any(isinstance(entry, _PANDAS) for entry in outs):
         raise TypeError(f"{routine.title}: out must be a NumPy array, not a pandas object")
-    alignment = _Alignment(inputs, routine.leading)
+    # A dy with one value for each row has no part in the join.
+    per_row = [p for p, extent in enumerate(rules.extents(routine)[0]) if extent is not Extent.FULL]
+    alignment = _Alignment(
+        tuple(0 if p in per_row else v for p, v in enumerate(inputs)), routine.leading
+    )
     if out is None and _goes_by_column(routine, inputs, alignment):
         return _by_column(bound, inputs, alignment)
     arrays = [alignment.array(place) for place in range(len(inputs))]
+    axis = rules.axis_of(routine, max(map(np.ndim, arrays[routine.leading :])))
+    for place in per_row:
+        arrays[place] = alignment.per_row(inputs[place], axis)
     if out is not None:
         return bound.again(*arrays, out=out, accumulate=accumulate)
-    return as_returned(
-        [
-            alignment.result(values) if like is None else alignment.gradient(values, like)
-            for values, like in zip(bound.on(*arrays), routine.like, strict=True)
-        ]
-    )
+    results = []
+    for place, (values, like) in enumerate(zip(bound.on(*arrays), routine.like, strict=True)):
+        if place in routine.per_row:
+            results.append(alignment.reduced(values, axis))
+        else:
+            results.append(
+                alignment.result(values) if like is None else alignment.gradient(values, like)
+            )
+    return as_returned(results)

@@ -7,7 +7,8 @@ import xarray as xr
 
 from actop.arrays import rules
 from actop.arrays.numpy_library import float_name
-from actop.arrays.routine import Bound, as_returned
+from actop.arrays.routine import Bound, as_returned, as_tuple
+from actop.functor.axis import Extent
 
 _NAMED = (xr.DataArray, xr.Variable)
 
@@ -22,22 +23,60 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
     dims = {frozenset(value.dims) for value in inputs if isinstance(value, _NAMED)}
     if len(dims) > 1 and not options.get("arithmetic_broadcast", True):
         raise ValueError(f"{bound.routine.title}: xarray's arithmetic_broadcast is switched off")
-    if not bound.routine.dys:
-        return xr.apply_ufunc(
-            bound.again,
-            *inputs,
-            output_core_dims=[()] * len(bound.routine.like),
-            dask="allowed",
-            join=_join(),
-            dataset_join="inner",
-            keep_attrs=options["keep_attrs"] is not False and "drop_conflicts",
-        )
-    if datasets := [value for value in inputs if isinstance(value, xr.Dataset)]:
+    routine, datasets = bound.routine, [value for value in inputs if isinstance(value, xr.Dataset)]
+    if datasets and (routine.dys or routine.per_row):
         names = [
             name for name in datasets[0].data_vars if all(name in d.data_vars for d in datasets)
         ]
-        return _dataset_gradients(bound, inputs, names)
+        return (_dataset_gradients if routine.dys else _by_variable)(bound, inputs, names)
+    if not routine.dys:
+        return as_returned(_forward(bound, inputs))
     return as_returned(_gradients(bound, inputs))
+
+
+def _forward(bound: Bound, inputs: tuple[Any, ...]) -> list[Any]:
+    """apply_ufunc cannot drop a dimension, so a value per row passes through it as a view."""
+    routine = bound.routine
+
+    def full_size(*arrays: Any) -> Any:
+        shape = np.broadcast_shapes(*map(np.shape, arrays))
+        results = enumerate(bound.retyped(keepdims=True).on(*arrays))
+        return as_returned(
+            [np.broadcast_to(y, shape) if j in routine.per_row else y for j, y in results]
+        )
+
+    returned = xr.apply_ufunc(
+        full_size if routine.per_row else bound.again,
+        *inputs,
+        output_core_dims=[()] * len(routine.like),
+        dask="allowed",
+        join=_join(),
+        dataset_join="inner",
+        keep_attrs=xr.get_options()["keep_attrs"] is not False and "drop_conflicts",
+    )
+    results = list(as_tuple(returned))
+    for place in routine.per_row:
+        dim = results[place].dims[axis := rules.axis_of(routine, results[place].ndim)]
+        row = results[place].isel({dim: 0}).copy()
+        if isinstance(row, xr.DataArray):
+            row = row.drop_vars([k for k, v in results[place].coords.items() if dim in v.dims])
+        if rules.extents(routine)[1][place] is Extent.KEPT:
+            row = (
+                row.expand_dims(dim, axis)
+                if isinstance(row, xr.DataArray)
+                else row.set_dims(results[place].dims)
+            )
+        results[place] = row
+    return results
+
+
+def _variables(inputs: tuple[Any, ...], name: Any) -> list[Any]:
+    return [value[name] if isinstance(value, xr.Dataset) else value for value in inputs]
+
+
+def _by_variable(bound: Bound, inputs: tuple[Any, ...], names: list[Any]) -> Any:
+    results = zip(*(bound.on(*_variables(inputs, name)) for name in names), strict=True)
+    return as_returned([xr.Dataset(dict(zip(names, each, strict=True))) for each in results])
 
 
 def _aligned(inputs: tuple[Any, ...], leading: int) -> list[Any]:
@@ -56,8 +95,17 @@ def _aligned(inputs: tuple[Any, ...], leading: int) -> list[Any]:
 
 def _gradients(bound: Bound, inputs: tuple[Any, ...]) -> list[Any]:
     """apply_ufunc cannot give a result with fewer dimensions than the broadcast."""
+    kept = [extent is Extent.KEPT for extent in rules.extents(bound.routine)[0]]
+    pairs = zip(inputs, kept, strict=True)  # an axis of length 1 would not align with the whole
+    inputs = tuple(
+        v.squeeze(drop=True) if k and isinstance(v, xr.DataArray) else v for v, k in pairs
+    )
     aligned = _aligned(inputs, bound.routine.leading)
-    dims = list(dict.fromkeys(dim for v in aligned if isinstance(v, _NAMED) for dim in v.dims))
+    # In the forward call's order, which an axis counts in.
+    named = [v for v in (*aligned[bound.routine.leading :], *aligned) if isinstance(v, _NAMED)]
+    dims = list(dict.fromkeys(dim for value in named for dim in value.dims))
+    if bound.routine.along and all(isinstance(v, _NAMED) or not np.ndim(v) for v in inputs):
+        bound = bound.retyped(keepdims=True)  # `spread` gives a dy any dimension that it lacks
     ordered = [
         value.transpose(*dims, missing_dims="ignore") if isinstance(value, _NAMED) else value
         for value in aligned
@@ -94,10 +142,7 @@ def _dataset_gradients(bound: Bound, inputs: tuple[Any, ...], names: list[Any]) 
         if not isinstance(inputs[like or 0], xr.Dataset)
     )
 
-    def variables(name: Any) -> list[Any]:
-        return [value[name] if isinstance(value, xr.Dataset) else value for value in inputs]
-
-    each = {name: bound.unrounded(shared).on(*variables(name)) for name in names}
+    each = {name: bound.retyped(unrounded=shared).on(*_variables(inputs, name)) for name in names}
     gradients = []
     for place, like in enumerate(bound.routine.like):
         parts = {name: results[place] for name, results in each.items()}

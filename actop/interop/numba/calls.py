@@ -61,7 +61,9 @@ def typed_call(functor: Functor, given: dict[str, Any]) -> Any:
         _, parameters = signature.bind((), (), keywords)
         if None not in constants.values():
             functor.check("value", parameters)
-        program = functor.variant(parameters).forward()
+        program, along = functor.variant(parameters).forward()
+        if along:
+            raise TypeError(f"{functor.name} reduces along an axis: call it from Python")
     except (TypeError, ValueError) as error:
         raise errors.TypingError(str(error)) from None
     element = _promoted(functor, inputs)

@@ -55,12 +55,15 @@ def _has_derivative(tensor: Tensor) -> bool:
 
 
 def _save(ctx: Any, bound: Bound, inputs: Sequence[Any], output: Any) -> None:
-    ctx.bound, ctx.numbers, saved = bound, None, (output,) if bound.routine.saves_output else inputs
+    routine, has_tangents = bound.routine, private.has_tangents()
+    # Along an axis, the gradient from the output is not also the tangent.
+    ctx.from_output = routine.saves_output and not (routine.along and has_tangents)
+    ctx.bound, ctx.numbers, saved = bound, None, (output,) if ctx.from_output else inputs
     if len(saved) > 1 and not all(map(TORCH.owns, saved)):
         ctx.numbers = [None if isinstance(value, Tensor) else value for value in saved]
         saved = [value if isinstance(value, Tensor) else None for value in saved]
     ctx.save_for_backward(*saved)
-    if has_tangents := private.has_tangents():
+    if has_tangents:
         ctx.save_for_forward(*saved)
     if has_tangents or type(output) is tuple:
         ctx.set_materialize_grads(False)  # a zero times an infinite slope would be NaN
@@ -82,11 +85,13 @@ def _gradients(
     if len(given) < len(dys):
         used = tuple(place for place, dy in enumerate(dys) if dy is not None)
         bound = Bound(bound.routine.only(used), bound.parameters)
-    if any(map(private.is_legacy_batch, given)):
-        found = tuple(_batched_gradient(bound, saved, given, index) for index in wanted)
-    else:
-        backward = Bound(bound.routine.backward(wanted), bound.parameters)
+    backward = Bound(bound.routine.backward(wanted), bound.parameters)
+    if not any(map(private.is_legacy_batch, given)):
         found = repeat_or_call(backward, (*given, *saved))
+    elif bound.routine.along:
+        found = _one_at_a_time(backward, (*given, *saved))
+    else:
+        found = tuple(_batched_gradient(bound, saved, given, index) for index in wanted)
     gradients = iter(as_tuple(found))
     return [next(gradients) if need else None for need in needed]
 
@@ -102,6 +107,19 @@ def _batched_gradient(
     return total.sum_to_size(saved[index].shape).to(saved[index].dtype)
 
 
+def _one_at_a_time(backward: Bound, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+    """The same along an axis, where a gradient is no product with a slope."""
+    batches = [v for v in inputs if isinstance(v, Tensor) and private.is_legacy_batch(v)]
+    if not batches:
+        return as_tuple(call(backward, tuple(inputs)))
+    level, size = private.legacy_level(batches[0])
+    columns = [private.legacy_entries(value, level, size) for value in inputs]
+    results = zip(
+        *(_one_at_a_time(backward, row) for row in zip(*columns, strict=True)), strict=True
+    )
+    return tuple(private.legacy_batch(torch.stack(each), level) for each in results)
+
+
 def _at_least_single(tensor: Tensor) -> Tensor:
     """So that a slope is not rounded to a half before it meets dy."""
     return tensor.float() if tensor.itemsize == 2 else tensor
@@ -111,11 +129,13 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
         bound, saved, first = ctx.bound, _saved(ctx), dys[0]
-        if not bound.routine.saves_output:
+        if not ctx.from_output:
             return None, *_gradients(bound, saved, dys, ctx.needs_input_grad[1:])
         if first is None:
             return (None,) * len(ctx.needs_input_grad)
         from_output = Bound(bound.routine.from_output, bound.parameters)
+        if private.is_legacy_batch(first) and bound.routine.along:
+            return None, *_one_at_a_time(from_output, (first, *saved))
         if private.is_legacy_batch(first):
             y = _at_least_single(*saved)
             return None, (first * call(from_output, (torch.ones_like(y), y))).to(first.dtype)
@@ -125,7 +145,7 @@ class _Differentiable(torch.autograd.Function):
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
         routine = ctx.bound.routine
         moving = tuple(index for index, tangent in enumerate(tangents) if tangent is not None)
-        routine = routine.from_output if routine.saves_output else routine.tangent(moving)
+        routine = routine.from_output if ctx.from_output else routine.tangent(moving)
         inputs = *(tangents[index] for index in moving), *_saved(ctx)
         return call(Bound(routine, ctx.bound.parameters), inputs)
 
@@ -161,11 +181,17 @@ class _Transformable(_Differentiable):
             x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
             for x, axis in zip(inputs, axes[1:], strict=True)
         ]
-        rank = max(x.ndim for x in batched)
-        ranked = [x[(slice(None), *[None] * (rank - x.ndim))] for x in batched]
-        whole = torch.broadcast_shapes(*(x.shape for x in ranked[bound.routine.leading :]))
-        is_scalar = [place < bound.routine.dys and x.ndim == 1 for place, x in enumerate(batched)]
-        aligned = tuple(x.expand(whole) if s else x for x, s in zip(ranked, is_scalar, strict=True))
+        routine = bound.routine
+        whole = rules.domain(routine, [tuple(x.shape[1:]) for x in batched])
+        if (axis := rules.axis_of(routine, len(whole))) is not None:
+            bound = bound.with_types(axis=axis + 1)
+
+        def beside_batch(place: int, x: Tensor) -> Tensor:
+            shape = rules.shape_of(routine, rules.extents(routine)[0][place], whole)
+            x = x[(slice(None), *[None] * (len(shape) + 1 - x.ndim))]
+            return x.expand(-1, *shape) if place < routine.dys else x  # which may be a scalar
+
+        aligned = tuple(beside_batch(place, x) for place, x in enumerate(batched))
         # A tensor without axes does not widen the others, and must not now that it has one.
         dtype = promote(bound.routine, batched, batch_axes=1)
         results = as_tuple(call(keeping(dtype, bound, aligned), aligned))

@@ -20,7 +20,8 @@ _keys: dict[Routine, str] = {}
 def _key(routine: Routine) -> str:
     """Holds the program's digest, so that no graph cached by torch can mean another program."""
     if routine not in _keys:
-        key = f"{routine.title}:{routine.program.digest()[:24]}:{','.join(map(str, routine.types))}"
+        facts = ",".join(map(str, (*routine.types, *(routine.along or ()))))
+        key = f"{routine.title}:{routine.program.digest()[:24]}:{facts}"
         while _routines.setdefault(key, routine) is not routine:
             key += "+"
         _keys[routine] = key

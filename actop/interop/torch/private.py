@@ -123,3 +123,18 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which only serves torch.func."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
+
+
+def legacy_level(batch: torch.Tensor) -> tuple[int, int]:
+    """(level, size) of a batch that `is_grads_batched` made. At any other level it is empty."""
+    sizes = ((level, len(torch._remove_batch_dim(batch, level, 0, 0))) for level in range(1, 64))
+    return next((level, size) for level, size in sizes if size)
+
+
+def legacy_entries(value: Any, level: int, size: int) -> Sequence[Any]:
+    is_tensor = isinstance(value, torch.Tensor)
+    return torch._remove_batch_dim(value, level, size, 0).unbind() if is_tensor else [value] * size
+
+
+def legacy_batch(stacked: torch.Tensor, level: int) -> torch.Tensor:
+    return torch._add_batch_dim(stacked, 0, level)

@@ -13,9 +13,9 @@ from actop.launch.cpu.loops import FLAT_TILE, address
 from actop.launch.cpu.processor import last_cache_bytes
 from actop.launch.cpu.sums import MAX_COLUMN_TILE
 from actop.launch.job import Field, Grid, Tiling, ceil_div
-from actop.launch.kernel import Access, Kernel, Sums
+from actop.launch.kernel import Access, Kernel, RowScheme, Sums
 from actop.launch.layout import Axis
-from actop.launch.plan import Launch
+from actop.launch.plan import Launch, Rows
 
 _TASK = 4096  # elements: enough to hide what a task costs to set up
 _ENOUGH_TASKS = 512  # to balance any number of threads; more would only add pieces to sum
@@ -24,6 +24,15 @@ _ROW_COST = 32  # elements' worth of time to start and end a row
 _NEVER_PARALLEL = 256  # elements
 _BRIEF = 4096  # elements; up to here, giving up the GIL can cost as much as the kernel
 _SAMPLE = 16384  # elements to time: past the L1 cache, like the sizes where threads begin to pay
+
+# For kernels with reductions. Lanes cross rows if that is how memory runs, or the rows are short.
+_LEAST_ACROSS = 4  # rows side by side
+_MOST_TRANSPOSED = 48  # columns
+_MOST_ACROSS = 512  # columns; longer rows are better streamed, a pass at a time
+_MOST_ALONG = 2**16  # columns; a longer row is shared among threads, a pass at a time
+_ACROSS_TILE = 16  # rows; a multiple of every vector's lanes
+_ROW_TASK = 2**18  # elements; a row prefetches only the next in its own task
+_LEAST_TASKS = 64
 
 
 class Cpu:
@@ -43,6 +52,28 @@ class Cpu:
             rows = ceil_div(task, min(grid.columns, MAX_COLUMN_TILE))
             return Tiling(MAX_COLUMN_TILE, max(rows, _LEAST_ROWS))
         return Tiling(task, ceil_div(task, grid.columns))
+
+    def row_kernel(self, rows: Rows) -> tuple[Kernel, list[int]] | None:
+        length, (*outer, across) = rows.along.extent, rows.outer
+        moving = [i for i in range(len(rows.operands)) if i not in rows.per_row]
+        lengthwise = [i for i in moving if rows.along.strides[i] == rows.operands[i].itemsize]
+        crosswise = [i for i in moving if across.strides[i] == rows.operands[i].itemsize]
+        if len(crosswise) > len(lengthwise) and across.extent >= _LEAST_ACROSS:
+            if length > _MOST_ACROSS:
+                return None
+        elif length > _MOST_TRANSPOSED or across.extent < _LEAST_ACROSS:
+            if length > _MOST_ALONG:
+                return None
+            grid = Grid(rows.along, [], rows.outer)
+            kernel = rows.kernel(grid, Sums.ROWS, RowScheme(rows.per_row))
+            count = min(ceil_div(_ROW_TASK, length), ceil_div(rows.rows, _LEAST_TASKS))
+            return kernel, job.pack(kernel, grid, Tiling(length, count))
+        transposed = tuple(i for i in lengthwise if across.strides[i] and i not in crosswise)
+        grid = Grid(across, outer, [rows.along])
+        scheme = RowScheme(rows.per_row, lanes_cross_rows=True, transposed=transposed)
+        kernel = rows.kernel(grid, Sums.COLUMNS, scheme)
+        tile = ceil_div(_TASK, length * _ACROSS_TILE) * _ACROSS_TILE
+        return kernel, job.pack(kernel, grid, Tiling(tile, length))
 
     def launcher(self, kernel: Kernel, words: list[int], size: int) -> Launch:
         seconds = 0.0
@@ -67,7 +98,10 @@ def cost(kernel: Kernel) -> float:
 def _seconds_for_a_row(kernel: Kernel, columns: int) -> float:
     strides = (0 if o.access is Access.CONSTANT else o.itemsize for o in kernel.operands)
     tiling = Tiling(FLAT_TILE if kernel.is_flat else MAX_COLUMN_TILE)
-    words = job.pack(kernel, Grid(Axis(columns, tuple(strides))), tiling)
+    grid = Grid(Axis(columns, tuple(strides)))
+    if kernel.scheme:
+        grid, tiling = _sample_rows(kernel, columns)
+    words = job.pack(kernel, grid, tiling)
     # These bytes are an ordinary number in every dtype.
     arrays = [np.full(columns * operand.itemsize, 0x3F, np.uint8) for operand in kernel.operands]
     one, pairs = DOUBLE.pattern(1), zip(kernel.operands, arrays, strict=True)
@@ -76,3 +110,14 @@ def _seconds_for_a_row(kernel: Kernel, columns: int) -> float:
     words[Field.ADDRESSES : Field.ADDRESSES + len(filled)] = filled
     launch = driver.serial.bind(address(kernel))
     return tuning.seconds(partial(launch, job.to_bytes(words), words[Field.TASKS]))
+
+
+def _sample_rows(kernel: Kernel, size: int) -> tuple[Grid, Tiling]:
+    """About `size` elements in rows that suit a kernel with reductions, within as many of each."""
+    assert kernel.scheme
+    scheme, sizes = kernel.scheme, [operand.itemsize for operand in kernel.operands]
+    along = tuple(0 if index in scheme.per_row else each for index, each in enumerate(sizes))
+    if not scheme.lanes_cross_rows:
+        return Grid(Axis(size, along)), Tiling(size)
+    length = 8  # these rows overlap, which timing does not mind
+    return Grid(Axis(size // length, tuple(sizes)), [], [Axis(length, along)]), Tiling(size, length)

@@ -9,6 +9,7 @@ from actop.codegen.arithmetic import Arithmetic, Known
 from actop.codegen.builder import I32, VOID, Code, Int, IntLike
 from actop.functor.expression import input_at
 from actop.launch import jit
+from actop.launch.cpu import rows
 from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.cpu.sums import ColumnSums, RowSum
 from actop.launch.cpu.vectors import Vectors, load_scalar
@@ -36,7 +37,10 @@ def build(kernel: Kernel, module: ir.Module, symbol: str) -> None:
     attributes.add("noinline")
     # Without this LLVM splits 512-bit vectors in two. llvmlite's own `add` refuses a string.
     set.add(attributes, f'"min-legal-vector-width"="{processor().vector_bytes * 8}"')
-    _Loops(body, kernel).emit()
+    if kernel.scheme:
+        rows.emit(body, kernel)
+    else:
+        _Loops(body, kernel).emit()
 
     code = Code.define(module, symbol, VOID, arguments=3)
     if processor().is_x86:

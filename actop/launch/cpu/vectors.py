@@ -7,7 +7,7 @@ from actop.codegen.builder import I32, I64, VOID, Int
 from actop.codegen.storage import STORED, Storage
 from actop.launch.cpu.processor import processor
 from actop.launch.job import Job
-from actop.launch.kernel import Access
+from actop.launch.kernel import Access, Operand
 
 
 class Vectors:
@@ -74,6 +74,13 @@ class Vectors:
 def load_scalar(math: Arithmetic, address: Int, dtype: str) -> ir.Value:
     stored = math.builder.load(math.code.pointer(address, STORED[dtype]), align=1)
     return storage(math).widen(stored, dtype)
+
+
+def store_scalar(math: Arithmetic, operand: Operand, address: Int, value: ir.Value) -> None:
+    if operand.accumulated:
+        value = math.builder.fadd(load_scalar(math, address, operand.dtype), value)
+    stored = storage(math).narrow(value, operand.dtype)
+    math.builder.store(stored, math.code.pointer(address, stored.type), align=1)
 
 
 def storage(math: Arithmetic) -> Storage:

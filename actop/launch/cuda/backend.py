@@ -3,20 +3,27 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
-from actop.launch import jit
+from actop.launch import jit, job
 from actop.launch.cuda import compiler, driver
-from actop.launch.cuda.loops import BLOCK, is_one_unit_per_thread
-from actop.launch.cuda.units import WARP_SHIFT, lanes_of
+from actop.launch.cuda.loops import is_one_unit_per_thread
+from actop.launch.cuda.units import LOAD_BYTES, WARP_SHIFT, lanes_of
 from actop.launch.job import Field, Grid, Tiling, ceil_div
-from actop.launch.kernel import Kernel, Sums
-from actop.launch.plan import Launch
+from actop.launch.kernel import BLOCK, Access, Kernel, RowScheme, Sums
+from actop.launch.plan import Launch, Rows
 
 _ENOUGH_THREADS = 2**18  # to fill the largest GPU
 _MOST_STEPS = 4  # units per thread, to spread the work of finding a row and its constants
 _FINISHING_STEPS = 16
 _LEAST_ROWS = 16  # under one piece of a column sum, to keep the pieces small beside the input
 _MOST_ROWS = 32  # longer tasks leave the GPU half empty while the last ones finish
+
+# For kernels with reductions.
+_USUAL_SHARE, _MOST_HELD = 16, 32  # columns in one thread's registers
+_LARGEST_HOLDING_TEAM, _LARGEST_TEAM = 1024, 1024
+_MOST_ALONE = 64  # columns for a thread that has a row to itself, unless there are many rows
+_ENOUGH_ROWS = 64  # to fill the GPU with a block for each; fewer go a pass at a time
 
 
 def tiling(kernel: Kernel, grid: Grid) -> Tiling:
@@ -38,6 +45,40 @@ def tiling(kernel: Kernel, grid: Grid) -> Tiling:
     return Tiling(sweep * steps, 1, shift)
 
 
+def row_kernel(rows: Rows) -> tuple[Kernel, list[int]] | None:
+    length, grid = rows.along.extent, Grid(rows.along, rows.outer)
+    kernel = rows.kernel(grid, Sums.NONE, RowScheme(rows.per_row))
+    moving = {i: each for i, each in enumerate(kernel.operands) if i not in rows.per_row}
+    dense = [i for i, each in moving.items() if each.access is Access.CONTIGUOUS]
+    crosswise = [i for i, each in moving.items() if rows.outer[-1].strides[i] == each.itemsize]
+    if len(crosswise) > len(dense):  # neighbouring threads take neighbouring rows
+        if length > _MOST_ALONE and rows.rows < _ENOUGH_THREADS // 4:
+            return None
+        team, lanes, most = 1, 1, _MOST_HELD // 2
+    else:
+        if length > _MOST_HELD * _LARGEST_TEAM and rows.rows < _ENOUGH_ROWS:
+            return None
+        lanes, most = lanes_of(kernel), _MOST_HELD
+        steps = [axis.strides[i] for axis in rows.outer if axis.extent > 1 for i in dense]
+        if length % lanes or any(step % LOAD_BYTES for step in steps):
+            lanes = 1
+        team = _team(length, lanes)
+    pieces = ceil_div(length, team * lanes)
+    is_held = pieces * lanes <= most and team <= _LARGEST_HOLDING_TEAM
+    pieces = pieces if is_held else max(2, 8 // lanes)
+    kernel = replace(
+        kernel, scheme=RowScheme(rows.per_row, False, (), team, pieces, lanes, is_held)
+    )
+    return kernel, job.pack(kernel, grid, Tiling(length, 1, team.bit_length() - 1))
+
+
+def _team(length: int, lanes: int) -> int:
+    """A power of two. Fewer threads exchange less, until their share crowds their registers."""
+    share = _USUAL_SHARE if lanes > 1 else _USUAL_SHARE // 2
+    least = min(ceil_div(length, lanes), 4 if lanes == 1 else 8)  # to read whole sectors
+    return min(1 << (max(ceil_div(length, share), least) - 1).bit_length(), _LARGEST_TEAM)
+
+
 @functools.cache
 def gpu(ordinal: int) -> driver.Gpu:
     """Raises RuntimeError, saying what is missing."""
@@ -52,7 +93,7 @@ _loaded: dict[tuple[int, str], int] = {}  # handles, by GPU and kernel
 class Cuda:
     has_approximate_instructions = True
     streaming_bytes = math.inf
-    tiling = staticmethod(tiling)
+    tiling, row_kernel = staticmethod(tiling), staticmethod(row_kernel)
 
     def __init__(self, ordinal: int, stream: Callable[[], int]) -> None:
         """`stream` is asked at each launch."""
@@ -64,4 +105,5 @@ class Cuda:
             with jit.indivisible():
                 image = compiler.cubin(kernel, gpu.capability, gpu.driver_version)
                 _loaded[key] = _loaded.get(key) or gpu.load(*image)
-        return gpu.launcher(_loaded[key], self._stream, BLOCK, 1 << words[Field.TEAM_SHIFT])
+        block = kernel.scheme.block if kernel.scheme else BLOCK
+        return gpu.launcher(_loaded[key], self._stream, block, 1 << words[Field.TEAM_SHIFT])

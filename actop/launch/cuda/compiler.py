@@ -11,6 +11,7 @@ import numpy as np
 from actop.codegen.builder import Code
 from actop.launch import cache, jit, job
 from actop.launch.cuda.loops import GLOBAL_MEMORY, Thread
+from actop.launch.cuda.rows import RowThread
 from actop.launch.kernel import Kernel
 
 MISSING_EXTRA = (
@@ -46,7 +47,7 @@ def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
         code = Code(builder, GLOBAL_MEMORY)
         words = arguments[0]
-        Thread(
+        (RowThread if kernel.scheme else Thread)(
             code, kernel, lambda i: code.integer(builder.extract_value(words, i)), capability
         ).emit()
 
@@ -57,7 +58,10 @@ def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
 
     signature = (types.UniTuple(types.int64, job.length(kernel)),)
     # Left out, these two would follow numba's settings, which the cache's key does not hold.
-    return str(cuda.compile_ptx(actop_kernel, signature, cc=capability, debug=False, opt=True)[0])
+    text = str(cuda.compile_ptx(actop_kernel, signature, cc=capability, debug=False, opt=True)[0])
+    if kernel.scheme:  # told the size of a block, the assembler leaves registers for all of it
+        return re.sub(r"(\.entry [^)]*\))", rf"\1 .maxntid {kernel.scheme.block}", text)
+    return text
 
 
 def _link(text: str, capability: tuple[int, int]) -> bytes:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
+from actop.codegen import totals
 from actop.codegen.arithmetic import Known
 from actop.codegen.builder import VOID, Code, Int
 from actop.codegen.ptx import PtxArithmetic
@@ -12,9 +13,8 @@ from actop.functor.precision import DOUBLE
 from actop.launch.cuda.sums import ColumnSums, RowSum
 from actop.launch.cuda.units import WARP_SHIFT, Elements, RaggedUnit, Team, Unit, lanes_of
 from actop.launch.job import Field, Job, Row, Task
-from actop.launch.kernel import Access, Kernel, Sums
+from actop.launch.kernel import BLOCK, Access, Kernel, Sums
 
-BLOCK = 128
 GLOBAL_MEMORY = 1  # the address space
 _THREADS_AHEAD = 2**16  # a megabyte of input; eight would outrun an H200's cache
 
@@ -116,7 +116,9 @@ class Thread:
             for index, output in kernel.outputs.items():
                 value = known[output]
                 if index in self.sums:
-                    term = self.builder.select(unit.has(lane).ir, value, value.type(0))
+                    term = self.builder.select(
+                        unit.has(lane).ir, value, totals.nothing(value.type, kernel.is_max)
+                    )
                     self.sums[index].add(lane, term)
                     continue
                 if index in added_to:

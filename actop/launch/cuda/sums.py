@@ -2,7 +2,8 @@
 
 from llvmlite import ir
 
-from actop.codegen.builder import F64, I32, Int, Variable
+from actop.codegen import totals
+from actop.codegen.builder import F64, I32, Code, Int, Variable
 from actop.launch.cuda.units import WARP_SHIFT, Elements, Team, lanes_of
 from actop.launch.job import Task
 
@@ -11,15 +12,27 @@ _EXCHANGE = (
     "shfl.sync.bfly.b32 low, low, $2, 31, -1; shfl.sync.bfly.b32 high, high, $2, 31, -1; "
     "mov.b64 $0, {low, high}; }"
 )
+_EXCHANGE_SINGLE = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
+
+
+def exchange(code: Code, value: ir.Value, distance: int) -> ir.Value:
+    """The value of the thread whose number in the warp differs in the bits of `distance`."""
+    text, constraints = (_EXCHANGE, "=d,d,r") if value.type == F64 else (_EXCHANGE_SINGLE, "=f,f,r")
+    return code.assembly(text, constraints, value.type, [value, I32(distance)], ordered=True)
 
 
 class _Sum:
     def __init__(self, task: Task, index: int, team: Team, doubles: Elements) -> None:
         self.task, self.index, self.team, self.doubles = task, index, team, doubles
         self.job, self.code, self.builder = task.job, task.job.code, task.job.code.builder
+        self.is_max = self.job.kernel.is_max
+
+    def _start(self) -> Variable:
+        return Variable(self.code, totals.nothing(F64, self.is_max))
 
     def _add(self, total: Variable, value: ir.Value) -> None:
-        total.set(self.builder.fadd(total.get(), self.doubles.math.convert(value)))
+        term = self.doubles.math.convert(value)
+        total.set(totals.combine(self.builder, self.is_max, total.get(), term))
 
     def _store(self, address: Int, total: ir.Value) -> None:
         operand = self.job.kernel.operands[self.index]
@@ -34,7 +47,7 @@ class RowSum(_Sum):
 
     def __init__(self, task: Task, index: int, team: Team, doubles: Elements) -> None:
         super().__init__(task, index, team, doubles)
-        self.total = Variable(self.code, F64(0))
+        self.total = self._start()
 
     def add(self, lane: int, value: ir.Value) -> None:
         self._add(self.total, value)
@@ -46,10 +59,10 @@ class RowSum(_Sum):
 
     def _over_team(self, total: ir.Value) -> ir.Value:
         for distance in (1 << shift for shift in range(WARP_SHIFT)):
-            pair = [total, I32(distance)]
-            other = self.code.assembly(_EXCHANGE, "=d,d,r", F64, pair, ordered=True)
-            in_team = (self.team.size > distance).ir
-            total = self.builder.select(in_team, self.builder.fadd(total, other), total)
+            both = totals.combine(
+                self.builder, self.is_max, total, exchange(self.code, total, distance)
+            )
+            total = self.builder.select((self.team.size > distance).ir, both, total)
         return total
 
 
@@ -58,7 +71,7 @@ class ColumnSums(_Sum):
 
     def __init__(self, task: Task, index: int, team: Team, doubles: Elements) -> None:
         super().__init__(task, index, team, doubles)
-        self.totals = [Variable(self.code, F64(0)) for _ in range(lanes_of(self.job.kernel))]
+        self.totals = [self._start() for _ in range(lanes_of(self.job.kernel))]
 
     def add(self, lane: int, value: ir.Value) -> None:
         self._add(self.totals[lane], value)

@@ -13,6 +13,7 @@ from actop.launch.kernel import Access, Kernel
 
 LOAD_BYTES = 16
 WARP_SHIFT = 5
+WARP = 1 << WARP_SHIFT
 Words = dict[int, list[ir.Value]]  # by operand
 
 

@@ -1,0 +1,91 @@
+"""A lowered program with reductions, as passes over a row."""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from actop.functor.axis import is_reduction
+from actop.functor.expression import Value, walk
+from actop.functor.program import Program
+
+_WORTH_KEEPING = 8  # operations; fewer are as quick to repeat as to store and load
+
+
+class Total(NamedTuple):
+    """What a pass accumulates. A sum, a mean and its error share one."""
+
+    term: Value
+    is_max: bool
+
+    @classmethod
+    def of(cls, reduction: Value) -> "Total":
+        return cls(reduction.args[0], reduction.op == "amax")
+
+    def __eq__(self, other: object) -> bool:  # a node's own == builds a comparison
+        return isinstance(other, Total) and other.term is self.term and other.is_max == self.is_max
+
+    def __hash__(self) -> int:
+        return hash((id(self.term), self.is_max))
+
+
+class Stage(NamedTuple):
+    per_row: list[Value]  # to compute before the pass, arguments first
+    reductions: list[Value]  # known after it; the last stage has none, and writes the outputs
+    roots: list[Value]  # what the pass computes for each element
+
+    @property
+    def totals(self) -> list[Total]:
+        return list(dict.fromkeys(map(Total.of, self.reductions)))
+
+
+class Stages:
+    """Each reduction is in the earliest pass that can have it."""
+
+    def __init__(self, program: Program, row_inputs: Collection[int], outputs: list[Value]) -> None:
+        """`row_inputs` are the same along a row. `outputs` are those written for each element."""
+        nodes, levels = program.nodes(), dict[Value, int]()
+        self.per_row: set[Value] = set()
+        for value in nodes:
+            levels[value] = max((levels[a] for a in value.args), default=0) + is_reduction(value)
+            varies = value.op == "input" and value.payload not in row_inputs
+            if is_reduction(value) or not (varies or set(value.args) - self.per_row):
+                self.per_row.add(value)
+        self.passes = []
+        for level in range(max(levels.values()) + 1):
+            own = [v for v in nodes if v in self.per_row and levels[v] == level]
+            reductions = [v for v in nodes if is_reduction(v) and levels[v] == level + 1]
+            roots = [value.args[0] for value in reductions] or outputs
+            self.passes.append(Stage([v for v in own if not is_reduction(v)], reductions, roots))
+
+    def __iter__(self) -> Iterator[Stage]:
+        return iter(self.passes)
+
+    def per_element(self, roots: list[Value], ready: Collection[Value] = ()) -> list[Value]:
+        """The nodes that a pass needs for each element. It reads those in `ready` as they are."""
+        nodes = walk(roots, is_leaf=lambda value: value in self.per_row or value in ready)
+        return [value for value in nodes if value not in self.per_row]
+
+    def is_exact(self, total: Total) -> bool:
+        """Whether each term must be added in float64, because the error of the mean is wanted."""
+        reductions = (value for stage in self.passes for value in stage.reductions)
+        return any(value.op == "mean_error" and Total.of(value) == total for value in reductions)
+
+    def new_work(self, stage: Stage) -> int:
+        """How many operations a pass has for each element, that no earlier pass has."""
+        earlier = self.passes[: [each is stage for each in self.passes].index(True)]
+        done = {value for each in earlier for value in self.per_element(each.roots)}
+        return len(set(self.per_element(stage.roots)) - done)
+
+    def worth_keeping(self, costly: Collection[Value] = ()) -> list[Value]:
+        """Values that a later pass needs again, and that take long to compute or to load."""
+        kept, seen = dict[Value, None](), set[Value]()
+
+        def is_kept(value: Value) -> bool:
+            if value in seen and value not in kept and not value.is_condition:
+                work = self.per_element([value], kept)
+                if sum(bool(each.args) for each in work) >= _WORTH_KEEPING or value in costly:
+                    kept[value] = None
+            return value in kept or value in self.per_row
+
+        for stage in self.passes:
+            seen |= set(walk(stage.roots, is_leaf=is_kept)) - self.per_row
+        return list(kept)

@@ -1,0 +1,34 @@
+"""For the containers: a routine that reduces, called as if with `keepdims=True`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from actop.arrays import rules
+from actop.arrays.routine import Bound
+from actop.functor.axis import Extent
+
+
+class Kept:
+    """Every array of the call has the axis, so that they all broadcast. Element-wise, it is idle."""
+
+    def __init__(self, bound: Bound, inputs: Sequence[Any], rank: int) -> None:
+        self.axis = rules.axis_of(bound.routine, rank)
+        before, self._outputs = rules.extents(bound.routine)
+        self.bound = (
+            bound.retyped(keepdims=True) if Extent.DROPPED in (*before, *self._outputs) else bound
+        )
+        self.inputs = [
+            self.with_axis(value) if extent is Extent.DROPPED and np.ndim(value) else value
+            for value, extent in zip(inputs, before, strict=True)
+        ]
+
+    def with_axis(self, value: Any) -> Any:
+        return np.expand_dims(value, self.axis or 0)
+
+    def returned(self, place: int, result: Any) -> Any:
+        """A result as the caller expects it."""
+        if self._outputs[place] is not Extent.DROPPED:
+            return result
+        return result[(slice(None),) * (self.axis or 0) + (0,)]

@@ -1,0 +1,158 @@
+"""From layouts to steps, for a program that reduces along an axis.
+
+Nearly always one kernel takes each row through all its passes. Where the back end has none to suit
+the rows, as for a few very long ones, each pass is a launch that element-wise kernels make, and its
+totals wait in scratch. Both ways are chosen by the layouts alone, never by the threads.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+
+from actop.functor.axis import COUNT, is_reduction
+from actop.functor.expression import Value, input_at, node, number, parameter_at, substitute, walk
+from actop.functor.lower import lower
+from actop.functor.precision import DOUBLE
+from actop.functor.program import Program
+from actop.functor.stages import Stages, Total
+from actop.launch.kernel import Access, Operand
+from actop.launch.layout import Axis, Layout, merged_axes
+from actop.launch.plan import Rows
+from actop.launch.planner import Buffer, Loop, Planner
+
+
+def plan_rows(
+    planner: Planner, loop: Loop, axis: int, per_row: Collection[int], *, in_place: bool
+) -> None:
+    """The outputs at the places `per_row` have one value for each row. Others may be summed."""
+    program, shape = loop.program, loop.shape
+    planner.row_length = shape[axis]
+    outputs = substitute(program.outputs, {COUNT: parameter_at(program.parameters)})
+    loop = loop._replace(program=Program(program.inputs, program.parameters + 1, outputs))
+    reducing = _Reducing(planner, loop, axis, per_row)
+    # A gradient summed over rows comes last, and reads the inputs again.
+    if 0 in shape or (in_place and reducing.summed) or not reducing.in_one_kernel():
+        reducing.pass_by_pass()
+
+
+class _Reducing:
+    def __init__(self, planner: Planner, loop: Loop, axis: int, per_row: Collection[int]) -> None:
+        self.planner, self.loop, self.axis, self.per_row = planner, loop, axis, per_row
+        self.row_shape = (*loop.shape[:axis], 1, *loop.shape[axis + 1 :])
+        self.constant = [i for i, each in enumerate(loop.inputs) if not self._stride(each)]
+        rows = math.prod(self.row_shape)
+        self.summed = [j for j, each in enumerate(loop.outputs) if self._rows_of(each) != rows]
+
+    def _stride(self, buffer: Buffer) -> int:
+        return buffer.layout.strides_over(len(self.loop.shape))[self.axis]
+
+    def _first_of_each_row(self, buffer: Buffer) -> Layout:
+        dtype, shape, strides = buffer.layout
+        place = self.axis - len(self.loop.shape) + len(shape)
+        return Layout(dtype, tuple(1 if i == place else n for i, n in enumerate(shape)), strides)
+
+    def _rows_of(self, buffer: Buffer) -> int:
+        return self._first_of_each_row(buffer).size
+
+    def _scratch(self, dtype: str) -> Buffer:
+        """A value for each row, in the order in which the rows lie."""
+        largest = max(self.loop.inputs, key=lambda buffer: buffer.layout.size).layout
+        like = largest.strides_over(len(self.row_shape))
+        return self.planner.reserve(Layout.dense(dtype, self.row_shape, like))
+
+    def _with(
+        self, roots: Sequence[Value], outputs: list[Buffer], held: dict[Value, Buffer]
+    ) -> Loop:
+        """A loop for some expressions, which reads the values in `held` from their buffers."""
+        loop, count = self.loop, self.loop.program.inputs
+        roots = substitute(roots, {value: input_at(count + i) for i, value in enumerate(held)})
+        program = Program(count + len(held), loop.program.parameters, roots)
+        return loop._replace(
+            program=program, inputs=[*loop.inputs, *held.values()], outputs=outputs
+        )
+
+    def in_one_kernel(self) -> bool:
+        """Adds that kernel and any loop for gradients summed over rows, if the back end has one."""
+        loop, program = self.loop, self.loop.program
+        direct = [j for j in range(len(loop.outputs)) if j not in self.summed]
+        roots, outputs = [program.outputs[j] for j in direct], [loop.outputs[j] for j in direct]
+        for place, j in enumerate(direct):
+            if (
+                j not in self.per_row
+                and loop.shape[self.axis] > 1
+                and not self._stride(outputs[place])
+            ):
+                roots[place] = node("sum", roots[place])  # the gradient of an input per row
+        later = [program.outputs[j] for j in self.summed]
+        handed = self._values_per_row(later)
+        scratch_count = len(self.planner.scratch)
+        held = {value: self._scratch(loop.precision.name) for value in handed}
+        fused = self._with([*roots, *held], [*outputs, *held.values()], {})
+        if fused.outputs and not self._add_kernel(fused, first_held=len(roots)):
+            del self.planner.scratch[scratch_count:]
+            return False
+        if later:
+            self.planner.add(self._with(later, [loop.outputs[j] for j in self.summed], held))
+        return True
+
+    def _values_per_row(self, roots: list[Value]) -> list[Value]:
+        """Those that depend on a reduction, and that the elements of `roots` read."""
+        per_row = Stages(Program(0, 0, (*roots, number(0))), (), roots).per_row
+        read = walk(roots, is_leaf=lambda value: value in per_row and not value.is_condition)
+        return [
+            value
+            for value in read
+            if value in per_row and not value.is_condition and any(map(is_reduction, walk([value])))
+        ]
+
+    def _add_kernel(self, loop: Loop, first_held: int) -> bool:
+        used, count = loop.program.used_inputs(), len(loop.inputs)
+        unused = [Buffer(b.place, Layout(b.layout.dtype, (), ())) for b in loop.inputs]
+        buffers = [
+            *((loop.inputs if i in used else unused)[i] for i in range(count)),
+            *loop.outputs,
+        ]
+        along = Axis(loop.shape[self.axis], tuple(map(self._stride, buffers)))
+        outer = merged_axes(self.row_shape, list(map(self._first_of_each_row, buffers)), count)
+        results = range(count, count + first_held)
+        operands = [
+            Operand(each.layout.dtype, Access.CONSTANT, False, loop.accumulate and place in results)
+            for place, each in enumerate(buffers)
+        ]
+        per_row = tuple(i for i, stride in enumerate(along.strides) if not stride)
+        rows = Rows(loop.program, loop.precision, along, outer, operands, per_row)
+        if (made := self.planner.backend.row_kernel(rows)) is None:
+            return False
+        self.planner.add_step(loop, made[0], buffers, made[1])
+        return True
+
+    def pass_by_pass(self) -> None:
+        loop, held = self.loop, dict[Value, Buffer]()
+        for stage in Stages(loop.program, self.constant, []):
+            totals = {total: self._scratch("float64") for total in stage.totals}
+            for is_max in (False, True):
+                if group := [total for total in totals if total.is_max == is_max]:
+                    own = self._with([t.term for t in group], [totals[t] for t in group], held)
+                    self.planner.add(own._replace(accumulate=False, is_max=is_max))
+            for reduction in stage.reductions:
+                total = totals[Total.of(reduction)]
+                held[reduction] = self._mean(reduction, total) if "mean" in reduction.op else total
+        for is_per_row in (True, False):
+            places = [j for j in range(len(loop.outputs)) if (j in self.per_row) == is_per_row]
+            roots, outputs = (
+                [loop.program.outputs[j] for j in places],
+                [loop.outputs[j] for j in places],
+            )
+            if places:
+                own = self._with(roots, outputs, held)
+                self.planner.add(own._replace(shape=self.row_shape) if is_per_row else own)
+
+    def _mean(self, reduction: Value, total: Buffer) -> Buffer:
+        """A mean or its error, worked out in float64."""
+        parameters, precision = self.loop.program.parameters, self.loop.precision
+        value = input_at(0) / parameter_at(parameters - 1)
+        if reduction.op == "mean_error":
+            value -= node("narrow", value, payload=precision.name)
+        program = lower(Program(1, parameters, (value,)), DOUBLE, DOUBLE.name)
+        result = self._scratch(precision.name)
+        self.planner.add(Loop(program, DOUBLE, self.row_shape, [total], [result]))
+        return result

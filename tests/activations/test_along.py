@@ -1,0 +1,344 @@
+"""Softmax, the norms and users' formulas along an axis, against PyTorch in float64."""
+
+import math
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import actop
+from actop.bench.sweep import parallel
+from tests.support import ALONG, DTYPES, assert_same_bits
+
+assert_close = torch.testing.assert_close
+
+
+def _layer_norm(x, weight=1.0, bias=0.0, *, axis):
+    spread = x.var(axis, correction=0, keepdim=True)
+    return (x - x.mean(axis, keepdim=True)) / torch.sqrt(spread + 1e-5) * weight + bias
+
+
+PLAIN = {
+    "softmax": lambda x, axis: torch.softmax(x, axis),
+    "log_softmax": lambda x, axis: torch.log_softmax(x, axis),
+    "logsumexp": lambda x, axis: torch.logsumexp(x, axis),
+    "layer_norm": _layer_norm,
+    "rms_norm": lambda x, w=1.0, *, axis: x / torch.sqrt((x * x).mean(axis, True) + 1e-6) * w,
+}
+FACTORS = {"layer_norm": 2, "rms_norm": 1}
+# One for each way to take the rows, on either back end.
+SHAPES = [
+    *(((37, 10), -1), ((3, 3), 1), ((5, 1), 1), ((19, 40), 1), ((9, 400), -1), ((3, 1001), -1)),
+    *(((2, 8192), 1), ((70, 33000), 1), ((70001,), 0), ((10, 70), 0), ((600, 37), 0)),
+    *(((3, 7, 21), 1), ((90, 2), 0)),
+]
+
+
+def assert_near(actual, exact, dtype):
+    """Within a few ULP of the largest value in the array."""
+    assert (actual.dtype, actual.shape) == (dtype, exact.shape)
+    tolerance = torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 16)
+    assert_close(actual.double(), exact, rtol=0, atol=tolerance * max(exact.abs().max().item(), 1))
+
+
+def assert_as_plain(ours, plain, *xs):
+    """The values, and the gradients from `backward`."""
+    exact = [x.double().requires_grad_() for x in xs]
+    y, expected = ours(*xs), plain(*exact)
+    assert_near(y, expected.detach(), xs[0].dtype)
+    dy = torch.randn_like(y)
+    gradients = ours.backward(dy, *xs)
+    expected = torch.autograd.grad(expected, exact, dy.double())
+    for pair in zip(gradients if len(xs) > 1 else [gradients], expected, strict=True):
+        assert_near(*pair, xs[0].dtype)
+
+
+class WithAxis:
+    def __init__(self, name, axis):
+        self.operator, self.axis = actop.get(name), axis
+
+    def __call__(self, *xs):
+        return self.operator(*xs, axis=self.axis)
+
+    def backward(self, *xs):
+        return self.operator.backward(*xs, axis=self.axis)
+
+
+def check(name, shape, axis, dtype, device):
+    along = [n if place == axis % len(shape) else 1 for place, n in enumerate(shape)]
+    xs = [
+        torch.randn(each, device=device).to(dtype)
+        for each in (shape, *[along] * FACTORS.get(name, 0))
+    ]
+    assert_as_plain(WithAxis(name, axis), lambda *xs: PLAIN[name](*xs, axis=axis), *xs)
+
+
+@pytest.mark.parametrize(("shape", "axis"), SHAPES, ids=str)
+@pytest.mark.parametrize("name", ["softmax", "logsumexp", "layer_norm"])
+def test_every_kind_of_row(name, shape, axis, device):
+    check(name, shape, axis, torch.float32, device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ALONG)
+def test_every_dtype(name, dtype, device):
+    for shape in ((21, 10), (6, 200)):
+        check(name, shape, -1, dtype, device)
+
+
+def test_any_layout(device):
+    room = torch.randn(6, 41, 130, device=device)
+    views = room[..., 1:129], room[:, ::2, ::3], room.permute(2, 0, 1), room[:1].expand(5, -1, -1)
+    for x in (*views, room[..., :1].expand(-1, -1, 8), room.flatten()[1:1025].view(1, 8, 128)):
+        for axis in range(3):
+            assert_near(actop.softmax(x, axis=axis), x.double().softmax(axis), x.dtype)
+    assert actop.softmax(views[2]).stride() == views[2].stride()
+
+
+def test_numpy_arrays_in_any_form(rng):
+    x = rng.normal(size=(30, 70))
+    expected = torch.softmax(torch.from_numpy(x), 1)
+    for same in (
+        x.astype(">f8"),
+        np.asfortranarray(x),
+        x[::-1, ::-1].copy()[::-1, ::-1],
+        x.tolist(),
+    ):
+        np.testing.assert_allclose(actop.softmax(same), expected, rtol=1e-14)
+    assert actop.softmax(np.array([[1, 1], [0, 0]], np.int8)).tolist() == [[0.5, 0.5]] * 2
+    assert type(actop.logsumexp([0.0, 0.0])) is np.float64
+
+
+def test_a_plan_is_not_shared_with_another_shape():
+    for shape in ((4, 6), (6, 4), (24, 1), (5, 5)):
+        np.testing.assert_allclose(actop.softmax(np.zeros(shape)), 1 / shape[1])
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((37, 10), 1), ((9, 400), 1), ((10, 70), 0), ((70001,), 0)]
+)
+def test_in_place_and_accumulated(shape, axis, device):
+    x, dy, w = torch.randn(3, *shape, device=device)
+    w, y = w[:1] if x.ndim > 1 else w, actop.log_softmax(x, axis=axis)
+    assert_same_bits(actop.log_softmax(own := x.clone(), axis=axis, out=own), y)
+    assert_close(actop.log_softmax(x, axis=axis, out=dy.clone(), accumulate=True), y + dy)
+    total = actop.logsumexp(x, axis=axis)
+    assert_close(actop.logsumexp(x, axis=axis, out=total.clone(), accumulate=True), 2 * total)
+    assert_close(actop.logsumexp(own := x.clone(), axis=axis, out=own.select(axis, 0)), total)
+    dx, dw = actop.rms_norm.backward(dy, x, w, axis=axis)
+    assert_close(
+        actop.rms_norm.backward(own := dy.clone(), x, w, axis=axis, out=(own, None)), (dx, dw)
+    )
+    sums = actop.rms_norm.backward(
+        dy, x, w, axis=axis, out=(dx.clone(), dw.clone()), accumulate=True
+    )
+    assert_close(sums, (2 * dx, 2 * dw))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((900, 10), 1), ((50, 900), 1), ((900, 90), 0), ((10**6,), 0)]
+)
+def test_bits_do_not_depend_on_the_threads(shape, axis, rng):
+    x, results = rng.normal(size=shape), []
+    for when in ("never", "always"):
+        with parallel(when):
+            results.append(
+                [actop.softmax(x, axis=axis), *actop.layer_norm.backward(x, x, x[0], axis=axis)]
+            )
+    for pair in zip(*results, strict=True):
+        assert_same_bits(np.asarray(pair[0]), np.asarray(pair[1]))
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_minus_infinity(rows, device):
+    x = torch.tensor([[1e30, -math.inf, 1e30]] * rows, device=device, requires_grad=True)
+    y, dy = actop.softmax(x), torch.tensor([[1.0, 7, 3]] * rows, device=device)
+    assert y.tolist() == [[0.5, 0, 0.5]] * rows
+    for dx in (*torch.autograd.grad(y, x, dy), actop.softmax.backward(dy, x)):
+        assert dx.tolist() == [[-0.5, 0, 0.5]] * rows
+    assert actop.logsumexp.backward(1.0, x).tolist() == [[0.5, 0, 0.5]] * rows
+
+
+@pytest.mark.parametrize("length", [3, 100, 70001])
+def test_rows_that_have_no_softmax(length, device):
+    x = torch.zeros(4, length, device=device)
+    x[0], x[1, -1], x[2, 1] = -math.inf, math.inf, math.nan
+    assert actop.softmax(x).isnan().all(1).tolist() == [True, True, True, False]
+    assert_close(actop.logsumexp(x), torch.logsumexp(x, 1), equal_nan=True)
+    assert_close(actop.activation(lambda x: x.max(axis=1))(x), x.amax(1), equal_nan=True)
+
+
+def test_a_long_sum_does_not_stall(device):
+    y = actop.softmax(torch.zeros((), device=device).expand(10**8).contiguous())
+    assert y.min() == y.max() == torch.tensor(1e-8)
+
+
+@pytest.mark.parametrize(("rows", "length"), [(20, 10), (3, 1000), (1, 70002)])
+def test_the_variance_does_not_cancel(rows, length, device):
+    signs = torch.tensor([[1.0, -1] * (length // 2)] * rows, device=device)
+    assert torch.equal(actop.layer_norm(5000 + signs, eps=0), signs)
+    x = 5000 + torch.randn(rows, length, device=device) / 100  # its mean rounds by 2% of the spread
+    assert_near(actop.layer_norm(x), _layer_norm(x.double(), axis=-1), x.dtype)
+    assert not actop.layer_norm(torch.full_like(x, 0.1)).any()
+
+
+def test_squares_past_float16(device):
+    assert (actop.rms_norm(torch.full((3, 64), 1000.0, device=device).half()) == 1).all()
+
+
+def test_empty(device):
+    for name in ALONG:
+        assert actop.get(name)(torch.empty(0, 5, device=device)).shape[0] == 0
+    rows = torch.empty(3, 0, device=device)
+    assert actop.activation(lambda x: x.sum(axis=1) + 1)(rows).tolist() == [1, 1, 1]
+    assert actop.layer_norm(rows).shape == (3, 0)
+    dw = actop.layer_norm.backward(rows.T, rows.T, torch.ones(3, device=device), wrt="weight")
+    assert dw.tolist() == [0, 0, 0]
+
+
+@actop.activation
+def attention_weights(scores, mask, *, scale=0.3):
+    return actop.softmax(scores * scale + mask)
+
+
+@pytest.mark.parametrize(
+    "small", [(2, 1, 1, 36), (9, 36), (2, 3, 9, 1), (), (2, 3, 9, 36)], ids=str
+)
+def test_gradients_of_inputs_that_broadcast(small, device):
+    x, other = torch.randn(2, 3, 9, 36, device=device), torch.randn(small, device=device)
+    assert_as_plain(attention_weights, lambda x, mask: torch.softmax(x * 0.3 + mask, -1), x, other)
+    assert_as_plain(actop.rms_norm, lambda x, w: PLAIN["rms_norm"](x, w, axis=-1), x, other)
+
+
+def test_a_fused_formula_is_one_kernel(kernels):
+    operator = actop.activation(lambda x, r: actop.gelu(actop.layer_norm(x + r)))
+    x = np.ones((8, 100), np.float32)
+    operator(x, x), operator.backward(x, x, x)
+    assert len(kernels) == 2
+
+
+IN_NUMPY = [
+    lambda x: x / np.sqrt((x * x).sum(axis=-1, keepdims=True)),
+    lambda x: np.max(x, 1) - np.min(x, axis=1) * np.mean(x, 1) + x.std(axis=1, ddof=1) + x.var(1),
+    lambda x: (x - x.min(0, keepdims=True)) / np.std(x, axis=(0,), keepdims=True),
+    lambda x: np.zeros_like(x) + np.amax(x, axis=-1, keepdims=True),
+    lambda x: x.sum(axis=1, keepdims=True).mean(axis=-1) + np.ones_like(x).sum(axis=1),
+    lambda x: (x > 0).sum(axis=1) + ((x > 1).max(axis=1) + (x > -1).min(axis=1)),
+    lambda x: (x * x.mean(axis=0, keepdims=True)).max(axis=0, keepdims=True),
+]
+
+
+@pytest.mark.parametrize("formula", IN_NUMPY)
+def test_as_in_numpy(formula, rng):
+    x, operator = rng.normal(size=(6, 7)), actop.activation(formula)
+    np.testing.assert_allclose(operator(x), formula(x) * 1.0, rtol=1e-13, strict=True)
+    assert torch.autograd.gradcheck(operator, torch.tensor(x, requires_grad=True))
+
+
+IN_TORCH = [
+    lambda x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6),
+    lambda x: x.var(dim=1) + torch.std(x, 1, unbiased=False) + x.std(1) + torch.sum(x, 1),
+    lambda x: x.max(dim=0, keepdim=True).values * x - torch.min(x, 0, True)[0] + x.amax(0, True),
+    lambda x: F.softmax(x, dim=0) + x.log_softmax(0) + torch.logsumexp(x, 0, keepdim=True),
+    lambda x: F.layer_norm(x, (7,), eps=0.1) + F.rms_norm(x, [7], eps=0.2),
+]
+
+
+@pytest.mark.parametrize("formula", IN_TORCH)
+def test_as_in_torch(formula):
+    assert_as_plain(actop.activation(formula), formula, torch.randn(6, 7, dtype=torch.float64))
+
+
+def test_ties_share_the_slope():
+    x = [[1.0, 3, 3, 0], [2, 2, 2, 2]]
+    assert actop.activation(lambda x: x.max(axis=1)).backward([1, 4], x).tolist() == [
+        [0, 0.5, 0.5, 0],
+        [1, 1, 1, 1],
+    ]
+
+
+def test_a_derivative_inside_holds():
+    step = actop.activation(lambda x: np.round(x))
+    step.derivative(lambda x: 1)
+    operator = actop.activation(lambda x: step(x / x.sum(axis=0, keepdims=True)))
+    assert operator.backward([1, 0], [1.0, 1.0]).tolist() == [0.25, -0.25]
+
+
+three = actop.activation(
+    lambda x, w: (x * w, (x * w).max(axis=0), x.mean(axis=0, keepdims=True) ** 2)
+)
+
+
+@pytest.mark.parametrize("name", [*ALONG, "three"])
+def test_every_transform(name):
+    operator = three if name == "three" else WithAxis(name, 0)
+    shapes = [(3, 4), (4,), (3, 1)][: 1 + FACTORS.get(name, name == "three")]
+    xs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    assert torch.autograd.gradcheck(operator, xs, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(operator, xs, check_fwd_over_rev=True)
+
+    def loss(x):
+        y = operator(x, *xs[1:])
+        return sum(each.sin().sum() for each in (y if isinstance(y, tuple) else [y]))
+
+    batch = torch.randn(2, 3, 4, dtype=torch.float64)
+    gradients = torch.stack([torch.func.grad(loss)(x) for x in batch])
+    assert_close(torch.vmap(torch.func.grad(loss))(batch), gradients)
+    assert_close(torch.func.hessian(loss)(xs[0]), torch.autograd.functional.hessian(loss, xs[0]))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_under_torch_compile(dynamic):
+    module = actop.nn.Activation("layer_norm", weight=torch.nn.Parameter(torch.randn(8)))
+
+    def loss(x):
+        return actop.logsumexp(module(x) * actop.softmax(x, axis=0) * actop.softmax(x)).sum()
+
+    x = torch.randn(5, 8, requires_grad=True)
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    assert_close(*(torch.autograd.grad(f(x), (x, module.weight)) for f in (compiled, loss)))
+
+
+def test_pickling_and_patch():
+    assert pickle.loads(pickle.dumps(actop.softmax)) is actop.softmax
+    assert actop.nn.patch(torch.nn.Sequential(torch.nn.Softmax(1), torch.nn.LayerNorm(3))) == []
+
+
+def with_derivative():
+    operator = actop.activation(lambda x: actop.softmax(x))
+    operator.derivative(lambda x: 1)
+    return operator
+
+
+X = np.ones((3, 4))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: actop.softmax(X, axis=2), ValueError, "axis 2 is out of range"),
+        (lambda: actop.softmax(1.0), ValueError, "out of range"),
+        (
+            lambda: torch.vmap(lambda x: actop.softmax(x, axis=-2))(torch.ones(3, 4)),
+            ValueError,
+            "range",
+        ),
+        (lambda: actop.softmax(X[:, :0]), ValueError, "empty row"),
+        (lambda: actop.layer_norm(X, eps=-1), ValueError, "eps >= 0"),
+        (lambda: actop.logsumexp.backward(X, X), ValueError, r"output's shape \(3,\)"),
+        (lambda: actop.logsumexp(X, out=X.copy()), ValueError, r"shape \(3,\)"),
+        (lambda: actop.softmax.grad(), TypeError, "reduces along an axis"),
+        (lambda: with_derivative()(X), TypeError, "slope of one element"),
+        (lambda: actop.activation(lambda x: x.sum())(X), TypeError, "one axis, which must be"),
+        (lambda: actop.activation(lambda x: x.sum(axis=(0, 1)))(X), TypeError, "one axis"),
+        (lambda: actop.activation(lambda x: x - x.mean(axis=0))(X), TypeError, "keepdims=True"),
+        (lambda: actop.activation(lambda x: x.sum(0).sum(0))(X), TypeError, "share one axis"),
+        (lambda: actop.activation(lambda x: x.sum(0) + x.sum(1))(X), TypeError, "share one axis"),
+        (lambda: actop.activation(lambda x: x.sum(0) + x.sum(-1))(X), TypeError, "be one axis"),
+    ],
+)
+def test_mistakes(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

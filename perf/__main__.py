@@ -3,7 +3,7 @@
 import click
 import torch
 
-from perf import calls, compare, fused, gpu, quantize, steady, vocabulary
+from perf import calls, compare, fused, gpu, quantize, rows, steady, vocabulary
 from perf.harness import Run
 
 ON_CPU = [
@@ -11,9 +11,17 @@ ON_CPU = [
     *(steady.tuning, steady.values, steady.bandwidth, steady.sizes, steady.busy),
     *(steady.startup, steady.memory, fused.formulas, fused.small_tensor),
     *(calls.beside_blas, calls.ordinary, vocabulary.functions, vocabulary.literature),
+    *(rows.rows, rows.first_axis),
 ]
-ON_EITHER = [fused.gated, fused.snake, fused.autograd, quantize.quantize, vocabulary.lstm]
-ON_GPU = [gpu.gpu_calls, gpu.gpu_bandwidth, gpu.gpu_views, calls.gpu_arrays]
+ON_EITHER = [
+    fused.gated,
+    fused.snake,
+    fused.autograd,
+    quantize.quantize,
+    vocabulary.lstm,
+    rows.attention,
+]
+ON_GPU = [gpu.gpu_calls, gpu.gpu_bandwidth, gpu.gpu_views, calls.gpu_arrays, rows.gpu_rows]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in ON_CPU + ON_EITHER + ON_GPU}
 
 

@@ -3,13 +3,14 @@
 import contextlib
 import math
 import statistics
+from functools import partial
 from typing import NamedTuple
 
 from actop.bench.baselines import baselines
 from actop.bench.sweep import SHAPES, Cell
 from actop.bench.timing import typical
 from perf.harness import show
-from perf.peers import PEERS, threads
+from perf.peers import PEERS, idioms, threads
 from perf.worker import Worker
 
 CORE = ("relu", "sigmoid", "tanh", "softplus")
@@ -30,31 +31,33 @@ def compare(run, suite):
     ratios = []
     with contextlib.ExitStack() as stack:
         workers = {
-            peer: stack.enter_context(contextlib.closing(Worker(peer)))
+            peer: stack.enter_context(contextlib.closing(Worker(peer, partial(idioms, peer))))
             for peer in PEERS
             if peer not in suite.without
         }
         print(f"The fastest peer's time over actop's, and its initial, on {threads()} threads")
-        print(_row("Elements", [f"{math.prod(shape):,}" for shape in shapes]))
-        print(_row("---", ["---:"] * len(shapes)))
+        print(table_row("Elements", [f"{math.prod(shape):,}" for shape in shapes]))
+        print(table_row("---", ["---:"] * len(shapes)))
         for name in suite.operators:
             for method in baselines(name):
-                races = [_race(run, workers, Cell(name, method, s, suite.dtype)) for s in shapes]
+                races = [
+                    race_peers(run, workers, Cell(name, method, s, suite.dtype)) for s in shapes
+                ]
                 cells = [f"{ratio:.2f} {peer[0]}" for ratio, peer in races]
-                print(_row(f"{name} {method.split('_')[0]}", cells), flush=True)
+                print(table_row(f"{name} {method.split('_')[0]}", cells), flush=True)
                 ratios += [ratio for ratio, _ in races]
     show("geometric mean", statistics.geometric_mean(ratios), least=suite.mean)
     show("worst cell", min(ratios), least=suite.worst)
 
 
-def _row(title, cells):
+def table_row(title, cells):
     return f"| {title:20} |" + "".join(f" {cell:>10} |" for cell in cells)
 
 
-def _race(run, workers, cell):
+def race_peers(run, workers, cell, rounds=9):
     """A peer that has twice been far behind the best one sits out the other rounds."""
     times = {peer: [] for peer in workers}
-    for _ in range(run.size(9, 1)):
+    for _ in range(run.size(rounds, 1)):
         for peer, series in times.items():
             series.append(workers[peer].time(cell, run.size(0.01, 0.001)))
         best = min(min(series) for peer, series in times.items() if peer != "actop" and series[0])

@@ -141,17 +141,23 @@ ONNX_FROM_OUTPUT = {
 
 
 def onnx_calls(name, method, arrays):
+    if method == "backward":  # it is an inference engine, with no gradient operators
+        return [], None
+    body = (ONNX_FORWARD if method == "forward" else ONNX_FROM_OUTPUT)[name]
+    feed = dict(zip(["dy", "x"][-len(arrays) :], arrays, strict=True))
+    return onnx_idioms(body, feed, arrays[0].shape)
+
+
+def onnx_idioms(body, feed, shape, opset=20):
+    """For a graph from the arrays in `feed` to a result `r` of this shape."""
     import onnx.parser
     import onnxruntime
 
-    if method == "backward":  # it is an inference engine, with no gradient operators
-        return [], None
-    element = "float" if arrays[0].itemsize == 4 else "double"
-    kind, names = f"{element}{list(arrays[0].shape)}", ["dy", "x"][-len(arrays) :]
-    body = (ONNX_FORWARD if method == "forward" else ONNX_FROM_OUTPUT)[name]
+    element = "float" if feed["x"].itemsize == 4 else "double"
+    inputs = ", ".join(f"{element}{list(array.shape)} {name}" for name, array in feed.items())
     model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["" : 20]> g ({", ".join(f"{kind} {n}" for n in names)}) '
-        f"=> ({kind} r) <{element} one = {{1.0}}> {{ {body} }}"
+        f'<ir_version: 10, opset_import: ["" : {opset}]> g ({inputs}) '
+        f"=> ({element}{list(shape)} r) <{element} one = {{1.0}}> {{ {body} }}"
     )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads(), 4
@@ -161,7 +167,7 @@ def onnx_calls(name, method, arrays):
         )
     except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:  # several, in float64
         return [], None
-    feed, binding = dict(zip(names, arrays, strict=True)), session.io_binding()
+    binding = session.io_binding()
     for key, array in feed.items():
         binding.bind_ortvalue_input(key, onnxruntime.OrtValue.ortvalue_from_numpy(array))
 
@@ -182,3 +188,7 @@ PEERS = {
     "JAX": jax_calls,
     "ONNX Runtime": onnx_calls,
 }
+
+
+def idioms(peer, cell, arrays):
+    return PEERS[peer](cell.operator, cell.method, arrays)

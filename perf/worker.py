@@ -4,13 +4,12 @@ import multiprocessing
 
 from actop.bench.timing import seconds_per_call
 from actop.launch.cpu.tuning import settle
-from perf.peers import PEERS
 
 
-def _prepare(peer, cell):
+def _prepare(peer, idioms, cell):
     """The quickest of the peer's idioms, each checked; None if it has none."""
     arrays = cell.arrays()
-    calls, read = PEERS[peer](cell.operator, cell.method, arrays)
+    calls, read = idioms(cell, arrays)
     if calls:
         check = cell.checker(arrays)
         for call in calls:
@@ -20,21 +19,21 @@ def _prepare(peer, cell):
     return calls[0] if calls else None
 
 
-def _serve(peer, connection):
+def _serve(peer, idioms, connection):
     cell = call = None
     while request := connection.recv():
         if request[0] != cell:
-            cell, call = request[0], _prepare(peer, request[0])
+            cell, call = request[0], _prepare(peer, idioms, request[0])
         seconds = call and seconds_per_call(call, request[1])
         settle()
         connection.send(seconds)
 
 
 class Worker:
-    def __init__(self, peer):
+    def __init__(self, peer, idioms):
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(peer, theirs), daemon=True)
+        self._process = context.Process(target=_serve, args=(peer, idioms, theirs), daemon=True)
         self._process.start()
         theirs.close()
 

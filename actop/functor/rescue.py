@@ -85,8 +85,8 @@ def _rescued(p: Precision, slope: Value, live: Value) -> Value:
     if needed is FALSE:
         return slope
     leaves = [value for value in nodes if value.op in ("input", "parameter", "count", *REDUCTIONS)]
-    careful = _ordinary([unbounded.rounded(p, _unbounded(p, chain))])
-    careful = substitute(careful, {leaf: input_at(index) for index, leaf in enumerate(leaves)})
+    moved = {leaf: input_at(index) for index, leaf in enumerate(leaves)}
+    careful = _ordinary(substitute([unbounded.rounded(p, _unbounded(p, chain))], moved))
     return node("rarely", needed & live, slope, *leaves, payload=Program(len(leaves), 0, careful))
 
 

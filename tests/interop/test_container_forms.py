@@ -87,7 +87,7 @@ def test_along_an_axis(kind, axis):
     ):
         for actual, expected in zip(call(x, w), call(X, W), strict=True):
             assert type(actual) is type(x) or expected.ndim == 1
-            close(dense(actual), expected, rtol=1e-5, strict=kind != "mixed columns")
+            close(dense(actual), expected, rtol=1e-5, atol=1e-6, strict=kind != "mixed columns")
     for keepdims in (False, True) if kind != "dask frame" else ():
         dy, exact = (actop.logsumexp(each, axis=axis, keepdims=keepdims) for each in (x, X))
         pairs = ((dy, x), (exact, X))

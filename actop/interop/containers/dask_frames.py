@@ -92,12 +92,14 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
     samples = bound.on(*(stand_in(v) if place in lazy else v for place, v in enumerate(values)))
     results = []
     for output, (like, sample) in enumerate(zip(bound.routine.like, samples, strict=True)):
-        is_over_partitions = axis == 0 and output in routine.per_row
-        if not is_over_partitions and (like is None or isinstance(values[like], _PARTITIONED)):
+        if sample.ndim and (like is None or isinstance(values[like], _PARTITIONED)):
             function = partial(_OnPartitions(bound, values, lazy).result, output)
-            is_index = isinstance(sample, pd.Index)  # whose values, and so divisions, change
+            # The divisions are labels, which change with an Index's values, or are reduced away.
+            is_relabelled = isinstance(sample, pd.Index) or (
+                axis == 0 and output in routine.per_row
+            )
             results.append(
-                dd.map_partitions(function, *arguments, meta=sample, clear_divisions=is_index)
+                dd.map_partitions(function, *arguments, meta=sample, clear_divisions=is_relabelled)
             )
         else:
             function = partial(

@@ -11,7 +11,7 @@ from actop.functor.axis import Extent
 
 
 class Kept:
-    """Every array of the call has the axis, so that they all broadcast. Element-wise, it is idle."""
+    """Every array of the call has the axis, so that they all broadcast."""
 
     def __init__(self, bound: Bound, inputs: Sequence[Any], rank: int) -> None:
         self.axis = rules.axis_of(bound.routine, rank)

@@ -111,7 +111,8 @@ def onnx_calls(cell, arrays):
     body = {
         "softmax": f"r = Softmax<axis = {cell.axis}>(x)",
         "log_softmax": f"r = LogSoftmax<axis = {cell.axis}>(x)",
-        "logsumexp": f"a = Constant<value_ints = [{cell.axis}]>() r = ReduceLogSumExp<keepdims = 0>(x, a)",
+        "logsumexp": f"a = Constant<value_ints = [{cell.axis}]>() "
+        "r = ReduceLogSumExp<keepdims = 0>(x, a)",
         "layer_norm": "r = LayerNormalization(x, w, b)",
         "rms_norm": "r = RMSNormalization<epsilon = 0.000001>(x, w)",
     }[cell.operator]

@@ -1,13 +1,15 @@
 """The arithmetic of a running sum or maximum, on scalars or on vectors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import F64, I32
 from actop.functor.expression import Value
+
+Combine = Callable[[ir.Value, ir.Value], ir.Value]
 
 
 def nothing(kind: ir.Type, is_max: bool) -> ir.Value:
@@ -16,28 +18,33 @@ def nothing(kind: ir.Type, is_max: bool) -> ir.Value:
     return kind([value] * kind.count if isinstance(kind, ir.VectorType) else value)
 
 
-def combine(builder: ir.IRBuilder, is_max: bool, total: ir.Value, term: ir.Value) -> ir.Value:
+def larger(builder: ir.IRBuilder, total: ir.Value, term: ir.Value) -> ir.Value:
+    """One instruction, which passes over a NaN `term`."""
+    return builder.select(builder.fcmp_ordered(">", term, total), term, total)
+
+
+def combiner(builder: ir.IRBuilder, is_max: bool) -> Combine:
     """A NaN on either side stays."""
-    if not is_max:
-        return builder.fadd(total, term)
-    larger = builder.select(builder.fcmp_ordered(">", term, total), term, total)
-    return builder.select(builder.fcmp_unordered("uno", term, term), term, larger)
+
+    def maximum(total: ir.Value, term: ir.Value) -> ir.Value:
+        is_nan = builder.fcmp_unordered("uno", term, term)
+        return builder.select(is_nan, term, larger(builder, total, term))
+
+    return maximum if is_max else builder.fadd
 
 
-def in_pairs(builder: ir.IRBuilder, is_max: bool, terms: Sequence[ir.Value]) -> ir.Value:
+def in_pairs(combine: Combine, terms: Sequence[ir.Value]) -> ir.Value:
     if len(terms) == 1:
         return terms[0]
-    halves = terms[: len(terms) // 2], terms[len(terms) // 2 :]
-    return combine(builder, is_max, *(in_pairs(builder, is_max, half) for half in halves))
+    half = len(terms) // 2
+    return combine(in_pairs(combine, terms[:half]), in_pairs(combine, terms[half:]))
 
 
-def across(builder: ir.IRBuilder, is_max: bool, vector: ir.Value) -> ir.Value:
+def across(builder: ir.IRBuilder, combine: Combine, vector: ir.Value) -> ir.Value:
     """The total of the lanes, by combining halves."""
     while half := vector.type.count // 2:
         picks = (ir.VectorType(I32, half)(list(range(s, s + half))) for s in (0, half))
-        vector = combine(
-            builder, is_max, *(builder.shuffle_vector(vector, vector, p) for p in picks)
-        )
+        vector = combine(*(builder.shuffle_vector(vector, vector, pick) for pick in picks))
     return builder.extract_element(vector, I32(0))
 
 

@@ -217,6 +217,10 @@ class Task:
             self._part, group = code.divmod(group, job[Field.GROUPS])
         self.addresses = job.advance(job.addresses, job.kept, group)
 
+    def row_range(self) -> tuple[Int, Int]:
+        first = self._part * self.job[Field.PART_ROWS]
+        return first, (first + self.job[Field.PART_ROWS]).min(self.job[Field.ROWS])
+
     @contextmanager
     def rows(self) -> Iterator[Row]:
         """Loops over the task's rows."""
@@ -225,8 +229,8 @@ class Task:
             yield Row(self.addresses, self.addresses)
             return
         code, (extent, *strides) = job.code, job.summed[0]
-        row = code.variable(self._part * job[Field.PART_ROWS])
-        last = (row.value + job[Field.PART_ROWS]).min(job[Field.ROWS])
+        first, last = self.row_range()
+        row = code.variable(first)
         # Along the innermost summed axis a row is one stride on, with no division to find it.
         with code.loop_while(lambda: row.value < last):
             starts = job.advance(self.addresses, job.summed, row.value)

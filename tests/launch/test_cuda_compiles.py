@@ -146,3 +146,12 @@ def test_every_function(name):
     for dtype in (np.float32, np.float64):
         gpu.call(function.operator, "forward", [np.ones(64, dtype)] * function.inputs)
     gpu.call(function.operator, "backward", [np.ones(64, np.float16)] * (function.inputs + 1))
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
+@pytest.mark.parametrize("shape", [(99, 10), (9, 400), (2, 4096), (70, 33000), (1, 99999)], ids=str)
+def test_rows(shape, capability):
+    gpu, x = CompilesOnly(capability), np.ones(shape, ml_dtypes.bfloat16)
+    gpu.call(actop.softmax, "forward", [x])
+    gpu.call(actop.logsumexp, "forward", [x.astype(float)], out=np.ones(shape[1]), axis=0)
+    gpu.call(actop.layer_norm, "backward", [x, x, x[0], 0.0])

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
 from actop.interop.tokens import live
 
@@ -16,9 +17,15 @@ def traced_call(
     accumulate: bool,
     keywords: dict[str, Any],
 ) -> Any:
-    plain = {k: float(v) if isinstance(v, torch.SymFloat) else v for k, v in keywords.items()}
-    plain = {k: int(v) if isinstance(v, torch.SymInt) else v for k, v in plain.items()}
-    return getattr(live[token], method)(*arrays, out=out, accumulate=accumulate, **plain)
+    arrays, keywords = tree_map(_plain, (arrays, keywords))
+    return getattr(live[token], method)(*arrays, out=out, accumulate=accumulate, **keywords)
+
+
+def _plain(value: Any) -> Any:
+    """A number that the compiler has made symbolic, as it is now."""
+    if isinstance(value, torch.SymFloat):
+        return float(value)
+    return int(value) if isinstance(value, torch.SymInt) else value
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -31,8 +31,6 @@ _MOST_TRANSPOSED = 48  # columns
 _MOST_ACROSS = 512  # columns; longer rows are better streamed, a pass at a time
 _MOST_ALONG = 2**16  # columns; a longer row is shared among threads, a pass at a time
 _ACROSS_TILE = 16  # rows; a multiple of every vector's lanes
-_ROW_TASK = 2**18  # elements; a row prefetches only the next in its own task
-_LEAST_TASKS = 64
 
 
 class Cpu:
@@ -66,7 +64,7 @@ class Cpu:
                 return None
             grid = Grid(rows.along, [], rows.outer)
             kernel = rows.kernel(grid, Sums.ROWS, RowScheme(rows.per_row))
-            count = min(ceil_div(_ROW_TASK, length), ceil_div(rows.rows, _LEAST_TASKS))
+            count = ceil_div(_TASK, length)
             return kernel, job.pack(kernel, grid, Tiling(length, count))
         transposed = tuple(i for i in lengthwise if across.strides[i] and i not in crosswise)
         grid = Grid(across, outer, [rows.along])

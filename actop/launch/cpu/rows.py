@@ -5,7 +5,8 @@ and a value per row is a vector too.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -14,14 +15,17 @@ from llvmlite import ir
 
 from actop.codegen import totals
 from actop.codegen.arithmetic import Arithmetic, Known
-from actop.codegen.builder import F64, I32, VOID, Code, Int, IntLike, Variable
+from actop.codegen.builder import I32, VOID, Code, Int, IntLike
 from actop.functor.expression import Value, input_at
 from actop.functor.stages import Stage, Total
 from actop.launch.cpu.processor import CACHE_LINE, processor
+from actop.launch.cpu.running import Running, RunningMax, RunningSum
 from actop.launch.cpu.vectors import Vectors, load_scalar, store_scalar
 from actop.launch.job import Field, Job, Task
 from actop.launch.kernel import Access, Kernel, RowScheme
 
+_AT_ONCE, _MOST_AT_ONCE = 2048, 8  # elements and rows that take a pass together
+_AHEAD = 4096  # bytes to prefetch, where short rows lie end to end
 _LONG_PASS = 60  # operations, from which fewer vectors are in flight
 
 
@@ -32,6 +36,24 @@ def lanes_of(kernel: Kernel) -> int:
 def emit(code: Code, kernel: Kernel) -> None:
     assert kernel.scheme
     (_Across if kernel.scheme.lanes_cross_rows else _Along)(code, kernel, kernel.scheme).emit()
+
+
+class _Shelf:
+    """The values per row of the rows that are taken together, from one pass to the next."""
+
+    def __init__(self, code: Code) -> None:
+        self._code, self._arrays = code, Known()
+
+    def _place(self, value: Value, turn: Int) -> ir.Value:
+        return self._code.builder.gep(self._arrays[value], [I32(0), turn.ir])
+
+    def put(self, turn: Int, known: Known) -> None:
+        for value in [value for value in known if value not in self._arrays]:
+            self._arrays[value] = self._code.reserve(ir.ArrayType(known[value].type, _MOST_AT_ONCE))
+            self._code.builder.store(known[value], self._place(value, turn))
+
+    def take(self, turn: Int) -> Known:
+        return {value: self._code.builder.load(self._place(value, turn)) for value in self._arrays}
 
 
 class _Rows(ABC):
@@ -47,12 +69,15 @@ class _Rows(ABC):
         self.math = Arithmetic(code, kernel.precision, self.lanes)
         self.inputs = [i for i in kernel.program.used_inputs() if i not in scheme.per_row]
         self.outputs = {i: value for i, value in kernel.outputs.items() if i not in scheme.per_row}
+        self.turn = code.integer(0)  # which of the rows that are taken together
         self.buffers: dict[object, Int] = {}  # a row of vectors each, for nodes and for outputs
 
     def emit(self) -> None:
         code, (_, first, last) = self.code, self.code.arguments
-        kept, size = self._kept(), self._length().ceil_div(self.lanes) * self.lanes
-        size = (size * (processor().vector_bytes // self.step) + CACHE_LINE) & -CACHE_LINE
+        kept, positions = self._kept(), self._length().ceil_div(self.lanes) * self.lanes
+        # The extra line keeps the buffers out of each other's sets in the cache.
+        self.buffer_bytes = positions * (processor().vector_bytes // self.step) + CACHE_LINE
+        size = self.buffer_bytes * self._most_at_once()
         memory = code.call_word("malloc", size * len(kept) + CACHE_LINE) if kept else None
         for place, key in enumerate(kept):
             assert memory is not None
@@ -65,31 +90,46 @@ class _Rows(ABC):
 
     def _passes(self, loaded: set[Value]) -> None:
         """`loaded` are the inputs that already lie in their buffers."""
-        known, ready = Known(), set(loaded)
-        for stage in self.stages:
-            for value in stage.per_row:
-                if value.op in ("input", "parameter"):
-                    known[value] = self._leaf(value)
-            self.row_math.evaluate(stage.per_row, known)
-            if not stage.roots:
-                continue
-            running = {total: self._running(total) for total in stage.totals}
+        ready, shelf = set(loaded), _Shelf(self.code)
+        stages = list(self.stages)
+        with self._each_row():
+            shelf.put(self.turn, self._per_row(stages[0], Known()))
+        for stage, following in zip(stages, [*stages[1:], None], strict=True):
             nodes = self.stages.per_element(stage.roots, ready)
-            self._pass(
-                stage, nodes, {v: self._widened(k) for v, k in known.items()}, ready, running
-            )
+            with self._each_row():
+                known = shelf.take(self.turn)
+                running = {total: self._running(total) for total in stage.totals}
+                if stage.roots:
+                    constants = {value: self._widened(each) for value, each in known.items()}
+                    self._pass(stage, nodes, constants, ready, running)
+                whole = {total: each.result(self.row_math) for total, each in running.items()}
+                for value in stage.reductions:
+                    total, count = whole[Total.of(value)], self.job.parameters[-1]
+                    known[value] = totals.result(self.row_math, value, total, count)
+                if following:
+                    shelf.put(self.turn, self._per_row(following, known))
+                for index, value in self.kernel.outputs.items():
+                    if index not in self.outputs and not following:
+                        self._store_per_row(index, known[value])
             ready.update(value for value in nodes if value in self.buffers)
-            whole = {total: self._whole(total, each.get()) for total, each in running.items()}
-            for value in stage.reductions:
-                count = self.job.parameters[-1]
-                known[value] = totals.result(self.row_math, value, whole[Total.of(value)], count)
-        for index, value in self.kernel.outputs.items():
-            if index not in self.outputs:
-                self._store_per_row(index, known[value])
 
-    def _running(self, total: Total) -> Variable:
-        kind = self.math.type if total.is_max else self.math.of(F64)
-        return Variable(self.code, totals.nothing(kind, total.is_max))
+    def _per_row(self, stage: Stage, known: Known) -> Known:
+        known |= {v: self._leaf(v) for v in stage.per_row if v.op in ("input", "parameter")}
+        self.row_math.evaluate(stage.per_row, known)
+        return known
+
+    @contextmanager
+    def _each_row(self) -> Iterator[None]:
+        """Loops over the rows that are taken together, setting `turn`."""
+        yield
+
+    def _most_at_once(self) -> IntLike:
+        return 1
+
+    def _running(self, total: Total) -> Running:
+        if total.is_max:
+            return RunningMax(self.math)
+        return RunningSum(self.math, is_exact=self.stages.is_exact(total))
 
     def _pass(
         self,
@@ -97,7 +137,7 @@ class _Rows(ABC):
         nodes: list[Value],
         constants: Known,
         ready: set[Value],
-        running: dict[Total, Variable],
+        running: dict[Total, Running],
     ) -> None:
         def step(positions: list[Int], mask: Vectors | None) -> None:
             tracks = [dict(constants) for _ in positions]
@@ -110,28 +150,17 @@ class _Rows(ABC):
                 self.math.evaluate([value], known)
                 if value in self.buffers:
                     self.builder.store(known[value], self._slot(value, position))
-            for total, variable in running.items():
-                self._add(total, variable, [known[total.term] for known in tracks], mask)
+            for total, each in running.items():
+                each.add([known[total.term] for known in tracks], mask and mask.mask)
             for index, value in self.outputs.items() if not stage.reductions else ():
                 for position, known in zip(positions, tracks, strict=True):
                     self._store(index, position, mask, known[value])
 
         self._sweep(
-            stage, step, 1 if len(nodes) > 4 * _LONG_PASS else 2 if len(nodes) > _LONG_PASS else 4
+            stage,
+            step,
+            1 if len(nodes) > 4 * _LONG_PASS else 2 if len(nodes) > _LONG_PASS else 4,
         )
-
-    def _add(
-        self, total: Total, running: Variable, terms: list[ir.Value], mask: Vectors | None
-    ) -> None:
-        if mask is not None:
-            nothing = totals.nothing(self.math.type, total.is_max)
-            terms = [self.builder.select(mask.mask, term, nothing) for term in terms]
-        if not total.is_max and not self.stages.is_exact(total):
-            terms = [totals.in_pairs(self.builder, False, terms)]
-        if not total.is_max:
-            terms = [self.math.convert(term, self.math.of(F64)) for term in terms]
-        term = totals.in_pairs(self.builder, total.is_max, terms)
-        running.set(totals.combine(self.builder, total.is_max, running.get(), term))
 
     def _sweep(
         self, stage: Stage, step: Callable[[list[Int], Vectors | None], None], group: int
@@ -148,14 +177,11 @@ class _Rows(ABC):
             position.value += self.step
 
     def _slot(self, key: object, position: IntLike) -> ir.Value:
-        offset = position * (processor().vector_bytes // self.step)
+        offset = self.turn * self.buffer_bytes + position * (processor().vector_bytes // self.step)
         return self.code.pointer(self.buffers[key], self.math.type, offset)
 
     def _widened(self, value: ir.Value) -> ir.Value:
         return value
-
-    def _whole(self, total: Total, running: ir.Value) -> ir.Value:
-        return running
 
     def _mask(self, position: Int) -> Vectors | None:
         return None
@@ -201,19 +227,33 @@ class _Along(_Rows):
         return self.job[Field.COLUMNS]
 
     def _task(self, task: Task) -> None:
-        with task.rows() as self.row:
+        """A few short rows take each pass in turn, so that none waits for its totals."""
+        code, (first, last) = self.code, task.row_range()
+        self.starts = [code.stack(_MOST_AT_ONCE) for _ in task.addresses]
+        with code.range(first, last, self._most_at_once()) as row:
+            self.count = (last - row).min(self._most_at_once())
+            with code.range(0, self.count) as turn:
+                addresses = self.job.advance(task.addresses, self.job.summed, row + turn)
+                for starts, address in zip(self.starts, addresses, strict=True):
+                    code.set_word(starts, turn, address)
             self._passes(set())
+
+    def _most_at_once(self) -> Int:
+        return (self.code.integer(_AT_ONCE) // self._length()).min(_MOST_AT_ONCE).max(1)
+
+    @contextmanager
+    def _each_row(self) -> Iterator[None]:
+        with self.code.range(0, self.count) as self.turn:
+            self.addresses = [self.code.word(starts, self.turn) for starts in self.starts]
+            yield
 
     def _leaf(self, value: Value) -> ir.Value:
         return self.job.leaf(
-            self.row_math, value, self.row.addresses, partial(load_scalar, self.row_math)
+            self.row_math, value, self.addresses, partial(load_scalar, self.row_math)
         )
 
     def _widened(self, value: ir.Value) -> ir.Value:
         return self.math.spread(value)
-
-    def _whole(self, total: Total, running: ir.Value) -> ir.Value:
-        return totals.across(self.builder, total.is_max, running)
 
     def _mask(self, position: Int) -> Vectors:
         return Vectors(self.job, self.lanes, position, self._length())
@@ -223,26 +263,20 @@ class _Along(_Rows):
         for index in (*self.inputs, *self.outputs) if stage is self.busiest else ():
             operand = self.kernel.operands[index]
             if operand.access is Access.CONTIGUOUS:
-                row = (
-                    self.row.addresses
-                    if index in self.outputs and stage.reductions
-                    else self.row.following
-                )
+                is_next = index in self.inputs or not stage.reductions
+                ahead = self.job.summed[0][1 + index] * self.count if is_next else 0
+                start = self.addresses[index] + ahead + position * operand.itemsize
                 for line in range(0, vectors * self.lanes * operand.itemsize, CACHE_LINE):
-                    self.code.prefetch(row[index] + position * operand.itemsize + line)
+                    self.code.prefetch(start + line)
 
     def _load(self, index: int, position: Int, mask: Vectors | None) -> ir.Value:
-        return (mask or Vectors(self.job, self.lanes, position)).load(
-            index, self.row.addresses[index]
-        )
+        return (mask or Vectors(self.job, self.lanes, position)).load(index, self.addresses[index])
 
     def _store(self, index: int, position: Int, mask: Vectors | None, value: ir.Value) -> None:
-        (mask or Vectors(self.job, self.lanes, position)).store(
-            index, self.row.addresses[index], value
-        )
+        (mask or Vectors(self.job, self.lanes, position)).store(index, self.addresses[index], value)
 
     def _store_per_row(self, index: int, value: ir.Value) -> None:
-        store_scalar(self.row_math, self.kernel.operands[index], self.row.addresses[index], value)
+        store_scalar(self.row_math, self.kernel.operands[index], self.addresses[index], value)
 
 
 class _Across(_Rows):
@@ -299,6 +333,10 @@ class _Across(_Rows):
     def _turn_in(self, index: int) -> None:
         with self.code.range(0, self._length(), self.lanes) as position:
             square = Vectors(self.lengthwise, self.lanes, position, self._length())
+            for lane in range(self.lanes):
+                self.code.prefetch(
+                    self._row(index, lane) + position * square.job.stride(index) + _AHEAD
+                )
             rows = [square.load(index, self._row(index, lane)) for lane in range(self.lanes)]
             for offset, vector in enumerate(self._transposed(rows)):
                 self.builder.store(vector, self._slot(input_at(index), position + offset))
@@ -311,6 +349,9 @@ class _Across(_Rows):
             ]
             for lane, vector in enumerate(self._transposed(columns)):
                 with self.code.when(self.vectors.column + lane < self.end, likely=True):
+                    self.code.prefetch(
+                        self._row(index, lane) + position * square.job.stride(index) + _AHEAD
+                    )
                     square.store(index, self._row(index, lane), vector)
 
     def _transposed(self, vectors: list[ir.Value]) -> list[ir.Value]:

@@ -26,11 +26,13 @@ class RowSum:
                 vectors.mask, value, totals.nothing(value.type, self.is_max)
             )
         terms = vectors.math.convert(value, vectors.math.of(F64))
-        self.total.set(totals.combine(self.builder, self.is_max, self.total.get(), terms))
+        self.total.set(totals.combiner(self.builder, self.is_max)(self.total.get(), terms))
 
     def finish(self) -> None:
         job, address = self.task.job, self.task.sum_address(self.index)
-        total = totals.across(self.builder, self.is_max, self.total.get())
+        total = totals.across(
+            self.builder, totals.combiner(self.builder, self.is_max), self.total.get()
+        )
         store_scalar(Arithmetic(job.code, DOUBLE), job.kernel.operands[self.index], address, total)
 
 
@@ -55,7 +57,7 @@ class ColumnSums:
     def add(self, vectors: Vectors, value: ir.Value) -> None:
         builder, place = vectors.builder, self._place(vectors)
         terms = vectors.math.convert(value, vectors.math.of(F64))
-        total = totals.combine(builder, self.is_max, builder.load(place, align=WORD), terms)
+        total = totals.combiner(builder, self.is_max)(builder.load(place, align=WORD), terms)
         builder.store(total, place, align=WORD)
 
     def finish(self) -> None:

@@ -22,6 +22,7 @@ _MOST_ROWS = 32  # longer tasks leave the GPU half empty while the last ones fin
 # For kernels with reductions.
 _USUAL_SHARE, _MOST_HELD = 16, 32  # columns in one thread's registers
 _LARGEST_HOLDING_TEAM, _LARGEST_TEAM = 1024, 1024
+_STREAMED = 8  # columns that a thread takes at a time, of a longer row
 _MOST_ALONE = 64  # columns for a thread that has a row to itself, unless there are many rows
 _ENOUGH_ROWS = 64  # to fill the GPU with a block for each; fewer go a pass at a time
 
@@ -65,7 +66,7 @@ def row_kernel(rows: Rows) -> tuple[Kernel, list[int]] | None:
         team = _team(length, lanes)
     pieces = ceil_div(length, team * lanes)
     is_held = pieces * lanes <= most and team <= _LARGEST_HOLDING_TEAM
-    pieces = pieces if is_held else max(2, 8 // lanes)
+    pieces = pieces if is_held else max(1, _STREAMED // lanes)
     kernel = replace(
         kernel, scheme=RowScheme(rows.per_row, False, (), team, pieces, lanes, is_held)
     )

@@ -133,27 +133,23 @@ class RowThread:
                 terms = [known[total.term] for known in piece.known]
                 if self.stages.is_exact(total):
                     terms = [self.math.convert(term, F64) for term in terms]
-                part = self._in_pairs(total, terms)
+                part = totals.in_pairs(self._combiner(total), terms)
                 parts.append(
                     builder.select(
                         piece.is_inside.ir, part, totals.nothing(part.type, total.is_max)
                     )
                 )
-            part = self.math.convert(self._in_pairs(total, parts), variable.get().type)
+            part = self.math.convert(
+                totals.in_pairs(self._combiner(total), parts), variable.get().type
+            )
             variable.set(
-                self._combine(total, variable.get(), part) if not self.scheme.is_held else part
+                self._combiner(total)(variable.get(), part) if not self.scheme.is_held else part
             )
 
-    def _combine(self, total: Total, a: ir.Value, b: ir.Value) -> ir.Value:
+    def _combiner(self, total: Total) -> totals.Combine:
         if total.is_max and self.math.has_nan_maximum:
-            return self.math.maximum(a, b)
-        return totals.combine(self.builder, total.is_max, a, b)
-
-    def _in_pairs(self, total: Total, terms: list[ir.Value]) -> ir.Value:
-        while len(terms) > 1:
-            pairs = zip(terms[::2], terms[1::2], strict=False)
-            terms = [self._combine(total, *pair) for pair in pairs] + terms[len(terms) // 2 * 2 :]
-        return terms[0]
+            return self.math.maximum
+        return totals.combiner(self.builder, total.is_max)
 
     def _over_team(self, own: dict[Total, ir.Value]) -> dict[Total, ir.Value]:
         """Every thread gets the totals: by shuffles in a warp, and through memory between warps."""
@@ -173,7 +169,7 @@ class RowThread:
 
     def _over_lanes(self, total: Total, value: ir.Value, count: int) -> ir.Value:
         for shift in range(count.bit_length() - 1):
-            value = self._combine(total, value, exchange(self.code, value, 1 << shift))
+            value = self._combiner(total)(value, exchange(self.code, value, 1 << shift))
         return value
 
     def _shared(self, kind: ir.Type, count: int) -> Callable[[Int], ir.Value]:

@@ -32,7 +32,7 @@ class _Sum:
 
     def _add(self, total: Variable, value: ir.Value) -> None:
         term = self.doubles.math.convert(value)
-        total.set(totals.combine(self.builder, self.is_max, total.get(), term))
+        total.set(totals.combiner(self.builder, self.is_max)(total.get(), term))
 
     def _store(self, address: Int, total: ir.Value) -> None:
         operand = self.job.kernel.operands[self.index]
@@ -59,8 +59,8 @@ class RowSum(_Sum):
 
     def _over_team(self, total: ir.Value) -> ir.Value:
         for distance in (1 << shift for shift in range(WARP_SHIFT)):
-            both = totals.combine(
-                self.builder, self.is_max, total, exchange(self.code, total, distance)
+            both = totals.combiner(self.builder, self.is_max)(
+                total, exchange(self.code, total, distance)
             )
             total = self.builder.select((self.team.size > distance).ir, both, total)
         return total

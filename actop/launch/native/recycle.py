@@ -19,7 +19,7 @@ from actop.launch import jit
 from actop.launch.native.arrays import NdArray, numpy_api
 from actop.launch.native.python import Fields, Python, c_api, capsule_address, keep_forever, share
 
-_LEAST_BYTES, _MOST_BYTES = 2**18, 2**25  # the range in which glibc recycles memory, or fails to
+_LEAST_BYTES, _MOST_BYTES = 2**18, 2**26  # glibc recycles smaller blocks; more is too much to hold
 _GET_HANDLER, _DEFAULT_HANDLER = 305, 306  # places in NumPy's table of C functions
 _OWNS_DATA = 0x4
 

@@ -1,0 +1,63 @@
+"""The total of a pass over a row, in vector registers."""
+
+import math
+from functools import partial, reduce
+from typing import TypeAlias
+
+from llvmlite import ir
+
+from actop.codegen.arithmetic import Arithmetic
+from actop.codegen.builder import F64, I1, Variable
+from actop.codegen.totals import across, in_pairs, larger, nothing
+
+
+class RunningSum:
+    """In float64. Unless it `is_exact`, a few terms at a time are first added as they are."""
+
+    def __init__(self, arithmetic: Arithmetic, *, is_exact: bool) -> None:
+        self._math, self._builder, self._is_exact = arithmetic, arithmetic.builder, is_exact
+        self._total = Variable(arithmetic.code, arithmetic.of(F64)(None))
+
+    def add(self, terms: list[ir.Value], mask: ir.Value | None) -> None:
+        builder, arithmetic = self._builder, self._math
+        if mask is not None:
+            terms = [builder.select(mask, term, term.type(None)) for term in terms]
+        if not self._is_exact:
+            terms = [in_pairs(builder.fadd, terms)]
+        doubles = [arithmetic.convert(term, arithmetic.of(F64)) for term in terms]
+        self._total.set(builder.fadd(self._total.get(), in_pairs(builder.fadd, doubles)))
+
+    def result(self, per_row: Arithmetic) -> ir.Value:
+        """One for each lane, or for all of them if a value per row is a scalar."""
+        total = self._total.get()
+        return total if per_row.lanes else across(self._builder, self._builder.fadd, total)
+
+
+class RunningMax:
+    """NaNs are noted on the side: choosing them at each step would treble its latency."""
+
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        self._builder, self._larger = arithmetic.builder, partial(larger, arithmetic.builder)
+        self._total = Variable(arithmetic.code, nothing(arithmetic.type, is_max=True))
+        self._has_nan = Variable(arithmetic.code, arithmetic.of(I1)(None))
+
+    def add(self, terms: list[ir.Value], mask: ir.Value | None) -> None:
+        builder = self._builder
+        if mask is not None:
+            terms = [builder.select(mask, term, nothing(term.type, is_max=True)) for term in terms]
+        pairs = zip(terms[::2], [*terms[1::2], terms[-1]], strict=False)
+        nans = (builder.fcmp_unordered("uno", *pair) for pair in pairs)
+        self._has_nan.set(builder.or_(self._has_nan.get(), reduce(builder.or_, nans)))
+        self._total.set(self._larger(self._total.get(), in_pairs(self._larger, terms)))
+
+    def result(self, per_row: Arithmetic) -> ir.Value:
+        builder, total, has_nan = self._builder, self._total.get(), self._has_nan.get()
+        if not per_row.lanes:
+            lanes = builder.bitcast(has_nan, ir.IntType(has_nan.type.count))
+            has_nan = builder.icmp_unsigned("!=", lanes, lanes.type(0))
+            total = across(builder, self._larger, total)
+        element = getattr(per_row.type, "element", per_row.type)
+        return builder.select(has_nan, per_row.constant(element, math.nan), total)
+
+
+Running: TypeAlias = RunningSum | RunningMax

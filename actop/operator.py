@@ -249,8 +249,10 @@ def _forward_routine(variant: Variant) -> Routine:
     forward = Routine(
         functor.name, program, inputs, like, saves_output=functor.saves_output, along=along
     )
-    if functor.is_builtin and len(inputs) == 1 and not along:
+    if functor.is_builtin and len(inputs) == 1:
         forward.approximate_in = ("float16", "bfloat16")
+    if functor.gradients:
+        forward.gradients = functor.gradients.variant_with(variant.options).forward()[0]
     if functor.has_backward_from_output:
         title, program = f"{functor.name}.backward_from_output", variant.backward_from_output()
         along = along and along._replace(inputs=along.outputs * 2)

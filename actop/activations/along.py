@@ -2,7 +2,7 @@
 
 import math
 
-from actop.activations.catalogue import builtin, from_output
+from actop.activations.catalogue import builtin, written_out
 from actop.functor.elementary.reductions import centred, row_max, row_mean, row_sum
 from actop.functor.expression import Value, ValueLike, where
 from actop.functor.functions import detach, exp, fma, log, nonpositive, sqrt
@@ -23,7 +23,7 @@ def softmax(x: Value, *, axis: int = -1) -> Value:
     return e * (1 / row_sum(e, axis))
 
 
-@from_output(softmax)
+@written_out(softmax, "from_output")
 def _softmax_from_output(gradient: Value, y: Value, *, axis: int) -> Value:
     return y * (gradient - row_sum(gradient * y, axis))
 
@@ -35,7 +35,7 @@ def log_softmax(x: Value, *, axis: int = -1) -> Value:
     return x - log(row_sum(exp(x), axis))
 
 
-@from_output(log_softmax)
+@written_out(log_softmax, "from_output")
 def _log_softmax_from_output(gradient: Value, y: Value, *, axis: int) -> Value:
     return fma(exp(y), -row_sum(gradient, axis), gradient)
 
@@ -50,16 +50,35 @@ def logsumexp(x: Value, *, axis: int = -1, keepdims: bool = False) -> Value:
     return where(abs(top) == math.inf, top, top + log(total))
 
 
+def _inverse_rms(x: Value, eps: float, axis: int) -> Value:
+    return 1 / sqrt(row_mean(x * x, axis) + eps)
+
+
+@builtin(needs=_EPS)
+def rms_norm(x: Value, weight: ValueLike = 1.0, *, eps: float = 1e-6, axis: int = -1) -> Value:
+    """x / sqrt(mean(x²) + eps) * weight."""
+    return x * _inverse_rms(x, eps, axis) * weight
+
+
 @builtin(needs=_EPS)
 def layer_norm(
     x: Value, weight: ValueLike = 1.0, bias: ValueLike = 0.0, *, eps: float = 1e-5, axis: int = -1
 ) -> Value:
     """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias."""
     x = centred(x, axis)
-    return fma(x * (1 / sqrt(row_mean(x * x, axis) + eps)), weight, bias)
+    return fma(x * _inverse_rms(x, eps, axis), weight, bias)
 
 
-@builtin(needs=_EPS)
-def rms_norm(x: Value, weight: ValueLike = 1.0, *, eps: float = 1e-6, axis: int = -1) -> Value:
-    """x / sqrt(mean(x²) + eps) * weight."""
-    return x * (1 / sqrt(row_mean(x * x, axis) + eps)) * weight
+@written_out(layer_norm, "gradients")
+def _layer_norm_gradients(
+    gradient: Value, x: Value, weight: Value, bias: Value, *, eps: float, axis: int
+) -> tuple[Value, ...]:
+    """The derived ones take a pass more, to add up a term that is zero."""
+    x, weighted = centred(x, axis), gradient * weight
+    scale = _inverse_rms(x, eps, axis)
+    stretch = row_mean(weighted * x, axis) * scale * scale
+    return (
+        fma(x, -stretch, weighted - row_mean(weighted, axis)) * scale,
+        gradient * (x * scale),
+        gradient,
+    )

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable
+from typing import Literal
 
 from actop.functor.functor import Formula, Rule
 from actop.operator import Operator, activation, functor_of
@@ -41,13 +42,15 @@ def builtin(
     return register
 
 
-def from_output(operator: Operator) -> Callable[[Formula], Operator]:
-    """Decorates dx as a formula of (dy, y), for an operator that reduces along an axis."""
+def written_out(
+    operator: Operator, role: Literal["gradients", "from_output"]
+) -> Callable[[Formula], Operator]:
+    """Decorates a whole backward, for an operator that reduces along an axis: see `Functor`."""
 
     def register(formula: Formula) -> Operator:
         backward = activation(formula)
-        functor = functor_of(operator).from_output = functor_of(backward)
-        functor.is_builtin = True
+        functor_of(backward).is_builtin = True
+        setattr(functor_of(operator), role, functor_of(backward))
         return backward
 
     return register

@@ -44,6 +44,7 @@ class Routine:
     saves_output: bool = False  # whether autograd prefers that one
     types: Types = field(default_factory=Types)
     along: Along | None = None  # if it reduces along an axis
+    gradients: Program | None = None  # of all inputs, if they are written out and not derived
 
     plans: dict[bytes, Plan] = field(default_factory=dict, init=False)  # by fingerprint
     _lowered: dict[tuple[str, bool], Program] = field(default_factory=dict, init=False)
@@ -129,7 +130,8 @@ class Routine:
             count = len(self.like)
             names = ("dy",) if count == 1 else tuple(f"dy[{place}]" for place in range(count))
             like = tuple(count + index for index in wanted)
-            program = self.program.pull_back(wanted, self.per_row)
+            written = self.gradients and self.gradients.only(wanted)
+            program = written or self.program.pull_back(wanted, self.per_row)
             routine = self._derived("backward", program, names, like)
             if along := self.along:
                 outputs = tuple(along.inputs[index] for index in wanted)

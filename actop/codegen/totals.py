@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic
-from actop.codegen.builder import F64, I32
+from actop.codegen.builder import I32
 from actop.functor.expression import Value
+from actop.functor.precision import DOUBLE
 
 Combine = Callable[[ir.Value, ir.Value], ir.Value]
 
@@ -48,13 +49,17 @@ def across(builder: ir.IRBuilder, combine: Combine, vector: ir.Value) -> ir.Valu
     return builder.extract_element(vector, I32(0))
 
 
-def result(arithmetic: Arithmetic, reduction: Value, total: ir.Value, count: ir.Value) -> ir.Value:
-    """A reduction's value, from its total and the row's length. Both are float64 for a sum."""
+def result(
+    arithmetic: Arithmetic, reduction: Value, total: ir.Value, count: ir.Value, inverse: ir.Value
+) -> ir.Value:
+    """A reduction's value, from its total, and the row's length and its reciprocal in float64."""
+    builder, count, inverse = arithmetic.builder, *map(arithmetic.spread, (count, inverse))
     if reduction.op in ("sum", "amax"):
         return arithmetic.convert(total)
-    mean = arithmetic.builder.fdiv(total, arithmetic.spread(count))
-    rounded = arithmetic.convert(mean)
+    if arithmetic.precision is DOUBLE:
+        return builder.fdiv(total, count)
+    mean = arithmetic.convert(builder.fmul(total, inverse))
     if reduction.op == "mean":
-        return rounded
-    error = arithmetic.builder.fsub(mean, arithmetic.convert(rounded, arithmetic.of(F64)))
-    return arithmetic.convert(error)
+        return mean
+    excess = builder.fsub(total, builder.fmul(arithmetic.convert(mean, total.type), count))
+    return arithmetic.convert(builder.fmul(excess, inverse))

@@ -52,7 +52,9 @@ class Functor:
         self.rules: dict[Role, Rule] = {}
         self.is_builtin = self.used = False
         self.saves_output = False  # whether autograd keeps the output rather than the input
-        self.from_output: Functor | None = None  # dx of (dy, y), where that is not dy times a slope
+        # Along an axis a gradient is not dy times a slope. A built-in may write these out whole:
+        self.gradients: Functor | None = None  # of dy and the inputs
+        self.from_output: Functor | None = None  # of dy and y
         self.origin: tuple[Functor, int] | None = None  # for a slope: of what, and by which input
         self.variants: dict[tuple[Option, ...], Variant] = {}
 

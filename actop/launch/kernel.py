@@ -58,6 +58,8 @@ class RowScheme(NamedTuple):
     pieces: int = 1
     lanes: int = 1
     is_held: bool = False  # whether those cover the row, which then stays in registers
+    shared: tuple[int, ...] = ()  # the operands that are the same for all rows
+    ahead: int = 0  # rows; a team prefetches the row this far on
 
     @property
     def block(self) -> int:

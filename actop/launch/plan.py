@@ -49,6 +49,23 @@ class Rows(NamedTuple):
     def rows(self) -> int:
         return math.prod(axis.extent for axis in self.outer)
 
+    @property
+    def shared(self) -> tuple[int, ...]:
+        """The operands that move along a row and are the same for all rows, as weights are."""
+        places = (i for i in range(len(self.operands)) if i not in self.per_row and self.rows > 1)
+        return tuple(i for i in places if not any(axis.strides[i] for axis in self.outer))
+
+    def contiguous(self, axis: Axis) -> list[int]:
+        """The operands that have each element once, and are contiguous along this axis."""
+        places = (i for i in range(len(self.operands)) if i not in (*self.per_row, *self.shared))
+        return [i for i in places if axis.strides[i] == self.operands[i].itemsize]
+
+    @property
+    def runs_across(self) -> bool:
+        """Whether memory runs from row to row, as it does for a first axis."""
+        across = self.outer[-1]
+        return across.extent > 1 and len(self.contiguous(across)) > len(self.contiguous(self.along))
+
     def kernel(self, grid: Grid, sums: Sums, scheme: RowScheme) -> Kernel:
         operands = tuple(map(Operand.at_stride, self.operands, grid.inner.strides))
         return Kernel(self.program, self.precision, operands, sums, *grid.room, scheme=scheme)

@@ -46,7 +46,7 @@ class Planner:
     backend: Backend
     operands: int  # the call's inputs and results, after which scratch is counted
     may_stream: bool = False  # the result goes to aligned memory that is neither fresh nor read
-    row_length: int | None = None  # if set, each program's last parameter
+    fixed: tuple[float, ...] = ()  # the last parameters of each program, which no call changes
     steps: list[Step] = field(default_factory=list)
     scratch: list[Layout] = field(default_factory=list)
 
@@ -156,9 +156,8 @@ class Planner:
         return replace(kernel, streaming=streaming)
 
     def add_step(self, loop: Loop, kernel: Kernel, buffers: list[Buffer], words: list[int]) -> None:
-        if self.row_length is not None:  # a call fills in only its own parameters
-            last = job.Field.ADDRESSES + len(buffers) + kernel.program.parameters - 1
-            words[last] = DOUBLE.pattern(self.row_length)
+        end = job.Field.ADDRESSES + len(buffers) + kernel.program.parameters
+        words[end - len(self.fixed) : end] = map(DOUBLE.pattern, self.fixed)
         launch = self.backend.launcher(kernel, words, math.prod(loop.shape))
         places = [buffer.place for buffer in buffers]
         self.steps.append(Step(launch, job.to_bytes(words), job.to_bytes(places)))

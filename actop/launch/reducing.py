@@ -25,9 +25,9 @@ def plan_rows(
 ) -> None:
     """The outputs at the places `per_row` have one value for each row. Others may be summed."""
     program, shape = loop.program, loop.shape
-    planner.row_length = shape[axis]
+    planner.fixed = shape[axis], 1 / max(shape[axis], 1)
     outputs = substitute(program.outputs, {COUNT: parameter_at(program.parameters)})
-    loop = loop._replace(program=Program(program.inputs, program.parameters + 1, outputs))
+    loop = loop._replace(program=Program(program.inputs, program.parameters + 2, outputs))
     reducing = _Reducing(planner, loop, axis, per_row)
     # A gradient summed over rows comes last, and reads the inputs again.
     if 0 in shape or (in_place and reducing.summed) or not reducing.in_one_kernel():
@@ -149,7 +149,7 @@ class _Reducing:
     def _mean(self, reduction: Value, total: Buffer) -> Buffer:
         """A mean or its error, worked out in float64."""
         parameters, precision = self.loop.program.parameters, self.loop.precision
-        value = input_at(0) / parameter_at(parameters - 1)
+        value = input_at(0) / parameter_at(parameters - 2)
         if reduction.op == "mean_error":
             value -= node("narrow", value, payload=precision.name)
         program = lower(Program(1, parameters, (value,)), DOUBLE, DOUBLE.name)

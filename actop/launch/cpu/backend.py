@@ -53,10 +53,7 @@ class Cpu:
 
     def row_kernel(self, rows: Rows) -> tuple[Kernel, list[int]] | None:
         length, (*outer, across) = rows.along.extent, rows.outer
-        moving = [i for i in range(len(rows.operands)) if i not in rows.per_row]
-        lengthwise = [i for i in moving if rows.along.strides[i] == rows.operands[i].itemsize]
-        crosswise = [i for i in moving if across.strides[i] == rows.operands[i].itemsize]
-        if len(crosswise) > len(lengthwise) and across.extent >= _LEAST_ACROSS:
+        if rows.runs_across and across.extent >= _LEAST_ACROSS:
             if length > _MOST_ACROSS:
                 return None
         elif length > _MOST_TRANSPOSED or across.extent < _LEAST_ACROSS:
@@ -66,7 +63,8 @@ class Cpu:
             kernel = rows.kernel(grid, Sums.ROWS, RowScheme(rows.per_row))
             count = ceil_div(_TASK, length)
             return kernel, job.pack(kernel, grid, Tiling(length, count))
-        transposed = tuple(i for i in lengthwise if across.strides[i] and i not in crosswise)
+        lengthwise = (i for i in rows.contiguous(rows.along) if i not in rows.contiguous(across))
+        transposed = tuple(i for i in lengthwise if across.strides[i])
         grid = Grid(across, outer, [rows.along])
         scheme = RowScheme(rows.per_row, lanes_cross_rows=True, transposed=transposed)
         kernel = rows.kernel(grid, Sums.COLUMNS, scheme)

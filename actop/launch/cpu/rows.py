@@ -104,8 +104,8 @@ class _Rows(ABC):
                     self._pass(stage, nodes, constants, ready, running)
                 whole = {total: each.result(self.row_math) for total, each in running.items()}
                 for value in stage.reductions:
-                    total, count = whole[Total.of(value)], self.job.parameters[-1]
-                    known[value] = totals.result(self.row_math, value, total, count)
+                    total, count = whole[Total.of(value)], self.job.parameters[-2:]
+                    known[value] = totals.result(self.row_math, value, total, *count)
                 if following:
                     shelf.put(self.turn, self._per_row(following, known))
                 for index, value in self.kernel.outputs.items():

@@ -20,9 +20,10 @@ _LEAST_ROWS = 16  # under one piece of a column sum, to keep the pieces small be
 _MOST_ROWS = 32  # longer tasks leave the GPU half empty while the last ones finish
 
 # For kernels with reductions.
-_USUAL_SHARE, _MOST_HELD = 16, 32  # columns in one thread's registers
-_LARGEST_HOLDING_TEAM, _LARGEST_TEAM = 1024, 1024
-_STREAMED = 8  # columns that a thread takes at a time, of a longer row
+_MOST_HELD = 32  # columns in one thread's registers
+_LARGEST_TEAM = 1024
+_BYTES_AHEAD = 2**21
+_STREAMED = 16  # columns that a thread takes at a time, of a longer row
 _MOST_ALONE = 64  # columns for a thread that has a row to itself, unless there are many rows
 _ENOUGH_ROWS = 64  # to fill the GPU with a block for each; fewer go a pass at a time
 
@@ -49,34 +50,37 @@ def tiling(kernel: Kernel, grid: Grid) -> Tiling:
 def row_kernel(rows: Rows) -> tuple[Kernel, list[int]] | None:
     length, grid = rows.along.extent, Grid(rows.along, rows.outer)
     kernel = rows.kernel(grid, Sums.NONE, RowScheme(rows.per_row))
-    moving = {i: each for i, each in enumerate(kernel.operands) if i not in rows.per_row}
-    dense = [i for i, each in moving.items() if each.access is Access.CONTIGUOUS]
-    crosswise = [i for i, each in moving.items() if rows.outer[-1].strides[i] == each.itemsize]
-    if len(crosswise) > len(dense):  # neighbouring threads take neighbouring rows
+    if rows.runs_across:  # neighbouring threads take neighbouring rows
         if length > _MOST_ALONE and rows.rows < _ENOUGH_THREADS // 4:
             return None
         team, lanes, most = 1, 1, _MOST_HELD // 2
     else:
         if length > _MOST_HELD * _LARGEST_TEAM and rows.rows < _ENOUGH_ROWS:
             return None
-        lanes, most = lanes_of(kernel), _MOST_HELD
-        steps = [axis.strides[i] for axis in rows.outer if axis.extent > 1 for i in dense]
-        if length % lanes or any(step % LOAD_BYTES for step in steps):
-            lanes = 1
+        lanes, most = _lanes(rows, kernel), _MOST_HELD
         team = _team(length, lanes)
-    pieces = ceil_div(length, team * lanes)
-    is_held = pieces * lanes <= most and team <= _LARGEST_HOLDING_TEAM
-    pieces = pieces if is_held else max(1, _STREAMED // lanes)
-    kernel = replace(
-        kernel, scheme=RowScheme(rows.per_row, False, (), team, pieces, lanes, is_held)
-    )
+    pieces, ahead = ceil_div(length, team * lanes), 0
+    if not (is_held := pieces * lanes <= most):
+        pieces = max(1, _STREAMED // lanes)
+    elif lanes > 1:
+        ahead = ceil_div(_BYTES_AHEAD, team * pieces * LOAD_BYTES)
+    scheme = RowScheme(rows.per_row, False, (), team, pieces, lanes, is_held, rows.shared, ahead)
+    kernel = replace(kernel, scheme=scheme)
     return kernel, job.pack(kernel, grid, Tiling(length, 1, team.bit_length() - 1))
+
+
+def _lanes(rows: Rows, kernel: Kernel) -> int:
+    """As many columns as fill a load, if every row is whole loads, all aligned alike."""
+    dense = [i for i, each in enumerate(kernel.operands) if each.access is Access.CONTIGUOUS]
+    steps = [axis.strides[i] for axis in rows.outer if axis.extent > 1 for i in dense]
+    is_ragged = rows.along.extent % lanes_of(kernel) or any(step % LOAD_BYTES for step in steps)
+    return 1 if is_ragged else lanes_of(kernel)
 
 
 def _team(length: int, lanes: int) -> int:
     """A power of two. Fewer threads exchange less, until their share crowds their registers."""
-    share = _USUAL_SHARE if lanes > 1 else _USUAL_SHARE // 2
-    least = min(ceil_div(length, lanes), 4 if lanes == 1 else 8)  # to read whole sectors
+    share = _MOST_HELD if lanes > 1 else _MOST_HELD // 2
+    least = min(ceil_div(length, lanes), 4 if lanes > 1 else 2)  # to use most of each sector
     return min(1 << (max(ceil_div(length, share), least) - 1).bit_length(), _LARGEST_TEAM)
 
 

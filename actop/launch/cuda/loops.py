@@ -6,12 +6,12 @@ from llvmlite import ir
 
 from actop.codegen import totals
 from actop.codegen.arithmetic import Known
-from actop.codegen.builder import VOID, Code, Int
+from actop.codegen.builder import Code, Int
 from actop.codegen.ptx import PtxArithmetic
 from actop.functor.expression import input_at
 from actop.functor.precision import DOUBLE
 from actop.launch.cuda.sums import ColumnSums, RowSum
-from actop.launch.cuda.units import WARP_SHIFT, Elements, RaggedUnit, Team, Unit, lanes_of
+from actop.launch.cuda.units import WARP_SHIFT, Elements, RaggedUnit, Team, Unit, lanes_of, prefetch
 from actop.launch.job import Field, Job, Row, Task
 from actop.launch.kernel import BLOCK, Access, Kernel, Sums
 
@@ -99,8 +99,7 @@ class Thread:
         """While a thread computes it has no load under way, and the memory would stand idle."""
         for index in self.kernel.varying_inputs():
             with self.code.when((column < end) & ~self.job.is_broadcast(index)):
-                address = (row[index] + column * self.job.stride(index)).ir
-                self.code.assembly("prefetch.global.L2 [$0];", "l", VOID, [address], ordered=True)
+                prefetch(self.code, row[index] + column * self.job.stride(index))
 
     def _row_constants(self, row: list[Int]) -> Known:
         return self.job.row_constants(self.math, row, self.elements.load)

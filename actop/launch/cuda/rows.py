@@ -5,6 +5,7 @@ If the row fits their registers it is read once. Otherwise each pass reads it ag
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import product
 
 from llvmlite import ir
 
@@ -16,7 +17,7 @@ from actop.functor.expression import input_at
 from actop.functor.precision import DOUBLE
 from actop.functor.stages import Stage, Total
 from actop.launch.cuda.sums import exchange
-from actop.launch.cuda.units import LOAD_BYTES, WARP, Elements, Unit
+from actop.launch.cuda.units import LOAD_BYTES, WARP, Elements, Unit, prefetch
 from actop.launch.job import Field, Job
 from actop.launch.kernel import Access, Kernel
 
@@ -45,15 +46,19 @@ class RowThread:
         self.job, self.stages = Job(code, kernel, word), kernel.stages()
         self.math = PtxArithmetic(code, kernel.precision, capability)
         self.elements = Elements(self.math)
-        block, inside = (code.call_int(f"llvm.nvvm.read.ptx.sreg.{r}.x") for r in ("ctaid", "tid"))
-        team = self.scheme.team
-        row, self.member = block * (self.scheme.block // team) + inside // team, inside & (team - 1)
-        # A team without a row repeats the last, since the whole warp must take part in exchanges.
-        self.has_row = row < self.job[Field.TASKS]
-        self.row = self.job.advance(
-            self.job.addresses, self.job.kept, row.min(self.job[Field.TASKS] - 1)
+        block, self.thread = (
+            code.call_int(f"llvm.nvvm.read.ptx.sreg.{r}.x") for r in ("ctaid", "tid")
         )
+        team = self.scheme.team
+        self.index = block * (self.scheme.block // team) + self.thread // team
+        self.member = self.thread & (team - 1)
+        # A team without a row repeats the last, since the whole warp must take part in exchanges.
+        self.has_row, self.row = self.index < self.job[Field.TASKS], self._row_at(self.index)
         self.outputs = {i: v for i, v in kernel.outputs.items() if i not in self.scheme.per_row}
+
+    def _row_at(self, index: Int) -> list[Int]:
+        job = self.job
+        return job.advance(job.addresses, job.kept, index.min(job[Field.TASKS] - 1))
 
     def emit(self) -> None:
         if self.scheme.lanes == 1:
@@ -76,8 +81,8 @@ class RowThread:
     def _passes(self, *, is_aligned: bool) -> None:
         self.is_aligned, known = is_aligned, Known()
         held = self._pieces(self.code.integer(0)) if self.scheme.is_held else None
-        for piece in held or ():  # all loads at once, so that they wait together
-            self._load(piece, self.kernel.varying_inputs())
+        if held:
+            self._fetch(held)
         for stage in self.stages:
             for value in stage.per_row:
                 if value.op in ("input", "parameter"):
@@ -91,12 +96,24 @@ class RowThread:
                 self._step(stage, pieces, known, running)
             whole = self._over_team({total: each.get() for total, each in running.items()})
             for value in stage.reductions:
-                count = self.job.parameters[-1]
-                known[value] = totals.result(self.math, value, whole[Total.of(value)], count)
+                count = self.job.parameters[-2:]
+                known[value] = totals.result(self.math, value, whole[Total.of(value)], *count)
         with self.code.when(self.has_row & (self.member == 0)):
             for index, value in self.kernel.outputs.items():
                 if index not in self.outputs:
                     self._store_one(index, self.row[index], known[value])
+
+    def _fetch(self, pieces: list[_Piece]) -> None:
+        """All the row's own loads at once. Weights come from the cache, and wait to save registers."""
+        scheme = self.scheme
+        own = [i for i in self.kernel.varying_inputs() if i not in scheme.shared]
+        for piece in pieces:
+            self._load(piece, own)
+        # A team has no load under way while it computes, and the memory would stand idle.
+        if scheme.ahead:
+            later = self._row_at(self.index + scheme.ahead)
+            for index, piece in product(own, pieces):
+                prefetch(self.code, later[index] + piece.column * self.job.stride(index))
 
     def _pieces(self, first: Int) -> list[_Piece]:
         team, lanes = self.scheme.team, self.scheme.lanes
@@ -159,12 +176,14 @@ class RowThread:
         }
         if warps < 2 or not own:
             return own
-        slots = {total: self._shared(value.type, warps) for total, value in own.items()}
+        slots = {t: self._shared(value.type, self.scheme.block // WARP) for t, value in own.items()}
+        warp = self.thread // WARP  # of the block, which may hold several teams
         with code.when((self.member & (WARP - 1)) == 0):
             for total, value in own.items():
-                self.builder.store(value, slots[total](self.member // WARP))
+                self.builder.store(value, slots[total](warp))
         code.call("llvm.nvvm.barrier0", VOID)
-        parts = {total: self.builder.load(slots[total](self.member & (warps - 1))) for total in own}
+        other = (warp & -warps) + (self.member & (warps - 1))
+        parts = {total: self.builder.load(slots[total](other)) for total in own}
         return {total: self._over_lanes(total, part, warps) for total, part in parts.items()}
 
     def _over_lanes(self, total: Total, value: ir.Value, count: int) -> ir.Value:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from actop.codegen.builder import F32, I1, I16, I32, I64, Int, IntLike, Variable
+from actop.codegen.builder import F32, I1, I16, I32, I64, VOID, Code, Int, IntLike, Variable
 from actop.codegen.ptx import AMPERE, PtxArithmetic
 from actop.codegen.storage import FLOATS, ITEMSIZE, STORED, Storage
 from actop.launch.job import Job
@@ -222,3 +222,7 @@ class RaggedUnit(Unit):
             with apart:
                 for index in words:
                     self._store_elements(index, words[index])
+
+
+def prefetch(code: Code, address: Int) -> None:
+    code.assembly("prefetch.global.L2 [$0];", "l", VOID, [address.ir], ordered=True)

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 
 import actop
 from actop.bench.sweep import parallel
+from perf.accuracy.rows import ROW_BOUND, worst
 from tests.support import ALONG, DTYPES, assert_same_bits
 
 assert_close = torch.testing.assert_close
@@ -86,6 +88,14 @@ def test_every_kind_of_row(name, shape, axis, device):
 def test_every_dtype(name, dtype, device):
     for shape in ((21, 10), (6, 200)):
         check(name, shape, -1, dtype, device)
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant <= 52, reason="needs a type wider than float64")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ALONG)
+def test_within_the_bound(name, dtype, device):
+    for length in (10, 400):
+        assert worst(name, dtype, length, 8000, device) <= (1 if dtype.itemsize == 2 else ROW_BOUND)
 
 
 def test_any_layout(device):
@@ -217,6 +227,21 @@ def test_a_fused_formula_is_one_kernel(kernels):
     x = np.ones((8, 100), np.float32)
     operator(x, x), operator.backward(x, x, x)
     assert len(kernels) == 2
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((10**5, 10), 1), ((10, 10**5), 0), ((10**6,), 0)])
+def test_no_scratch_of_the_size_of_the_data(shape, axis):
+    x = np.ones(shape, np.float32)
+    for call in (
+        lambda: actop.layer_norm(x, axis=axis, out=x),
+        lambda: actop.softmax.backward(x, x, axis=axis, out=x),
+    ):
+        call()
+        tracemalloc.start()
+        call()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < x.nbytes / 100
 
 
 IN_NUMPY = [

@@ -105,8 +105,8 @@ def _sum_range(x: Range) -> Range:
 
 
 def _mean_error(p: Precision, x: Value) -> Value:
-    """Kernels add in float64, so only a float32 mean is rounded afterwards."""
-    return node("mean_error", x) if p is SINGLE else number(0)
+    """A kernel's float64 total shows that of a float32 mean. In float64 it takes a pass."""
+    return node("mean_error", x) if p is SINGLE else node("mean", x - node("mean", x))
 
 
 record("sum", numpy="sum", call=_in_numpy(row_sum), range=_sum_range)

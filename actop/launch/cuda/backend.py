@@ -22,7 +22,7 @@ _MOST_ROWS = 32  # longer tasks leave the GPU half empty while the last ones fin
 # For kernels with reductions.
 _MOST_HELD = 32  # columns in one thread's registers
 _LARGEST_TEAM = 1024
-_BYTES_AHEAD = 2**21
+_BYTES_AHEAD = 2**22
 _STREAMED = 16  # columns that a thread takes at a time, of a longer row
 _MOST_ALONE = 64  # columns for a thread that has a row to itself, unless there are many rows
 _ENOUGH_ROWS = 64  # to fill the GPU with a block for each; fewer go a pass at a time
@@ -62,11 +62,16 @@ def row_kernel(rows: Rows) -> tuple[Kernel, list[int]] | None:
     pieces, ahead = ceil_div(length, team * lanes), 0
     if not (is_held := pieces * lanes <= most):
         pieces = max(1, _STREAMED // lanes)
-    elif lanes > 1:
+    elif lanes > 1 and sum(rows.operands[i].itemsize for i in _own_inputs(rows, kernel)) > 2:
+        # A lone input of halves loses by it: its kernel is short of registers, not of loads.
         ahead = ceil_div(_BYTES_AHEAD, team * pieces * LOAD_BYTES)
     scheme = RowScheme(rows.per_row, False, (), team, pieces, lanes, is_held, rows.shared, ahead)
     kernel = replace(kernel, scheme=scheme)
     return kernel, job.pack(kernel, grid, Tiling(length, 1, team.bit_length() - 1))
+
+
+def _own_inputs(rows: Rows, kernel: Kernel) -> list[int]:
+    return [index for index in kernel.varying_inputs() if index not in rows.shared]
 
 
 def _lanes(rows: Rows, kernel: Kernel) -> int:

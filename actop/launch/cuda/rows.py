@@ -104,7 +104,7 @@ class RowThread:
                     self._store_one(index, self.row[index], known[value])
 
     def _fetch(self, pieces: list[_Piece]) -> None:
-        """All the row's own loads at once. Weights come from the cache, and wait to save registers."""
+        """All the row's own loads at once. Weights are cached, and wait to save registers."""
         scheme = self.scheme
         own = [i for i in self.kernel.varying_inputs() if i not in scheme.shared]
         for piece in pieces:

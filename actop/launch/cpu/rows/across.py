@@ -1,0 +1,134 @@
+"""Lanes across neighbouring rows: for a first axis, and for short rows."""
+
+from dataclasses import replace
+from functools import partial
+
+from llvmlite import ir
+
+from actop.codegen.arithmetic import Arithmetic
+from actop.codegen.builder import I32, Code, Int, IntLike
+from actop.functor.expression import Value, input_at
+from actop.launch.cpu.rows.passes import Passes
+from actop.launch.cpu.vectors import Vectors, load_scalar
+from actop.launch.job import Task
+from actop.launch.kernel import Access, Kernel, RowScheme
+
+_AHEAD = 4096  # bytes to prefetch, where short rows lie end to end
+
+
+class Across(Passes):
+    """The job's columns are neighbouring rows, and its one summed axis runs along them.
+
+    Inputs are first copied to buffers: their lines lie far apart, often in one set of the cache.
+    An operand that is contiguous along the row is transposed on its way, a square at a time.
+    """
+
+    def __init__(self, code: Code, kernel: Kernel, scheme: RowScheme) -> None:
+        super().__init__(code, kernel, scheme)
+        self.step, self.row_math = 1, self.math
+        self.copied = [i for i in self.inputs if kernel.operands[i].access is not Access.CONSTANT]
+        operands = tuple(each._replace(access=Access.CONTIGUOUS) for each in kernel.operands)
+        self.lengthwise = self.job.for_kernel(replace(kernel, operands=operands))
+
+    def _kept(self) -> list[object]:
+        copies = {input_at(i): None for i in self.copied}
+        turned = [index for index in self.outputs if index in self.scheme.transposed]
+        return [*(copies | dict.fromkeys(self.stages.worth_keeping())), *turned]
+
+    def _length(self) -> Int:
+        return self.job.summed[0][0]
+
+    def _address(self, index: int, position: IntLike) -> Int:
+        return self.addresses[index] + self.job.summed[0][1 + index] * position
+
+    def _task(self, task: Task) -> None:
+        self.addresses, (begin, self.end) = task.addresses, task.columns()
+        with self.code.range(begin, self.end, self.lanes) as first:
+            self.vectors = Vectors(self.job, self.lanes, first, self.end)
+            for index in self.copied:
+                (self._turn_in if index in self.scheme.transposed else self._copy_in)(index)
+            self._passes({input_at(index) for index in self.copied})
+            for index in self.outputs:
+                if index in self.scheme.transposed:
+                    self._turn_out(index)
+
+    def _copy_in(self, index: int) -> None:
+        with self.code.range(0, self._length()) as position:
+            self._prefetch_later_rows(index, position)
+            value = self.vectors.load(index, self._address(index, position))
+            self.builder.store(value, self._slot(input_at(index), position))
+
+    def _prefetch_later_rows(self, index: int, position: Int) -> None:
+        later = (self.vectors.column + 2 * self.lanes) * self.job.stride(index)
+        self.code.prefetch(self._address(index, position) + later)
+
+    def _row(self, index: int, lane: int) -> Int:
+        """The start of a lane's row, or of the last if there are fewer."""
+        row = (self.vectors.column + lane).min(self.end - 1)
+        return self.addresses[index] + row * self.job.stride(index)
+
+    def _turn_in(self, index: int) -> None:
+        with self.code.range(0, self._length(), self.lanes) as position:
+            square = Vectors(self.lengthwise, self.lanes, position, self._length())
+            for lane in range(self.lanes):
+                self.code.prefetch(
+                    self._row(index, lane) + position * square.job.stride(index) + _AHEAD
+                )
+            rows = [square.load(index, self._row(index, lane)) for lane in range(self.lanes)]
+            for offset, vector in enumerate(self._transposed(rows)):
+                self.builder.store(vector, self._slot(input_at(index), position + offset))
+
+    def _turn_out(self, index: int) -> None:
+        with self.code.range(0, self._length(), self.lanes) as position:
+            square = Vectors(self.lengthwise, self.lanes, position, self._length())
+            columns = [
+                self.builder.load(self._slot(index, position + k)) for k in range(self.lanes)
+            ]
+            for lane, vector in enumerate(self._transposed(columns)):
+                with self.code.when(self.vectors.column + lane < self.end, likely=True):
+                    self.code.prefetch(
+                        self._row(index, lane) + position * square.job.stride(index) + _AHEAD
+                    )
+                    square.store(index, self._row(index, lane), vector)
+
+    def _transposed(self, vectors: list[ir.Value]) -> list[ir.Value]:
+        """Each round swaps the off-diagonal blocks of squares half as large as the last."""
+        size = self.lanes
+        while size := size // 2:
+            for low in (lane for lane in range(self.lanes) if not lane & size):
+                picks = [k - size + self.lanes if k & size else k for k in range(self.lanes)]
+                masks = (self.math.of(I32)([k + shift for k in picks]) for shift in (0, size))
+                pair = vectors[low], vectors[low + size]
+                vectors[low], vectors[low + size] = (
+                    self.builder.shuffle_vector(*pair, m) for m in masks
+                )
+        return vectors
+
+    def _leaf(self, value: Value) -> ir.Value:
+        if (
+            value.op == "input"
+            and self.kernel.operands[value.payload].access is not Access.CONSTANT
+        ):
+            return self.vectors.load(value.payload, self.addresses[value.payload])
+        scalar = Arithmetic(self.code, self.kernel.precision)
+        return self.math.spread(
+            self.job.leaf(scalar, value, self.addresses, partial(load_scalar, scalar))
+        )
+
+    def _load(self, index: int, position: Int, mask: Vectors | None) -> ir.Value:
+        """Only an input that all rows share has no copy."""
+        scalar, dtype = (
+            Arithmetic(self.code, self.kernel.precision),
+            self.kernel.operands[index].dtype,
+        )
+        return self.math.spread(load_scalar(scalar, self._address(index, position), dtype))
+
+    def _store(self, index: int, position: Int, mask: Vectors | None, value: ir.Value) -> None:
+        if index in self.scheme.transposed:
+            self.builder.store(value, self._slot(index, position))
+        else:
+            self._prefetch_later_rows(index, position)
+            self.vectors.store(index, self._address(index, position), value)
+
+    def _store_per_row(self, index: int, value: ir.Value) -> None:
+        self.vectors.store(index, self.addresses[index], value)

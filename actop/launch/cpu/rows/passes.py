@@ -1,0 +1,198 @@
+"""The passes over a row, whichever way the lanes run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import product
+
+from llvmlite import ir
+
+from actop.codegen import totals
+from actop.codegen.arithmetic import Arithmetic, Known
+from actop.codegen.builder import I32, VOID, Code, Int, IntLike
+from actop.functor.expression import Value
+from actop.functor.stages import Stage, Total
+from actop.launch.cpu.processor import CACHE_LINE, processor
+from actop.launch.cpu.rows.running import Running, RunningMax, RunningSum
+from actop.launch.cpu.vectors import Vectors
+from actop.launch.job import Job, Task
+from actop.launch.kernel import Kernel, RowScheme
+
+MOST_AT_ONCE = 8  # rows that take a pass together
+_LONG_PASS = 60  # operations, from which fewer vectors are in flight
+
+
+class _Shelf:
+    """The values per row of the rows that are taken together, from one pass to the next."""
+
+    def __init__(self, code: Code) -> None:
+        self._code, self._arrays = code, Known()
+
+    def _place(self, value: Value, turn: Int) -> ir.Value:
+        return self._code.builder.gep(self._arrays[value], [I32(0), turn.ir])
+
+    def put(self, turn: Int, known: Known) -> None:
+        for value in [value for value in known if value not in self._arrays]:
+            self._arrays[value] = self._code.reserve(ir.ArrayType(known[value].type, MOST_AT_ONCE))
+            self._code.builder.store(known[value], self._place(value, turn))
+
+    def take(self, turn: Int) -> Known:
+        return {value: self._code.builder.load(self._place(value, turn)) for value in self._arrays}
+
+
+class Passes(ABC):
+    """A position is a column of a row. One vector is `self.step` positions."""
+
+    step: int
+    row_math: Arithmetic  # for values per row
+
+    def __init__(self, code: Code, kernel: Kernel, scheme: RowScheme) -> None:
+        self.code, self.builder, self.kernel, self.scheme = code, code.builder, kernel, scheme
+        self.job = Job(code, kernel, lambda index: code.word(code.arguments[0], index))
+        self.lanes, self.stages = (
+            processor().vector_bytes * 8 // kernel.precision.bits,
+            kernel.stages(),
+        )
+        self.math = Arithmetic(code, kernel.precision, self.lanes)
+        self.inputs = [i for i in kernel.program.used_inputs() if i not in scheme.per_row]
+        self.outputs = {i: value for i, value in kernel.outputs.items() if i not in scheme.per_row}
+        self.turn = code.integer(0)  # which of the rows that are taken together
+        self.buffers: dict[object, Int] = {}  # a row of vectors each, for nodes and for outputs
+
+    def emit(self) -> None:
+        code, (_, first, last) = self.code, self.code.arguments
+        kept, positions = self._kept(), self._length().ceil_div(self.lanes) * self.lanes
+        # The extra line keeps the buffers out of each other's sets in the cache.
+        self.buffer_bytes = positions * (processor().vector_bytes // self.step) + CACHE_LINE
+        size = self.buffer_bytes * self._most_at_once()
+        memory = code.call_word("malloc", size * len(kept) + CACHE_LINE) if kept else None
+        for place, key in enumerate(kept):
+            assert memory is not None
+            self.buffers[key] = ((memory + CACHE_LINE) & -CACHE_LINE) + size * place
+        with code.range(first, last) as index:
+            self._task(Task(self.job, index))
+        if memory is not None:
+            code.call("free", VOID, memory)
+        self.builder.ret_void()
+
+    def _passes(self, loaded: set[Value]) -> None:
+        """`loaded` are the inputs that already lie in their buffers."""
+        ready, shelf = set(loaded), _Shelf(self.code)
+        stages = list(self.stages)
+        with self._each_row():
+            shelf.put(self.turn, self._per_row(stages[0], Known()))
+        for stage, following in zip(stages, [*stages[1:], None], strict=True):
+            nodes = self.stages.per_element(stage.roots, ready)
+            with self._each_row():
+                known = shelf.take(self.turn)
+                running = {total: self._running(total) for total in stage.totals}
+                if stage.roots:
+                    constants = {value: self._widened(each) for value, each in known.items()}
+                    self._pass(stage, nodes, constants, ready, running)
+                whole = {total: each.result(self.row_math) for total, each in running.items()}
+                for value in stage.reductions:
+                    total, count = whole[Total.of(value)], self.job.parameters[-2:]
+                    known[value] = totals.result(self.row_math, value, total, *count)
+                if following:
+                    shelf.put(self.turn, self._per_row(following, known))
+                for index, value in self.kernel.outputs.items():
+                    if index not in self.outputs and not following:
+                        self._store_per_row(index, known[value])
+            ready.update(value for value in nodes if value in self.buffers)
+
+    def _per_row(self, stage: Stage, known: Known) -> Known:
+        known |= {v: self._leaf(v) for v in stage.per_row if v.op in ("input", "parameter")}
+        self.row_math.evaluate(stage.per_row, known)
+        return known
+
+    @contextmanager
+    def _each_row(self) -> Iterator[None]:
+        """Loops over the rows that are taken together, setting `turn`."""
+        yield
+
+    def _most_at_once(self) -> IntLike:
+        return 1
+
+    def _running(self, total: Total) -> Running:
+        if total.is_max:
+            return RunningMax(self.math)
+        return RunningSum(self.math, is_exact=self.stages.is_exact(total))
+
+    def _pass(
+        self,
+        stage: Stage,
+        nodes: list[Value],
+        constants: Known,
+        ready: set[Value],
+        running: dict[Total, Running],
+    ) -> None:
+        def step(positions: list[Int], mask: Vectors | None) -> None:
+            tracks = [dict(constants) for _ in positions]
+            for value, (position, known) in product(nodes, zip(positions, tracks, strict=True)):
+                if value in ready:
+                    known[value] = self.builder.load(self._slot(value, position))
+                    continue
+                if value.op == "input":
+                    known[value] = self._load(value.payload, position, mask)
+                self.math.evaluate([value], known)
+                if value in self.buffers:
+                    self.builder.store(known[value], self._slot(value, position))
+            for total, each in running.items():
+                each.add([known[total.term] for known in tracks], mask and mask.mask)
+            for index, value in self.outputs.items() if not stage.reductions else ():
+                for position, known in zip(positions, tracks, strict=True):
+                    self._store(index, position, mask, known[value])
+
+        self._sweep(
+            stage,
+            step,
+            1 if len(nodes) > 4 * _LONG_PASS else 2 if len(nodes) > _LONG_PASS else 4,
+        )
+
+    def _sweep(
+        self, stage: Stage, step: Callable[[list[Int], Vectors | None], None], group: int
+    ) -> None:
+        """Groups of vectors wherever they fit, and then one at a time."""
+        code, length, position = self.code, self._length(), self.code.variable(0)
+        with code.loop_while(lambda: position.value + group * self.step <= length):
+            self._prefetch(stage, position.value, group)
+            step([position.value + k * self.step for k in range(group)], None)
+            position.value += group * self.step
+        with code.loop_while(lambda: position.value < length):
+            self._prefetch(stage, position.value, 1)
+            step([position.value], self._mask(position.value))
+            position.value += self.step
+
+    def _slot(self, key: object, position: IntLike) -> ir.Value:
+        offset = self.turn * self.buffer_bytes + position * (processor().vector_bytes // self.step)
+        return self.code.pointer(self.buffers[key], self.math.type, offset)
+
+    def _widened(self, value: ir.Value) -> ir.Value:
+        return value
+
+    def _mask(self, position: Int) -> Vectors | None:
+        return None
+
+    def _prefetch(self, stage: Stage, position: Int, vectors: int) -> None:  # noqa: B027
+        pass
+
+    @abstractmethod
+    def _kept(self) -> list[object]: ...
+
+    @abstractmethod
+    def _length(self) -> Int: ...
+
+    @abstractmethod
+    def _task(self, task: Task) -> None: ...
+
+    @abstractmethod
+    def _leaf(self, value: Value) -> ir.Value: ...
+
+    @abstractmethod
+    def _load(self, index: int, position: Int, mask: Vectors | None) -> ir.Value: ...
+
+    @abstractmethod
+    def _store(self, index: int, position: Int, mask: Vectors | None, value: ir.Value) -> None: ...
+
+    @abstractmethod
+    def _store_per_row(self, index: int, value: ir.Value) -> None: ...

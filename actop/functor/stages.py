@@ -50,7 +50,7 @@ class Stages:
             if is_reduction(value) or not (varies or set(value.args) - self.per_row):
                 self.per_row.add(value)
         self.passes = []
-        for level in range(max(levels.values()) + 1):
+        for level in range(max(levels.values(), default=0) + 1):
             own = [v for v in nodes if v in self.per_row and levels[v] == level]
             reductions = [v for v in nodes if is_reduction(v) and levels[v] == level + 1]
             roots = [value.args[0] for value in reductions] or outputs

@@ -9,7 +9,7 @@ import math
 from collections.abc import Collection, Sequence
 
 from actop.functor.axis import COUNT, is_reduction
-from actop.functor.expression import Value, input_at, node, number, parameter_at, substitute, walk
+from actop.functor.expression import Value, input_at, node, parameter_at, substitute, walk
 from actop.functor.lower import lower
 from actop.functor.precision import DOUBLE
 from actop.functor.program import Program
@@ -40,6 +40,7 @@ class _Reducing:
         self.row_shape = (*loop.shape[:axis], 1, *loop.shape[axis + 1 :])
         self.constant = [i for i, each in enumerate(loop.inputs) if not self._stride(each)]
         rows = math.prod(self.row_shape)
+        # The gradients that are summed over rows, as a weight's is.
         self.summed = [j for j, each in enumerate(loop.outputs) if self._rows_of(each) != rows]
 
     def _stride(self, buffer: Buffer) -> int:
@@ -76,12 +77,9 @@ class _Reducing:
         direct = [j for j in range(len(loop.outputs)) if j not in self.summed]
         roots, outputs = [program.outputs[j] for j in direct], [loop.outputs[j] for j in direct]
         for place, j in enumerate(direct):
-            if (
-                j not in self.per_row
-                and loop.shape[self.axis] > 1
-                and not self._stride(outputs[place])
-            ):
-                roots[place] = node("sum", roots[place])  # the gradient of an input per row
+            is_one_per_row = loop.shape[self.axis] > 1 and not self._stride(outputs[place])
+            if is_one_per_row and j not in self.per_row:  # the gradient of such an input
+                roots[place] = node("sum", roots[place])
         later = [program.outputs[j] for j in self.summed]
         handed = self._values_per_row(later)
         scratch_count = len(self.planner.scratch)
@@ -96,7 +94,7 @@ class _Reducing:
 
     def _values_per_row(self, roots: list[Value]) -> list[Value]:
         """Those that depend on a reduction, and that the elements of `roots` read."""
-        per_row = Stages(Program(0, 0, (*roots, number(0))), (), roots).per_row
+        per_row = Stages(Program(0, 0, tuple(roots)), (), roots).per_row
         read = walk(roots, is_leaf=lambda value: value in per_row and not value.is_condition)
         return [
             value
@@ -106,11 +104,11 @@ class _Reducing:
 
     def _add_kernel(self, loop: Loop, first_held: int) -> bool:
         used, count = loop.program.used_inputs(), len(loop.inputs)
-        unused = [Buffer(b.place, Layout(b.layout.dtype, (), ())) for b in loop.inputs]
-        buffers = [
-            *((loop.inputs if i in used else unused)[i] for i in range(count)),
-            *loop.outputs,
-        ]
+        buffers = [*loop.inputs, *loop.outputs]
+        for index in set(range(count)) - set(used):  # so that its strides have no say
+            buffers[index] = Buffer(
+                buffers[index].place, Layout(buffers[index].layout.dtype, (), ())
+            )
         along = Axis(loop.shape[self.axis], tuple(map(self._stride, buffers)))
         outer = merged_axes(self.row_shape, list(map(self._first_of_each_row, buffers)), count)
         results = range(count, count + first_held)
@@ -137,13 +135,9 @@ class _Reducing:
                 total = totals[Total.of(reduction)]
                 held[reduction] = self._mean(reduction, total) if "mean" in reduction.op else total
         for is_per_row in (True, False):
-            places = [j for j in range(len(loop.outputs)) if (j in self.per_row) == is_per_row]
-            roots, outputs = (
-                [loop.program.outputs[j] for j in places],
-                [loop.outputs[j] for j in places],
-            )
-            if places:
-                own = self._with(roots, outputs, held)
+            if places := [j for j in range(len(loop.outputs)) if (j in self.per_row) == is_per_row]:
+                part = loop.only(places)
+                own = self._with(part.program.outputs, list(part.outputs), held)
                 self.planner.add(own._replace(shape=self.row_shape) if is_per_row else own)
 
     def _mean(self, reduction: Value, total: Buffer) -> Buffer:

@@ -38,11 +38,13 @@ SHAPES = [
 ]
 
 
-def assert_near(actual, exact, dtype):
-    """Within a few ULP of the largest value in the array."""
+def assert_near(actual, exact, dtype, terms=1):
+    """Within a few ULP of the largest value, or of a typical sum of so many terms near 1."""
     assert (actual.dtype, actual.shape) == (dtype, exact.shape)
     tolerance = torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 16)
-    assert_close(actual.double(), exact, rtol=0, atol=tolerance * max(exact.abs().max().item(), 1))
+    assert_close(
+        actual.double(), exact, rtol=0, atol=tolerance * max(exact.abs().max().item(), terms**0.5)
+    )
 
 
 def assert_as_plain(ours, plain, *xs):
@@ -54,7 +56,7 @@ def assert_as_plain(ours, plain, *xs):
     gradients = ours.backward(dy, *xs)
     expected = torch.autograd.grad(expected, exact, dy.double())
     for pair in zip(gradients if len(xs) > 1 else [gradients], expected, strict=True):
-        assert_near(*pair, xs[0].dtype)
+        assert_near(*pair, xs[0].dtype, terms=xs[0].numel() / pair[1].numel())
 
 
 class WithAxis:
@@ -367,3 +369,27 @@ X = np.ones((3, 4))
 def test_mistakes(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+PIECES = [
+    lambda x, w, a: (x * w).softmax(a),
+    lambda x, w, a: (x.sin() + w).logsumexp(a),
+    lambda x, w, a: (x - (x * w).amax(a, True)).tanh() / (1 + (x + w).var(a, False, True)),
+]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_layouts(seed, device):
+    rng = np.random.default_rng(seed)
+    shape = rng.choice([1, 2, 5, 17, 50, 130], rng.integers(1, 4)).tolist()
+    axis, formula = int(rng.integers(-len(shape), len(shape))), PIECES[seed % len(PIECES)]
+
+    def array(shape):
+        order, step = rng.permutation(len(shape)).tolist(), int(rng.choice([1, 1, 2]))
+        room = torch.randn([shape[k] * step for k in order], dtype=torch.float64, device=device)
+        return room[(slice(None, None, step),) * len(shape)].permute(np.argsort(order).tolist())
+
+    x, w = array(shape), array([n if rng.random() < 0.5 else 1 for n in shape])
+    assert_as_plain(
+        actop.activation(lambda x, w: formula(x, w, axis)), lambda x, w: formula(x, w, axis), x, w
+    )

@@ -40,6 +40,9 @@ CHECK = """
         np.testing.assert_allclose(steps(x), expected, **close)
         _, dweight = actop.prelu.backward(x, x, x[0])
         np.testing.assert_allclose(dweight, (wide.clip(None, 0) ** 2).sum(0), **close)
+        for rows, axis in ((x, 1), (x.reshape(-1, 10).copy(), 1), (x, 0)):
+            expected = scipy.special.softmax(rows.astype(np.float64), axis)
+            np.testing.assert_allclose(actop.softmax(rows, axis=axis), expected, **close)
 """
 
 

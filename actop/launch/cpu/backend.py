@@ -61,8 +61,7 @@ class Cpu:
                 return None
             grid = Grid(rows.along, [], rows.outer)
             kernel = rows.kernel(grid, Sums.ROWS, RowScheme(rows.per_row))
-            count = ceil_div(_TASK, length)
-            return kernel, job.pack(kernel, grid, Tiling(length, count))
+            return kernel, job.pack(kernel, grid, Tiling(length, max(1, _TASK // length)))
         lengthwise = (i for i in rows.contiguous(rows.along) if i not in rows.contiguous(across))
         transposed = tuple(i for i in lengthwise if across.strides[i])
         grid = Grid(across, outer, [rows.along])
@@ -109,7 +108,7 @@ def _seconds_for_a_row(kernel: Kernel, columns: int) -> float:
 
 
 def _sample_rows(kernel: Kernel, size: int) -> tuple[Grid, Tiling]:
-    """About `size` elements in rows that suit a kernel with reductions, within as many of each."""
+    """Rows for timing a kernel with reductions, which touch at most `size` elements."""
     assert kernel.scheme
     scheme, sizes = kernel.scheme, [operand.itemsize for operand in kernel.operands]
     along = tuple(0 if index in scheme.per_row else each for index, each in enumerate(sizes))

@@ -49,10 +49,8 @@ class Passes(ABC):
     def __init__(self, code: Code, kernel: Kernel, scheme: RowScheme) -> None:
         self.code, self.builder, self.kernel, self.scheme = code, code.builder, kernel, scheme
         self.job = Job(code, kernel, lambda index: code.word(code.arguments[0], index))
-        self.lanes, self.stages = (
-            processor().vector_bytes * 8 // kernel.precision.bits,
-            kernel.stages(),
-        )
+        self.lanes = processor().vector_bytes * 8 // kernel.precision.bits
+        self.stages = kernel.stages()
         self.math = Arithmetic(code, kernel.precision, self.lanes)
         self.inputs = [i for i in kernel.program.used_inputs() if i not in scheme.per_row]
         self.outputs = {i: value for i, value in kernel.outputs.items() if i not in scheme.per_row}
@@ -65,13 +63,14 @@ class Passes(ABC):
         # The extra line keeps the buffers out of each other's sets in the cache.
         self.buffer_bytes = positions * (processor().vector_bytes // self.step) + CACHE_LINE
         size = self.buffer_bytes * self._most_at_once()
-        memory = code.call_word("malloc", size * len(kept) + CACHE_LINE) if kept else None
+        memory = code.integer(0)
+        if kept:  # not on the stack, which may be small on the caller's thread
+            memory = code.call_word("malloc", size * len(kept) + CACHE_LINE)
         for place, key in enumerate(kept):
-            assert memory is not None
             self.buffers[key] = ((memory + CACHE_LINE) & -CACHE_LINE) + size * place
         with code.range(first, last) as index:
             self._task(Task(self.job, index))
-        if memory is not None:
+        if kept:
             code.call("free", VOID, memory)
         self.builder.ret_void()
 
@@ -143,11 +142,8 @@ class Passes(ABC):
                 for position, known in zip(positions, tracks, strict=True):
                     self._store(index, position, mask, known[value])
 
-        self._sweep(
-            stage,
-            step,
-            1 if len(nodes) > 4 * _LONG_PASS else 2 if len(nodes) > _LONG_PASS else 4,
-        )
+        group = 1 if len(nodes) > 4 * _LONG_PASS else 2 if len(nodes) > _LONG_PASS else 4
+        self._sweep(stage, step, group)
 
     def _sweep(
         self, stage: Stage, step: Callable[[list[Int], Vectors | None], None], group: int
@@ -168,6 +164,7 @@ class Passes(ABC):
         return self.code.pointer(self.buffers[key], self.math.type, offset)
 
     def _widened(self, value: ir.Value) -> ir.Value:
+        """A value per row, as a vector."""
         return value
 
     def _mask(self, position: Int) -> Vectors | None:
@@ -177,7 +174,8 @@ class Passes(ABC):
         pass
 
     @abstractmethod
-    def _kept(self) -> list[object]: ...
+    def _kept(self) -> list[object]:
+        """The nodes, and the places of the outputs, that get a buffer."""
 
     @abstractmethod
     def _length(self) -> Int: ...
@@ -186,7 +184,8 @@ class Passes(ABC):
     def _task(self, task: Task) -> None: ...
 
     @abstractmethod
-    def _leaf(self, value: Value) -> ir.Value: ...
+    def _leaf(self, value: Value) -> ir.Value:
+        """A parameter, or an input that is the same along a row."""
 
     @abstractmethod
     def _load(self, index: int, position: Int, mask: Vectors | None) -> ir.Value: ...

@@ -98,6 +98,8 @@ class Kernel:
 
     def must_settle_nans(self) -> bool:
         """Whether results need `settle_nan`, for their bits not to depend on their position."""
+        if self.scheme:  # which copy of the code computes an element does not depend on the threads
+            return False
         return any(operand.accumulated for operand in self.operands) or may_mix_nans(self.program)
 
     def row_constants(self) -> list[Value]:

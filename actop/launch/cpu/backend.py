@@ -29,6 +29,7 @@ _SAMPLE = 16384  # elements to time: past the L1 cache, like the sizes where thr
 _LEAST_ACROSS = 4  # rows side by side
 _MOST_TRANSPOSED = 48  # columns
 _MOST_ACROSS = 512  # columns; longer rows are better streamed, a pass at a time
+_CACHED, _MOST_CACHED_ACROSS = 2**19, 8192  # elements; columns, in an array of no more
 _MOST_ALONG = 2**16  # columns; a longer row is shared among threads, a pass at a time
 _ACROSS_TILE = 16  # rows; a multiple of every vector's lanes
 
@@ -54,7 +55,7 @@ class Cpu:
     def row_kernel(self, rows: Rows) -> tuple[Kernel, list[int]] | None:
         length, (*outer, across) = rows.along.extent, rows.outer
         if rows.runs_across and across.extent >= _LEAST_ACROSS:
-            if length > _MOST_ACROSS:
+            if length > (_MOST_ACROSS if length * rows.rows > _CACHED else _MOST_CACHED_ACROSS):
                 return None
         elif length > _MOST_TRANSPOSED or across.extent < _LEAST_ACROSS:
             if length > _MOST_ALONG:

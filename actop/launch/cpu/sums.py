@@ -4,7 +4,7 @@ from llvmlite import ir
 
 from actop.codegen import totals
 from actop.codegen.arithmetic import Arithmetic
-from actop.codegen.builder import F64, WORD, Variable
+from actop.codegen.builder import F64, Int, Variable
 from actop.functor.precision import DOUBLE
 from actop.launch.cpu.vectors import Vectors, store_scalar
 from actop.launch.job import Task
@@ -37,33 +37,31 @@ class RowSum:
 
 
 class ColumnSums:
-    """One number for each column of the tile, on the stack."""
+    """One number for each column of the tile, on the stack. A maximum needs no wider type."""
 
     def __init__(self, task: Task, index: int, lanes: int) -> None:
         self.task, self.index, self.lanes = task, index, lanes
-        code, self.is_max = task.job.code, task.job.kernel.is_max
+        code, kernel = task.job.code, task.job.kernel
+        self.math = Arithmetic(code, kernel.precision if kernel.is_max else DOUBLE, lanes)
+        self.combine = totals.combiner(code.builder, kernel.is_max)
         self.begin, self.end = task.columns()
         self.totals = code.stack(MAX_COLUMN_TILE)
         with code.range(self.begin, self.end, lanes) as column:
-            place = self._place(Vectors(task.job, lanes, column))
-            code.builder.store(
-                totals.nothing(ir.VectorType(F64, lanes), self.is_max), place, align=WORD
-            )
+            nothing = totals.nothing(self.math.type, kernel.is_max)
+            code.builder.store(nothing, self._place(column), align=1)
 
-    def _place(self, vectors: Vectors) -> ir.Value:
-        offset = (vectors.column - self.begin) * WORD
-        return vectors.code.pointer(self.totals, vectors.math.of(F64), offset)
+    def _place(self, column: Int) -> ir.Value:
+        offset = (column - self.begin) * (self.math.precision.bits // 8)
+        return self.math.code.pointer(self.totals, self.math.type, offset)
 
     def add(self, vectors: Vectors, value: ir.Value) -> None:
-        builder, place = vectors.builder, self._place(vectors)
-        terms = vectors.math.convert(value, vectors.math.of(F64))
-        total = totals.combiner(builder, self.is_max)(builder.load(place, align=WORD), terms)
-        builder.store(total, place, align=WORD)
+        builder, place = vectors.builder, self._place(vectors.column)
+        total = self.combine(builder.load(place, align=1), self.math.convert(value))
+        builder.store(total, place, align=1)
 
     def finish(self) -> None:
         job = self.task.job
-        doubles = Arithmetic(job.code, DOUBLE, self.lanes)
         with job.code.range(self.begin, self.end, self.lanes) as column:
+            sums = job.code.builder.load(self._place(column), align=1)
             vectors = Vectors(job, self.lanes, column, self.end)
-            sums = job.code.builder.load(self._place(vectors), align=WORD)
-            vectors.store(self.index, self.task.sum_address(self.index), sums, doubles)
+            vectors.store(self.index, self.task.sum_address(self.index), sums, self.math)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
+from typing import cast
 
 from llvmlite import ir
 
@@ -14,7 +15,7 @@ from actop.launch.cpu.processor import CACHE_LINE
 from actop.launch.cpu.rows.passes import MOST_AT_ONCE, Passes
 from actop.launch.cpu.vectors import Vectors, load_scalar, store_scalar
 from actop.launch.job import Field, Task
-from actop.launch.kernel import Access, Kernel, RowScheme
+from actop.launch.kernel import Access, Kernel, Operand, RowScheme
 
 _AT_ONCE = 2048  # elements, in the rows that take a pass together
 _BUSY = 10  # operations for each element
@@ -36,6 +37,31 @@ class Along(Passes):
         strided = (i for i in self.inputs if self.kernel.operands[i].access is Access.STRIDED)
         return [*self.stages.worth_keeping({input_at(i) for i in strided})]
 
+    @cached_property
+    def _lodger(self) -> Value | None:
+        """A kept value that waits in the lone output, which saves a buffer's room in the cache."""
+        kept, plain = self._kept(), [Operand(self.kernel.precision.name, Access.CONTIGUOUS)]
+        if len(kept) != 1 or [self.kernel.operands[index] for index in self.outputs] != plain:
+            return None
+        value = cast(Value, kept[0])
+        needs = [set(self.stages.per_element(stage.roots, {value})) for stage in self.stages]
+        later = needs[[value in nodes for nodes in needs].index(True) + 1 :]
+        # The output may be an input too, so no later pass may read one.
+        return None if any(each.op == "input" for nodes in later for each in nodes) else value
+
+    def _buffered(self) -> list[object]:
+        return self._kept() if self._lodger is None else []
+
+    def _keep(self, value: Value, position: Int, mask: Vectors | None, vector: ir.Value) -> None:
+        if value is not self._lodger:
+            return super()._keep(value, position, mask, vector)
+        return self._store(*self.outputs, position, mask, vector)
+
+    def _recall(self, value: Value, position: Int, mask: Vectors | None) -> ir.Value:
+        if value is not self._lodger:
+            return super()._recall(value, position, mask)
+        return self._load(*self.outputs, position, mask)
+
     def _length(self) -> Int:
         return self.job[Field.COLUMNS]
 
@@ -45,6 +71,9 @@ class Along(Passes):
         self.starts = [code.stack(MOST_AT_ONCE) for _ in task.addresses]
         with code.range(first, last, self._most_at_once()) as row:
             self.count = (last - row).min(self._most_at_once())
+            # After a call's last row there is nothing of this thread's to prefetch.
+            is_last = (row + self.count >= last) & self.is_last_task
+            self.ahead = code.choose(is_last, 0, self.count)
             with code.range(0, self.count) as turn:
                 addresses = self.job.advance(task.addresses, self.job.summed, row + turn)
                 for starts, address in zip(self.starts, addresses, strict=True):
@@ -78,7 +107,7 @@ class Along(Passes):
             operand = self.kernel.operands[index]
             if operand.access is Access.CONTIGUOUS:
                 is_next = index in self.inputs or not stage.reductions
-                ahead = self.job.summed[0][1 + index] * self.count if is_next else 0
+                ahead = self.job.summed[0][1 + index] * self.ahead if is_next else 0
                 start = self.addresses[index] + ahead + position * operand.itemsize
                 for line in range(0, vectors * self.lanes * operand.itemsize, CACHE_LINE):
                     self.code.prefetch(start + line)

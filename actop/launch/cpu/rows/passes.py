@@ -54,12 +54,14 @@ class Passes(ABC):
         self.math = Arithmetic(code, kernel.precision, self.lanes)
         self.inputs = [i for i in kernel.program.used_inputs() if i not in scheme.per_row]
         self.outputs = {i: value for i, value in kernel.outputs.items() if i not in scheme.per_row}
+        self.kept: set[object] = set()
         self.turn = code.integer(0)  # which of the rows that are taken together
         self.buffers: dict[object, Int] = {}  # a row of vectors each, for nodes and for outputs
 
     def emit(self) -> None:
         code, (_, first, last) = self.code, self.code.arguments
-        kept, positions = self._kept(), self._length().ceil_div(self.lanes) * self.lanes
+        self.kept = set(self._kept())
+        kept, positions = self._buffered(), self._length().ceil_div(self.lanes) * self.lanes
         # The extra line keeps the buffers out of each other's sets in the cache.
         self.buffer_bytes = positions * (processor().vector_bytes // self.step) + CACHE_LINE
         size = self.buffer_bytes * self._most_at_once()
@@ -69,6 +71,7 @@ class Passes(ABC):
         for place, key in enumerate(kept):
             self.buffers[key] = ((memory + CACHE_LINE) & -CACHE_LINE) + size * place
         with code.range(first, last) as index:
+            self.is_last_task = index + 1 == last
             self._task(Task(self.job, index))
         if kept:
             code.call("free", VOID, memory)
@@ -97,7 +100,7 @@ class Passes(ABC):
                 for index, value in self.kernel.outputs.items():
                     if index not in self.outputs and not following:
                         self._store_per_row(index, known[value])
-            ready.update(value for value in nodes if value in self.buffers)
+            ready.update(value for value in nodes if value in self.kept)
 
     def _per_row(self, stage: Stage, known: Known) -> Known:
         known |= {v: self._leaf(v) for v in stage.per_row if v.op in ("input", "parameter")}
@@ -129,13 +132,13 @@ class Passes(ABC):
             tracks = [dict(constants) for _ in positions]
             for value, (position, known) in product(nodes, zip(positions, tracks, strict=True)):
                 if value in ready:
-                    known[value] = self.builder.load(self._slot(value, position))
+                    known[value] = self._recall(value, position, mask)
                     continue
                 if value.op == "input":
                     known[value] = self._load(value.payload, position, mask)
                 self.math.evaluate([value], known)
-                if value in self.buffers:
-                    self.builder.store(known[value], self._slot(value, position))
+                if value in self.kept:
+                    self._keep(value, position, mask, known[value])
             for total, each in running.items():
                 each.add([known[total.term] for known in tracks], mask and mask.mask)
             for index, value in self.outputs.items() if not stage.reductions else ():
@@ -162,6 +165,15 @@ class Passes(ABC):
     def _slot(self, key: object, position: IntLike) -> ir.Value:
         offset = self.turn * self.buffer_bytes + position * (processor().vector_bytes // self.step)
         return self.code.pointer(self.buffers[key], self.math.type, offset)
+
+    def _buffered(self) -> list[object]:
+        return self._kept()
+
+    def _keep(self, value: Value, position: Int, mask: Vectors | None, vector: ir.Value) -> None:
+        self.builder.store(vector, self._slot(value, position))
+
+    def _recall(self, value: Value, position: Int, mask: Vectors | None) -> ir.Value:
+        return self.builder.load(self._slot(value, position))
 
     def _widened(self, value: ir.Value) -> ir.Value:
         """A value per row, as a vector."""

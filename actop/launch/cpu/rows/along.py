@@ -55,12 +55,12 @@ class Along(Passes):
     def _keep(self, value: Value, position: Int, mask: Vectors | None, vector: ir.Value) -> None:
         if value is not self._lodger:
             return super()._keep(value, position, mask, vector)
-        return self._store(*self.outputs, position, mask, vector)
+        return self._store(min(self.outputs), position, mask, vector)
 
     def _recall(self, value: Value, position: Int, mask: Vectors | None) -> ir.Value:
         if value is not self._lodger:
             return super()._recall(value, position, mask)
-        return self._load(*self.outputs, position, mask)
+        return self._load(min(self.outputs), position, mask)
 
     def _length(self) -> Int:
         return self.job[Field.COLUMNS]

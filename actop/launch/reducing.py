@@ -7,6 +7,7 @@ totals wait in scratch. Both ways are chosen by the layouts alone, never by the 
 
 import math
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 from actop.functor.axis import COUNT, is_reduction
 from actop.functor.expression import Value, input_at, node, parameter_at, substitute, walk
@@ -24,14 +25,20 @@ def plan_rows(
     planner: Planner, loop: Loop, axis: int, per_row: Collection[int], *, in_place: bool
 ) -> None:
     """The outputs at the places `per_row` have one value for each row. Others may be summed."""
-    program, shape = loop.program, loop.shape
+    shape = loop.shape
     planner.fixed = shape[axis], 1 / max(shape[axis], 1)
-    outputs = substitute(program.outputs, {COUNT: parameter_at(program.parameters)})
-    loop = loop._replace(program=Program(program.inputs, program.parameters + 2, outputs))
+    loop = loop._replace(program=_with_length(loop.program))
     reducing = _Reducing(planner, loop, axis, per_row)
     # A gradient summed over rows comes last, and reads the inputs again.
     if 0 in shape or (in_place and reducing.summed) or not reducing.in_one_kernel():
         reducing.pass_by_pass()
+
+
+@lru_cache(maxsize=256)
+def _with_length(program: Program) -> Program:
+    """With two more parameters: the length of a row, and its reciprocal."""
+    outputs = substitute(program.outputs, {COUNT: parameter_at(program.parameters)})
+    return Program(program.inputs, program.parameters + 2, outputs)
 
 
 class _Reducing:
@@ -65,6 +72,8 @@ class _Reducing:
     ) -> Loop:
         """A loop for some expressions, which reads the values in `held` from their buffers."""
         loop, count = self.loop, self.loop.program.inputs
+        if not held and list(map(id, roots)) == list(map(id, loop.program.outputs)):
+            return loop._replace(outputs=outputs)  # whose digest is known
         roots = substitute(roots, {value: input_at(count + i) for i, value in enumerate(held)})
         program = Program(count + len(held), loop.program.parameters, roots)
         return loop._replace(

@@ -55,6 +55,11 @@ class Rows(NamedTuple):
         places = (i for i in range(len(self.operands)) if i not in self.per_row and self.rows > 1)
         return tuple(i for i in places if not any(axis.strides[i] for axis in self.outer))
 
+    @property
+    def has_sums(self) -> bool:
+        """Whether an output is summed over all rows. Each task writes a row of float64 for it."""
+        return any(operand.summed for operand in self.operands)
+
     def contiguous(self, axis: Axis) -> list[int]:
         """The operands that have each element once, and are contiguous along this axis."""
         places = (i for i in range(len(self.operands)) if i not in (*self.per_row, *self.shared))
@@ -78,7 +83,7 @@ class Backend(Protocol):
     def tiling(self, kernel: Kernel, grid: Grid) -> Tiling: ...
 
     def row_kernel(self, rows: Rows) -> tuple[Kernel, list[int]] | None:
-        """A kernel and its job, unless the rows are better taken a pass at a time."""
+        """A kernel and its job, unless the work is better done in more launches."""
         ...
 
     def launcher(self, kernel: Kernel, words: list[int], size: int) -> Launch:

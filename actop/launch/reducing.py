@@ -15,6 +15,7 @@ from actop.functor.lower import lower
 from actop.functor.precision import DOUBLE
 from actop.functor.program import Program
 from actop.functor.stages import Stages, Total
+from actop.launch.job import Field
 from actop.launch.kernel import Access, Operand
 from actop.launch.layout import Axis, Layout, merged_axes
 from actop.launch.plan import Rows
@@ -29,8 +30,7 @@ def plan_rows(
     planner.fixed = shape[axis], 1 / max(shape[axis], 1)
     loop = loop._replace(program=_with_length(loop.program))
     reducing = _Reducing(planner, loop, axis, per_row)
-    # A gradient summed over rows comes last, and reads the inputs again.
-    if 0 in shape or (in_place and reducing.summed) or not reducing.in_one_kernel():
+    if 0 in shape or not reducing.in_one_kernel(in_place=in_place):
         reducing.pass_by_pass()
 
 
@@ -45,21 +45,21 @@ class _Reducing:
     def __init__(self, planner: Planner, loop: Loop, axis: int, per_row: Collection[int]) -> None:
         self.planner, self.loop, self.axis, self.per_row = planner, loop, axis, per_row
         self.row_shape = (*loop.shape[:axis], 1, *loop.shape[axis + 1 :])
-        self.constant = [i for i, each in enumerate(loop.inputs) if not self._stride(each)]
+        self.constant = [i for i, each in enumerate(loop.inputs) if not self._stride(each.layout)]
         rows = math.prod(self.row_shape)
         # The gradients that are summed over rows, as a weight's is.
         self.summed = [j for j, each in enumerate(loop.outputs) if self._rows_of(each) != rows]
 
-    def _stride(self, buffer: Buffer) -> int:
-        return buffer.layout.strides_over(len(self.loop.shape))[self.axis]
+    def _stride(self, layout: Layout) -> int:
+        return layout.strides_over(len(self.loop.shape))[self.axis]
 
-    def _first_of_each_row(self, buffer: Buffer) -> Layout:
-        dtype, shape, strides = buffer.layout
+    def _first_of_each_row(self, layout: Layout) -> Layout:
+        dtype, shape, strides = layout
         place = self.axis - len(self.loop.shape) + len(shape)
         return Layout(dtype, tuple(1 if i == place else n for i, n in enumerate(shape)), strides)
 
     def _rows_of(self, buffer: Buffer) -> int:
-        return self._first_of_each_row(buffer).size
+        return self._first_of_each_row(buffer.layout).size
 
     def _scratch(self, dtype: str) -> Buffer:
         """A value for each row, in the order in which the rows lie."""
@@ -80,25 +80,33 @@ class _Reducing:
             program=program, inputs=[*loop.inputs, *held.values()], outputs=outputs
         )
 
-    def in_one_kernel(self) -> bool:
-        """Adds that kernel and any loop for gradients summed over rows, if the back end has one."""
+    def in_one_kernel(self, *, in_place: bool) -> bool:
+        """Adds that kernel, if the back end has one, with as many of the sums as it will take."""
+        outputs, length = self.loop.outputs, self.loop.shape[self.axis]
+        # It can only sum over all rows. What it leaves comes last, and reads the inputs again.
+        always = [j for j in self.summed if self._rows_of(outputs[j]) > 1 or length == 1]
+        choices = [always] if always == self.summed else [always, self.summed]
+        return any(self._add_all_but(left) for left in choices if not (left and in_place))
+
+    def _add_all_but(self, left: list[int]) -> bool:
         loop, program = self.loop, self.loop.program
-        direct = [j for j in range(len(loop.outputs)) if j not in self.summed]
+        direct = [j for j in range(len(loop.outputs)) if j not in left]
         roots, outputs = [program.outputs[j] for j in direct], [loop.outputs[j] for j in direct]
         for place, j in enumerate(direct):
-            is_one_per_row = loop.shape[self.axis] > 1 and not self._stride(outputs[place])
-            if is_one_per_row and j not in self.per_row:  # the gradient of such an input
-                roots[place] = node("sum", roots[place])
-        later = [program.outputs[j] for j in self.summed]
+            is_one_per_row = loop.shape[self.axis] > 1 and not self._stride(outputs[place].layout)
+            if is_one_per_row and j not in (*self.per_row, *self.summed):
+                roots[place] = node("sum", roots[place])  # the gradient of an input per row
+        later = [program.outputs[j] for j in left]
         handed = self._values_per_row(later)
         scratch_count = len(self.planner.scratch)
         held = {value: self._scratch(loop.precision.name) for value in handed}
         fused = self._with([*roots, *held], [*outputs, *held.values()], {})
-        if fused.outputs and not self._add_kernel(fused, first_held=len(roots)):
+        summed = [place for place, j in enumerate(direct) if j in self.summed]
+        if fused.outputs and not self._add_kernel(fused, len(roots), summed):
             del self.planner.scratch[scratch_count:]
             return False
         if later:
-            self.planner.add(self._with(later, [loop.outputs[j] for j in self.summed], held))
+            self.planner.add(self._with(later, [loop.outputs[j] for j in left], held))
         return True
 
     def _values_per_row(self, roots: list[Value]) -> list[Value]:
@@ -111,26 +119,46 @@ class _Reducing:
             if value in per_row and not value.is_condition and any(map(is_reduction, walk([value])))
         ]
 
-    def _add_kernel(self, loop: Loop, first_held: int) -> bool:
-        used, count = loop.program.used_inputs(), len(loop.inputs)
+    def _add_kernel(self, loop: Loop, first_held: int, summed: list[int]) -> bool:
+        """Each task writes its piece of the `summed` outputs to scratch, and a loop adds those."""
+        count, length = len(loop.inputs), loop.shape[self.axis]
         buffers = [*loop.inputs, *loop.outputs]
-        for index in set(range(count)) - set(used):  # so that its strides have no say
-            buffers[index] = Buffer(
-                buffers[index].place, Layout(buffers[index].layout.dtype, (), ())
-            )
-        along = Axis(loop.shape[self.axis], tuple(map(self._stride, buffers)))
-        outer = merged_axes(self.row_shape, list(map(self._first_of_each_row, buffers)), count)
-        results = range(count, count + first_held)
+        layouts = [buffer.layout for buffer in buffers]
+        for index in set(range(count)) - set(loop.program.used_inputs()):
+            layouts[index] = Layout(layouts[index].dtype, (), ())  # so that its strides have no say
+        one_row = [1] * len(loop.shape)
+        one_row[self.axis] = length
+        for j in summed:
+            layouts[count + j] = Layout.dense("float64", tuple(one_row))
+        along = Axis(length, tuple(map(self._stride, layouts)))
+        outer = merged_axes(self.row_shape, list(map(self._first_of_each_row, layouts)), count)
+        added_to = set(range(first_held if loop.accumulate else 0)) - set(summed)
         operands = [
-            Operand(each.layout.dtype, Access.CONSTANT, False, loop.accumulate and place in results)
-            for place, each in enumerate(buffers)
+            Operand(layout.dtype, Access.CONSTANT, j in summed, j in added_to)
+            for j, layout in enumerate(layouts, start=-count)
         ]
         per_row = tuple(i for i, stride in enumerate(along.strides) if not stride)
         rows = Rows(loop.program, loop.precision, along, outer, operands, per_row)
         if (made := self.planner.backend.row_kernel(rows)) is None:
             return False
-        self.planner.add_step(loop, made[0], buffers, made[1])
+        kernel, words = made
+        pieces = Layout.dense("float64", (words[Field.TASKS], length))
+        for j in summed:
+            buffers[count + j] = self.planner.reserve(pieces)
+        self.planner.add_step(loop, kernel, buffers, words)
+        if summed:
+            self._add_pieces(loop.only(summed), [buffers[count + j] for j in summed])
         return True
+
+    def _add_pieces(self, loop: Loop, pieces: list[Buffer]) -> None:
+        results = [
+            Buffer(place, Layout(layout.dtype, (layout.size,), (self._stride(layout),)))
+            for place, layout in loop.outputs
+        ]
+        copy = Program.identity(len(pieces), loop.program.parameters)
+        self.planner.add(
+            Loop(copy, DOUBLE, pieces[0].layout.shape, pieces, results, loop.accumulate)
+        )
 
     def pass_by_pass(self) -> None:
         loop, held = self.loop, dict[Value, Buffer]()

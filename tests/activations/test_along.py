@@ -150,7 +150,7 @@ def test_in_place_and_accumulated(shape, axis, device):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((900, 10), 1), ((50, 900), 1), ((900, 90), 0), ((10**6,), 0)]
+    ("shape", "axis"), [((900, 10), 1), ((500, 900), 1), ((900, 90), 0), ((10**6,), 0)]
 )
 def test_bits_do_not_depend_on_the_threads(shape, axis, rng):
     x, results = rng.normal(size=shape), []
@@ -222,6 +222,40 @@ def test_gradients_of_inputs_that_broadcast(small, device):
     x, other = torch.randn(2, 3, 9, 36, device=device), torch.randn(small, device=device)
     assert_as_plain(attention_weights, lambda x, mask: torch.softmax(x * 0.3 + mask, -1), x, other)
     assert_as_plain(actop.rms_norm, lambda x, w: PLAIN["rms_norm"](x, w, axis=-1), x, other)
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "bias"),
+    [
+        ((700, 100), (100,), (100,)),
+        ((600, 2000), (2000,), (1, 2000)),
+        ((2100, 65), (), (1,)),
+        ((7, 45, 130), (130,), (45, 130)),
+        ((7, 45, 130), (7, 1, 1), (130,)),
+    ],
+    ids=str,
+)
+def test_gradients_summed_over_many_rows(shape, weight, bias, device):
+    room = torch.randn(*shape[:-2], shape[-2] + 1, shape[-1], device=device)
+    x, dy = room[..., 1:, :], torch.randn(shape, device=device)
+    xs = x, torch.randn(weight, device=device), torch.randn(bias, device=device)
+    assert_as_plain(actop.layer_norm, lambda *xs: _layer_norm(*xs, axis=-1), *xs)
+    expected, backward = actop.layer_norm.backward(dy, *xs), actop.layer_norm.backward
+    assert_close(backward(dy, *xs, wrt="weight"), expected[1])
+    twice = backward(dy, *xs, out=tuple(each.clone() for each in expected), accumulate=True)
+    assert_close(twice, tuple(2 * each for each in expected))
+    dy, x, weight, bias = (each.clone() for each in (dy, *xs))
+    found = backward(dy, x, weight, bias, out=(dy, weight, bias))
+    for each, exact in zip(found, expected, strict=True):
+        assert_near(each, exact.double(), x.dtype)
+
+
+def test_a_weight_gradient_reads_the_data_once(kernels):
+    operator = actop.activation(lambda x, w: actop.softmax(x) * w)
+    x = np.ones((700, 100), np.float32)
+    operator.backward(x, x, x[0])
+    readers = [k for k in kernels if any(each.dtype == "float32" for each in k.operands[:-1])]
+    assert len(readers) == 1
 
 
 def test_a_fused_formula_is_one_kernel(kernels):

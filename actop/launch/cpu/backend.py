@@ -32,6 +32,9 @@ _MOST_ACROSS = 512  # columns; longer rows are better streamed, a pass at a time
 _CACHED, _MOST_CACHED_ACROSS = 2**19, 8192  # elements; columns, in an array of no more
 _MOST_ALONG = 2**16  # columns; a longer row is shared among threads, a pass at a time
 _ACROSS_TILE = 16  # rows; a multiple of every vector's lanes
+# A kernel that also sums a weight's gradient has a row of scratch for each task.
+_LEAST_PIECES, _MOST_PIECES = 16, 64
+_MOST_WITH_SUMS = 1024  # columns; longer rows must make enough pieces to keep the threads busy
 
 
 class Cpu:
@@ -53,23 +56,9 @@ class Cpu:
         return Tiling(task, ceil_div(task, grid.columns))
 
     def row_kernel(self, rows: Rows) -> tuple[Kernel, list[int]] | None:
-        length, (*outer, across) = rows.along.extent, rows.outer
-        if rows.runs_across and across.extent >= _LEAST_ACROSS:
-            if length > (_MOST_ACROSS if length * rows.rows > _CACHED else _MOST_CACHED_ACROSS):
-                return None
-        elif length > _MOST_TRANSPOSED or across.extent < _LEAST_ACROSS:
-            if length > _MOST_ALONG:
-                return None
-            grid = Grid(rows.along, [], rows.outer)
-            kernel = rows.kernel(grid, Sums.ROWS, RowScheme(rows.per_row))
-            return kernel, job.pack(kernel, grid, Tiling(length, max(1, _TASK // length)))
-        lengthwise = (i for i in rows.contiguous(rows.along) if i not in rows.contiguous(across))
-        transposed = tuple(i for i in lengthwise if across.strides[i])
-        grid = Grid(across, outer, [rows.along])
-        scheme = RowScheme(rows.per_row, lanes_cross_rows=True, transposed=transposed)
-        kernel = rows.kernel(grid, Sums.COLUMNS, scheme)
-        tile = ceil_div(_TASK, length * _ACROSS_TILE) * _ACROSS_TILE
-        return kernel, job.pack(kernel, grid, Tiling(tile, length))
+        length, has_neighbours = rows.along.extent, rows.outer[-1].extent >= _LEAST_ACROSS
+        is_across = has_neighbours and (rows.runs_across or length <= _MOST_TRANSPOSED)
+        return (_across if is_across else _along)(rows)
 
     def launcher(self, kernel: Kernel, words: list[int], size: int) -> Launch:
         seconds = 0.0
@@ -79,6 +68,34 @@ class Cpu:
         if size <= _BRIEF and seconds <= 2 * tuning.LEAST_OVERHEAD and not always:
             return driver.brief.bind(address(kernel))
         return threads.launcher(address(kernel), seconds, self._limit, self._pool, always=always)
+
+
+def _along(rows: Rows) -> tuple[Kernel, list[int]] | None:
+    length = rows.along.extent
+    part_rows = max(1, _TASK // length)
+    if rows.has_sums:
+        part_rows = max(part_rows, _LEAST_ROWS, ceil_div(rows.rows, _MOST_PIECES))
+        if length > _MOST_WITH_SUMS and rows.rows < _LEAST_PIECES * part_rows:
+            return None
+    if length > _MOST_ALONG:
+        return None
+    grid = Grid(rows.along, [], rows.outer)
+    kernel = rows.kernel(grid, Sums.ROWS, RowScheme(rows.per_row))
+    return kernel, job.pack(kernel, grid, Tiling(length, part_rows), length * DOUBLE.bits // 8)
+
+
+def _across(rows: Rows) -> tuple[Kernel, list[int]] | None:
+    length, (*outer, across) = rows.along.extent, rows.outer
+    longest = _MOST_ACROSS if length * rows.rows > _CACHED else _MOST_CACHED_ACROSS
+    if length > longest or rows.has_sums:
+        return None
+    lengthwise = (i for i in rows.contiguous(rows.along) if i not in rows.contiguous(across))
+    transposed = tuple(i for i in lengthwise if across.strides[i])
+    grid = Grid(across, outer, [rows.along])
+    scheme = RowScheme(rows.per_row, lanes_cross_rows=True, transposed=transposed)
+    kernel = rows.kernel(grid, Sums.COLUMNS, scheme)
+    tile = ceil_div(_TASK, length * _ACROSS_TILE) * _ACROSS_TILE
+    return kernel, job.pack(kernel, grid, Tiling(tile, length))
 
 
 def cost(kernel: Kernel) -> float:

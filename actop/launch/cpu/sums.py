@@ -37,15 +37,16 @@ class RowSum:
 
 
 class ColumnSums:
-    """One number for each column of the tile, on the stack. A maximum needs no wider type."""
+    """One number for each column of the tile. A maximum needs no wider type."""
 
-    def __init__(self, task: Task, index: int, lanes: int) -> None:
+    def __init__(self, task: Task, index: int, lanes: int, room: Int | None = None) -> None:
+        """The numbers are kept at `room`, or else on the stack."""
         self.task, self.index, self.lanes = task, index, lanes
         code, kernel = task.job.code, task.job.kernel
         self.math = Arithmetic(code, kernel.precision if kernel.is_max else DOUBLE, lanes)
         self.combine = totals.combiner(code.builder, kernel.is_max)
         self.begin, self.end = task.columns()
-        self.totals = code.stack(MAX_COLUMN_TILE)
+        self.totals = code.stack(MAX_COLUMN_TILE) if room is None else room
         with code.range(self.begin, self.end, lanes) as column:
             nothing = totals.nothing(self.math.type, kernel.is_max)
             code.builder.store(nothing, self._place(column), align=1)

@@ -48,6 +48,8 @@ def tiling(kernel: Kernel, grid: Grid) -> Tiling:
 
 
 def row_kernel(rows: Rows) -> tuple[Kernel, list[int]] | None:
+    if rows.has_sums:
+        return None
     length, grid = rows.along.extent, Grid(rows.along, rows.outer)
     kernel = rows.kernel(grid, Sums.NONE, RowScheme(rows.per_row))
     if rows.runs_across:  # neighbouring threads take neighbouring rows

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import product
 from typing import cast
 
 from llvmlite import ir
@@ -13,6 +14,7 @@ from actop.functor.expression import Value, input_at
 from actop.functor.stages import Stage
 from actop.launch.cpu.processor import CACHE_LINE
 from actop.launch.cpu.rows.passes import MOST_AT_ONCE, Passes
+from actop.launch.cpu.sums import ColumnSums
 from actop.launch.cpu.vectors import Vectors, load_scalar, store_scalar
 from actop.launch.job import Field, Task
 from actop.launch.kernel import Access, Kernel, Operand, RowScheme
@@ -50,7 +52,9 @@ class Along(Passes):
         return None if any(each.op == "input" for nodes in later for each in nodes) else value
 
     def _buffered(self) -> list[object]:
-        return self._kept() if self._lodger is None else []
+        # A sum is in float64, and so takes two buffers that lie end to end.
+        sums = product(self.kernel.summed, ("first", "second"))
+        return [*self._kept(), *sums] if self._lodger is None else []
 
     def _keep(self, value: Value, position: Int, mask: Vectors | None, vector: ir.Value) -> None:
         if value is not self._lodger:
@@ -69,6 +73,10 @@ class Along(Passes):
         """A few short rows take each pass in turn, so that none waits for its totals."""
         code, (first, last) = self.code, task.row_range()
         self.starts = [code.stack(MOST_AT_ONCE) for _ in task.addresses]
+        self.sums = {
+            index: ColumnSums(task, index, self.lanes, self.buffers[index, "first"])
+            for index in self.kernel.summed
+        }
         with code.range(first, last, self._most_at_once()) as row:
             self.count = (last - row).min(self._most_at_once())
             # After a call's last row there is nothing of this thread's to prefetch.
@@ -79,6 +87,8 @@ class Along(Passes):
                 for starts, address in zip(self.starts, addresses, strict=True):
                     code.set_word(starts, turn, address)
             self._passes(set())
+        for total in self.sums.values():
+            total.finish()
 
     def _most_at_once(self) -> Int:
         return (self.code.integer(_AT_ONCE) // self._length()).min(MOST_AT_ONCE).max(1)
@@ -105,7 +115,7 @@ class Along(Passes):
         inputs = self.inputs if stage is self.fetches_inputs else ()
         for index in (*inputs, *(self.outputs if stage is self.fetches_outputs else ())):
             operand = self.kernel.operands[index]
-            if operand.access is Access.CONTIGUOUS:
+            if operand.access is Access.CONTIGUOUS and not operand.summed:
                 is_next = index in self.inputs or not stage.reductions
                 ahead = self.job.summed[0][1 + index] * self.ahead if is_next else 0
                 start = self.addresses[index] + ahead + position * operand.itemsize
@@ -116,7 +126,11 @@ class Along(Passes):
         return (mask or Vectors(self.job, self.lanes, position)).load(index, self.addresses[index])
 
     def _store(self, index: int, position: Int, mask: Vectors | None, value: ir.Value) -> None:
-        (mask or Vectors(self.job, self.lanes, position)).store(index, self.addresses[index], value)
+        vectors = mask or Vectors(self.job, self.lanes, position)
+        if index in self.sums:
+            self.sums[index].add(vectors, value)
+        else:
+            vectors.store(index, self.addresses[index], value)
 
     def _store_per_row(self, index: int, value: ir.Value) -> None:
         store_scalar(self.row_math, self.kernel.operands[index], self.addresses[index], value)

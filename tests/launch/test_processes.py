@@ -297,10 +297,16 @@ def test_beside_a_pool_that_cannot_be_shared_launches_do_not_spin(run):
     run(BESIDE + textwrap.dedent(steps), OPENBLAS_NUM_THREADS="2")
 
 
-def test_launches_return_to_the_pool_of_a_prange_loop(run):
+@pytest.mark.parametrize("is_late", [False, True], ids=["prompt", "late"])
+def test_launches_return_to_the_pool_of_a_prange_loop(run, is_late):
+    """A late pool's threads miss every meeting until the loop starts."""
     if not pools.openblas():
         pytest.skip("this NumPy does not share its OpenBLAS's threads")
-    steps = """
+    steps = f"""
+        from actop.launch.cpu.neighbours import _Chooser
+        meet, absent = _Chooser._meet, [NUMBAS_POOL] * {is_late}
+        _Chooser._meet = lambda self, pool: pool not in absent and meet(self, pool)
+
         @numba.njit(parallel=True)
         def total(x):
             result = 0.0
@@ -308,6 +314,7 @@ def test_launches_return_to_the_pool_of_a_prange_loop(run):
                 result += np.exp(x[i])
             return result
         assert moves_to(pools.openblas, lambda: A @ A)
+        absent.clear()
         assert moves_to(lambda: NUMBAS_POOL, lambda: total(X))
     """
     run(BESIDE + textwrap.dedent(steps), OPENBLAS_NUM_THREADS="2")

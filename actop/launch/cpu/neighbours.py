@@ -21,6 +21,7 @@ from actop.launch.cpu.team import is_wide_enough
 
 _INTERVAL = 0.02  # seconds between looks: several ticks of the clocks of running threads
 _SPIN, _OPENBLAS_SPIN = 0.03, 0.2  # seconds until a pool that was left is surely asleep
+_RETRY = 0.5  # seconds between meetings with numba's pool, until one of its threads comes
 _BUSY = 0.25  # of the cores beside the caller's
 
 
@@ -39,6 +40,7 @@ class _Chooser:
         self._pool_of: dict[int, int] = {}  # by a thread's clock
         self._last: _Reading | None = None
         self._knows_current = False  # whether a last meeting found no new threads in that pool
+        self._retry_at = 0.0
         self._lock = threading.Lock()
 
     def look(self) -> bool:
@@ -94,6 +96,8 @@ class _Chooser:
             self._last = None  # they may have been its own threads
         elif awake := [pool for pool in usable if pool != current and pool in busy]:
             self._move(current, awake[0])
+        elif None in busy and current != NUMBAS_POOL and self._meet_latecomers():
+            self._last = None
         elif None in busy:
             self._knows_current = True
             untried = [pool for pool in usable if pool not in (current, *self._pool_of.values())]
@@ -121,6 +125,13 @@ class _Chooser:
         new = clocks - {_own_clock(), *self._pool_of}
         self._pool_of.update(dict.fromkeys(new, pool))
         return bool(new)
+
+    def _meet_latecomers(self) -> bool:
+        """On a loaded machine TBB's threads can miss a meeting, and then pass for strangers."""
+        if NUMBAS_POOL in self._pool_of.values() or time.monotonic() < self._retry_at:
+            return False
+        self._retry_at = time.monotonic() + _RETRY
+        return self._meet(NUMBAS_POOL)
 
 
 def watch() -> None:

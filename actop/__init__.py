@@ -1,4 +1,4 @@
-"""Fast element-wise activations, forward and backward, on the CPU and the GPU."""
+"""Fast activations and the layers that end in them, on the CPU and the GPU."""
 
 import importlib
 from typing import Any
@@ -35,6 +35,7 @@ from actop.activations.smooth import (
 )
 from actop.launch.cpu import threadpool_control
 from actop.launch.cpu.limits import get_num_threads, set_num_threads
+from actop.layers.products import linear, matmul
 from actop.operator import Operator, activation
 
 __version__ = "0.1.0"
@@ -59,9 +60,11 @@ __all__ = [
     "hardtanh",
     "layer_norm",
     "leaky_relu",
+    "linear",
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
+    "matmul",
     "mish",
     "names",
     "prelu",

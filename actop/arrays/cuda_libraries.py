@@ -92,7 +92,7 @@ class _Numba(_OnGpu):
         return layout, allocate
 
     def backend(self, arrays: Sequence[Array]) -> Backend:
-        ordinal, (first, *others) = self.location(arrays[0])[1], _streams(arrays)
+        ordinal, (first, *others) = self.location(arrays[0])[1], streams_of(arrays)
 
         def after_the_others() -> int:
             gpu(ordinal).order(others, [first])
@@ -103,7 +103,7 @@ class _Numba(_OnGpu):
     def after(
         self, arrays: Sequence[Array], new: Sequence[Result | None]
     ) -> Callable[..., Any] | None:
-        ordinal, (first, *others) = self.location(arrays[0])[1], _streams(arrays)
+        ordinal, (first, *others) = self.location(arrays[0])[1], streams_of(arrays)
 
         def before_the_others(results: Any) -> Any:
             gpu(ordinal).order([first], others)
@@ -116,7 +116,7 @@ def _handle(stream: Any) -> int:
     return int(getattr(stream, "handle", stream))
 
 
-def _streams(arrays: Sequence[Array]) -> list[int]:
+def streams_of(arrays: Sequence[Array]) -> list[int]:
     """The handles of the arrays' streams, once each."""
     is_per_thread = compiler.load_numba_cuda().config.CUDA_PER_THREAD_DEFAULT_STREAM
     default = driver.PER_THREAD_STREAM if is_per_thread else driver.LEGACY_STREAM

@@ -15,7 +15,7 @@ STORED = {
 ITEMSIZE = {
     name: getattr(kind, "width", 32 if kind is F32 else 64) // 8 for name, kind in STORED.items()
 }
-ITEMSIZE[NUMBER] = 0
+ITEMSIZE |= {NUMBER: 0, "complex64": 8, "complex128": 16}  # no kernel reads the last two
 
 _SIGN, _HALF_INFINITY, _HALF_NAN, _HALF_NORMAL = 0x8000, 0x7C00, 0x7E00, 0x0400
 _BFLOAT_NAN, _INFINITY = 0x7FC0, 0x7F800000

@@ -13,7 +13,7 @@ def _is_subclass(value: Any) -> bool:
     return isinstance(value, np.ndarray) and type(value) is not np.ndarray
 
 
-def _takes_over(value: Any) -> bool:
+def takes_over(value: Any) -> bool:
     """Whether its plain numbers may not be what it means, as 50 percent means 0.5."""
     own = getattr(type(value), "__array_ufunc__", np.ndarray.__array_ufunc__)
     has_meaning = isinstance(value, np.ndarray) or hasattr(type(value), "units")  # as pint's has
@@ -22,7 +22,7 @@ def _takes_over(value: Any) -> bool:
 
 def is_concerned(values: Sequence[Any], out: Any) -> bool:
     """Whether a call with these inputs and outputs is for this module."""
-    return any(_takes_over(value) or (out is None and _is_subclass(value)) for value in values)
+    return any(takes_over(value) or (out is None and _is_subclass(value)) for value in values)
 
 
 class _AsUfunc:
@@ -43,7 +43,7 @@ class _AsUfunc:
 def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
     routine = bound.routine
     outs = rules.outputs_of(routine, out, accumulate)
-    owners: list[Any] = [value for value in (*inputs, *outs) if _takes_over(value)]
+    owners: list[Any] = [value for value in (*inputs, *outs) if takes_over(value)]
     if not owners:
         return _wrapped(bound, inputs)
     ufunc, cause = _AsUfunc(bound, accumulate), None

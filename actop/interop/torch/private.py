@@ -47,6 +47,12 @@ def is_watched(tensors: Sequence[torch.Tensor]) -> bool:
     return is_traced(tensors) or is_transformed(tensors) or has_tangents()
 
 
+def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    if _C._is_any_autocast_enabled() and torch.is_autocast_enabled(kind := tensor.device.type):
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
 def dlpack_table() -> object:
     try:
         return torch.Tensor.__dlpack_c_exchange_api__

@@ -1,0 +1,170 @@
+"""What a layer needs from an array library, and NumPy's answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import lru_cache, reduce
+from typing import Any
+
+import numpy as np
+
+from actop.arrays.library import CPU, Array, Library, unsupported
+from actop.arrays.numpy_library import NUMBERS, NUMPY, as_number, float_name, numpy_dtype
+from actop.interop.containers import subclasses
+from actop.launch.layout import Layout
+from actop.launch.native.allocate import ndarray_allocator
+from actop.launch.plan import Allocator
+from actop.layers.epilogue import identity
+
+HALVES, COMPLEX = ("float16", "bfloat16"), ("complex64", "complex128")
+
+
+class Algebra(ABC):
+    library: Library
+    has_alpha = True  # whether `multiply` takes a scale
+
+    @abstractmethod
+    def admit(self, name: str, value: Any) -> Array:
+        """An input as an array of this library, or as a number. It copies no array."""
+
+    @abstractmethod
+    def dtype(self, array: Array) -> str: ...
+
+    @abstractmethod
+    def promote(self, values: Sequence[Array]) -> str: ...
+
+    @abstractmethod
+    def device(self, array: Array) -> int: ...
+
+    @abstractmethod
+    def convert(self, array: Array, dtype: str) -> Array:
+        """In a form that `multiply` takes; itself, if it can be."""
+
+    @abstractmethod
+    def multiply(self, a: Array, b: Array, out: Array | None = None, scale: Any = 1.0) -> Array:
+        """Converted matrices or batches of them, into a C-ordered result."""
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: str, like: Array) -> Array: ...
+
+    @abstractmethod
+    def check_writable(self, name: str, out: Array, inputs: Sequence[Array]) -> None: ...
+
+    @abstractmethod
+    def is_free(self, out: Array, inputs: Sequence[Array]) -> bool:
+        """Whether `multiply` can write here, and not change the inputs."""
+
+    def layout(self, array: Array) -> Layout:
+        return self.library.layout(array)
+
+    def multiplied_in(self, dtype: str, like: Array) -> str:
+        """Few CPUs multiply halves, so there they are widened."""
+        return "float32" if dtype in HALVES and self.device(like) == CPU else dtype
+
+    def is_recorded(self, values: Sequence[Array]) -> bool:
+        """Whether something follows what is done to these arrays, as autograd does."""
+        return False
+
+
+class NumpyLikeAlgebra(Algebra):
+    """For a library with NumPy's dtypes and flags."""
+
+    def dtype(self, array: Array) -> str:
+        return float_name(array.dtype) or array.dtype.name
+
+    def promote(self, values: Sequence[Array]) -> str:
+        return _promoted(*[value.dtype for value in values if type(value) not in NUMBERS])
+
+    def _checked(self, name: str, array: Array) -> Array:
+        if array.dtype.kind not in "iub" and not (float_name(array.dtype) or _is_complex(array)):
+            raise unsupported(name, array.dtype)
+        return array
+
+    def convert(self, array: Array, dtype: str) -> Array:
+        is_own = self.dtype(array) == dtype and array.dtype.isnative
+        if is_own and (array.flags.c_contiguous or leading_dimension(array)):
+            return array
+        is_transposed = runs_down(array)
+        source = array.swapaxes(-1, -2) if is_transposed else array
+        copy = self.empty(source.shape, dtype, array)
+        if dtype in COMPLEX:
+            copy[...] = source
+        else:
+            identity(source, out=copy)  # several times NumPy's speed on halves
+        return copy.swapaxes(-1, -2) if is_transposed else copy
+
+
+def _is_complex(array: Array) -> bool:
+    return array.dtype.type in (np.complex64, np.complex128)
+
+
+@lru_cache
+def _promoted(*dtypes: np.dtype[Any]) -> str:
+    common = reduce(lambda a, b: np.add.resolve_dtypes((a, b, None))[-1], dtypes)
+    return float_name(common) or (common.name if common.kind == "c" else "float64")
+
+
+def runs_down(array: Array) -> bool:
+    """Whether a matrix lies column by column."""
+    if array.ndim < 2 or array.shape[-2] == 1:
+        return False
+    return bool(array.shape[-1] == 1 or abs(array.strides[-2]) < abs(array.strides[-1]))
+
+
+def leading_dimension(array: Array) -> int:
+    """Elements from one row, or column if it `runs_down`, to the next; 0 if BLAS cannot read it."""
+    if array.ndim < 2 or any(stride % array.itemsize for stride in array.strides):
+        return 0
+    outer, inner = (-1, -2) if runs_down(array) else (-2, -1)
+    length, step = array.shape[inner], array.strides[outer] // array.itemsize
+    if length > 1 and array.strides[inner] != array.itemsize:
+        return 0
+    return int(length if array.shape[outer] == 1 else step if step >= length else 0)
+
+
+class _Numpy(NumpyLikeAlgebra):
+    library, has_alpha = NUMPY, False
+
+    def admit(self, name: str, value: Any) -> Array:
+        if type(value) is np.ndarray:
+            return self._checked(name, value)
+        if type(value) in NUMBERS:
+            return as_number(name, value)
+        self._check_plain(name, value)
+        is_array = isinstance(value, np.ndarray)  # which may be byte-swapped, and must stay so
+        return self._checked(name, np.asarray(value if is_array else NUMPY.admit(name, value)))
+
+    def _check_plain(self, name: str, value: Any) -> None:
+        if isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array, and a layer has no masks: fill it first")
+        if subclasses.takes_over(value):
+            raise TypeError(f"{name} is a {type(value).__name__}: pass a layer plain numbers")
+
+    def device(self, array: Array) -> int:
+        return CPU
+
+    def multiply(self, a: Array, b: Array, out: Array | None = None, scale: Any = 1.0) -> Array:
+        if out is None:
+            batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.ndim > 2 else a.shape[:-2]
+            out = self.empty((*batch, a.shape[-2], b.shape[-1]), self.dtype(a), a)
+        return np.matmul(a, b, out=out)
+
+    def empty(self, shape: tuple[int, ...], dtype: str, like: Array) -> Array:
+        return _allocator(shape, dtype)(like)
+
+    def check_writable(self, name: str, out: Array, inputs: Sequence[Array]) -> None:
+        self._check_plain(name, out)
+        if not out.flags.writeable:
+            raise ValueError(f"{name} is read-only")
+
+    def is_free(self, out: Array, inputs: Sequence[Array]) -> bool:
+        is_plain = out.flags.c_contiguous and out.flags.aligned and out.dtype.isnative
+        return is_plain and not any(np.may_share_memory(out, each) for each in inputs)
+
+
+@lru_cache(maxsize=1024)
+def _allocator(shape: tuple[int, ...], dtype: str) -> Allocator:
+    """The operators' own, which reuses the pages of the last result."""
+    return ndarray_allocator(numpy_dtype(dtype), Layout.dense(dtype, shape))
+
+
+NUMPY_ALGEBRA = _Numpy()

@@ -1,0 +1,68 @@
+"""A product of Dask arrays stays lazy: a task for each block of the batch."""
+
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array.utils import meta_from_array
+
+from actop.arrays.numpy_library import NUMBERS
+from actop.layers import products
+from actop.layers.checks import check_bias, result_shape, shape_of
+from actop.layers.devices import entries
+from actop.layers.epilogue import Epilogue
+
+
+def _block(title: str, epilogue: Any, options: dict[str, Any], a: Any, b: Any, *inputs: Any) -> Any:
+    y = getattr(products, title)(a, b, **epilogue(inputs), **options)
+    return np.asarray(y) if isinstance(y, np.generic) else y
+
+
+def _known_shape(array: Any) -> tuple[int, ...]:
+    """An extent that Dask does not know yet is NaN, which would equal nothing."""
+    return tuple(-1 if np.isnan(extent) else extent for extent in shape_of(array))
+
+
+def call(
+    title: str, a: Any, b: Any, epilogue: Epilogue, out: Any, devices: Any, device_memory: Any
+) -> Any:
+    if out is not None:
+        raise TypeError(f"{title}: out cannot be used with Dask arrays, which are lazy")
+    if devices is not None:
+        entries.check(title, devices, device_memory)
+    a, b, *inputs = (
+        value if type(value) in NUMBERS or isinstance(value, da.Array) else _whole(value)
+        for value in (a, b, *epilogue.inputs)
+    )
+    further = dict(zip(epilogue.names, map(_known_shape, inputs), strict=True))
+    shape = result_shape(title, _known_shape(a), _known_shape(b), further)
+    check_bias(epilogue._replace(inputs=tuple(inputs)), shape)
+
+    options = {} if epilogue.scale == 1 else {"scale": epilogue.scale}
+    block = partial(_block, title, epilogue.keywords)
+    # Empty stand-ins raise any other error now, and give the kind and dtype of the blocks.
+    empty = [v if type(v) in NUMBERS else meta_from_array(v) for v in (a, b, *inputs)]
+    meta = meta_from_array(block(options, *empty), len(shape))
+
+    axes = tuple(range(len(shape)))
+    columns = axes[-1:] if b.ndim > 1 else ()
+    rows = axes[: len(axes) - len(columns)][-1:] if a.ndim > 1 else ()
+    batch = axes[: len(axes) - len(columns) - len(rows)]
+    own_a, own_b = (batch[len(batch) - max(m.ndim - 2, 0) :] for m in (a, b))
+    summed = len(axes)
+    of_b = (*columns, summed) if title == "linear" else (*own_b, summed, *columns)
+    arguments = [a.rechunk({-1: -1}), (*own_a, *rows, summed)]
+    arguments += [b.rechunk({of_b.index(summed): -1}), of_b]
+    for value in inputs:
+        arguments += [value, None if type(value) in NUMBERS else axes[len(axes) - value.ndim :]]
+    options |= {"devices": devices, "device_memory": device_memory}
+    return da.blockwise(
+        partial(block, options), axes, *arguments, concatenate=True, meta=meta, token=title
+    )
+
+
+def _whole(value: Any) -> Any:
+    """As one block, so that only the batch decides how the work is cut."""
+    array = value if hasattr(value, "__array_function__") else np.asarray(value)
+    return da.from_array(array, chunks=-1, asarray=False)

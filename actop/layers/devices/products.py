@@ -1,0 +1,160 @@
+"""Cuts a product of host arrays into tiles, and a long sum into terms."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product as combinations
+from typing import Any
+
+import numpy as np
+
+from actop.arrays.library import Array, is_number
+from actop.codegen.storage import ITEMSIZE
+from actop.launch.job import ceil_div
+from actop.layers.algebra import COMPLEX, NUMPY_ALGEBRA
+from actop.layers.checks import Product, check
+from actop.layers.devices import entries, hosts
+from actop.layers.devices.work import LANES, Ending, Operand, Tile, Work, broadcast_box, room
+from actop.layers.epilogue import Epilogue
+from actop.layers.forward import forward, multiply
+from actop.layers.libraries import load
+
+_EDGE = 8  # blocks are multiples of this, as tensor cores like, and no smaller
+TILES = 8  # for each entry, so that they can end together
+LEAST_BYTES, MOST_BYTES = 2**22, 2**26  # that a tile takes, if memory allows
+
+
+def call(
+    title: str, a: Any, b: Any, epilogue: Epilogue, out: Any, devices: Any, device_memory: Any
+) -> Any:
+    found = entries.find(title, devices, device_memory)
+    view = hosts.Views(title, (a, b, *epilogue.inputs))
+    epilogue = epilogue._replace(inputs=tuple(map(view.of, epilogue.inputs)))
+    target = view.of_out(out)
+    product = check(title, NUMPY_ALGEBRA, view.of(a), view.of(b), epilogue, target)
+    product = product._replace(dtype=view.dtype() or product.dtype)
+    if target is None:
+        target = NUMPY_ALGEBRA.empty(product.shape, product.dtype, None)
+    if product.a.size and product.b.size:
+        cutter = _Cutter(product, np.asarray(target))
+        found = entries.worthwhile(found, *cutter.cost())
+        work = cutter.work(len(found), min(entry.memory for entry in found))
+        view.note_writing(out)
+        entries.run(work, found)
+    else:
+        forward(product, target)
+    return view.returned(target) if out is None else out
+
+
+class _Cutter:
+    """A block has an extent for each axis of the result, and last for the sum."""
+
+    def __init__(self, product: Product, out: Array) -> None:
+        self._title, self._dtype = product.title, product.dtype
+        # The rows or columns that a vector operand lacks get an axis of length 1.
+        lacking = (-2,) * (product.a.ndim == 1) + (-1,) * (product.b.ndim == 1)
+
+        def beside_result(value: Any) -> Any:
+            if is_number(value):
+                return value
+            return np.expand_dims(_with_rank(value, len(product.shape)), lacking)
+
+        out = beside_result(out)
+        self._a, self._b = (hosts.apart(_with_rank(m, out.ndim), out) for m in product.matrices())
+        inputs = [
+            hosts.apart(beside_result(v), out, may_be_it=True) for v in product.epilogue.inputs
+        ]
+        summed_in = NUMPY_ALGEBRA.multiplied_in(product.dtype, out)
+        self._ending = Ending(summed_in, product.epilogue._replace(inputs=tuple(inputs)), out)
+        self._whole = (*out.shape, self._a.shape[-1])
+
+    def cost(self) -> tuple[float, float, int]:
+        """(operations, bytes to move, the size of a real number)"""
+        parts, size = 1 + (self._dtype in COMPLEX), ITEMSIZE[self._ending.dtype]
+        moved = (self._a.size + self._b.size + self._ending.out.size) * ITEMSIZE[self._dtype]
+        return 2 * parts**2 * math.prod(self._whole), moved, size // parts
+
+    def _rooms(self, block: Sequence[int]) -> list[int]:
+        """For a piece of each operand. The CPU widens halves, so these are as wide as the sums."""
+        (*batch, m, n, k), size = block, ITEMSIZE[self._ending.dtype]
+        return [
+            room(self._a.shape, (*batch, m, k), size),
+            room(self._b.shape, (*batch, k, n), size),
+        ]
+
+    def _bytes(self, block: Sequence[int]) -> int:
+        return sum(self._rooms(block)) + sum(self._ending.rooms(block[:-1]))
+
+    def _counts(self, block: Sequence[int]) -> list[int]:
+        return list(map(ceil_div, self._whole, block))
+
+    def _halved(self, block: tuple[int, ...], axes: int) -> tuple[int, ...] | None:
+        """Along whichever of the first `axes` saves the most memory."""
+        choices = []
+        for axis, extent in enumerate(block[:axes]):
+            edge = 1 if axis < len(block) - 3 else _EDGE
+            if extent > edge:
+                choices.append(
+                    (*block[:axis], ceil_div(extent, 2 * edge) * edge, *block[axis + 1 :])
+                )
+        return min(choices, key=self._bytes, default=None)
+
+    def _block(self, tiles: int, memory: int) -> tuple[int, ...]:
+        block, rank = self._whole, len(self._whole)
+        while math.prod(self._counts(block)[:-1]) < tiles and self._bytes(block) > LEAST_BYTES:
+            if (smaller := self._halved(block, rank - 1)) is None:
+                break
+            block = smaller
+        while self._bytes(block) > min(memory // LANES, MOST_BYTES):
+            if (smaller := self._halved(block, rank)) is None:
+                break
+            block = smaller
+        if self._bytes(block) > memory:
+            raise ValueError(
+                f"{self._title}: the smallest tile needs a device_memory of {self._bytes(block)} "
+                f"bytes, and an entry has {memory}"
+            )
+        return block
+
+    def work(self, entry_count: int, memory: int) -> Work:
+        """The pieces of the smaller operand stay on a GPU, or as wide a band of them as fits."""
+        block = self._block(TILES * entry_count, memory)
+        (*batch, down, across, terms), rooms = self._counts(block), self._rooms(block)
+        keeps_b = across * rooms[1] <= down * rooms[0]
+        inner, outer = (across, down) if keeps_b else (down, across)
+        band = min(max(memory // 2 // (terms * rooms[keeps_b]), 1), inner)
+        # The other operand's pieces serve only the tiles that are under way together.
+        kept = [min(ceil_div(LANES, band) + 1, outer) * terms * (band > 1), band * terms]
+        is_shared = math.prod(batch) > 1 and math.prod((self._a, self._b)[keeps_b].shape[:-2]) == 1
+        kept[1] *= outer > 1 or is_shared
+        operands = list(map(Operand, (self._a, self._b), rooms, kept if keeps_b else kept[::-1]))
+        return Work(
+            operands,
+            self._dtype,
+            self._tiles(block, band, keeps_b=keeps_b),
+            math.prod(batch) * down * across,
+            block[:-1],
+            partial(multiply, NUMPY_ALGEBRA, dtype=self._ending.dtype),
+            _on_gpu,
+            self._ending,
+        )
+
+    def _tiles(self, block: Sequence[int], band: int, *, keeps_b: bool) -> Iterator[Tile]:
+        *batches, rows, columns, sums = (
+            [range(start, min(start + step, extent)) for start in range(0, extent, step)]
+            for extent, step in zip(self._whole, block, strict=True)
+        )
+        outer, inner = (rows, columns) if keeps_b else (columns, rows)
+        for first in range(0, len(inner), band):
+            for *batch, far, near in combinations(*batches, outer, inner[first : first + band]):
+                m, n = (far, near) if keeps_b else (near, far)
+                of_a, of_b = (broadcast_box(x.shape[:-2], (*batch,)) for x in (self._a, self._b))
+                yield Tile((*batch, m, n), [((*of_a, m, k), (*of_b, k, n)) for k in sums])
+
+
+def _with_rank(array: Array, rank: int) -> Array:
+    return array[(*[None] * (rank - array.ndim), ...)]
+
+
+def _on_gpu(a: Array, b: Array, sums: Array, *, beta: float) -> None:
+    load("cublas").gemm(a, b, sums, beta=beta)

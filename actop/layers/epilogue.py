@@ -1,0 +1,176 @@
+"""What a layer does to its finished sums, as one element-wise routine."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeAlias
+
+from actop.activations.catalogue import get
+from actop.arrays.routine import Bound, Routine
+from actop.functor.expression import input_at, parameter_at, substitute
+from actop.functor.program import Program
+from actop.interop.route import route
+from actop.launch.native.short_path import short_path
+from actop.operator import Operator, activation, bind, functor_of
+
+ActivationLike: TypeAlias = Operator | str | Callable[..., Any] | None
+_MOST_KEPT = 256
+
+
+@activation
+def identity(z: Any) -> Any:
+    return z
+
+
+def run(bound: Bound, inputs: tuple[Any, ...], out: Any = None) -> Any:
+    results = short_path.call(bound, inputs, out, False, None)
+    return route(bound, inputs, out, False) if results is None else results
+
+
+class Activation(NamedTuple):
+    """A layer's `activation`, taken apart."""
+
+    operator: Operator
+    parameters: dict[str, Any]
+    inputs: dict[str, Any]  # after the first, which is the sum
+
+    @classmethod
+    def of(cls, title: str, given: ActivationLike) -> Activation:
+        keywords: dict[str, Any] = {}
+        if isinstance(given, partial) and _has_signature(given.func):
+            if given.args:
+                raise TypeError(
+                    f"{title}: the sum is the activation's first input, "
+                    "so a partial must bind the rest by keyword"
+                )
+            keywords, given = given.keywords, given.func
+        operator = _operator(title, given, is_alone=not keywords)
+        signature = functor_of(operator).signature
+        (_, *rest), parameters = signature.bind(signature.inputs, (None,), keywords)
+        return cls(operator, parameters, dict(zip(signature.inputs[1:], rest, strict=True)))
+
+
+def _has_signature(function: object) -> bool:
+    return isinstance(function, Operator) or inspect.isfunction(function)
+
+
+def _operator(title: str, given: Any, *, is_alone: bool) -> Operator:
+    """A function is traced at every call, so that it may capture values that change."""
+    if given is None or isinstance(given, Operator):
+        return given or identity
+    if isinstance(given, str):
+        return get(given)
+    if not callable(given):
+        kinds = "an operator, a name, a formula or a partial of one"
+        raise TypeError(f"{title}: activation must be {kinds}, not {type(given).__name__}")
+    given = getattr(given, "py_func", given)  # of an @njit one, its Python
+    if is_alone and not (inspect.isfunction(given) and given.__code__.co_argcount == 1):
+        return activation(lambda z: given(z))  # a ufunc, a module, or a function with options
+    return activation(given)
+
+
+class Epilogue(NamedTuple):
+    """activation(scale * sum + out_scale * out + bias + residual)"""
+
+    bound: Bound  # of the sum, and then of `inputs`
+    inputs: tuple[Any, ...]  # the addends, and then the activation's further inputs
+    activation: Activation
+    addends: tuple[str, ...]
+    scale: complex
+    out_scale: complex
+
+    @classmethod
+    def of(
+        cls,
+        title: str,
+        given: ActivationLike,
+        addends: dict[str, Any],
+        scale: complex = 1.0,
+        out_scale: complex = 0.0,
+    ) -> Epilogue:
+        """`addends` may hold "out", "bias" and "residual"."""
+        is_fixed = given is None or isinstance(given, str | Operator)
+        names = tuple(addends)
+        own, bound = (_bound_once if is_fixed else _bound)(title, given, names, scale, out_scale)
+        return cls(bound, (*addends.values(), *own.inputs.values()), own, names, scale, out_scale)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.bound.routine.names[1:]
+
+    @property
+    def has_activation(self) -> bool:
+        return self.activation.operator is not identity
+
+    @property
+    def is_nothing(self) -> bool:
+        return not (self.inputs or self.has_activation or self.scale != 1)
+
+    def without_scale(self) -> Epilogue:
+        """For sums that come scaled."""
+        title = self.bound.routine.title
+        bound = _fuse(title, self.activation, self.addends, 1.0, self.out_scale)
+        return self._replace(bound=bound, scale=1.0)
+
+    @property
+    def keywords(self) -> Callable[[Sequence[Any]], dict[str, Any]]:
+        """From other inputs to the keywords that give a layer this epilogue. It pickles."""
+        operator, parameters, further = self.activation
+        return partial(_keywords, operator, parameters, self.addends, tuple(further))
+
+
+def _keywords(
+    operator: Operator,
+    parameters: dict[str, Any],
+    addends: Sequence[str],
+    further: Sequence[str],
+    inputs: Sequence[Any],
+) -> dict[str, Any]:
+    bound = parameters | dict(zip(further, inputs[len(addends) :], strict=True))
+    given = partial(operator, **bound) if bound else operator
+    return {"activation": given, **dict(zip(addends, inputs, strict=False))}
+
+
+def _bound(
+    title: str, given: ActivationLike, addends: tuple[str, ...], scale: complex, out_scale: complex
+) -> tuple[Activation, Bound]:
+    own = Activation.of(title, given)
+    return own, _fuse(title, own, addends, scale, out_scale)
+
+
+_bound_once: Any = lru_cache(_MOST_KEPT)(_bound)
+# Equal graphs are one object, which an entry keeps alive so that its id stays its own.
+_fused: dict[tuple[object, ...], tuple[Program, Routine]] = {}
+
+
+def _fuse(
+    title: str, own: Activation, addends: tuple[str, ...], scale: complex, out_scale: complex
+) -> Bound:
+    bound = bind(own.operator, "forward", own.parameters)
+    program = bound.routine.program
+    names = "the sum", *addends, *[f"the activation's {name}" for name in own.inputs]
+    if bound.routine.along or len(program.outputs) > 1:
+        raise TypeError(
+            f"{title}: the activation must be element-wise with one output, "
+            f"and {bound.routine.title} is not: call it on the layer's result"
+        )
+    key = title, names, len(addends), id(program.outputs[0]), program.parameters, scale == 1
+    if (entry := _fused.get(key)) is None:
+        if len(_fused) >= _MOST_KEPT:
+            _fused.clear()
+        fused = _after_sum(program, addends, is_scaled=scale != 1)
+        entry = _fused[key] = program, Routine(title, fused, names)
+    parameters = (*bound.parameters, scale.real, out_scale.real)  # complex sums never come here
+    return Bound(entry[1].for_parameters(parameters), parameters)
+
+
+def _after_sum(program: Program, addends: Sequence[str], *, is_scaled: bool) -> Program:
+    scale, out_scale = map(parameter_at, (program.parameters, program.parameters + 1))
+    z = input_at(0) * scale if is_scaled else input_at(0)
+    for place, name in enumerate(addends, start=1):
+        z += input_at(place) * out_scale if name == "out" else input_at(place)
+    moved = {input_at(i): input_at(i + len(addends)) for i in range(1, program.inputs)}
+    outputs = substitute(program.outputs, {input_at(0): z, **moved})
+    return Program(program.inputs + len(addends), program.parameters + 2, outputs)

@@ -1,0 +1,88 @@
+"""A product where its arrays are: the library multiplies, and one pass does the rest in place."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from actop.arrays.library import CPU, Array
+from actop.layers.algebra import COMPLEX, Algebra
+from actop.layers.checks import Product
+from actop.layers.epilogue import Epilogue, run
+
+
+class Sums(NamedTuple):
+    """z = alpha * a @ b, and what is still to be done to it."""
+
+    z: Array
+    alpha: complex
+    epilogue: Epilogue
+
+
+def multiply(
+    algebra: Algebra, a: Array, b: Array, dtype: str, alpha: complex = 1.0, out: Any = None
+) -> Array:
+    """Of matrices or batches of them, in `dtype`. A batch that shares `b` is one tall matrix."""
+    a, b = algebra.convert(a, dtype), algebra.convert(b, dtype)
+    if a.ndim == 2 or b.ndim > 2:
+        return algebra.multiply(a, b, out, alpha)
+    tall = algebra.convert(rows_of(a), dtype)
+    z = algebra.multiply(tall, b, None if out is None else rows_of(out), alpha)
+    return z.reshape(*a.shape[:-1], b.shape[-1])
+
+
+def rows_of(array: Array) -> Array:
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+
+
+def sums_of(product: Product, out: Any = None) -> Sums:
+    """In `out` if that is harmless."""
+    algebra, epilogue = product.algebra, product.epilogue
+    alpha: complex = 1.0
+    if algebra.has_alpha and epilogue.scale != 1:  # so that a half is scaled before it overflows
+        epilogue, alpha = epilogue.without_scale(), epilogue.scale
+    dtype, (a, b) = algebra.multiplied_in(product.dtype, product.a), product.matrices()
+    has_vector = product.a.ndim == 1 or product.b.ndim == 1
+    if out is not None and (
+        has_vector or algebra.dtype(out) != dtype or not algebra.is_free(out, product.arrays)
+    ):
+        out = None
+    z = multiply(algebra, a, b, dtype, alpha, out)
+    z = z.reshape(product.shape) if has_vector else z
+    return Sums(z if out is None else out, alpha, epilogue)
+
+
+def finish(product: Product, sums: Sums, out: Any = None, *, keeps_sums: bool = False) -> Array:
+    algebra, (z, _, epilogue) = product.algebra, sums
+    if product.dtype in COMPLEX:
+        return finish_complex(epilogue, z, [out], out)
+    is_final = z is out or (out is None and algebra.dtype(z) == product.dtype)
+    if is_final and epilogue.is_nothing:
+        return z
+    bound, inputs = epilogue.bound, (z, *epilogue.inputs)
+    if out is None and algebra.is_recorded(inputs):
+        return run(bound.with_types(dtype=product.dtype), inputs)
+    if out is None:
+        out = z if is_final and not keeps_sums else algebra.empty(product.shape, product.dtype, z)
+    return run(bound, inputs, out)
+
+
+def finish_complex(epilogue: Epilogue, z: Array, inputs: Sequence[Array], out: Any) -> Array:
+    """actop's kernels are real, so this is the library's arithmetic, without temporaries."""
+    if epilogue.scale != 1:
+        z *= epilogue.scale
+    if out is None or out is z:
+        return z
+    out[...] = inputs[0] if epilogue.out_scale else z
+    if epilogue.out_scale:
+        out *= epilogue.out_scale
+        out += z
+    return out
+
+
+def forward(product: Product, out: Any = None) -> Array:
+    algebra, epilogue = product.algebra, product.epilogue
+    is_biased_only = epilogue.names == ("bias",) and not epilogue.has_activation and out is None
+    if is_biased_only and hasattr(algebra, "with_bias") and algebra.device(product.a) != CPU:
+        arrays = product.a, product.b.T, *epilogue.inputs
+        return algebra.with_bias(*[algebra.convert(array, product.dtype) for array in arrays])
+    return finish(product, sums_of(product, out), out)

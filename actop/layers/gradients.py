@@ -1,0 +1,107 @@
+"""A product's gradients, from the sums that its forward kept."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from actop.arrays.library import Array
+from actop.arrays.routine import Bound, as_tuple
+from actop.codegen.storage import FLOATS
+from actop.layers.checks import Product, shape_of
+from actop.layers.epilogue import run
+from actop.layers.forward import Sums, multiply, rows_of
+from actop.operator import activation
+
+_NAMES = {"matmul": ("a", "b"), "linear": ("x", "weight", "bias", "residual")}
+
+
+@activation
+def _broadcast(own: Any, whole: Any) -> Any:
+    """Its gradient for `own` is a sum down to that shape, rounded to that dtype."""
+    return own + whole
+
+
+def wanted_by(title: str, wrt: Any) -> tuple[str, ...]:
+    names = _NAMES[title]
+    if wrt is None:
+        return names[:3]
+    listed = wrt if isinstance(wrt, tuple | list) else [wrt]
+    known: dict[Any, str] = {key: name for place, name in enumerate(names) for key in (place, name)}
+    wanted = tuple([known.get(each, "") if type(each) in (str, int) else "" for each in listed])
+    if not wanted or not all(wanted) or len(set(wanted)) < len(wanted):
+        raise ValueError(f"{title}: wrt must name some of {', '.join(names)}, each once: {wrt!r}")
+    return wanted
+
+
+class Backward:
+    """What `vjp` returns beside the result."""
+
+    def __init__(self, product: Product, sums: Sums) -> None:
+        self._product, self._sums = product, sums
+
+    def __call__(self, dy: Any, *, wrt: Any = None) -> Any:
+        """The gradients that `wrt` names, in its order; None for an input that was not given."""
+        product = self._product
+        wanted, (first, second, *_) = wanted_by(product.title, wrt), _NAMES[product.title]
+        dy = product.algebra.admit("dy", dy)
+        if shape_of(dy) not in ((), product.shape):
+            raise ValueError(
+                f"{product.title}: dy must have the output's shape {product.shape}, "
+                f"or be a scalar, not {shape_of(dy)}"
+            )
+        found = self._through_epilogue(dy, wanted, needs_dz=first in wanted or second in wanted)
+        if first in wanted:
+            found[first] = self._of_a(found["the sum"])
+        if second in wanted:
+            found[second] = self._of_b(found["the sum"])
+        gradients = tuple(map(found.get, wanted))
+        return gradients if wrt is None or isinstance(wrt, tuple | list) else gradients[0]
+
+    def _through_epilogue(self, dy: Array, wanted: Sequence[str], *, needs_dz: bool) -> Any:
+        """One pass gives the gradients of the sum, the bias and the residual."""
+        (z, _, epilogue), algebra = self._sums, self._product.algebra
+        routine, found = epilogue.bound.routine, {}
+        places = [1 + i for i, name in enumerate(epilogue.addends) if name in wanted]
+        is_passed_on = not epilogue.has_activation and epilogue.scale == 1
+        if is_passed_on and shape_of(dy) and algebra.dtype(dy) in FLOATS:
+            found["the sum"] = dy
+        elif needs_dz:
+            places.insert(0, 0)
+        if places:
+            backward = Bound(routine.backward(tuple(places)), epilogue.bound.parameters)
+            gradients = as_tuple(run(backward, (dy, z, *epilogue.inputs)))
+            found.update(zip([routine.names[place] for place in places], gradients, strict=True))
+        return found
+
+    def _matrices(self, dz: Array) -> tuple[Array, Array, Array]:
+        a, b = self._product.matrices()
+        if self._product.b.ndim == 1:
+            dz = dz[..., None]
+        return a, b, dz[..., None, :] if self._product.a.ndim == 1 else dz
+
+    def _of_a(self, dz: Array) -> Array:
+        a, b, dz = self._matrices(dz)
+        return self._like(self._times(dz, b.swapaxes(-1, -2)), a, self._product.a)
+
+    def _of_b(self, dz: Array) -> Array:
+        a, b, dz = self._matrices(dz)
+        if b.ndim == 2 and a.ndim > 2:  # the product itself then sums over the batch
+            a, dz = rows_of(a), rows_of(dz)
+        if self._product.title == "linear":
+            return self._like(self._times(dz.T, a), b.T, b.T)
+        return self._like(self._times(a.swapaxes(-1, -2), dz), b, self._product.b)
+
+    def _times(self, left: Array, right: Array) -> Array:
+        algebra = self._product.algebra
+        return multiply(algebra, left, right, algebra.dtype(self._sums.z), self._sums.alpha)
+
+    def _like(self, gradient: Array, matrix: Array, operand: Array) -> Array:
+        """Summed over the batches that `matrix` was broadcast to, in the operand's own form."""
+        algebra = self._product.algebra
+        if gradient.shape != matrix.shape:
+            stand_in = algebra.empty(shape_of(matrix), algebra.dtype(gradient), gradient)
+            gradient = _broadcast.backward(gradient, stand_in, gradient, wrt="own")
+        own = algebra.dtype(operand)
+        dtype = own if own in FLOATS else algebra.promote([operand])
+        if algebra.dtype(gradient) != dtype:
+            gradient = algebra.convert(gradient, dtype)
+        return gradient if operand.ndim > 1 else gradient.reshape(operand.shape)

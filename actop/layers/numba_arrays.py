@@ -1,0 +1,54 @@
+"""numba's device arrays take part in a layer as CuPy's views of their memory."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+
+from actop.arrays.cuda_libraries import NUMBA, streams_of
+from actop.arrays.library import Array
+from actop.launch.cuda import compiler
+from actop.launch.cuda.backend import gpu
+
+
+class Bridge:
+    def __init__(self, values: Sequence[Any]) -> None:
+        arrays = list(filter(NUMBA.owns, values))
+        self._ordinal, self._stream = NUMBA.location(arrays[0])[1], arrays[0].stream
+        self._first, *self._others = streams_of(arrays)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._first
+
+    @contextmanager
+    def ordered(self) -> Iterator[None]:
+        """Work goes to the first array's stream, ordered against the others' on both sides."""
+        with cupy.cuda.Device(self._ordinal), cupy.cuda.Stream.from_external(self):
+            if self._others:
+                gpu(self._ordinal).order(self._others, [self._first])
+            yield
+            if self._others:
+                gpu(self._ordinal).order([self._first], self._others)
+
+    def to_cupy(self, value: Any) -> Any:
+        if not NUMBA.owns(value):
+            return value
+        address, ordinal = NUMBA.location(value)
+        reach = sum(
+            (n - 1) * max(step, 0) for n, step in zip(value.shape, value.strides, strict=True)
+        )
+        size = (reach + value.dtype.itemsize) * bool(value.size)
+        memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, value, ordinal), 0)
+        return cupy.ndarray(value.shape, value.dtype, memory, value.strides)
+
+    def to_numba(self, array: Array | None) -> Array | None:
+        """For a dense result, whose memory stays CuPy's. It crosses as bytes, for bfloat16."""
+        if array is None:
+            return None
+        cuda = compiler.load_numba_cuda()
+        memory = cuda.as_cuda_array(
+            cupy.ndarray(array.nbytes, "u1", array.data), sync=False
+        ).gpu_data
+        geometry = array.shape, array.strides, array.dtype
+        return cuda.devicearray.DeviceNDArray(*geometry, stream=self._stream, gpu_data=memory)

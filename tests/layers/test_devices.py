@@ -1,0 +1,334 @@
+"""Host arrays cut into tiles. Where there is no GPU, its entries run on a simulated one."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import tracemalloc
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import actop
+from actop.layers import libraries
+from actop.layers.devices import entries, scheduler
+from actop.layers.devices.work import Tile
+from tests.layers import simulated_cupy
+from tests.layers.reference import FLOATS, SHAPES, assert_product, draw, silu, wide
+from tests.support import script
+
+SMALL = 40_000  # bytes; cuts the results and the sums below
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("there is a real one")
+    monkeypatch.setitem(sys.modules, "cupy", simulated_cupy)
+    monkeypatch.setitem(sys.modules, "cupy.cuda", simulated_cupy.cuda)
+    monkeypatch.setattr(entries, "gpu", int)
+    staging = libraries.load("devices.staging")
+    monkeypatch.setattr(staging, "CHUNK", 1024)
+    yield
+    assert not simulated_cupy.allocations
+    staging.pool(0).shutdown()
+    staging.pool.cache_clear()
+
+
+def _entries(request):
+    if request.param != ["cpu"] * len(request.param) and not torch.cuda.is_available():
+        request.getfixturevalue("simulated")
+    return request.param
+
+
+def _on_both(*lists):
+    """Marked for a GPU if there is one, so that `-m gpu` runs them."""
+    marks = [pytest.mark.gpu] * torch.cuda.is_available()
+    return [pytest.param(each, marks=marks, id=str(each)) for each in lists]
+
+
+@pytest.fixture(params=_on_both(["cpu", "cpu"], [0], [0, "cpu", 0]))
+def devices(request):
+    return _entries(request)
+
+
+@pytest.fixture(params=_on_both([0, 0]))
+def gpus(request):
+    return _entries(request)
+
+
+@pytest.mark.parametrize("memory", [None, 4096])
+def test_every_shape(devices, rng, memory):
+    for shapes in SHAPES:
+        a, b = draw(rng, np.float32, *shapes)
+        y = actop.matmul(a, b, activation="silu", devices=devices, device_memory=memory)
+        assert type(y) is type(a @ b)
+        assert_product(np.asarray(y), a, b, silu)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_epilogue_meets_each_finished_sum_once(devices, rng, dtype):
+    x, w, bias, residual, up = draw(rng, dtype, (2, 45, 300), (70, 300), (70,), (45, 70), (2, 1, 1))
+    gate = partial(actop.glu, up=up)
+    y = actop.linear(
+        x, w, bias, residual=residual, activation=gate, devices=devices, device_memory=SMALL
+    )
+    assert y.dtype == dtype
+    added = wide(bias) + wide(residual)
+    assert_product(y, x, w.T, lambda z: wide(up) / (1 + np.exp(-z - added)), roundings=1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64, np.complex128])
+def test_out_is_read_only_for_its_scale(devices, rng, dtype):
+    a, b, old = draw(rng, dtype, (90, 200), (200, 50), (90, 50))
+    scale = 0.5 if dtype is np.float32 else 0.5j
+    matmul = partial(actop.matmul, a, b, scale=scale, devices=devices, device_memory=SMALL)
+    assert_product(matmul(out=np.full_like(old, np.nan)), a, b, lambda z: scale * z)
+    assert_product(matmul(out=old.copy(), out_scale=-1), a, b, lambda z: scale * z - old)
+
+
+def test_out_may_overlap_any_input(devices, rng):
+    x, w, residual = arrays = draw(rng, np.float32, *[(80, 80)] * 3)
+    for place in range(3):
+        for turn in (np.asarray, np.transpose, np.flipud):
+            own = [array.copy() for array in arrays]
+            out = turn(own[place])
+            actop.linear(*own[:2], residual=own[2], out=out, devices=devices, device_memory=SMALL)
+            assert_product(out, x, w.T, lambda z: z + residual)
+
+
+def test_random_geometries(devices, rng):
+    forms = [
+        np.asarray,
+        np.asfortranarray,
+        lambda m: m.astype(">f8"),
+        lambda m: m[::-1].copy()[::-1],
+    ]
+    for _ in range(25):
+        m, k, n = rng.choice([1, 3, 17, 60, 130], 3)
+        batches = [tuple(rng.choice([1, extent]) for extent in (2, 3)) for _ in range(2)]
+        a, b = draw(rng, float, (*batches[0], m, k), (*batches[1][rng.integers(3) :], k, n))
+        own = [rng.choice(forms)(each) for each in (a, b, np.zeros_like(a @ b))]
+        memory = int(rng.choice([3 * SMALL, 10**6]))
+        actop.matmul(*own[:2], out=own[2], devices=devices, device_memory=memory)
+        assert_product(own[2].astype(float), a, b)
+
+
+def test_memory_maps_are_never_copied_whole(devices, rng, tmp_path):
+    values = draw(rng, np.float32, (1200, 1000), (900, 1000), (1200, 900))
+    for place, (value, dtype) in enumerate(zip(values, ("<f4", ">f4", "<f4"), strict=True)):
+        np.save(tmp_path / f"{place}.npy", value.astype(dtype))
+    x, w, out = (
+        np.load(tmp_path / f"{i}.npy", mmap_mode=m) for i, m in enumerate(["r", "r", "r+"])
+    )
+    linear = partial(actop.linear, activation="relu", devices=devices, device_memory=400_000)
+    if 0 in devices and not torch.cuda.is_available():
+        libraries.load("devices.staging").CHUNK = 2**16
+        libraries.load("devices.staging").pool(0).shutdown()
+        libraries.load("devices.staging").pool.cache_clear()
+    linear(x, w, out=out)  # compiles
+    tracemalloc.start()
+    assert linear(x, w, out=out) is out
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 400_000 * (len(devices) + 1)
+    assert_product(np.asarray(out), values[0], values[1].T, partial(np.maximum, 0))
+
+
+def test_a_gpu_holds_no_more_than_it_may(gpus, monkeypatch):
+    runtime, sizes = libraries.load("devices.gpu").runtime, []
+    malloc, a = runtime.malloc, np.ones((200, 200))
+    monkeypatch.setattr(runtime, "malloc", lambda size: sizes.append(size) or malloc(size))
+    assert (actop.matmul(a, a, devices=gpus, device_memory=3 * SMALL) == 200).all()
+    assert len(sizes) == 2
+    assert max(sizes) <= 3 * SMALL
+
+
+def test_what_fits_is_uploaded_once(gpus, monkeypatch):
+    staging, sent = libraries.load("devices.staging"), []
+    start, a = staging.start, np.ones((1000, 700), "f4")
+
+    def counting(host, device, *, is_upload):
+        sent.append(host.nbytes * is_upload)
+        return start(host, device, is_upload=is_upload)
+
+    monkeypatch.setattr(staging, "start", counting)
+    assert (actop.linear(a, a, devices=gpus[:1]) == 700).all()
+    assert len(sent) > 4
+    assert sum(sent) == 2 * a.nbytes
+
+
+def test_tensors(devices):
+    x, w = torch.randn(50, 60), torch.nn.Parameter(torch.randn(40, 60))
+    with pytest.raises(ValueError, match="forward only"):
+        actop.linear(x, w, devices=devices)
+    with torch.no_grad():
+        for own in (x, x.long()):
+            torch.testing.assert_close(actop.linear(own, w, devices=devices), own.float() @ w.T)
+        halves, out = [x.bfloat16(), w.bfloat16()], torch.empty(50, 40)
+        assert actop.linear(*halves, devices=devices).dtype == torch.bfloat16
+        assert actop.linear(*halves, out=out, devices=devices) is out
+    assert out._version == 1
+    torch.testing.assert_close(out, halves[0].float() @ halves[1].float().T)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "text"),
+    [
+        ({"devices": []}, ValueError, "list of GPU numbers"),
+        ({"devices": "cpu"}, ValueError, "list of GPU numbers"),
+        ({"devices": ["gpu"]}, ValueError, "list of GPU numbers"),
+        ({"devices": [-1]}, ValueError, "list of GPU numbers"),
+        ({"devices": 0}, TypeError, "list of GPU numbers"),
+        ({"devices": ["cpu", 99]}, RuntimeError, "no GPU 99"),
+        ({"devices": ["cpu"], "device_memory": 100}, ValueError, r"device_memory of \d+ bytes"),
+        ({"devices": ["cpu"], "device_memory": -1}, ValueError, "whole number"),
+        ({"devices": ["cpu"], "device_memory": "1GB"}, TypeError, "whole number"),
+        ({"devices": ["cpu"], "residual": np.ones(3)}, ValueError, "does not broadcast"),
+    ],
+)
+def test_nothing_is_written_by_a_bad_call(options, error, text):
+    a, out = np.ones((20, 20)), np.zeros((20, 20))
+    with pytest.raises(error, match=text):
+        actop.linear(a, a, out=out, **options)
+    assert not out.any()
+
+
+@pytest.mark.gpu
+def test_arrays_on_a_gpu_are_refused():
+    a = torch.ones(3, 3, device="cuda")
+    for own in (a, pytest.importorskip("cupy").asarray(a)):
+        with pytest.raises(ValueError, match="already on a GPU"):
+            actop.matmul(own, own, devices="all")
+    assert (actop.matmul(a.cpu(), a.cpu(), devices="all") == 3).all()
+
+
+def test_a_missing_extra_is_named():
+    done = script("""
+        import sys, numpy as np, actop
+        from actop.layers.devices import entries
+        sys.modules["cupy"], entries.gpu = None, int
+        try:
+            actop.matmul(np.ones((2, 2)), np.ones((2, 2)), devices=[0])
+        except RuntimeError as error:
+            print(error)
+    """)
+    assert "[cupy13]" in done.stdout
+
+
+def _in_use():
+    """Lanes, and bytes of the GPU."""
+    lanes = [thread for thread in threading.enumerate() if thread.name == "actop-lane"]
+    if not torch.cuda.is_available():
+        return lanes, len(simulated_cupy.allocations)
+    return lanes, sum(_in_use.sizes.values())
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    """Other processes share a real GPU, so its free memory would say nothing."""
+    if torch.cuda.is_available():
+        runtime, sizes = libraries.load("devices.gpu").runtime, {}
+        malloc, free, _in_use.sizes = runtime.malloc, runtime.free, sizes
+
+        def noting(size):
+            sizes[address := malloc(size)] = size
+            return address
+
+        monkeypatch.setattr(runtime, "malloc", noting)
+        monkeypatch.setattr(runtime, "free", lambda at: sizes.pop(at) and free(at))
+
+
+def _fail():
+    raise OSError("the device broke")
+
+
+def _interrupt():
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(0.2)
+
+
+@pytest.mark.parametrize(("fault", "error"), [(_fail, OSError), (_interrupt, KeyboardInterrupt)])
+def test_a_fault_stops_everything(devices, counted, monkeypatch, fault, error):
+    a, calls = np.ones((400, 400), "f4"), []
+    lanes = [entries.CpuLane, *([libraries.load("devices.gpu").GpuLane] if 0 in devices else [])]
+
+    def faulty(add, *args, **keywords):
+        calls.append(token := object())
+        if calls[4:5] == [token]:
+            fault()
+        time.sleep(0.002)
+        add(*args, **keywords)
+
+    with monkeypatch.context() as patch:
+        for lane in lanes:
+            patch.setattr(lane, "add", lambda *a, add=lane.add, **k: faulty(add, *a, **k))
+        with pytest.raises(error):
+            actop.matmul(a, a, devices=devices, device_memory=SMALL)
+    assert len(calls) < 500  # of thousands
+    assert _in_use() == ([], 0)
+    assert (actop.matmul(a, a, devices=devices) == 400).all()
+
+
+def test_a_failed_copy(gpus, counted, monkeypatch):
+    a = np.ones((200, 200), "f4")
+    with monkeypatch.context() as patch:
+        patch.setattr(libraries.load("devices.gpu").runtime, "memcpyAsync", lambda *_: _fail())
+        with pytest.raises(OSError, match="broke"):
+            actop.matmul(a, a, devices=gpus, device_memory=SMALL)
+    assert _in_use() == ([], 0)
+    assert (actop.matmul(a, a, devices=gpus) == 200).all()
+
+
+def test_out_of_memory(gpus, counted, monkeypatch):
+    runtime = libraries.load("devices.gpu").runtime
+    malloc, a, out = runtime.malloc, np.ones((200, 200)), np.zeros((200, 200))
+
+    def second_fails(size):
+        if not _in_use()[1]:
+            return malloc(size)
+        if torch.cuda.is_available():
+            return malloc(2**42)
+        raise runtime.CUDARuntimeError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime, "malloc", second_fails)
+        with pytest.raises(MemoryError, match="lower device_memory"):
+            actop.matmul(a, a, out=out, devices=["cpu", *gpus])
+    assert not out.any()
+    assert _in_use() == ([], 0)
+    assert (actop.matmul(a, a, devices=gpus) == 200).all()
+
+
+def test_a_slow_entry_does_not_hold_up_the_end():
+    has_started, is_overtaken, log = threading.Event(), threading.Event(), []
+
+    class Slow:
+        def add(self, tile, term, *, is_first):
+            log.append("slow term")
+            self.tile = tile
+            has_started.set()
+            assert is_overtaken.wait(60)
+
+    class Quick:
+        def add(self, tile, term, *, is_first):
+            assert has_started.wait(60)
+
+        def finish(self, tile):
+            log.append(tile)
+            if tile == slow.tile:
+                is_overtaken.set()
+
+    slow, tiles = Slow(), (Tile(number, [()] * 5) for number in range(10))
+    scheduler.share(tiles, [[slow], [Quick()]], caller_works=True)
+    assert log[0] == "slow term"
+    assert sorted(log[1:]) == list(range(10))
+
+
+def test_a_hopeless_cpu_stays_out(gpus):
+    both = entries.find("matmul", [0, "cpu"], None)
+    assert entries.worthwhile(both, flops=1e15, moved=1e9, itemsize=4) == both[1:]
+    assert entries.worthwhile(both, flops=1e8, moved=1e9, itemsize=4) == both

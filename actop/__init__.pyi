@@ -6,6 +6,8 @@ from actop.activations.catalogue import get as get
 from actop.activations.catalogue import names as names
 from actop.launch.cpu.limits import get_num_threads as get_num_threads
 from actop.launch.cpu.limits import set_num_threads as set_num_threads
+from actop.layers.products import linear as linear
+from actop.layers.products import matmul as matmul
 from actop.operator import Operator as Operator
 from actop.operator import activation as activation
 
@@ -28,9 +30,11 @@ __all__ = [
     "hardtanh",
     "layer_norm",
     "leaky_relu",
+    "linear",
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
+    "matmul",
     "mish",
     "names",
     "prelu",

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import track
 
 import actop
-from actop.bench import baselines, devices, machine, report, subjects, sweep
+from actop.bench import baselines, devices, machine, products, report, subjects, sweep
 from actop.bench.tune import measure
 from actop.codegen.storage import FLOATS
 from actop.launch import cache
@@ -23,6 +23,7 @@ from actop.launch.cpu import tuning
 
 T = TypeVar("T")
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+_GIVEN = click.core.ParameterSource.COMMANDLINE
 _MOST_AXES = 63  # NumPy has 64, and the sweep draws its two arrays as one
 _BYTES_PER_ELEMENT = 64  # the least that the sweep needs, with its float64 references
 
@@ -79,6 +80,15 @@ _operators = click.option(
 )
 
 
+_device = click.option("--device", type=click.Choice(["cpu", "cuda", "gpu"]), help="Only this one.")
+_json = click.option(
+    "--json", "json_file", type=_FILE, callback=_in_writable_folder, help="Write the results here."
+)
+_plot = click.option(
+    "--plot", "plot_file", type=_FILE, callback=_in_writable_folder, help="Draw the results here."
+)
+
+
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         """A failure of the system, such as a full disk, ends in one line."""
@@ -104,10 +114,10 @@ def _progress(steps: Sequence[T], title: str) -> Iterable[T]:
 @click.group(cls=_Commands)
 @click.version_option(actop.__version__)
 def main() -> None:
-    """Fast element-wise activations."""
+    """Fast activations, and the layers that end in them."""
 
 
-@main.command()
+@main.group(invoke_without_command=True, subcommand_metavar="[TABLE [OPTIONS]]")
 @_operators
 @click.option(
     "--shape",
@@ -117,13 +127,9 @@ def main() -> None:
     help="Such as 50,3,18,32; may be repeated.",
 )
 @click.option("--dtype", type=click.Choice(list(FLOATS)), default="float32", show_default=True)
-@click.option("--device", type=click.Choice(["cpu", "cuda", "gpu"]), help="Only this one.")
-@click.option(
-    "--json", "json_file", type=_FILE, callback=_in_writable_folder, help="Write the results here."
-)
-@click.option(
-    "--plot", "plot_file", type=_FILE, callback=_in_writable_folder, help="Draw the results here."
-)
+@_device
+@_json
+@_plot
 def bench(
     operators: tuple[str, ...],
     shapes: list[tuple[int, ...]],
@@ -133,6 +139,10 @@ def bench(
     plot_file: Path | None,
 ) -> None:
     """Time the shape sweep against NumPy, checking every result."""
+    if name := (context := click.get_current_context()).invoked_subcommand:
+        if any(context.get_parameter_source(each) is _GIVEN for each in context.params):
+            raise click.UsageError(f"the options of `bench {name}` come after its name")
+        return
     if plot_file:
         _check_plot(plot_file)
     if dtype == "bfloat16" and not importlib.util.find_spec("ml_dtypes"):
@@ -166,6 +176,52 @@ def bench(
         report.write_json(rows, facts, json_file)
     if plot_file:
         report.write_plot(rows, plot_file)
+
+
+def _entries(_: click.Context, __: click.Parameter, text: str | None) -> Any:
+    if text in (None, "all"):
+        return text
+    names = [name.strip() for name in str(text).split(",")]
+    if not all(name == "cpu" or name.isdecimal() for name in names):
+        raise click.BadParameter('expected "all", or GPU numbers and "cpu", such as 0,1,cpu')
+    return [name if name == "cpu" else int(name) for name in names]
+
+
+@bench.command()
+@_device
+@click.option("--devices", "entries", callback=_entries, help='"all", or a list such as 0,1,cpu.')
+@_json
+@_plot
+def matmul(
+    device: str | None, entries: Any, json_file: Path | None, plot_file: Path | None
+) -> None:
+    """Time products of host arrays through the GPUs, or smaller ones on the CPU."""
+    if plot_file:
+        _check_plot(plot_file)
+    names_gpu = entries == "all" or any(entry != "cpu" for entry in entries or ())
+    if device and entries and names_gpu == (device == "cpu"):
+        raise click.UsageError("--device and --devices disagree")
+    if not entries and device != "cpu":
+        problem = None if device else products.gpu_problem()
+        if problem:
+            click.echo(f"Sizes that suit the CPU, since {problem}", err=True)
+        entries, names_gpu = (None, False) if problem else ("all", True)
+    if names_gpu and (problem := products.gpu_problem(entries)):
+        raise click.ClickException(problem)
+    shapes = products.FOR_GPUS if names_gpu else products.FOR_THE_CPU
+    cases = [(shape, dtype) for shape in shapes for dtype in products.DTYPES]
+    try:
+        rows = [products.measure(*case, entries) for case in _progress(cases, "Multiplying")]
+    except (sweep.WrongResultError, MemoryError) as error:
+        raise click.ClickException(str(error)) from None
+    Console().print(report.rates(rows))
+    facts = {"actop": actop.__version__, **machine.describe()}
+    for name in ("processor", "threads", "GPU"):
+        click.echo(f"{name}: {facts[name]}")
+    if json_file:
+        report.write_json(rows, facts, json_file)
+    if plot_file:
+        report.write_rates_plot(rows, plot_file)
 
 
 @main.command()

@@ -3,7 +3,18 @@
 import click
 import torch
 
-from perf import calls, compare, fused, gpu, quantize, rows, steady, vocabulary
+from perf import (
+    calls,
+    compare,
+    fused,
+    gpu,
+    gpu_products,
+    products,
+    quantize,
+    rows,
+    steady,
+    vocabulary,
+)
 from perf.harness import Run
 
 ON_CPU = [
@@ -11,7 +22,7 @@ ON_CPU = [
     *(steady.tuning, steady.values, steady.bandwidth, steady.sizes, steady.busy),
     *(steady.startup, steady.memory, fused.formulas, fused.small_tensor),
     *(calls.beside_blas, calls.ordinary, vocabulary.functions, vocabulary.literature),
-    *(rows.rows, rows.first_axis),
+    *(rows.rows, rows.first_axis, products.linear),
 ]
 ON_EITHER = [
     fused.gated,
@@ -20,8 +31,10 @@ ON_EITHER = [
     quantize.quantize,
     vocabulary.lstm,
     rows.attention,
+    products.tile_memory,
 ]
 ON_GPU = [gpu.gpu_calls, gpu.gpu_bandwidth, gpu.gpu_views, calls.gpu_arrays, rows.gpu_rows]
+ON_GPU += [gpu_products.through_gpu, gpu_products.gpu_products]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in ON_CPU + ON_EITHER + ON_GPU}
 
 

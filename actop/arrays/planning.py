@@ -50,7 +50,7 @@ def plan_call(
     sources = _buffers(layouts, input_extents, axis, len(shape), start=0)
     for place, view in enumerate(views):
         if _is_at_risk(view, written, shape):
-            sources[place] = _copy(planner, sources[place], routine.program.parameters)
+            sources[place] = copy_step(planner, sources[place], routine.program.parameters)
 
     new = [None if target else result for target, result in zip(targets, results, strict=True)]
     made = [result and library.allocator(result, inputs[result.prototype]) for result in new]
@@ -112,10 +112,12 @@ def _is_at_risk(read: View, written: Sequence[View], shape: tuple[int, ...]) -> 
     )
 
 
-def _copy(planner: Planner, source: Buffer, parameters: int) -> Buffer:
-    """Adds a step that copies an input to scratch. It keeps the dtype, unless that is no float."""
+def copy_step(
+    planner: Planner, source: Buffer, parameters: int, dtype: str | None = None
+) -> Buffer:
+    """Adds a step that copies an input to scratch, by default in its dtype if that is a float."""
     layout = source.layout
-    dtype = layout.dtype if layout.dtype in FLOATS else "float64"
+    dtype = dtype or (layout.dtype if layout.dtype in FLOATS else "float64")
     copy = planner.reserve(Layout.dense(dtype, layout.shape))
     planner.add(Loop(Program.identity(1, parameters), DOUBLE, layout.shape, [source], [copy]))
     return copy

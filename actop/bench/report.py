@@ -1,4 +1,4 @@
-"""A sweep's rows as tables, as JSON and as a chart."""
+"""A benchmark's rows as tables, as JSON and as a chart."""
 
 import dataclasses
 import io
@@ -7,10 +7,12 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.table import Table
 
+from actop.bench.products import Rate
 from actop.bench.sweep import Timing
 
 JSON_FORMAT = 1
@@ -56,6 +58,20 @@ def tables(rows: Sequence[Timing]) -> Iterator[Table]:
         yield result
 
 
+def _sizes(row: Rate) -> str:
+    return " × ".join(map(str, row.shape))
+
+
+def rates(rows: Sequence[Rate]) -> Table:
+    where = "on the CPU" if rows[0].devices is None else f"with devices={rows[0].devices!r}"
+    headings = ["M × K × N", "dtype", "first call, ms", "later calls, ms", "GFLOPS"]
+    result = table(f"matmul of host arrays {where}, each result checked", headings)
+    for row in rows:
+        times = f"{row.first_milliseconds:.1f}", f"{row.milliseconds:.1f}"
+        result.add_row(_sizes(row), row.dtype, *times, f"{row.gflops:,.0f}")
+    return result
+
+
 def _write(path: Path, content: bytes) -> None:
     """If the disk is full, the file stays as it was."""
     target = path.resolve()
@@ -71,7 +87,7 @@ def _write(path: Path, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def write_json(rows: Sequence[Timing], machine: dict[str, str], path: Path) -> None:
+def write_json(rows: Sequence[Timing | Rate], machine: dict[str, str], path: Path) -> None:
     results = [dataclasses.asdict(row) for row in rows]
     document = {"format_version": JSON_FORMAT, "machine": machine, "results": results}
     _write(path, (json.dumps(document, indent=1) + "\n").encode())
@@ -93,6 +109,21 @@ def write_plot(rows: Sequence[Timing], path: Path) -> None:
     panels[0, 0].legend()
     figure.supxlabel("elements")
     figure.supylabel("µs per call")
+    _save(figure, path)
+
+
+def write_rates_plot(rows: Sequence[Rate], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1 + 0.4 * len(rows)), layout="constrained")
+    panel = figure.subplots()
+    panel.barh([f"{_sizes(row)}, {row.dtype}" for row in rows], [row.gflops for row in rows])
+    panel.invert_yaxis()
+    panel.set_xlabel("GFLOPS, after the first call")
+    _save(figure, path)
+
+
+def _save(figure: Any, path: Path) -> None:
     picture = io.BytesIO()
     figure.savefig(picture, format=path.suffix[1:].lower())
     _write(path, picture.getvalue())

@@ -1,7 +1,7 @@
 """What a layer needs from an array library, and NumPy's answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from typing import Any
 
@@ -21,6 +21,10 @@ HALVES, COMPLEX = ("float16", "bfloat16"), ("complex64", "complex128")
 class Algebra(ABC):
     library: Library
     has_alpha = True  # whether `multiply` takes a scale
+    plain_types: tuple[type, ...]
+    # For `shortcuts`: all about an array that the checks and a `repeater` depend on.
+    describe: Callable[[Array], object] = type
+    has_mode: Callable[[], bool] = bool  # whether a setting changes what a call means just now
 
     @abstractmethod
     def admit(self, name: str, value: Any) -> Array:
@@ -59,6 +63,21 @@ class Algebra(ABC):
     def multiplied_in(self, dtype: str, like: Array) -> str:
         """Few CPUs multiply halves, so there they are widened."""
         return "float32" if dtype in HALVES and self.device(like) == CPU else dtype
+
+    def adds_bias(self, like: Array) -> bool:
+        """Whether `with_bias` saves a pass."""
+        return False
+
+    def with_bias(self, x: Array, weight: Array, bias: Array) -> Array:
+        raise NotImplementedError
+
+    def repeater(self, title: str, a: Array, b: Array) -> Callable[[Array, Array, Any], Any] | None:
+        """A quick `multiply` for arrays like these. It takes linear's weight as the user has it."""
+        return None
+
+    def is_plain(self, values: Sequence[Array]) -> bool:
+        """Whether the short path can read all these as they are, and nothing follows the call."""
+        return False
 
     def is_recorded(self, values: Sequence[Array]) -> bool:
         """Whether something follows what is done to these arrays, as autograd does."""
@@ -122,7 +141,7 @@ def leading_dimension(array: Array) -> int:
 
 
 class _Numpy(NumpyLikeAlgebra):
-    library, has_alpha = NUMPY, False
+    library, has_alpha, plain_types = NUMPY, False, (np.ndarray,)
 
     def admit(self, name: str, value: Any) -> Array:
         if type(value) is np.ndarray:
@@ -141,6 +160,11 @@ class _Numpy(NumpyLikeAlgebra):
 
     def device(self, array: Array) -> int:
         return CPU
+
+    def is_plain(self, values: Sequence[Array]) -> bool:
+        return all(
+            type(v) in NUMBERS or (type(v) is np.ndarray and v.dtype.isnative) for v in values
+        )
 
     def multiply(self, a: Array, b: Array, out: Array | None = None, scale: Any = 1.0) -> Array:
         if out is None:

@@ -29,6 +29,10 @@ class Product(NamedTuple):
     def arrays(self) -> tuple[Any, ...]:
         return self.a, self.b, *self.epilogue.inputs
 
+    @property
+    def is_biased_only(self) -> bool:
+        return self.epilogue.names == ("bias",) and not self.epilogue.has_activation
+
     def matrices(self) -> tuple[Array, Array]:
         """With a vector as a row or a column."""
         a, b = self.a, self.b

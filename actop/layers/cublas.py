@@ -3,8 +3,9 @@
 import functools
 import numbers
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
+from operator import attrgetter
 from typing import Any
 
 import cupy
@@ -37,33 +38,49 @@ def _handle(ordinal: int) -> int:
     return handle
 
 
-def gemm(a: Array, b: Array, c: Array, alpha: Any = 1.0, beta: float = 0.0) -> None:
-    """c = alpha * a @ b + beta * c, on the current stream of the current GPU. c is C-ordered."""
-    given, written = CUPY_ALGEBRA.dtype(a), CUPY_ALGEBRA.dtype(c)
-    (m, k), n = a.shape[-2:], b.shape[-1]
-    lda, ldb = leading_dimension(a), leading_dimension(b)
-    if max(m, n, k, lda, ldb) > _LARGEST:
-        raise ValueError(f"cuBLAS takes matrices with at most {_LARGEST} rows and columns")
-    factors = np.array([alpha, beta], "float32" if written in HALVES else written)
-    first = factors.ctypes.data
-    is_double = factors.real.itemsize == 8
-    summing = cublas.CUBLAS_COMPUTE_64F if is_double else cublas.CUBLAS_COMPUTE_32F
-    *loops, (count, steps) = _batches(a, b, c)
-    step_a, step_b, step_c = (step // m.itemsize for step, m in zip(steps, (a, b, c), strict=True))
-    for position in product(*(range(axis.extent) for axis in loops)):
-        at_a, at_b, at_c = (
-            m.data.ptr + sum(p * axis.strides[i] for p, axis in zip(position, loops, strict=True))
-            for i, m in enumerate((a, b, c))
-        )
+class _Gemm:
+    """c = alpha * a @ b + beta * c, for arrays laid out as these are. c is C-ordered."""
+
+    def __init__(self, a: Array, b: Array, c: Array) -> None:
+        given, written = CUPY_ALGEBRA.dtype(a), CUPY_ALGEBRA.dtype(c)
+        (m, k), n = a.shape[-2:], b.shape[-1]
+        lda, ldb = leading_dimension(a), leading_dimension(b)
+        if max(m, n, k, lda, ldb) > _LARGEST:
+            raise ValueError(f"cuBLAS takes matrices with at most {_LARGEST} rows and columns")
+        self._factor = np.dtype("float32" if written in HALVES else written)
+        is_double = written in ("float64", "complex128")
+        summing = cublas.CUBLAS_COMPUTE_64F if is_double else cublas.CUBLAS_COMPUTE_32F
+        *loops, (count, steps) = _batches(a, b, c)
+        self._offsets = [(0, 0, 0)]
+        for extent, strides in loops:
+            self._offsets = [
+                (x + i * strides[0], y + i * strides[1], z + i * strides[2])
+                for (x, y, z), i in product(self._offsets, range(extent))
+            ]
         # cuBLAS reads by columns, so it is asked for the transpose: b' a'.
+        self._head = _handle(c.data.device_id), runs_down(b), runs_down(a), n, m, k
+        self._a = _TYPES[given], lda, steps[0] // a.itemsize
+        self._b = _TYPES[given], ldb, steps[1] // b.itemsize
+        self._c = _TYPES[written], n, steps[2] // c.itemsize
+        self._tail = count, summing, cublas.CUBLAS_GEMM_DEFAULT
+
+    def __call__(self, a: Array, b: Array, c: Array, alpha: Any, beta: float) -> None:
+        """CuPy gives the handle the current stream."""
+        factors = np.array([alpha, beta], self._factor)
+        first = factors.__array_interface__["data"][0]
         with _lock:
-            cublas.gemmStridedBatchedEx(
-                *(_handle(c.data.device_id), runs_down(b), runs_down(a), n, m, k, first),
-                *(at_b, _TYPES[given], ldb, step_b),
-                *(at_a, _TYPES[given], lda, step_a),
-                *(first + factors.itemsize, at_c, _TYPES[written], n, step_c),
-                *(count, summing, cublas.CUBLAS_GEMM_DEFAULT),
-            )
+            for to_a, to_b, to_c in self._offsets:
+                cublas.gemmStridedBatchedEx(
+                    *(*self._head, first),
+                    *(b.data.ptr + to_b, *self._b),
+                    *(a.data.ptr + to_a, *self._a),
+                    *(first + factors.itemsize, c.data.ptr + to_c, *self._c, *self._tail),
+                )
+
+
+def gemm(a: Array, b: Array, c: Array, alpha: Any = 1.0, beta: float = 0.0) -> None:
+    """On the current GPU."""
+    _Gemm(a, b, c)(a, b, c, alpha, beta)
 
 
 def _batches(*arrays: Array) -> list[Axis]:
@@ -75,7 +92,8 @@ def _batches(*arrays: Array) -> list[Axis]:
 
 
 class _Cupy(NumpyLikeAlgebra):
-    library = CUPY
+    library, plain_types = CUPY, (cupy.ndarray,)
+    describe = attrgetter("__class__", "shape", "dtype", "strides", "data.device_id")
 
     def admit(self, name: str, value: Any) -> Array:
         if CUPY.owns(value):
@@ -105,6 +123,26 @@ class _Cupy(NumpyLikeAlgebra):
             elif out.size:
                 out.data.memset_async(0, out.nbytes)
         return out
+
+    def repeater(self, title: str, a: Array, b: Array) -> Callable[[Array, Array, Any], Any] | None:
+        dtype, ordinal = a.dtype, a.data.device_id
+        if not (a.size and b.size) or any(self.convert(m, self.dtype(m)) is not m for m in (a, b)):
+            return None
+        shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        with cupy.cuda.Device(ordinal):
+            c = cupy.ndarray(shape, dtype, a.data)  # for its layout alone
+            if b.ndim == 2 and a.flags.c_contiguous:
+                a, c = a.reshape(-1, len(b)), c.reshape(-1, shape[-1])
+            prepared = _Gemm(a, b, c)
+
+        def multiply(a: Array, b: Array, scale: Any) -> Array:
+            if runtime.getDevice() != ordinal:
+                with cupy.cuda.Device(ordinal):
+                    return multiply(a, b, scale)
+            prepared(a, b, c := cupy.ndarray(shape, dtype), scale, 0.0)
+            return c
+
+        return multiply
 
     def empty(self, shape: tuple[int, ...], dtype: str, like: Array) -> Array:
         with cupy.cuda.Device(like.data.device_id):

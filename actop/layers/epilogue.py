@@ -6,13 +6,14 @@ import inspect
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 from actop.activations.catalogue import get
 from actop.arrays.routine import Bound, Routine
 from actop.functor.expression import input_at, parameter_at, substitute
 from actop.functor.program import Program
 from actop.interop.route import route
-from actop.launch.native.short_path import short_path
+from actop.launch.native.short_path import Runnable, short_path
 from actop.operator import Operator, activation, bind, functor_of
 
 ActivationLike: TypeAlias = Operator | str | Callable[..., Any] | None
@@ -71,30 +72,34 @@ def _operator(title: str, given: Any, *, is_alone: bool) -> Operator:
     return activation(given)
 
 
+class Shortcuts(Runnable):
+    """What a layer has learnt from earlier calls with one epilogue.
+
+    The short path runs the `plans` of actop's own kernel. `by_library` has the rest.
+    """
+
+    __slots__ = ("by_library",)
+
+    def __init__(self, parameters: tuple[float, ...], plans: Any, by_library: Any) -> None:
+        self.parameters, self.plans = parameters, plans
+        self.by_library: dict[object, Any] = by_library
+
+
 class Epilogue(NamedTuple):
     """activation(scale * sum + out_scale * out + bias + residual)"""
 
     bound: Bound  # of the sum, and then of `inputs`
-    inputs: tuple[Any, ...]  # the addends, and then the activation's further inputs
+    shortcuts: Shortcuts
+    inputs: tuple[Any, ...]  # the addends once they are known, then the activation's further inputs
     activation: Activation
-    addends: tuple[str, ...]
+    addends: tuple[str, ...]  # of "out", "bias" and "residual"
     scale: complex
     out_scale: complex
+    unscaled: Epilogue | None  # for sums that come scaled, unless `scale` is 1
 
-    @classmethod
-    def of(
-        cls,
-        title: str,
-        given: ActivationLike,
-        addends: dict[str, Any],
-        scale: complex = 1.0,
-        out_scale: complex = 0.0,
-    ) -> Epilogue:
-        """`addends` may hold "out", "bias" and "residual"."""
-        is_fixed = given is None or isinstance(given, str | Operator)
-        names = tuple(addends)
-        own, bound = (_bound_once if is_fixed else _bound)(title, given, names, scale, out_scale)
-        return cls(bound, (*addends.values(), *own.inputs.values()), own, names, scale, out_scale)
+    @property
+    def title(self) -> str:
+        return self.bound.routine.title
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -107,12 +112,6 @@ class Epilogue(NamedTuple):
     @property
     def is_nothing(self) -> bool:
         return not (self.inputs or self.has_activation or self.scale != 1)
-
-    def without_scale(self) -> Epilogue:
-        """For sums that come scaled."""
-        title = self.bound.routine.title
-        bound = _fuse(title, self.activation, self.addends, 1.0, self.out_scale)
-        return self._replace(bound=bound, scale=1.0)
 
     @property
     def keywords(self) -> Callable[[Sequence[Any]], dict[str, Any]]:
@@ -133,21 +132,31 @@ def _keywords(
     return {"activation": given, **dict(zip(addends, inputs, strict=False))}
 
 
-def _bound(
-    title: str, given: ActivationLike, addends: tuple[str, ...], scale: complex, out_scale: complex
-) -> tuple[Activation, Bound]:
-    own = Activation.of(title, given)
-    return own, _fuse(title, own, addends, scale, out_scale)
+def epilogue_of(
+    title: str,
+    given: ActivationLike,
+    addends: tuple[str, ...] = (),
+    scale: complex = 1.0,
+    out_scale: complex = 0.0,
+) -> Epilogue:
+    if given is None or type(given) in (str, Operator):
+        return _fixed(title, given, addends, scale, out_scale)
+    return _fuse(title, Activation.of(title, given), addends, scale, out_scale)
 
 
-_bound_once: Any = lru_cache(_MOST_KEPT)(_bound)
+@lru_cache(_MOST_KEPT)
+def _fixed(title: str, given: Operator | str | None, *rest: Any) -> Epilogue:
+    return _fuse(title, Activation.of(title, given), *rest)
+
+
 # Equal graphs are one object, which an entry keeps alive so that its id stays its own.
 _fused: dict[tuple[object, ...], tuple[Program, Routine]] = {}
+_learnt: WeakKeyDictionary[Routine, tuple[dict[Any, Any], dict[Any, Any]]] = WeakKeyDictionary()
 
 
 def _fuse(
     title: str, own: Activation, addends: tuple[str, ...], scale: complex, out_scale: complex
-) -> Bound:
+) -> Epilogue:
     bound = bind(own.operator, "forward", own.parameters)
     program = bound.routine.program
     names = "the sum", *addends, *[f"the activation's {name}" for name in own.inputs]
@@ -156,14 +165,26 @@ def _fuse(
             f"{title}: the activation must be element-wise with one output, "
             f"and {bound.routine.title} is not: call it on the layer's result"
         )
-    key = title, names, len(addends), id(program.outputs[0]), program.parameters, scale == 1
+    key: tuple[object, ...] = (
+        title,
+        names,
+        len(addends),
+        id(program.outputs[0]),
+        program.parameters,
+        scale == 1,
+    )
+    key += (bool(scale.imag or out_scale.imag),)  # which no real call may be taken for
     if (entry := _fused.get(key)) is None:
         if len(_fused) >= _MOST_KEPT:
             _fused.clear()
         fused = _after_sum(program, addends, is_scaled=scale != 1)
         entry = _fused[key] = program, Routine(title, fused, names)
     parameters = (*bound.parameters, scale.real, out_scale.real)  # complex sums never come here
-    return Bound(entry[1].for_parameters(parameters), parameters)
+    routine, inputs = entry[1].for_parameters(parameters), tuple(own.inputs.values())
+    shortcuts = Shortcuts(parameters, *_learnt.setdefault(routine, ({}, {})))
+    unscaled = None if scale == 1 else _fuse(title, own, addends, 1.0, out_scale)
+    bound = Bound(routine, parameters)
+    return Epilogue(bound, shortcuts, inputs, own, addends, scale, out_scale, unscaled)
 
 
 def _after_sum(program: Program, addends: Sequence[str], *, is_scaled: bool) -> Program:

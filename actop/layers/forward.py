@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from actop.arrays.library import CPU, Array
+from actop.arrays.library import Array
+from actop.layers import own_kernel
 from actop.layers.algebra import COMPLEX, Algebra
 from actop.layers.checks import Product
 from actop.layers.epilogue import Epilogue, run
@@ -23,6 +24,8 @@ def multiply(
 ) -> Array:
     """Of matrices or batches of them, in `dtype`. A batch that shares `b` is one tall matrix."""
     a, b = algebra.convert(a, dtype), algebra.convert(b, dtype)
+    if alpha == 1 and (z := own_kernel.multiply(algebra, a, b, out)) is not None:
+        return z
     if a.ndim == 2 or b.ndim > 2:
         return algebra.multiply(a, b, out, alpha)
     tall = algebra.convert(rows_of(a), dtype)
@@ -38,8 +41,8 @@ def sums_of(product: Product, out: Any = None) -> Sums:
     """In `out` if that is harmless."""
     algebra, epilogue = product.algebra, product.epilogue
     alpha: complex = 1.0
-    if algebra.has_alpha and epilogue.scale != 1:  # so that a half is scaled before it overflows
-        epilogue, alpha = epilogue.without_scale(), epilogue.scale
+    if algebra.has_alpha and epilogue.unscaled:  # so that a half is scaled before it overflows
+        epilogue, alpha = epilogue.unscaled._replace(inputs=epilogue.inputs), epilogue.scale
     dtype, (a, b) = algebra.multiplied_in(product.dtype, product.a), product.matrices()
     has_vector = product.a.ndim == 1 or product.b.ndim == 1
     if out is not None and (
@@ -81,8 +84,9 @@ def finish_complex(epilogue: Epilogue, z: Array, inputs: Sequence[Array], out: A
 
 def forward(product: Product, out: Any = None) -> Array:
     algebra, epilogue = product.algebra, product.epilogue
-    is_biased_only = epilogue.names == ("bias",) and not epilogue.has_activation and out is None
-    if is_biased_only and hasattr(algebra, "with_bias") and algebra.device(product.a) != CPU:
+    if (y := own_kernel.compute(product, out)) is not None:
+        return y
+    if product.is_biased_only and out is None and algebra.adds_bias(product.a):
         arrays = product.a, product.b.T, *epilogue.inputs
         return algebra.with_bias(*[algebra.convert(array, product.dtype) for array in arrays])
     return finish(product, sums_of(product, out), out)

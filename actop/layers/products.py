@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from actop.layers import dispatch
-from actop.layers.epilogue import ActivationLike, Epilogue
+from actop.layers.epilogue import ActivationLike
 from actop.layers.gradients import wanted_by
 
 Devices: TypeAlias = Sequence[int | Literal["cpu"]] | Literal["all"] | None
@@ -45,15 +45,15 @@ class Matmul(_Layer):
         factors = _factor("scale", scale), _factor("out_scale", out_scale)
         if out_scale and out is None:
             raise ValueError("matmul: out_scale needs out, an array to scale and add to")
-        epilogue = Epilogue.of("matmul", activation, {"out": out} if out_scale else {}, *factors)
-        return dispatch.call("matmul", a, b, epilogue, out, devices, device_memory)
+        names, arrays = (("out",), (a, b, out)) if out_scale else ((), (a, b))
+        epilogue = "matmul", activation, names, *factors
+        return dispatch.call(epilogue, arrays, out, devices, device_memory)
 
     def vjp(
         self, a: Any, b: Any, *, scale: float = 1.0, activation: ActivationLike = None
     ) -> tuple[Any, Pullback]:
         """The result, and `backward(dy, wrt=None)`, which gives `da, db`."""
-        epilogue = Epilogue.of("matmul", activation, {}, _factor("scale", scale))
-        return dispatch.vjp("matmul", a, b, epilogue)
+        return dispatch.vjp(("matmul", activation, (), _factor("scale", scale)), (a, b))
 
     def backward(
         self,
@@ -87,8 +87,8 @@ class Linear(_Layer):
         devices: Devices = None,
         device_memory: int | None = None,
     ) -> Any:
-        epilogue = Epilogue.of("linear", activation, _addends(bias, residual))
-        return dispatch.call("linear", x, weight, epilogue, out, devices, device_memory)
+        names, arrays = _with_addends(x, weight, bias, residual)
+        return dispatch.call(("linear", activation, names), arrays, out, devices, device_memory)
 
     def vjp(
         self,
@@ -100,8 +100,8 @@ class Linear(_Layer):
         activation: ActivationLike = None,
     ) -> tuple[Any, Pullback]:
         """The result, and `backward(dy, wrt=None)`, which gives `dx, dweight, dbias`."""
-        epilogue = Epilogue.of("linear", activation, _addends(bias, residual))
-        return dispatch.vjp("linear", x, weight, epilogue)
+        names, arrays = _with_addends(x, weight, bias, residual)
+        return dispatch.vjp(("linear", activation, names), arrays)
 
     def backward(
         self,
@@ -130,9 +130,11 @@ def _factor(name: str, value: Any) -> complex:
     return value
 
 
-def _addends(bias: Any, residual: Any) -> dict[str, Any]:
-    addends = {} if bias is None else {"bias": bias}
-    return addends if residual is None else {**addends, "residual": residual}
+def _with_addends(
+    x: Any, weight: Any, bias: Any, residual: Any
+) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    names, arrays = ((), (x, weight)) if bias is None else (("bias",), (x, weight, bias))
+    return (names, arrays) if residual is None else ((*names, "residual"), (*arrays, residual))
 
 
 matmul, linear = Matmul(), Linear()

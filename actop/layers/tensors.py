@@ -1,18 +1,20 @@
 """Layers on tensors. torch makes the product, so autograd and its transforms see both halves."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from actop.arrays.library import Array, unsupported
 from actop.arrays.numpy_library import as_number
 from actop.codegen.storage import ITEMSIZE
-from actop.interop.torch import private
+from actop.interop.torch import autograd, private  # noqa: F401  (it opens the short path)
 from actop.interop.torch.library import TORCH
 from actop.launch.layout import Layout
 from actop.layers.algebra import Algebra
@@ -22,7 +24,9 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class _Tensors(Algebra):
-    library = TORCH
+    library, plain_types = TORCH, private.PLAIN_TYPES
+    describe = attrgetter("__class__", "shape", "dtype", "device", "layout")
+    has_mode = staticmethod(private.is_autocasting)
 
     def admit(self, name: str, value: Any) -> Array:
         if not isinstance(value, Tensor):
@@ -68,9 +72,16 @@ class _Tensors(Algebra):
         z = z.view(*batch, *z.shape[1:])
         return z if out is None else out.copy_(z)
 
-    def with_bias(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        """cuBLAS adds a lone bias itself, which saves a pass."""
-        return torch.nn.functional.linear(x, weight, bias).contiguous()
+    def adds_bias(self, like: Array) -> bool:
+        return like.is_cuda
+
+    def with_bias(self, x: Array, weight: Array, bias: Array) -> Array:
+        return F.linear(x, weight, bias).contiguous()
+
+    def repeater(self, title: str, a: Array, b: Array) -> Callable[[Array, Array, Any], Any]:
+        if title == "linear":
+            return lambda x, weight, _: F.linear(x, weight).contiguous()
+        return lambda a, b, scale: self.multiply(a, b, None, scale)
 
     def empty(self, shape: tuple[int, ...], dtype: str, like: Array) -> Array:
         return like.new_empty(shape, dtype=_DTYPES[dtype])
@@ -96,6 +107,12 @@ class _Tensors(Algebra):
         start, end = own.data_ptr(), own.data_ptr() + own.nbytes()
         others = [each.untyped_storage() for each in inputs if isinstance(each, Tensor)]
         return not any(start < s.data_ptr() + s.nbytes() and s.data_ptr() < end for s in others)
+
+    def is_plain(self, values: Sequence[Array]) -> bool:
+        if self.is_recorded(values) or self.has_mode():
+            return False
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        return all(type(t) in self.plain_types and TORCH.admit("a tensor", t) is t for t in tensors)
 
     def is_recorded(self, values: Sequence[Array]) -> bool:
         tensors = [value for value in values if isinstance(value, Tensor)]

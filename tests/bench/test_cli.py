@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 import actop
-from actop.bench import baselines, devices, subjects, sweep
+from actop.bench import baselines, devices, products, subjects, sweep
 from actop.cli import main
 from tests.support import ROOT, python
 
@@ -194,3 +194,43 @@ def test_info_and_tune():
     text = python("-m", "actop", "tune", "--op", "tanh").stdout
     assert "parallel from" in text
     assert "tanh" in text
+
+
+def _matmul(*arguments):
+    return CliRunner().invoke(main, ["bench", "matmul", *map(str, arguments)])
+
+
+@pytest.fixture
+def small_products(monkeypatch):
+    monkeypatch.setattr(products, "FOR_THE_CPU", ((70, 30, 90),))
+    monkeypatch.setattr(products, "FOR_GPUS", ((80, 30, 90),))
+
+
+@pytest.mark.parametrize("options", [[], ["--device", "cpu"], ["--devices", "cpu,cpu"]])
+def test_matmul(small_products, tmp_path, options):
+    done = _matmul(*options, "--json", tmp_path / "a.json", "--plot", tmp_path / "a.svg")
+    assert done.exit_code == 0, done.output
+    assert "first call" in done.output
+    single, double = json.loads((tmp_path / "a.json").read_text())["results"]
+    assert (single["dtype"], double["dtype"]) == ("float32", "float64")
+    assert single["shape"] == [70 if options or products.gpu_problem() else 80, 30, 90]
+    operations = single["gflops"] * single["milliseconds"] * 1e6
+    assert operations == pytest.approx(2 * np.prod(single["shape"]))
+    assert "GFLOPS" in (tmp_path / "a.svg").read_text()
+
+
+def test_a_wrong_product_fails_the_run(small_products, monkeypatch):
+    monkeypatch.setattr(actop, "matmul", lambda a, b, out, **_: np.matmul(a * 1.01, b, out=out))
+    done = _matmul("--device", "cpu")
+    assert done.exit_code == 1
+    assert "is wrong" in done.output
+
+
+def test_bad_options_of_matmul():
+    for arguments, text in [
+        (["--devices", "gpu"], "0,1,cpu"),
+        (["--devices", "99"], "no GPU 99"),
+        (["--device", "cpu", "--devices", "0"], "disagree"),
+    ]:
+        assert text in _matmul(*arguments).output
+    assert "after its name" in CliRunner().invoke(main, "bench --device cpu matmul").output

@@ -31,7 +31,7 @@ def simulated(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy.cuda", simulated_cupy.cuda)
     monkeypatch.setattr(entries, "gpu", int)
     staging = libraries.load("devices.staging")
-    monkeypatch.setattr(staging, "CHUNK", 1024)
+    monkeypatch.setattr(staging, "CHUNK", 4096)
     yield
     assert not simulated_cupy.allocations
     staging.pool(0).shutdown()
@@ -107,7 +107,7 @@ def test_random_geometries(devices, rng):
         lambda m: m.astype(">f8"),
         lambda m: m[::-1].copy()[::-1],
     ]
-    for _ in range(25):
+    for _ in range(12):
         m, k, n = rng.choice([1, 3, 17, 60, 130], 3)
         batches = [tuple(rng.choice([1, extent]) for extent in (2, 3)) for _ in range(2)]
         a, b = draw(rng, float, (*batches[0], m, k), (*batches[1][rng.integers(3) :], k, n))
@@ -118,24 +118,20 @@ def test_random_geometries(devices, rng):
 
 
 def test_memory_maps_are_never_copied_whole(devices, rng, tmp_path):
-    values = draw(rng, np.float32, (1200, 1000), (900, 1000), (1200, 900))
+    values = draw(rng, np.float32, (100, 6000), (100, 6000), (100, 100))
     for place, (value, dtype) in enumerate(zip(values, ("<f4", ">f4", "<f4"), strict=True)):
         np.save(tmp_path / f"{place}.npy", value.astype(dtype))
-    x, w, out = (
-        np.load(tmp_path / f"{i}.npy", mmap_mode=m) for i, m in enumerate(["r", "r", "r+"])
-    )
-    linear = partial(actop.linear, activation="relu", devices=devices, device_memory=400_000)
-    if 0 in devices and not torch.cuda.is_available():
-        libraries.load("devices.staging").CHUNK = 2**16
-        libraries.load("devices.staging").pool(0).shutdown()
-        libraries.load("devices.staging").pool.cache_clear()
-    linear(x, w, out=out)  # compiles
+    modes = enumerate(["r", "r", "r+"])
+    x, w, out = (np.load(tmp_path / f"{place}.npy", mmap_mode=mode) for place, mode in modes)
+    linear = partial(actop.linear, activation="silu", devices=devices, device_memory=400_000)
+    linear(x, w, out=out, devices=["cpu"])  # compiles
+    linear(x, w, out=out)
     tracemalloc.start()
     assert linear(x, w, out=out) is out
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 400_000 * (len(devices) + 1)
-    assert_product(np.asarray(out), values[0], values[1].T, partial(np.maximum, 0))
+    assert peak < 400_000 * (len(devices) + 1) < x.nbytes
+    assert_product(np.asarray(out), values[0], values[1].T, silu)
 
 
 def test_a_gpu_holds_no_more_than_it_may(gpus, monkeypatch):

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import actop
-from actop.layers.algebra import NUMPY_ALGEBRA
+from actop.layers import forward, gradients
+from actop.layers.forward import multiply
 from tests.layers.reference import FLOATS, SHAPES, draw, eps, wide
 
 
@@ -74,12 +75,11 @@ def test_the_result_may_be_overwritten(rng):
 
 
 def test_three_products_and_one_pass_each_way(monkeypatch, kernels):
-    products, multiply = [], type(NUMPY_ALGEBRA).multiply
-    monkeypatch.setattr(
-        type(NUMPY_ALGEBRA), "multiply", lambda *args: products.append(1) or multiply(*args)
-    )
-    x, w = np.ones((30, 600)), np.ones((600, 600))
-    actop.linear.backward(x, x, w, w[0], activation=lambda z: np.tanh(z / 601))
+    products = []
+    for module in (forward, gradients):
+        monkeypatch.setattr(module, "multiply", lambda *xs: products.append(1) or multiply(*xs))
+    x, w = np.ones((30, 60)), np.ones((60, 60))
+    actop.linear.backward(x, x, w, w[0], activation=lambda z: np.tanh(z / 61))
     assert len(products) == 3
     assert [len(kernel.outputs) for kernel in kernels] == [1, 2]
 

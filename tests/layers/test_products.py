@@ -11,7 +11,7 @@ import torch
 
 import actop
 from tests.layers.reference import FLOATS, SHAPES, assert_product, draw, eps, silu, wide
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, python_frames
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex128])
@@ -162,12 +162,26 @@ def test_kinds_of_activation(rng, given, expected):
     )
 
 
-def test_a_lambda_in_a_loop_is_planned_once(kernels):
-    x, counts = np.ones((300, 600)), []
-    for _ in range(3):
-        actop.linear(x, x, activation=lambda z: z * np.cos(z + 0.123))
-        counts.append(len(kernels))
-    assert 0 < counts[0] == counts[2]
+def test_a_lambda_in_a_loop_is_planned_once():
+    x = np.ones((3, 6))
+
+    def is_planned():
+        frames = python_frames(lambda: actop.linear(x, x, activation=lambda z: z * np.cos(z + 0.1)))
+        return "planner" in frames
+
+    assert [is_planned() for _ in range(3)] == [True, False, False]
+
+
+def test_a_repeated_call_skips_the_checks_and_gives_the_same(kind, rng):
+    a, b, bias = map(kind.send, draw(rng, np.float32, (2, 9, 12), (12, 12), (12,)))
+    for call in (
+        partial(actop.linear, a, b, bias, activation="silu"),
+        partial(actop.linear, a, b, bias),
+        partial(actop.matmul, a, b, scale=0.5),
+        partial(actop.matmul, b, b, scale=0.25, activation="silu"),
+    ):
+        assert_same_bits(kind.fetch(call()), kind.fetch(call()))
+        assert kind.name == "numba" or "check" not in python_frames(call)
 
 
 def test_a_function_sees_what_it_captures_now():

@@ -205,8 +205,9 @@ _apply_transformable: Callable[..., Any] = _Transformable.apply
 
 
 def _record(bound: Bound, inputs: tuple[Any, ...]) -> Any:
-    """The short path comes straight here with tensors that want a gradient."""
-    return _apply_eagerly(bound, *inputs) if len(inputs) == len(bound.routine.names) else None
+    """The short path comes straight here with tensors that want a gradient, a layer's too."""
+    is_whole = isinstance(bound, Bound) and len(inputs) == len(bound.routine.names)
+    return _apply_eagerly(bound, *inputs) if is_whole else None
 
 
 def _setup_traced(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

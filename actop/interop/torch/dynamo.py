@@ -21,6 +21,12 @@ def traced_call(
     return getattr(live[token], method)(*arrays, out=out, accumulate=accumulate, **keywords)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def outside_graph(function: Any, *args: Any) -> Any:
+    """For a layer, which ends the graph and runs as it does without the compiler."""
+    return function(*args)
+
+
 def _plain(value: Any) -> Any:
     """A number that the compiler has made symbolic, as it is now."""
     if isinstance(value, torch.SymFloat):

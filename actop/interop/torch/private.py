@@ -17,6 +17,7 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 bump_versions: Callable[[tuple[torch.Tensor, ...]], None] = _C._increment_version
 is_func_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 is_legacy_batch: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+is_autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
 _forward_ad_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level")
 
 # torch can watch a call in three ways. The short path asks about all of them through MODES.
@@ -48,7 +49,7 @@ def is_watched(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
-    if _C._is_any_autocast_enabled() and torch.is_autocast_enabled(kind := tensor.device.type):
+    if is_autocasting() and torch.is_autocast_enabled(kind := tensor.device.type):
         return torch.get_autocast_dtype(kind)
     return None
 

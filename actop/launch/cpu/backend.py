@@ -64,10 +64,14 @@ class Cpu:
         seconds = 0.0
         if self.parallel != "never" and size > _NEVER_PARALLEL and words[Field.TASKS] > 1:
             seconds = cost(kernel) * (size + _ROW_COST * size // words[Field.COLUMNS])
-        always = self.parallel == "always"
-        if size <= _BRIEF and seconds <= 2 * tuning.LEAST_OVERHEAD and not always:
+        if size <= _BRIEF and seconds <= 2 * tuning.LEAST_OVERHEAD and self.parallel != "always":
             return driver.brief.bind(address(kernel))
-        return threads.launcher(address(kernel), seconds, self._limit, self._pool, always=always)
+        return self.launch_of(address(kernel), seconds)
+
+    def launch_of(self, function: int, seconds: float) -> Launch:
+        """For any kernel's function, which takes about this long on one thread."""
+        always = self.parallel == "always"
+        return threads.launcher(function, seconds, self._limit, self._pool, always=always)
 
 
 def _along(rows: Rows) -> tuple[Kernel, list[int]] | None:

@@ -1,5 +1,6 @@
 """The CPU kernel, `void kernel(job, first_task, last_task)`, as explicit vector code."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 
@@ -7,7 +8,7 @@ from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic, Known
 from actop.codegen.builder import I32, VOID, Code, Int, IntLike
-from actop.functor.expression import input_at
+from actop.functor.expression import Value, input_at
 from actop.launch import jit
 from actop.launch.cpu import rows
 from actop.launch.cpu.processor import CACHE_LINE, processor
@@ -17,7 +18,7 @@ from actop.launch.job import Field, Job, Task
 from actop.launch.kernel import Access, Kernel, Sums
 
 # Round to nearest, mask every exception, and flush subnormals: they stall x86 tenfold.
-_MXCSR = 0x9FC0
+_MXCSR, _SUBNORMALS_ARE_ZERO = 0x9F80, 0x40
 _WORTH_ALIGNING = 256  # columns; aligning a shorter row costs more than it saves
 _SHORT_LOOP = 10  # operations per element, up to which the processor's own prefetch keeps up
 _WITH_LATENCY = ("add", "subtract", "multiply", "fma")
@@ -31,26 +32,42 @@ def address(kernel: Kernel) -> int:
 
 
 def build(kernel: Kernel, module: ir.Module, symbol: str) -> None:
+    def emit(code: Code) -> None:
+        if kernel.scheme:
+            rows.emit(code, kernel)
+        else:
+            _Loops(code, kernel).emit()
+
+    define(emit, module, symbol, is_streaming=kernel.streaming)
+
+
+def define(
+    emit: Callable[[Code], None],
+    module: ir.Module,
+    symbol: str,
+    *,
+    is_streaming: bool = False,
+    reads_subnormals: bool = False,
+) -> None:
+    """Any kernel's function, around the body that `emit` writes."""
     # A function of its own, so that no arithmetic can move across the change of mode.
     body = Code.define(module, f"{symbol}_tasks", VOID, arguments=3)
     attributes = body.builder.function.attributes
     attributes.add("noinline")
     # Without this LLVM splits 512-bit vectors in two. llvmlite's own `add` refuses a string.
     set.add(attributes, f'"min-legal-vector-width"="{processor().vector_bytes * 8}"')
-    if kernel.scheme:
-        rows.emit(body, kernel)
-    else:
-        _Loops(body, kernel).emit()
+    emit(body)
 
     code = Code.define(module, symbol, VOID, arguments=3)
     if processor().is_x86:
         saved = code.reserve(I32)
         code.call("llvm.x86.sse.stmxcsr", VOID, saved)
-        code.call("llvm.x86.sse.ldmxcsr", VOID, code.pointer(code.words(_MXCSR), I32))
+        mode = _MXCSR if reads_subnormals else _MXCSR | _SUBNORMALS_ARE_ZERO
+        code.call("llvm.x86.sse.ldmxcsr", VOID, code.pointer(code.words(mode), I32))
     code.call(f"{symbol}_tasks", VOID, *code.arguments)
     if processor().is_x86:
         code.call("llvm.x86.sse.ldmxcsr", VOID, saved)
-    if kernel.streaming:
+    if is_streaming:
         code.builder.fence("seq_cst")
     code.builder.ret_void()
 
@@ -71,9 +88,16 @@ def _unrolling(kernel: Kernel, operations: int) -> tuple[int, bool]:
     return 4, False
 
 
-def _pinned(code: Code, value: ir.Value) -> ir.Value:
-    """The same x86 vector, through an empty instruction that LLVM keeps in order."""
-    return code.assembly("", "=v,0", value.type, [value], ordered=True)
+def evaluate_together(
+    math: Arithmetic, nodes: list[Value], tracks: list[Known], *, in_lockstep: bool
+) -> None:
+    """Each operation for every track, before the next operation for any."""
+    for value, known in product(nodes, tracks):
+        math.evaluate([value], known)
+        if in_lockstep and len(tracks) > 1 and value.op in _WITH_LATENCY:
+            # An x86 vector goes through an empty instruction, which LLVM keeps in order.
+            vector = known[value]
+            known[value] = math.code.assembly("", "=v,0", vector.type, [vector], ordered=True)
 
 
 class _Loops:
@@ -139,14 +163,10 @@ class _Loops:
         return self.job.row_constants(math, row, partial(load_scalar, math))
 
     def _step(self, group: list[Vectors], row: list[Int], constants: Known) -> None:
-        """Each operation on every vector of the group, before the next operation on any."""
         math, inputs = group[0].math, self.kernel.varying_inputs()
         spread = {value: math.spread(scalar) for value, scalar in constants.items()}
         tracks = [spread | {input_at(i): each.load(i, row[i]) for i in inputs} for each in group]
-        for value, known in product(self.varying, tracks):
-            math.evaluate([value], known)
-            if self.in_lockstep and len(group) > 1 and value.op in _WITH_LATENCY:
-                known[value] = _pinned(self.code, known[value])
+        evaluate_together(math, self.varying, tracks, in_lockstep=self.in_lockstep)
         for index, output in self.kernel.outputs.items():
             for vectors, known in zip(group, tracks, strict=True):
                 if index in self.sums:

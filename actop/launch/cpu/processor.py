@@ -15,6 +15,7 @@ class Processor(NamedTuple):
     is_x86: bool
     vector_bytes: int
     converts_float16: bool
+    has_fma: bool  # on x86
 
 
 @functools.cache
@@ -26,7 +27,7 @@ def processor() -> Processor:
         64 if "avx512f" in features else 32 if "avx" in features or "avx2" in features else 16
     )
     converts = "f16c" in features or triple.startswith(("aarch64", "arm64"))
-    return Processor(name, is_x86, vector_bytes, converts)
+    return Processor(name, is_x86, vector_bytes, converts, "fma" in features)
 
 
 @functools.cache

@@ -71,6 +71,21 @@ class Vectors:
         return self.math.constant(ir.IntType(1), 1) if self.mask is None else self.mask
 
 
+def transposed(math: Arithmetic, square: list[ir.Value]) -> list[ir.Value]:
+    """Each round swaps the off-diagonal blocks of squares half as large as the last."""
+    vectors, lanes = list(square), len(square)
+    size = lanes
+    while size := size // 2:
+        for low in (lane for lane in range(lanes) if not lane & size):
+            picks = [k - size + lanes if k & size else k for k in range(lanes)]
+            masks = (math.of(I32)([k + shift for k in picks]) for shift in (0, size))
+            pair = vectors[low], vectors[low + size]
+            vectors[low], vectors[low + size] = (
+                math.builder.shuffle_vector(*pair, m) for m in masks
+            )
+    return vectors
+
+
 def load_scalar(math: Arithmetic, address: Int, dtype: str) -> ir.Value:
     stored = math.builder.load(math.code.pointer(address, STORED[dtype]), align=1)
     return storage(math).widen(stored, dtype)

@@ -6,10 +6,10 @@ from functools import partial
 from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic
-from actop.codegen.builder import I32, Code, Int, IntLike
+from actop.codegen.builder import Code, Int, IntLike
 from actop.functor.expression import Value, input_at
 from actop.launch.cpu.rows.passes import Passes
-from actop.launch.cpu.vectors import Vectors, load_scalar
+from actop.launch.cpu.vectors import Vectors, load_scalar, transposed
 from actop.launch.job import Task
 from actop.launch.kernel import Access, Kernel, RowScheme
 
@@ -75,7 +75,7 @@ class Across(Passes):
                     self._row(index, lane) + position * square.job.stride(index) + _AHEAD
                 )
             rows = [square.load(index, self._row(index, lane)) for lane in range(self.lanes)]
-            for offset, vector in enumerate(self._transposed(rows)):
+            for offset, vector in enumerate(transposed(self.math, rows)):
                 self.builder.store(vector, self._slot(input_at(index), position + offset))
 
     def _turn_out(self, index: int) -> None:
@@ -84,25 +84,12 @@ class Across(Passes):
             columns = [
                 self.builder.load(self._slot(index, position + k)) for k in range(self.lanes)
             ]
-            for lane, vector in enumerate(self._transposed(columns)):
+            for lane, vector in enumerate(transposed(self.math, columns)):
                 with self.code.when(self.vectors.column + lane < self.end, likely=True):
                     self.code.prefetch(
                         self._row(index, lane) + position * square.job.stride(index) + _AHEAD
                     )
                     square.store(index, self._row(index, lane), vector)
-
-    def _transposed(self, vectors: list[ir.Value]) -> list[ir.Value]:
-        """Each round swaps the off-diagonal blocks of squares half as large as the last."""
-        size = self.lanes
-        while size := size // 2:
-            for low in (lane for lane in range(self.lanes) if not lane & size):
-                picks = [k - size + self.lanes if k & size else k for k in range(self.lanes)]
-                masks = (self.math.of(I32)([k + shift for k in picks]) for shift in (0, size))
-                pair = vectors[low], vectors[low + size]
-                vectors[low], vectors[low + size] = (
-                    self.builder.shuffle_vector(*pair, m) for m in masks
-                )
-        return vectors
 
     def _leaf(self, value: Value) -> ir.Value:
         if (

@@ -1,0 +1,1 @@
+"""Kernels that make sums of their own, and end in a formula."""

@@ -1,0 +1,49 @@
+"""A program applied to a block of finished sums, on their way from scratch to the result."""
+
+from functools import partial
+
+from llvmlite import ir
+
+from actop.codegen.arithmetic import Arithmetic
+from actop.codegen.builder import Int
+from actop.functor.expression import Value
+from actop.launch.cpu.loops import evaluate_together
+from actop.launch.cpu.vectors import Vectors, load_scalar
+from actop.launch.job import Field, Job
+from actop.launch.kernel import Access
+
+
+def emit_epilogue(
+    job: Job, math: Arithmetic, vectors: int, sums: Int, row: list[Int], column: Int
+) -> None:
+    """For one row: `vectors` of sums at `sums`, which are the program's first input.
+
+    `row` has each operand's address at column zero. Columns past the job's are left alone.
+    """
+    code, end = job.code, job[Field.COLUMNS]
+    assert math.lanes
+    lanes, size = math.lanes, math.precision.bits // 8
+    nodes, operands = job.kernel.program.nodes(), job.kernel.operands
+    leaves = [value for value in nodes if value.op in ("input", "parameter")]
+    scalar = Arithmetic(code, math.precision)
+
+    def leaf(value: Value, part: Vectors, address: Int) -> ir.Value:
+        if value.op == "input" and value.payload == 0:
+            return code.builder.load(code.pointer(address, math.type))
+        if value.op == "input" and operands[value.payload].access is not Access.CONSTANT:
+            return part.load(value.payload, row[value.payload])
+        return math.spread(job.leaf(scalar, value, row, partial(load_scalar, scalar)))
+
+    def finish(parts: list[tuple[Vectors, Int]]) -> None:
+        knowns = [{value: leaf(value, *part) for value in leaves} for part in parts]
+        evaluate_together(math, nodes, knowns, in_lockstep=False)
+        for (part, _), known in zip(parts, knowns, strict=True):
+            for index, output in job.kernel.outputs.items():
+                part.store(index, row[index], known[output])
+
+    with code.either(column + vectors * lanes <= end, likely=True) as (whole, ragged):
+        with whole:
+            starts = range(0, vectors * lanes, lanes)
+            finish([(Vectors(job, lanes, column + at), sums + at * size) for at in starts])
+        with ragged, code.range(0, end - column, lanes) as at:
+            finish([(Vectors(job, lanes, column + at, end), sums + at * size)])

@@ -1,0 +1,263 @@
+"""The CPU kernel for a @ b and its epilogue. A task is some rows of one panel of columns.
+
+Its operands are a, b, the epilogue's inputs and the result. After the job's own words come `Depth`.
+"""
+
+from dataclasses import replace
+from enum import Enum
+from functools import partial
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from actop.codegen.arithmetic import Arithmetic, type_suffix
+from actop.codegen.builder import I32, VOID, Code, Int, IntLike, Variable
+from actop.kernels.epilogue import emit_epilogue
+from actop.launch import jit
+from actop.launch.cpu import loops
+from actop.launch.cpu.processor import CACHE_LINE, processor
+from actop.launch.cpu.vectors import Vectors, load_scalar, transposed
+from actop.launch.job import Field, Job, Task, length
+from actop.launch.kernel import Access, Kernel
+
+MOST_ROWS = 384  # of a task, whose sums wait in scratch
+MOST_TERMS = 768  # of a sum at a time, which keeps a packed panel well within the L2 cache
+_A, _B = 0, 1
+_UNROLLED = 4  # terms
+_AHEAD = 12  # rows of b, which lie too far apart for the processor to foresee
+
+
+class Method(Enum):
+    # The panel of b is packed, and a tile adds an element of a times a row of that. b's memory:
+    ALONG_ROWS = "runs along its rows"
+    ALONG_COLUMNS = "runs down its columns"
+    STRIDED = "does neither"
+    # For so few rows that packing would cost as much as multiplying, lanes run along the sum.
+    DOTS = "and a's both run along the sum"
+
+
+class Scheme(NamedTuple):
+    method: Method
+    rows: int  # of the register tile
+    vectors: int  # across a panel
+    is_a_dense: bool  # whether a's memory runs along the sum
+
+
+class Depth(NamedTuple):
+    """The sum's axis."""
+
+    terms: int
+    at_a_time: int
+    a_stride: int
+    b_stride: int
+
+
+def address(kernel: Kernel, scheme: Scheme) -> int:
+    def emit(code: Code) -> None:
+        _Product(code, kernel, scheme).emit()
+
+    # A subnormal operand may meet a huge one, so only results are flushed.
+    return jit.function((kernel.key, scheme), partial(loops.define, emit, reads_subnormals=True))
+
+
+class _Product:
+    def __init__(self, code: Code, kernel: Kernel, scheme: Scheme) -> None:
+        self.code, self.builder, self.scheme = code, code.builder, scheme
+        word = partial(code.word, code.arguments[0])
+        self.job, self.size = Job(code, kernel, word), kernel.precision.bits // 8
+        self.lanes = processor().vector_bytes // self.size
+        self.math = Arithmetic(code, kernel.precision, self.lanes)
+        self.scalar = Arithmetic(code, kernel.precision)
+        words = (word(length(kernel) + place) for place in range(len(Depth._fields)))
+        self.terms, self.at_a_time, a_stride, self.b_stride = words
+        self.a_stride = self.size if scheme.is_a_dense else a_stride
+        self.width = scheme.vectors * self.lanes
+        self.pitch = self.width * self.size  # bytes in a row of the panel, or of the sums
+        self.row_strides = self.job.summed[0][1:]
+        # The same job, for loads that run along the sum.
+        dense = [operand._replace(access=Access.CONTIGUOUS) for operand in kernel.operands]
+        self.lengthwise = self.job.for_kernel(replace(kernel, operands=tuple(dense)))
+
+    def emit(self) -> None:
+        code, job = self.code, self.job
+        # Not on the stack, which may be small on the caller's thread.
+        sums_bytes = (job[Field.PART_ROWS] + self.scheme.rows) * self.pitch
+        panel_bytes = 0 if self.scheme.method is Method.DOTS else self.at_a_time * self.pitch
+        memory = code.call_word("malloc", sums_bytes + panel_bytes + CACHE_LINE)
+        self.sums = (memory + CACHE_LINE) & -CACHE_LINE
+        self.panel = self.sums + sums_bytes
+        with code.range(*code.arguments[1:]) as index:
+            task = Task(job, index)
+            self.addresses, (self.first, self.last) = task.addresses, task.row_range()
+            self.column = task.columns()[0]
+            if self.scheme.method is Method.DOTS:
+                self._dots()
+            else:
+                self._tiles()
+        code.call("free", VOID, memory)
+        code.builder.ret_void()
+
+    def _fma(self, a: ir.Value, b: ir.Value, total: Variable) -> None:
+        name = f"llvm.fma.{type_suffix(self.math.type)}"
+        total.set(self.code.call(name, self.math.type, a, b, total.get()))
+
+    def _place(self, address: Int, vector: IntLike = 0) -> ir.Value:
+        return self.code.pointer(address, self.math.type, vector * (self.lanes * self.size))
+
+    def _row_of_a(self, row: Int) -> Int:
+        """Past the last row it is the last again, whose sums are never used."""
+        return self.addresses[_A] + row.min(self.last - 1) * self.row_strides[_A]
+
+    def _column_of_b(self, offset: Int) -> Int:
+        column = (self.column + offset).min(self.job[Field.COLUMNS] - 1)
+        return self.addresses[_B] + column * self.job.stride(_B)
+
+    def _finish(self, first: Int, last: Int, sums: Int) -> None:
+        with self.code.range(first, last) as row:
+            pairs = zip(self.addresses, self.row_strides, strict=True)
+            addresses = [address + row * stride for address, stride in pairs]
+            own = sums + (row - first) * self.pitch
+            emit_epilogue(self.job, self.math, self.scheme.vectors, own, addresses, self.column)
+
+    def _tiles(self) -> None:
+        code, height = self.code, self.scheme.rows
+        with code.range(0, self.terms, self.at_a_time) as start:
+            count = self.at_a_time.min(self.terms - start)
+            self._pack(start, count)
+            is_last = start + count == self.terms
+            with code.range(self.first, self.last, height) as row:
+                kept = code.choose(count == self.terms, 0, row - self.first)
+                sums, end = self.sums + kept * self.pitch, (row + height).min(self.last)
+                with code.when(is_last), code.range(row, end) as each:
+                    self._prefetch(-1, self.addresses[-1] + each * self.row_strides[-1])
+                with code.either(end - row > height // 2, likely=True) as (tall, short):
+                    with tall:
+                        self._tile(height, row, start, count, sums)
+                    with short:
+                        self._tile(height // 2, row, start, count, sums)
+                with code.when(is_last):
+                    self._finish(row, end, sums)
+
+    def _prefetch(self, index: int, row: Int) -> None:
+        """The panel's part of a row."""
+        operand = self.job.kernel.operands[index]
+        if operand.access is Access.CONTIGUOUS:
+            for offset in range(0, self.width * operand.itemsize, CACHE_LINE):
+                self.code.prefetch(row + self.column * operand.itemsize + offset)
+
+    def _tile(self, height: int, row: Int, start: Int, count: Int, sums: Int) -> None:
+        code, builder, vectors = self.code, self.builder, range(self.scheme.vectors)
+        sources = [self._row_of_a(row + r) + start * self.a_stride for r in range(height)]
+        totals = [[Variable(code, self.math.type(None)) for _ in vectors] for _ in sources]
+        places = [
+            (total, self._place(sums + r * self.pitch, v))
+            for r, own in enumerate(totals)
+            for v, total in enumerate(own)
+        ]
+        with code.when(start > 0):
+            for total, place in places:
+                total.set(builder.load(place))
+
+        def add(term: Int, offset: int = 0) -> None:
+            line = self.panel + term * self.pitch
+            factors = [builder.load(self._place(line, offset * len(vectors) + v)) for v in vectors]
+            for source, own in zip(sources, totals, strict=True):
+                place = code.pointer(source, self.scalar.type, (term + offset) * self.a_stride)
+                element = self.math.spread(builder.load(place, align=1))
+                for factor, total in zip(factors, own, strict=True):
+                    self._fma(element, factor, total)
+
+        whole = count & -_UNROLLED
+        with code.range(0, whole, _UNROLLED) as term:
+            for offset in range(_UNROLLED):
+                add(term, offset)
+        with code.range(whole, count) as term:
+            add(term)
+        for total, place in places:
+            builder.store(total.get(), place)
+
+    def _pack(self, start: Int, count: Int) -> None:
+        """Copies terms of the panel's columns to scratch, in the type of the sums."""
+        code, job, method = self.code, self.job, self.scheme.method
+        if method is Method.ALONG_ROWS:
+            self._pack_rows(start, count)
+            return
+        whole = count & -self.lanes if method is Method.ALONG_COLUMNS else code.integer(0)
+        with code.range(0, self.width, self.lanes) as offset:
+            if method is Method.ALONG_COLUMNS:
+                self._pack_squares(offset, start, whole)
+            with code.range(offset, offset + self.lanes) as own, code.range(whole, count) as term:
+                source = self._column_of_b(own) + (start + term) * self.b_stride
+                value = load_scalar(self.scalar, source, job.kernel.operands[_B].dtype)
+                place = code.pointer(self.panel + term * self.pitch, value.type, own * self.size)
+                self.builder.store(value, place)
+
+    def _pack_rows(self, start: Int, count: Int) -> None:
+        code, columns = self.code, self.job[Field.COLUMNS]
+        with code.either(self.column + self.width <= columns) as branches:
+            for branch, end in zip(branches, (None, columns), strict=True):
+                with branch, code.range(0, count) as term:
+                    row = self.addresses[_B] + (start + term) * self.b_stride
+                    self._prefetch(_B, row + self.b_stride * _AHEAD)
+                    for v in range(self.scheme.vectors):
+                        part = Vectors(self.job, self.lanes, self.column + v * self.lanes, end)
+                        place = self._place(self.panel + term * self.pitch, v)
+                        self.builder.store(part.load(_B, row), place)
+
+    def _pack_squares(self, offset: Int, start: Int, count: Int) -> None:
+        columns = [self._column_of_b(offset + lane) for lane in range(self.lanes)]
+        with self.code.range(0, count, self.lanes) as term:
+            part = Vectors(self.lengthwise, self.lanes, start + term)
+            square = transposed(self.math, [part.load(_B, column) for column in columns])
+            corner = self.panel + term * self.pitch + offset * self.size
+            for lane, vector in enumerate(square):
+                self.builder.store(vector, self._place(corner, lane * self.scheme.vectors))
+
+    def _dots(self) -> None:
+        """Some columns of b stay in the L1 cache while all the rows go by."""
+        code, height = self.code, self.scheme.rows
+        across = min(self.lanes, (16 if processor().vector_bytes == 64 else 8) // height, 8)
+        used = (self.job[Field.COLUMNS] - self.column).min(self.width)
+        with code.range(0, used, across) as offset:
+            columns = [self._column_of_b(offset + c) for c in range(across)]
+            with code.range(self.first, self.last, height) as row:
+                totals = self._dot_tile([self._row_of_a(row + r) for r in range(height)], columns)
+                corner = self.sums + (row - self.first) * self.pitch + offset * self.size
+                for r, own in enumerate(totals):
+                    sums = self._lane_sums([total.get() for total in own])
+                    place = code.pointer(corner, sums.type, r * self.pitch)
+                    self.builder.store(sums, place, align=self.size)
+        self._finish(self.first, self.last, self.sums)
+
+    def _dot_tile(self, rows: list[Int], columns: list[Int]) -> list[list[Variable]]:
+        code, whole = self.code, self.terms & -self.lanes
+        totals = [[Variable(code, self.math.type(None)) for _ in columns] for _ in rows]
+
+        def add(part: Vectors) -> None:
+            lefts = [part.load(_A, row) for row in rows]
+            for place, column in enumerate(columns):
+                right = part.load(_B, column)
+                for left, own in zip(lefts, totals, strict=True):
+                    self._fma(left, right, own[place])
+
+        with code.range(0, whole, self.lanes) as term:
+            add(Vectors(self.lengthwise, self.lanes, term))
+        with code.when(whole < self.terms):
+            add(Vectors(self.lengthwise, self.lanes, whole, self.terms))
+        return totals
+
+    def _lane_sums(self, vectors: list[ir.Value]) -> ir.Value:
+        """One vector that holds the sum of each, by adding neighbouring lanes again and again."""
+
+        def halved(low: ir.Value, high: ir.Value, count: int) -> ir.Value:
+            picks = (ir.VectorType(I32, count)(list(range(odd, 2 * count, 2))) for odd in (0, 1))
+            return self.builder.fadd(*(self.builder.shuffle_vector(low, high, p) for p in picks))
+
+        wanted = len(vectors)
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [halved(low, high, self.lanes) for low, high in pairs]
+        (sums,) = vectors
+        while sums.type.count > wanted:
+            sums = halved(sums, sums, sums.type.count // 2)
+        return sums

@@ -1,0 +1,134 @@
+"""From a product's layouts to a step of actop's own kernel, where that beats BLAS."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from actop.functor.expression import input_at, substitute
+from actop.functor.precision import Precision
+from actop.functor.program import Program
+from actop.kernels import product
+from actop.kernels.product import MOST_ROWS, MOST_TERMS, Depth, Method, Scheme
+from actop.launch import job
+from actop.launch.cpu.backend import Cpu
+from actop.launch.cpu.limits import get_num_threads
+from actop.launch.cpu.processor import processor
+from actop.launch.job import Grid, Tiling, ceil_div
+from actop.launch.kernel import Access, Kernel, Operand, Sums
+from actop.launch.layout import Axis, Layout
+from actop.launch.plan import Step
+from actop.launch.planner import Buffer
+
+_LARGE = 2**20  # elements of a matrix, which has then left the L2 cache
+_WIDE = 512  # rows and columns, from which BLAS repays its packing of both operands
+FEW_ROWS = 16
+_LEAST_ROWS = 48  # that are worth packing a panel for
+_LANE_SECONDS = 3e-10  # for a vector's multiply-add, or for an operation of the epilogue
+_BYTE_SECONDS = 3e-11
+
+
+class Sizes(NamedTuple):
+    """The result as a batch of matrices. Each axis has a stride for a, b and every other array."""
+
+    batch: list[Axis]
+    rows: Axis
+    columns: Axis
+    depth: Axis  # with strides for a and b alone
+
+    @classmethod
+    def of(cls, a: Layout, b: Layout, others: Sequence[Layout]) -> "Sizes":
+        """The last of `others` is the result, with an axis for the rows and one for the columns."""
+        shape = others[-1].shape
+        *of_a, a_row, a_term = a.strides_over(len(shape))
+        *of_b, b_term, b_column = b.strides_over(len(shape))
+        strides = [(*of_a, a_row, 0), (*of_b, 0, b_column)]
+        strides += [layout.strides_over(len(shape)) for layout in others]
+        *outer, columns = map(Axis, shape, zip(*strides, strict=True))
+        *batch, rows = outer
+        batch = [axis for axis in batch if axis.extent > 1]
+        while batch and not batch[-1].strides[1]:  # entries that share b may be more rows
+            if rows.extent == 1:
+                rows = batch.pop()
+            elif batch[-1].strides == tuple(stride * rows.extent for stride in rows.strides):
+                rows = Axis(batch.pop().extent * rows.extent, rows.strides)
+            else:
+                break
+        return cls(batch, rows, columns, Axis(a.shape[-1], (a_term, b_term)))
+
+    @property
+    def results(self) -> int:
+        return math.prod(axis.extent for axis in (*self.batch, self.rows, self.columns))
+
+
+def wins(sizes: Sizes, precision: Precision) -> bool:
+    """Whether it is quicker than BLAS and a pass: see "Which product" in the architecture."""
+    rows, columns, terms = (axis.extent for axis in sizes[1:])
+    narrow, wide = sorted((rows, columns))
+    is_vector = narrow == 1 and wide * terms > _LARGE
+    is_a_scattered = sizes.depth.strides[0] > precision.bits // 8 and rows * terms > _LARGE // 4
+    is_long = terms > MOST_TERMS and (narrow >= _WIDE or (terms > 4 * MOST_TERMS and wide < _WIDE))
+    has_vectors = processor().is_x86 and processor().has_fma
+    return has_vectors and not (is_vector or is_a_scattered or is_long)
+
+
+def _scheme(sizes: Sizes, precision: Precision, b_itemsize: int) -> Scheme:
+    size, (a_term, b_term) = precision.bits // 8, sizes.depth.strides
+    lanes, has_32 = processor().vector_bytes // size, processor().vector_bytes == 64
+    vectors = min(1 << (ceil_div(sizes.columns.extent, lanes) - 1).bit_length(), 4 if has_32 else 2)
+    is_a_dense, rows = a_term == size, sizes.rows.extent
+    is_thin = rows <= FEW_ROWS or sizes.columns.extent <= lanes // 4
+    if is_a_dense and b_term == b_itemsize and is_thin and sizes.depth.extent >= 8 * lanes:
+        return Scheme(
+            Method.DOTS, min(1 << rows.bit_length() - 1, 4 if has_32 else 2), vectors, True
+        )
+    method = Method.ALONG_COLUMNS if b_term == b_itemsize else Method.STRIDED
+    if sizes.columns.strides[1] == b_itemsize:
+        method = Method.ALONG_ROWS
+    return Scheme(
+        method, 6 if vectors == 4 or (vectors == 2 and not has_32) else 8, vectors, is_a_dense
+    )
+
+
+@lru_cache(maxsize=256)
+def _with_room_for_b(program: Program) -> Program:
+    moved = {input_at(i): input_at(i + 1) for i in range(1, program.inputs)}
+    return Program(program.inputs + 1, program.parameters, substitute(program.outputs, moved))
+
+
+def step(
+    backend: Cpu, epilogue: Program, precision: Precision, sizes: Sizes, buffers: Sequence[Buffer]
+) -> Step:
+    """`buffers` are a, which has the type of the sums, b, the epilogue's inputs and the result."""
+    grid, size = Grid(sizes.columns, sizes.batch, [sizes.rows]), precision.bits // 8
+    operands = [
+        Operand(buffer.layout.dtype, Access.CONSTANT).at_stride(stride)
+        for buffer, stride in zip(buffers, sizes.columns.strides, strict=True)
+    ]
+    if operands[-1].access is Access.CONSTANT:  # a single column
+        operands[-1] = operands[-1]._replace(access=Access.CONTIGUOUS)
+    kernel = Kernel(
+        _with_room_for_b(epilogue), precision, tuple(operands), Sums.COLUMNS, *grid.room
+    )
+    scheme = _scheme(sizes, precision, operands[1].itemsize)
+    lanes, rows, terms = processor().vector_bytes // size, sizes.rows.extent, sizes.depth.extent
+
+    panels = ceil_div(grid.columns, scheme.vectors * lanes) * grid.groups
+    parts = ceil_div(rows, MOST_ROWS)
+    threads = get_num_threads()
+    while rows // (parts + 1) >= _LEAST_ROWS and _idle(panels * parts, threads) > 0.1:
+        parts += 1
+    tiling = Tiling(scheme.vectors * lanes, ceil_div(rows, parts * scheme.rows) * scheme.rows)
+    at_a_time = ceil_div(terms, ceil_div(terms, MOST_TERMS) * lanes) * lanes
+    words = job.pack(kernel, grid, tiling) + list(Depth(terms, at_a_time, *sizes.depth.strides))
+
+    vectors = sizes.results / grid.columns * ceil_div(grid.columns, lanes)
+    seconds = vectors * (terms + len(epilogue.nodes()) + 8) * _LANE_SECONDS
+    seconds += sum(b.layout.size * b.layout.itemsize for b in buffers) * _BYTE_SECONDS
+    launch = backend.launch_of(product.address(kernel, scheme), seconds)
+    return Step(launch, job.to_bytes(words), job.to_bytes([buffer.place for buffer in buffers]))
+
+
+def _idle(tasks: int, threads: int) -> float:
+    """The share of the threads' time that equal tasks leave unused."""
+    return 1 - tasks / (ceil_div(tasks, threads) * threads)

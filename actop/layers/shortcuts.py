@@ -1,0 +1,63 @@
+"""Repeats an earlier call without its checks, which take longer than a small product."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from actop.launch.native.short_path import short_path
+from actop.layers.algebra import COMPLEX, Algebra
+from actop.layers.checks import Product
+from actop.layers.epilogue import Epilogue, run
+
+_MOST_KEPT = 4096
+_algebras: dict[type, Algebra] = {}  # by the type of an array that one has multiplied
+
+
+class _Repeat(NamedTuple):
+    multiply: Callable[..., Any]  # (a, b or the weight, alpha)
+    takes_bias: bool  # in place of alpha, and then nothing is left to do
+
+
+def take(epilogue: Epilogue, arrays: tuple[Any, ...], out: Any) -> Any:
+    """None for a call that needs a closer look."""
+    learnt, algebra = epilogue.shortcuts, _algebras.get(type(arrays[0]))
+    if algebra is None or algebra.has_mode():
+        return None
+    if learnt.plans and (y := short_path.call(learnt, arrays, out, False, None)) is not None:
+        return y
+    if out is not None or (repeat := learnt.by_library.get(_key(algebra, arrays))) is None:
+        return None
+    if repeat.takes_bias:
+        return repeat.multiply(*arrays)
+    z, rest = repeat.multiply(arrays[0], arrays[1], epilogue.scale), epilogue.unscaled or epilogue
+    if len(arrays) == 2 and not rest.has_activation:
+        return z
+    inputs = z, *arrays[2:]
+    y = short_path.call(rest.bound, inputs, z, False, None)
+    return run(rest.bound, inputs, None if algebra.is_recorded(inputs) else z) if y is None else y
+
+
+def _key(algebra: Algebra, arrays: Sequence[Any]) -> object:
+    try:
+        return tuple(map(algebra.describe, arrays))
+    except (AttributeError, RuntimeError):  # a number, or a nested tensor
+        return None
+
+
+def learn(product: Product, arrays: tuple[Any, ...]) -> None:
+    """After a call with these arrays has succeeded."""
+    algebra, learnt = product.algebra, product.epilogue.shortcuts.by_library
+    if type(arrays[0]) not in algebra.plain_types:
+        return
+    _algebras[type(arrays[0])] = algebra
+    if algebra.has_mode() or not set(map(type, arrays)) <= set(algebra.plain_types):
+        return
+    a, b, dtype = product.a, product.b, product.dtype
+    if dtype in COMPLEX or algebra.multiplied_in(dtype, a) != dtype or min(a.ndim, b.ndim) < 2:
+        return
+    if not {algebra.dtype(array) for array in arrays[: 2 + product.is_biased_only]} <= {dtype}:
+        return
+    takes_bias = product.is_biased_only and algebra.adds_bias(a)
+    if multiply := algebra.with_bias if takes_bias else algebra.repeater(product.title, a, b):
+        if len(learnt) >= _MOST_KEPT:
+            learnt.clear()
+        learnt[_key(algebra, arrays)] = _Repeat(multiply, takes_bias)

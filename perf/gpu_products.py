@@ -1,0 +1,124 @@
+"""Products on a GPU: of host arrays against cuBLASXt, and on the device against PyTorch."""
+
+import ctypes
+import statistics
+import time
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import actop
+from actop.bench import products
+from actop.launch.cpu.tuning import settle
+from perf.compare import table_row
+from perf.harness import assert_close, show, show_ratio, training_step
+
+XT_SETTINGS = [(tile, is_pinned) for tile in (2048, 4096, 8192) for is_pinned in (0, 1)]
+
+
+class CublasXt:
+    def __init__(self):
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+        self._handle = ctypes.c_void_p()
+        assert not self._library.cublasXtCreate(ctypes.byref(self._handle))
+        self._call("DeviceSelect", 1, ctypes.byref(ctypes.c_int(0)))
+
+    def _call(self, name, *args):
+        assert not getattr(self._library, f"cublasXt{name}")(self._handle, *args)
+
+    def matmul(self, a, b, out, tile, is_pinned):
+        """It reads by columns, so it is asked for the transpose."""
+        self._call("SetBlockDim", tile)
+        self._call("SetPinningMemMode", is_pinned)
+        m, k, n = map(ctypes.c_size_t, (*a.shape, b.shape[1]))
+        one, zero = np.ones(1, a.dtype), np.zeros(1, a.dtype)
+        name = "Sgemm" if a.itemsize == 4 else "Dgemm"
+        self._call(
+            name, 0, 0, n, m, k, one.ctypes, b.ctypes, n, a.ctypes, k, zero.ctypes, out.ctypes, n
+        )
+
+
+def _seconds(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _turns(run, calls, out, check):
+    """Each is checked once, and waits for the threads of the one before to fall asleep."""
+    times = {name: [] for name in calls}
+    for call in calls.values():
+        out.fill(np.nan)
+        call()
+        check(out)
+    for _ in range(run.size(5 if out.nbytes < 2**28 else 3, 1)):
+        for name, call in calls.items():
+            settle()
+            times[name].append(_seconds(call))
+    return {name: statistics.median(series) for name, series in times.items()}
+
+
+def through_gpu(run):
+    """Host arrays through one GPU into an existing result, against cuBLASXt at its best."""
+    xt = CublasXt()
+    for shape in run.size(products.FOR_GPUS, products.FOR_THE_CPU[:1]):
+        for dtype in products.DTYPES:
+            a, b = products.operands(shape, dtype)
+            out, title = np.zeros((shape[0], shape[2]), dtype), f"{shape} {dtype}"
+            settings = [partial(xt.matmul, a, b, out, *each) for each in XT_SETTINGS]
+            if out.nbytes > 2**28:  # where the others take seconds
+                settings = settings[3::2]
+            settings[0]()
+            best, own = min(settings, key=_seconds), partial(actop.matmul, a, b, out=out)
+            calls = {"actop": partial(own, devices=[0]), "Xt": best}
+            calls["both"] = partial(own, devices=[0, "cpu"])
+            if out.nbytes < 2**28:  # on the largest the CPU alone is far behind
+                calls["cpu"] = partial(own, devices=["cpu"])
+            times = _turns(run, calls, out, products.checker(a, b))
+            show_ratio(f"{title}, Xt's tile and pinning {best.args[3:]}", times, "Xt", least=1.5)
+            better = min(times.keys() & {"actop", "cpu"}, key=times.get)
+            show_ratio(
+                f"  with the CPU too, against {better}", times, better, ours="both", least=0.9
+            )
+
+
+def _on_device(run, size, dtype):
+    import cupy
+
+    x, weight = (torch.randn(size, size, device="cuda", dtype=dtype) / size**0.25 for _ in range(2))
+    arrays = x, weight, torch.randn_like(x[0])
+    leaves, dy = [each.clone().requires_grad_() for each in arrays], torch.randn_like(x)
+    own, theirs = partial(actop.linear, activation=actop.gelu), lambda *xs: F.gelu(F.linear(*xs))
+    pairs = {
+        "linear + gelu": (partial(own, *arrays), partial(theirs, *arrays)),
+        "linear": (partial(actop.linear, *arrays), partial(F.linear, *arrays)),
+        "matmul": (partial(actop.matmul, x, weight), partial(torch.matmul, x, weight)),
+        "training": (training_step(own, dy, *leaves), training_step(theirs, dy, *leaves)),
+    }
+    if dtype != torch.bfloat16:
+        pairs["CuPy, with gelu"] = (
+            partial(own, *map(cupy.asarray, arrays)),
+            partial(theirs, *arrays),
+        )
+    ratios = {}
+    for name, (ours, peer) in pairs.items():
+        assert_close(ours(), peer(), 1e-4 if dtype.itemsize > 2 else 0.05)
+        times = run.race({"actop": ours, "torch": peer}, "cuda", rounds=5, duration=0.01)
+        ratios[name] = times["torch"] / times["actop"]
+    return ratios
+
+
+def gpu_products(run):
+    """Square products of arrays that are on the GPU, against PyTorch eager."""
+    sizes, ratios = run.size((1024, 2048, 4096, 8192), (64,)), []
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        columns = [_on_device(run, size, dtype) for size in sizes]
+        print(table_row(str(dtype), [f"{size}³" for size in sizes]))
+        for name in columns[0]:
+            print(table_row(name, [f"{column[name]:.2f}" for column in columns]), flush=True)
+        ratios += [ratio for column in columns for ratio in column.values()]
+    show("worst cell", min(ratios), least=0.95)

@@ -1,0 +1,93 @@
+"""actop's own CPU kernel: every method, at the edges of its tiles, panels and runs of terms."""
+
+import mmap
+import platform
+
+import numpy as np
+import pytest
+
+import actop
+from actop.kernels import product, product_steps
+from actop.launch.cpu.processor import processor
+from tests.layers.reference import assert_product, draw
+from tests.support import assert_same_bits, script
+
+pytestmark = pytest.mark.skipif(not processor().has_fma, reason="BLAS makes all products here")
+
+
+@pytest.fixture
+def schemes(monkeypatch):
+    """Those of the products planned from now on."""
+    schemes, address = [], product.address
+    monkeypatch.setattr(product, "address", lambda k, s: schemes.append(s) or address(k, s))
+    return schemes
+
+
+def _fenced(array):
+    """A copy that ends at a page which cannot be read."""
+    import ctypes
+
+    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), "u1")
+    fence = ctypes.c_void_p(memory.ctypes.data + pages)
+    assert not ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0)
+    copy = memory[pages - array.nbytes : pages].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@pytest.mark.skipif(platform.system() == "Windows", reason="needs mprotect")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_edges(rng, dtype, schemes):
+    rows, terms = [1, 2, 3, 5, 7, 16, 17, 50, 391], [1, 5, 16, 35, 129, 770, 1601]
+    for _ in range(120):
+        m, k, n = rng.choice(rows), rng.choice(terms), rng.choice([2, 31, 64, 65, 150])
+        x, w, bias, out = map(_fenced, draw(rng, dtype, (m, k), (n, k), (n,), (m, n)))
+        own = rng.choice([np.asarray, lambda w: _fenced(w.T).T, lambda w: w.repeat(2, 1)[:, ::2]])(
+            w
+        )
+        actop.linear(x, own, bias, out=out)
+        assert_product(out, x, w.T, lambda z, bias=bias: z + bias)
+    assert {scheme.method for scheme in schemes} == set(product.Method)
+
+
+def test_bits_do_not_depend_on_the_threads_or_on_vjp(rng, parallel_launches):
+    x, w, bias = draw(rng, np.float32, (500, 900), (200, 900), (200,))
+    y = actop.linear(x, w, bias, activation="silu")
+    assert parallel_launches
+    assert_same_bits(actop.linear.vjp(x, w, bias, activation="silu")[0], y)
+    actop.set_num_threads(1)
+    assert_same_bits(actop.linear(x[:-1], w, bias, activation="silu"), y[:-1])
+
+
+def test_special_values_stay_in_their_rows_and_columns():
+    for rows in (3, 40):
+        x, w = np.ones((rows, 130), "f4"), np.ones((70, 130), "f4")
+        x[-1, -1], w[-1, 0], x[0], w[0] = np.inf, np.nan, 2.0**-130, 2.0**100
+        np.testing.assert_array_equal(actop.linear(x, w)[:, [0, -1]], (x @ w.T)[:, [0, -1]])
+        assert (actop.linear(x, w)[1:-1, 1:-1] == 130).all()
+
+
+def test_blas_gives_the_same(rng, monkeypatch, schemes):
+    monkeypatch.setattr(product_steps, "wins", lambda *_: False)
+    for dtype in (np.float16, np.float32):
+        x, w, bias, out = draw(rng, dtype, (2, 41, 43), (47, 43), (47,), (2, 41, 47))
+        for given in (None, out):
+            y = actop.linear(x, w, bias, activation="tanh", out=given)
+            assert_product(y, x, w.T, lambda z, bias=bias: np.tanh(z + bias))
+    assert not schemes
+
+
+@pytest.mark.skipif(processor().vector_bytes < 64, reason="the other tests cover AVX2 here")
+def test_avx2():
+    script(
+        """
+        import numpy as np, actop
+        rng = np.random.default_rng(0)
+        for m, n in (1, 21), (7, 21), (40, 21), (40, 5):
+            x, w = rng.random((m, 803), "f4"), rng.random((n, 803), "f4")
+            np.testing.assert_allclose(actop.linear(x, w, w[:, 0]), x @ w.T + w[:, 0], 1e-5)
+        """,
+        NUMBA_CPU_NAME="haswell",
+        NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+f16c",
+    )

@@ -76,10 +76,12 @@ def through_gpu(run):
             best, own = min(settings, key=_seconds), partial(actop.matmul, a, b, out=out)
             calls = {"actop": partial(own, devices=[0]), "Xt": best}
             calls["both"] = partial(own, devices=[0, "cpu"])
+            calls["twice"] = partial(own, devices=[0, 0])
             if out.nbytes < 2**28:  # on the largest the CPU alone is far behind
                 calls["cpu"] = partial(own, devices=["cpu"])
             times = _turns(run, calls, out, products.checker(a, b))
             show_ratio(f"{title}, Xt's tile and pinning {best.args[3:]}", times, "Xt", least=1.5)
+            show_ratio("  naming the GPU twice, against once", times, "actop", ours="twice")
             better = min(times.keys() & {"actop", "cpu"}, key=times.get)
             show_ratio(
                 f"  with the CPU too, against {better}", times, better, ours="both", least=0.9

@@ -58,7 +58,7 @@ def result(
         return arithmetic.convert(total)
     if arithmetic.precision is DOUBLE:
         return builder.fdiv(total, count)
-    mean = arithmetic.convert(builder.fmul(total, inverse))
+    mean = arithmetic.convert(builder.fmul(total, arithmetic.convert(inverse, total.type)))
     if reduction.op == "mean":
         return mean
     excess = builder.fsub(total, builder.fmul(arithmetic.convert(mean, total.type), count))

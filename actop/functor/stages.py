@@ -75,6 +75,15 @@ class Stages:
         done = {value for each in earlier for value in self.per_element(each.roots)}
         return len(set(self.per_element(stage.roots)) - done)
 
+    def most_carried(self) -> int:
+        """How many values of an element one pass may leave to later ones, if none is redone."""
+        done, counts = set[Value](), [0]
+        for place, stage in enumerate(self.passes, start=1):
+            done.update(self.per_element(stage.roots))
+            later = [root for each in self.passes[place:] for root in each.roots]
+            counts.append(len(done.intersection(self.per_element(later, done))))
+        return max(counts)
+
     def worth_keeping(self, costly: Collection[Value] = ()) -> list[Value]:
         """Values that a later pass needs again, and that take long to compute or to load."""
         kept, seen = dict[Value, None](), set[Value]()

@@ -20,8 +20,6 @@ from actop.launch.cpu.vectors import Vectors, load_scalar, transposed
 from actop.launch.job import Field, Job, Task, length
 from actop.launch.kernel import Access, Kernel
 
-MOST_ROWS = 384  # of a task, whose sums wait in scratch
-MOST_TERMS = 768  # of a sum at a time, which keeps a packed panel well within the L2 cache
 _A, _B = 0, 1
 _UNROLLED = 4  # terms
 _AHEAD = 12  # rows of b, which lie too far apart for the processor to foresee

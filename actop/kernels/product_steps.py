@@ -9,7 +9,7 @@ from actop.functor.expression import input_at, substitute
 from actop.functor.precision import Precision
 from actop.functor.program import Program
 from actop.kernels import product
-from actop.kernels.product import MOST_ROWS, MOST_TERMS, Depth, Method, Scheme
+from actop.kernels.product import Depth, Method, Scheme
 from actop.launch import job
 from actop.launch.cpu.backend import Cpu
 from actop.launch.cpu.limits import get_num_threads
@@ -20,10 +20,12 @@ from actop.launch.layout import Axis, Layout
 from actop.launch.plan import Step
 from actop.launch.planner import Buffer
 
+_MOST_ROWS = 384  # of a task, whose sums wait in scratch
+_MOST_TERMS = 768  # of a sum at a time, which keeps a packed panel within the L2 cache
 _LARGE = 2**20  # elements of a matrix, which has then left the L2 cache
 _WIDE = 512  # rows and columns, from which BLAS repays its packing of both operands
-FEW_ROWS = 16
-_LEAST_ROWS = 48  # that are worth packing a panel for
+_FEW_ROWS = 16  # that are not worth packing b for
+_LEAST_ROWS = 48  # of a task, when rows are cut to give each thread work
 _LANE_SECONDS = 3e-10  # for a vector's multiply-add, or for an operation of the epilogue
 _BYTE_SECONDS = 3e-11
 
@@ -62,12 +64,14 @@ class Sizes(NamedTuple):
 
 
 def wins(sizes: Sizes, precision: Precision) -> bool:
-    """Whether it is quicker than BLAS and a pass: see "Which product" in the architecture."""
+    """Whether it is quicker than BLAS and a pass."""
     rows, columns, terms = (axis.extent for axis in sizes[1:])
     narrow, wide = sorted((rows, columns))
     is_vector = narrow == 1 and wide * terms > _LARGE
     is_a_scattered = sizes.depth.strides[0] > precision.bits // 8 and rows * terms > _LARGE // 4
-    is_long = terms > MOST_TERMS and (narrow >= _WIDE or (terms > 4 * MOST_TERMS and wide < _WIDE))
+    is_long = terms > _MOST_TERMS and (
+        narrow >= _WIDE or (terms > 4 * _MOST_TERMS and wide < _WIDE)
+    )
     has_vectors = processor().is_x86 and processor().has_fma
     return has_vectors and not (is_vector or is_a_scattered or is_long)
 
@@ -77,7 +81,7 @@ def _scheme(sizes: Sizes, precision: Precision, b_itemsize: int) -> Scheme:
     lanes, has_32 = processor().vector_bytes // size, processor().vector_bytes == 64
     vectors = min(1 << (ceil_div(sizes.columns.extent, lanes) - 1).bit_length(), 4 if has_32 else 2)
     is_a_dense, rows = a_term == size, sizes.rows.extent
-    is_thin = rows <= FEW_ROWS or sizes.columns.extent <= lanes // 4
+    is_thin = rows <= _FEW_ROWS or sizes.columns.extent <= lanes // 4
     if is_a_dense and b_term == b_itemsize and is_thin and sizes.depth.extent >= 8 * lanes:
         return Scheme(
             Method.DOTS, min(1 << rows.bit_length() - 1, 4 if has_32 else 2), vectors, True
@@ -114,12 +118,12 @@ def step(
     lanes, rows, terms = processor().vector_bytes // size, sizes.rows.extent, sizes.depth.extent
 
     panels = ceil_div(grid.columns, scheme.vectors * lanes) * grid.groups
-    parts = ceil_div(rows, MOST_ROWS)
+    parts = ceil_div(rows, _MOST_ROWS)
     threads = get_num_threads()
     while rows // (parts + 1) >= _LEAST_ROWS and _idle(panels * parts, threads) > 0.1:
         parts += 1
     tiling = Tiling(scheme.vectors * lanes, ceil_div(rows, parts * scheme.rows) * scheme.rows)
-    at_a_time = ceil_div(terms, ceil_div(terms, MOST_TERMS) * lanes) * lanes
+    at_a_time = ceil_div(terms, ceil_div(terms, _MOST_TERMS) * lanes) * lanes
     words = job.pack(kernel, grid, tiling) + list(Depth(terms, at_a_time, *sizes.depth.strides))
 
     vectors = sizes.results / grid.columns * ceil_div(grid.columns, lanes)

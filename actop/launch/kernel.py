@@ -11,6 +11,7 @@ from actop.functor.precision import Precision
 from actop.functor.program import Program
 from actop.functor.stages import Stages
 
+WARP = 32
 BLOCK = 128  # threads on a GPU, unless a row needs more
 
 
@@ -50,20 +51,19 @@ class RowScheme(NamedTuple):
     """How a kernel with reductions goes through its rows."""
 
     per_row: tuple[int, ...]  # the operands that are the same along a row
-    # On a CPU:
-    lanes_cross_rows: bool = False
-    transposed: tuple[int, ...] = ()  # if so, the operands that are contiguous along a row
+    lanes_cross_rows: bool = False  # those of a CPU's vector, or of a GPU's warp
+    transposed: tuple[int, ...] = ()  # on a CPU, if so: the operands contiguous along a row
     # On a GPU, a team of threads shares a row. Each takes some pieces of so many columns at once.
     team: int = 1
     pieces: int = 1
     lanes: int = 1
     is_held: bool = False  # whether those cover the row, which then stays in registers
-    shared: tuple[int, ...] = ()  # the operands that are the same for all rows
-    ahead: int = 0  # rows; a team prefetches the row this far on
+    deferred: tuple[int, ...] = ()  # the weights that are loaded only as each piece needs them
+    blocks: int = 1  # that a multiprocessor must have registers for
 
     @property
     def block(self) -> int:
-        return max(self.team, BLOCK)
+        return max(self.team * (WARP if self.lanes_cross_rows else 1), BLOCK)
 
 
 @dataclass(frozen=True, eq=False)

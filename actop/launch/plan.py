@@ -57,7 +57,7 @@ class Rows(NamedTuple):
 
     @property
     def has_sums(self) -> bool:
-        """Whether an output is summed over all rows. Each task writes a row of float64 for it."""
+        """Whether an output is summed over all rows. Each task has a row of scratch for it."""
         return any(operand.summed for operand in self.operands)
 
     def contiguous(self, axis: Axis) -> list[int]:

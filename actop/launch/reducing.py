@@ -7,6 +7,7 @@ totals wait in scratch. Both ways are chosen by the layouts alone, never by the 
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from actop.functor.axis import COUNT, is_reduction
@@ -20,6 +21,8 @@ from actop.launch.kernel import Access, Operand
 from actop.launch.layout import Axis, Layout, merged_axes
 from actop.launch.plan import Rows
 from actop.launch.planner import Buffer, Loop, Planner
+
+_FEW_PIECES = 64
 
 
 def plan_rows(
@@ -142,8 +145,8 @@ class _Reducing:
         if (made := self.planner.backend.row_kernel(rows)) is None:
             return False
         kernel, words = made
-        pieces = Layout.dense("float64", (words[Field.TASKS], length))
         for j in summed:
+            pieces = Layout.dense(kernel.operands[count + j].dtype, (words[Field.TASKS], length))
             buffers[count + j] = self.planner.reserve(pieces)
         self.planner.add_step(loop, kernel, buffers, words)
         if summed:
@@ -156,9 +159,15 @@ class _Reducing:
             for place, layout in loop.outputs
         ]
         copy = Program.identity(len(pieces), loop.program.parameters)
-        self.planner.add(
-            Loop(copy, DOUBLE, pieces[0].layout.shape, pieces, results, loop.accumulate)
-        )
+        adding = Loop(copy, DOUBLE, pieces[0].layout.shape, pieces, results, loop.accumulate)
+        count, length = adding.shape
+        # An element-wise sum of many would take several launches.
+        if count > _FEW_PIECES and all(result.layout.size == length for result in results):
+            sums = replace(copy, outputs=tuple(node("sum", piece) for piece in copy.outputs))
+            down = _Reducing(self.planner, adding._replace(program=sums), 0, range(len(pieces)))
+            if down.in_one_kernel(in_place=False):
+                return
+        self.planner.add(adding)
 
     def pass_by_pass(self) -> None:
         loop, held = self.loop, dict[Value, Buffer]()

@@ -26,6 +26,7 @@ _TYPES = {
     "complex64": runtime.CUDA_C_32F,
     "complex128": runtime.CUDA_C_64F,
 }
+_NO_SUMS_IN_HALVES = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
 _LARGEST = 2**31 - 1  # cuBLAS counts in ints
 _lock = threading.Lock()  # a handle has one stream at a time
 
@@ -34,7 +35,7 @@ _lock = threading.Lock()  # a handle has one stream at a time
 def _handle(ordinal: int) -> int:
     """One of actop's own: CuPy's are for one thread each, and their modes are the user's."""
     handle: int = cublas.create()
-    cublas.setMathMode(handle, cublas.CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
+    cublas.setMathMode(handle, _NO_SUMS_IN_HALVES)
     return handle
 
 

@@ -1,10 +1,12 @@
 """numba's device arrays take part in a layer as CuPy's views of their memory."""
 
+import numbers
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import cupy
+import numpy as np
 
 from actop.arrays.cuda_libraries import NUMBA, streams_of
 from actop.arrays.library import Array
@@ -32,8 +34,10 @@ class Bridge:
                 gpu(self._ordinal).order([self._first], self._others)
 
     def to_cupy(self, value: Any) -> Any:
-        if not NUMBA.owns(value):
+        if value is None or isinstance(value, numbers.Real | np.bool_):
             return value
+        if not NUMBA.owns(value):
+            raise TypeError(f"a {type(value).__name__} cannot be mixed with a {NUMBA.name}")
         address, ordinal = NUMBA.location(value)
         reach = sum(
             (n - 1) * max(step, 0) for n, step in zip(value.shape, value.strides, strict=True)

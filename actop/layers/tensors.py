@@ -66,10 +66,18 @@ class _Tensors(Algebra):
     def multiply(self, a: Array, b: Array, out: Array | None = None, scale: Any = 1.0) -> Array:
         if scale == 1:
             return torch.matmul(a, b).contiguous() if out is None else torch.matmul(a, b, out=out)
-        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        a, b = (m.expand(*batch, -1, -1).reshape(batch.numel(), *m.shape[-2:]) for m in (a, b))
-        z = torch.baddbmm(a.new_empty(()), a, b, beta=0, alpha=scale)
-        z = z.view(*batch, *z.shape[1:])
+        if b.ndim == 2:
+            z = torch.addmm(a.new_empty(()), a.flatten(0, -2), b, beta=0, alpha=scale)
+            z = z.view(*a.shape[:-1], b.shape[1])
+        else:
+            batch = a.shape[:-2]
+            if batch != b.shape[:-2]:
+                batch = torch.broadcast_shapes(batch, b.shape[:-2])
+                a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
+            z = torch.baddbmm(
+                a.new_empty(()), a.flatten(0, -3), b.flatten(0, -3), beta=0, alpha=scale
+            )
+            z = z.view(*batch, *z.shape[1:])
         return z if out is None else out.copy_(z)
 
     def adds_bias(self, like: Array) -> bool:

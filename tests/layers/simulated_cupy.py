@@ -35,8 +35,10 @@ class _Context(nullcontext):
     def __init__(self, *_, **__):
         super().__init__()
 
-    def synchronize(self):
-        pass
+    def synchronize(self, *_):
+        return self
+
+    record = wait_event = synchronize
 
 
 class _Pinned(np.ndarray):
@@ -69,6 +71,7 @@ def _gemm(_, turn_a, turn_b, m, n, k, alpha, *rest):
 cuda = SimpleNamespace(
     Device=_Context,
     Stream=_Context,
+    Event=_Context,
     UnownedMemory=lambda address, *_: address,
     MemoryPointer=lambda address, offset: SimpleNamespace(ptr=address + offset),
     PinnedMemory=lambda size: np.empty(size, "u1"),
@@ -82,7 +85,6 @@ cuda = SimpleNamespace(
         CUDA_C_64F="c16",
         CUDARuntimeError=type("CUDARuntimeError", (RuntimeError,), {"status": 2}),
         getDeviceCount=lambda: 1,
-        setDevice=lambda _: None,
         malloc=_malloc,
         free=allocations.pop,
         memcpyAsync=lambda to, source, size, *_: ctypes.memmove(to, source, size),
@@ -93,7 +95,6 @@ cuda = SimpleNamespace(
         create=int,
         setMathMode=max,
         gemmStridedBatchedEx=_gemm,
-        CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION=16,
         CUBLAS_COMPUTE_32F=68,
         CUBLAS_COMPUTE_64F=70,
         CUBLAS_GEMM_DEFAULT=-1,

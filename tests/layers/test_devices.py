@@ -34,8 +34,7 @@ def simulated(monkeypatch):
     monkeypatch.setattr(staging, "CHUNK", 4096)
     yield
     assert not simulated_cupy.allocations
-    staging.pool(0).shutdown()
-    staging.pool.cache_clear()
+    staging.idle.clear()
 
 
 def _entries(request):
@@ -134,6 +133,13 @@ def test_memory_maps_are_never_copied_whole(devices, rng, tmp_path):
     assert_product(np.asarray(out), values[0], values[1].T, silu)
 
 
+def test_gpus_take_turns_with_the_cores(gpus, rng):
+    a, b = draw(rng, np.complex64, (300, 200), (200, 300))
+    assert_product(actop.matmul(a, b, devices=gpus, device_memory=10 * SMALL), a, b)
+    a, b = a.real.astype(">f4"), b.real.T.copy().T
+    assert_product(actop.matmul(a, b, devices=gpus, device_memory=10 * SMALL), a, b)
+
+
 def test_a_gpu_holds_no_more_than_it_may(gpus, monkeypatch):
     runtime, sizes = libraries.load("devices.gpu").runtime, []
     malloc, a = runtime.malloc, np.ones((200, 200))
@@ -144,14 +150,9 @@ def test_a_gpu_holds_no_more_than_it_may(gpus, monkeypatch):
 
 
 def test_what_fits_is_uploaded_once(gpus, monkeypatch):
-    staging, sent = libraries.load("devices.staging"), []
-    start, a = staging.start, np.ones((1000, 700), "f4")
-
-    def counting(host, device, *, is_upload):
-        sent.append(host.nbytes * is_upload)
-        return start(host, device, is_upload=is_upload)
-
-    monkeypatch.setattr(staging, "start", counting)
+    staging, sent = libraries.load("devices.staging").Staging, []
+    upload, a = staging.upload, np.ones((1000, 700), "f4")
+    monkeypatch.setattr(staging, "upload", lambda *xs: sent.append(xs[1].nbytes) or upload(*xs))
     assert (actop.linear(a, a, devices=gpus[:1]) == 700).all()
     assert len(sent) > 4
     assert sum(sent) == 2 * a.nbytes
@@ -216,8 +217,8 @@ def test_a_missing_extra_is_named():
 
 
 def _in_use():
-    """Lanes, and bytes of the GPU."""
-    lanes = [thread for thread in threading.enumerate() if thread.name == "actop-lane"]
+    """Threads, and bytes of the GPU."""
+    lanes = [thread for thread in threading.enumerate() if thread.name == "actop-entry"]
     if not torch.cuda.is_available():
         return lanes, len(simulated_cupy.allocations)
     return lanes, sum(_in_use.sizes.values())
@@ -303,13 +304,16 @@ def test_a_slow_entry_does_not_hold_up_the_end():
     has_started, is_overtaken, log = threading.Event(), threading.Event(), []
 
     class Slow:
+        def wait(self):
+            pass
+
         def add(self, tile, term, *, is_first):
             log.append("slow term")
             self.tile = tile
             has_started.set()
             assert is_overtaken.wait(60)
 
-    class Quick:
+    class Quick(Slow):
         def add(self, tile, term, *, is_first):
             assert has_started.wait(60)
 
@@ -319,12 +323,13 @@ def test_a_slow_entry_does_not_hold_up_the_end():
                 is_overtaken.set()
 
     slow, tiles = Slow(), (Tile(number, [()] * 5) for number in range(10))
-    scheduler.share(tiles, [[slow], [Quick()]], caller_works=True)
+    scheduler.share(tiles, [[slow], [Quick()]])
     assert log[0] == "slow term"
     assert sorted(log[1:]) == list(range(10))
 
 
-def test_a_hopeless_cpu_stays_out(gpus):
+def test_a_hopeless_cpu_stays_out(gpus, monkeypatch):
+    monkeypatch.setattr(entries, "get_num_threads", lambda: 16)
     both = entries.find("matmul", [0, "cpu"], None)
-    assert entries.worthwhile(both, flops=1e15, moved=1e9, itemsize=4) == both[1:]
+    assert entries.worthwhile(both, flops=1e11, moved=2e8, itemsize=4) == both[1:]
     assert entries.worthwhile(both, flops=1e8, moved=1e9, itemsize=4) == both

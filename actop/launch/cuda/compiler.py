@@ -59,8 +59,9 @@ def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     signature = (types.UniTuple(types.int64, job.length(kernel)),)
     # Left out, these two would follow numba's settings, which the cache's key does not hold.
     text = str(cuda.compile_ptx(actop_kernel, signature, cc=capability, debug=False, opt=True)[0])
-    if kernel.scheme:  # told the size of a block, the assembler leaves registers for all of it
-        return re.sub(r"(\.entry [^)]*\))", rf"\1 .maxntid {kernel.scheme.block}", text)
+    if scheme := kernel.scheme:  # the assembler shares the registers among these threads
+        bounds = f".maxntid {scheme.block} .minnctapersm {scheme.blocks}"
+        return re.sub(r"(\.entry [^)]*\))", rf"\1 {bounds}", text)
     return text
 
 

@@ -1,6 +1,7 @@
 """The GPU kernel for a program with reductions. A team of threads takes a row through its passes.
 
 If the row fits their registers it is read once. Otherwise each pass reads it again, from the cache.
+A team that also sums a weight's gradient takes several rows in turn.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,15 +12,15 @@ from llvmlite import ir
 
 from actop.codegen import totals
 from actop.codegen.arithmetic import Known
-from actop.codegen.builder import F64, I32, VOID, Code, Int, Variable
+from actop.codegen.builder import F64, I1, I32, VOID, Code, Int, Variable
 from actop.codegen.ptx import PtxArithmetic
 from actop.functor.expression import input_at
 from actop.functor.precision import DOUBLE
 from actop.functor.stages import Stage, Total
 from actop.launch.cuda.sums import exchange
-from actop.launch.cuda.units import LOAD_BYTES, WARP, Elements, Unit, prefetch
+from actop.launch.cuda.units import Elements, Unit, prefetch
 from actop.launch.job import Field, Job
-from actop.launch.kernel import Access, Kernel
+from actop.launch.kernel import WARP, Kernel
 
 _SHARED_MEMORY = 3  # the address space
 
@@ -27,8 +28,11 @@ _SHARED_MEMORY = 3  # the address space
 class _Piece:
     """A thread's run of `lanes` columns. One past the row's end reads the last, and is ignored."""
 
-    def __init__(self, column: Int, length: Int, lanes: int) -> None:
-        self.is_inside, self.column = column < length, column.min(length - lanes)
+    def __init__(self, column: Int, length: Int | None, lanes: int) -> None:
+        """Without `length`, it is known to be inside."""
+        self.is_inside, self.column = Int(column.builder, I1(True)), column
+        if length is not None:
+            self.is_inside, self.column = column < length, column.min(length - lanes)
         self.known = [Known() for _ in range(lanes)]
 
 
@@ -37,88 +41,122 @@ class RowThread:
         self, code: Code, kernel: Kernel, word: Callable[[int], Int], capability: tuple[int, int]
     ) -> None:
         assert kernel.scheme
-        self.code, self.builder, self.kernel, self.scheme = (
-            code,
-            code.builder,
-            kernel,
-            kernel.scheme,
-        )
+        self.code, self.builder = code, code.builder
+        self.kernel, self.scheme = kernel, kernel.scheme
         self.job, self.stages = Job(code, kernel, word), kernel.stages()
         self.math = PtxArithmetic(code, kernel.precision, capability)
         self.elements = Elements(self.math)
         block, self.thread = (
             code.call_int(f"llvm.nvvm.read.ptx.sreg.{r}.x") for r in ("ctaid", "tid")
         )
-        team = self.scheme.team
-        self.index = block * (self.scheme.block // team) + self.thread // team
-        self.member = self.thread & (team - 1)
-        # A team without a row repeats the last, since the whole warp must take part in exchanges.
-        self.has_row, self.row = self.index < self.job[Field.TASKS], self._row_at(self.index)
-        self.outputs = {i: v for i, v in kernel.outputs.items() if i not in self.scheme.per_row}
+        team, rows = self.scheme.team, self.scheme.block // self.scheme.team
+        self.member, self.place = self.thread & (team - 1), self.thread // team
+        if self.scheme.lanes_cross_rows:  # a team's members are then in different warps
+            self.member, self.place = self.thread // rows, self.thread & (rows - 1)
+        self.index = block * rows + self.place
+        apart = (*self.scheme.per_row, *kernel.summed)
+        self.outputs = {i: value for i, value in kernel.outputs.items() if i not in apart}
+        sizes = {kernel.operands[i].itemsize for i in self.outputs or kernel.outputs}
+        self.writes_halves = sizes == {2} and kernel.precision is not DOUBLE
+        self.has_task = self.index < self.job[Field.TASKS]
 
     def _row_at(self, index: Int) -> list[Int]:
+        """A team without a row repeats the last, since the whole warp must join in exchanges."""
         job = self.job
-        return job.advance(job.addresses, job.kept, index.min(job[Field.TASKS] - 1))
+        return job.advance(job.addresses, job.summed, index.min(job[Field.ROWS] - 1))
 
     def emit(self) -> None:
         if self.scheme.lanes == 1:
-            self._passes(is_aligned=False)
+            self._rows(is_aligned=False)
             return
         # The plan has seen to the strides, so the addresses decide for all rows alike.
-        low_bits = self.code.integer(0)
-        for index, operand in enumerate(self.kernel.operands):
-            if operand.access is Access.CONTIGUOUS and index not in self.scheme.per_row:
-                low_bits |= self.job.addresses[index]
-        with self.code.either((low_bits & (LOAD_BYTES - 1)) == 0, likely=True) as (
-            aligned,
-            otherwise,
-        ):
+        unit = self._unit(self.job.addresses, self.code.integer(0))
+        with self.code.either(unit.is_aligned(), likely=True) as (aligned, otherwise):
             with aligned:
-                self._passes(is_aligned=True)
+                self._rows(is_aligned=True)
             with otherwise:
-                self._passes(is_aligned=False)
+                self._rows(is_aligned=False)
 
-    def _passes(self, *, is_aligned: bool) -> None:
-        self.is_aligned, known = is_aligned, Known()
+    def _unit(self, row: list[Int], column: Int) -> Unit:
+        return Unit(self.job, self.elements, row, column, self.scheme.lanes)
+
+    def _type_of(self, total: Total) -> ir.Type:
+        """A held row is added in pairs throughout, and for halves float32 has bits to spare."""
+        is_short = self.writes_halves and self.scheme.is_held and not self.stages.is_exact(total)
+        return self.math.type if total.is_max or is_short else F64
+
+    def _rows(self, *, is_aligned: bool) -> None:
+        code, job, self.is_aligned = self.code, self.job, is_aligned
+        # By operand, piece and lane. The steps are few, so these need not be float64.
+        self.sums = {
+            (index, piece): [Variable(code, self.math.type(0)) for _ in range(self.scheme.lanes)]
+            for index, piece in product(self.kernel.summed, range(self.scheme.pieces))
+        }
+        if not self.sums:
+            self._passes(self.index)
+            return
+        with code.range(0, job[Field.PART_ROWS]) as step:
+            self._passes(self.index + step * job[Field.TASKS])
+            if self.scheme.team > WARP:  # before the shared memory is written again
+                code.call("llvm.nvvm.barrier0", VOID)
+        row = [address + self.index * job.piece_stride for address in job.addresses]
+        for place, piece in enumerate(self._pieces(code.integer(0))):
+            sums = {i: [total.get() for total in self.sums[i, place]] for i in self.kernel.summed}
+            with code.when(self.has_task & piece.is_inside):
+                self._store(piece, row, sums)
+
+    def _passes(self, index: Int) -> None:
+        self.has_row = self.has_task & (index < self.job[Field.ROWS])
+        self.row, known = self._row_at(index), Known()
         held = self._pieces(self.code.integer(0)) if self.scheme.is_held else None
         if held:
-            self._fetch(held)
+            self._fetch(held, self.kernel.varying_inputs())
+        if held and self.sums and self.scheme.team >= WARP:
+            self._prefetch(held, self._row_at(index + self.job[Field.TASKS]))
         for stage in self.stages:
             for value in stage.per_row:
                 if value.op in ("input", "parameter"):
                     known[value] = self.job.leaf(self.math, value, self.row, self.elements.load)
             self.math.evaluate(stage.per_row, known)
-            kinds = {total: self.math.type if total.is_max else F64 for total in stage.totals}
             running = {
-                t: Variable(self.code, totals.nothing(k, t.is_max)) for t, k in kinds.items()
+                total: Variable(self.code, totals.nothing(self._type_of(total), total.is_max))
+                for total in stage.totals
             }
             with self._sweep(held) as pieces:
                 self._step(stage, pieces, known, running)
             whole = self._over_team({total: each.get() for total, each in running.items()})
             for value in stage.reductions:
-                count = self.job.parameters[-2:]
-                known[value] = totals.result(self.math, value, whole[Total.of(value)], *count)
+                length = self.job.parameters[-2:]
+                known[value] = totals.result(self.math, value, whole[Total.of(value)], *length)
         with self.code.when(self.has_row & (self.member == 0)):
-            for index, value in self.kernel.outputs.items():
-                if index not in self.outputs:
-                    self._store_one(index, self.row[index], known[value])
+            for place, value in self.kernel.outputs.items():
+                if place in self.scheme.per_row:
+                    self._store_one(place, self.row[place], known[value])
 
-    def _fetch(self, pieces: list[_Piece]) -> None:
-        """All the row's own loads at once. Weights are cached, and wait to save registers."""
-        scheme = self.scheme
-        own = [i for i in self.kernel.varying_inputs() if i not in scheme.shared]
+    def _fetch(self, pieces: list[_Piece], indices: list[int]) -> None:
+        """All the row's own loads at once. Weights are cached, and may wait to save registers."""
         for piece in pieces:
-            self._load(piece, own)
-        # A team has no load under way while it computes, and the memory would stand idle.
-        if scheme.ahead:
-            later = self._row_at(self.index + scheme.ahead)
-            for index, piece in product(own, pieces):
-                prefetch(self.code, later[index] + piece.column * self.job.stride(index))
+            self._load(piece, [index for index in indices if index not in self.scheme.deferred])
+
+    def _prefetch(self, pieces: list[_Piece], row: list[Int]) -> None:
+        """A team has no load under way while it computes, and few such teams fit together."""
+        for index in self.kernel.varying_inputs():
+            with self.code.when(~self.job.is_broadcast(index)):
+                for piece in pieces:
+                    prefetch(self.code, row[index] + piece.column * self.job.stride(index))
 
     def _pieces(self, first: Int) -> list[_Piece]:
         team, lanes = self.scheme.team, self.scheme.lanes
-        columns = (first + (self.member + k * team) * lanes for k in range(self.scheme.pieces))
-        return [_Piece(column, self.job[Field.COLUMNS], lanes) for column in columns]
+        count, length, start = (
+            self.scheme.pieces,
+            self.job[Field.COLUMNS],
+            first + self.member * lanes,
+        )
+        inside = count - 1 if self.scheme.is_held else 0  # a held row has no more than it needs
+        return [
+            _Piece(start + k * team * lanes, None if k < inside else length, lanes)
+            for k in range(count)
+        ]
 
     @contextmanager
     def _sweep(self, held: list[_Piece] | None) -> Iterator[list[_Piece]]:
@@ -133,22 +171,23 @@ class RowThread:
         self, stage: Stage, pieces: list[_Piece], constants: Known, running: dict[Total, Variable]
     ) -> None:
         nodes, builder = self.stages.per_element(stage.roots), self.builder
-        for piece in pieces:
-            self._load(
-                piece, [v.payload for v in nodes if v.op == "input" and v not in piece.known[0]]
-            )
-        for piece in pieces:
+        inputs = [value.payload for value in nodes if value.op == "input"]
+        self._fetch(pieces, inputs)
+        for place, piece in enumerate(pieces):
+            self._load(piece, inputs)
             for known in piece.known:
                 known.update(constants)
                 self.math.evaluate(nodes, known)
             if not stage.reductions:
                 with self.code.when(self.has_row & piece.is_inside):
-                    self._store(piece)
+                    values = {i: [k[v] for k in piece.known] for i, v in self.outputs.items()}
+                    self._store(piece, self.row, values)
+                    self._add_to_sums(place, piece)
         for total, variable in running.items():
             parts = []
             for piece in pieces:
                 terms = [known[total.term] for known in piece.known]
-                if self.stages.is_exact(total):
+                if self.stages.is_exact(total) and not self.writes_halves:
                     terms = [self.math.convert(term, F64) for term in terms]
                 part = totals.in_pairs(self._combiner(total), terms)
                 parts.append(
@@ -163,6 +202,11 @@ class RowThread:
                 self._combiner(total)(variable.get(), part) if not self.scheme.is_held else part
             )
 
+    def _add_to_sums(self, place: int, piece: _Piece) -> None:
+        for index in self.kernel.summed:
+            for total, known in zip(self.sums[index, place], piece.known, strict=True):
+                total.set(self.builder.fadd(total.get(), known[self.kernel.outputs[index]]))
+
     def _combiner(self, total: Total) -> totals.Combine:
         if total.is_max and self.math.has_nan_maximum:
             return self.math.maximum
@@ -170,6 +214,8 @@ class RowThread:
 
     def _over_team(self, own: dict[Total, ir.Value]) -> dict[Total, ir.Value]:
         """Every thread gets the totals: by shuffles in a warp, and through memory between warps."""
+        if self.scheme.lanes_cross_rows and self.scheme.team > 1:
+            return self._over_warps(own)
         code, warps = self.code, self.scheme.team // WARP
         own = {
             t: self._over_lanes(t, value, min(self.scheme.team, WARP)) for t, value in own.items()
@@ -186,6 +232,19 @@ class RowThread:
         parts = {total: self.builder.load(slots[total](other)) for total in own}
         return {total: self._over_lanes(total, part, warps) for total, part in parts.items()}
 
+    def _over_warps(self, own: dict[Total, ir.Value]) -> dict[Total, ir.Value]:
+        block, whole = self.scheme.block, {}
+        slots = {total: self._shared(value.type, block) for total, value in own.items()}
+        for total, value in own.items():
+            self.builder.store(value, slots[total](self.thread))
+        if own:
+            self.code.call("llvm.nvvm.barrier0", VOID)
+        for total, slot in slots.items():
+            members = range(0, block, block // self.scheme.team)
+            parts = [self.builder.load(slot(self.place + first)) for first in members]
+            whole[total] = totals.in_pairs(self._combiner(total), parts)
+        return whole
+
     def _over_lanes(self, total: Total, value: ir.Value, count: int) -> ir.Value:
         for shift in range(count.bit_length() - 1):
             value = self._combiner(total)(value, exchange(self.code, value, 1 << shift))
@@ -198,18 +257,20 @@ class RowThread:
         array.linkage, array.initializer = "internal", whole(ir.Undefined)
         return lambda index: self.builder.gep(array, [I32(0), self.code.c_int(index)])
 
-    def _addresses(self, piece: _Piece, index: int) -> list[Int]:
+    def _addresses(self, piece: _Piece, row: list[Int], index: int) -> list[Int]:
         stride, lanes = self.job.stride(index), range(self.scheme.lanes)
-        return [self.row[index] + (piece.column + lane) * stride for lane in lanes]
+        return [row[index] + (piece.column + lane) * stride for lane in lanes]
 
     def _load(self, piece: _Piece, indices: list[int]) -> None:
+        indices = [index for index in indices if input_at(index) not in piece.known[0]]
         if self.is_aligned:
-            values = Unit(self.job, self.elements, self.row, piece.column).load(indices)
+            values = self._unit(self.row, piece.column).load(indices)
         else:
             dtypes = {index: self.kernel.operands[index].dtype for index in indices}
             values = {
                 index: [
-                    self.elements.load(address, dtype) for address in self._addresses(piece, index)
+                    self.elements.load(address, dtype)
+                    for address in self._addresses(piece, self.row, index)
                 ]
                 for index, dtype in dtypes.items()
             }
@@ -217,14 +278,13 @@ class RowThread:
             for known, value in zip(piece.known, values[index], strict=True):
                 known[input_at(index)] = value
 
-    def _store(self, piece: _Piece) -> None:
-        values = {i: [known[value] for known in piece.known] for i, value in self.outputs.items()}
+    def _store(self, piece: _Piece, row: list[Int], values: dict[int, list[ir.Value]]) -> None:
         if self.is_aligned and not any(self.kernel.operands[i].accumulated for i in values):
             settled = {i: list(map(self._settled, each)) for i, each in values.items()}
-            Unit(self.job, self.elements, self.row, piece.column).store(settled)
+            self._unit(row, piece.column).store(settled)
             return
         for index, each in values.items():
-            for address, value in zip(self._addresses(piece, index), each, strict=True):
+            for address, value in zip(self._addresses(piece, row, index), each, strict=True):
                 self._store_one(index, address, value)
 
     def _store_one(self, index: int, address: Int, value: ir.Value) -> None:

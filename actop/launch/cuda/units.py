@@ -9,11 +9,10 @@ from actop.codegen.builder import F32, I1, I16, I32, I64, VOID, Code, Int, IntLi
 from actop.codegen.ptx import AMPERE, PtxArithmetic
 from actop.codegen.storage import FLOATS, ITEMSIZE, STORED, Storage
 from actop.launch.job import Job
-from actop.launch.kernel import Access, Kernel
+from actop.launch.kernel import WARP, Access, Kernel
 
 LOAD_BYTES = 16
-WARP_SHIFT = 5
-WARP = 1 << WARP_SHIFT
+WARP_SHIFT = WARP.bit_length() - 1
 Words = dict[int, list[ir.Value]]  # by operand
 
 
@@ -89,9 +88,12 @@ def _pairs(items: list[ir.Value]) -> list[tuple[ir.Value, ir.Value]]:
 class Unit:
     """The columns from `column` on, for when all are inside the row and `is_aligned` holds."""
 
-    def __init__(self, job: Job, elements: Elements, row: list[Int], column: Int) -> None:
+    def __init__(
+        self, job: Job, elements: Elements, row: list[Int], column: Int, lanes: int | None = None
+    ) -> None:
+        """Fewer `lanes` than usual make for narrower loads."""
         self.job, self.elements, self.code, self.builder = job, elements, job.code, job.code.builder
-        self.operands, self.lanes = job.kernel.operands, lanes_of(job.kernel)
+        self.operands, self.lanes = job.kernel.operands, lanes or lanes_of(job.kernel)
         self._starts = [address + column * job.stride(i) for i, address in enumerate(row)]
 
     def is_aligned(self) -> Int:
@@ -123,28 +125,31 @@ class Unit:
             self._store_elements(index, strided)
 
     def _contiguous(self, indices: list[int]) -> list[int]:
-        """Those that move 16 bytes at a time."""
+        """Those that move in vectors."""
         operands = ((i, self.operands[i]) for i in indices)
         return [i for i, o in operands if o.access is Access.CONTIGUOUS and o.dtype in FLOATS]
 
     def _are_aligned(self, indices: list[int]) -> Int:
         low_bits = self.code.integer(0)
         for index in self._contiguous(indices):
-            low_bits |= self._starts[index]
-        return (low_bits & (LOAD_BYTES - 1)) == 0
+            low_bits |= self._starts[index] & (self._load_bytes(index) - 1)
+        return low_bits == 0
+
+    def _load_bytes(self, index: int) -> int:
+        return min(self.lanes * self.operands[index].itemsize, LOAD_BYTES)
 
     def _vector_places(self, index: int) -> list[ir.Value]:
-        operand = self.operands[index]
+        operand, size = self.operands[index], self._load_bytes(index)
         word = word_type(operand.dtype)
-        kind = ir.VectorType(word, LOAD_BYTES * 8 // word.width)
-        offsets = range(0, self.lanes * operand.itemsize, LOAD_BYTES)
+        kind = ir.VectorType(word, size * 8 // word.width)
+        offsets = range(0, self.lanes * operand.itemsize, size)
         return [self.code.pointer(self._starts[index], kind, offset) for offset in offsets]
 
     def _load_contiguous(self, indices: list[int]) -> Words:
         words: Words = {index: [] for index in indices}
         for index in indices:
             for place in self._vector_places(index):
-                vector = self.builder.load(place, align=LOAD_BYTES)
+                vector = self.builder.load(place, align=self._load_bytes(index))
                 positions = map(I32, range(vector.type.count))
                 words[index] += [self.builder.extract_element(vector, k) for k in positions]
         return words
@@ -156,7 +161,7 @@ class Unit:
                 vector = place.type.pointee(ir.Undefined)
                 for k in range(vector.type.count):
                     vector = self.builder.insert_element(vector, next(remaining), I32(k))
-                self.builder.store(vector, place, align=LOAD_BYTES)
+                self.builder.store(vector, place, align=self._load_bytes(index))
 
     def _lane_to_read(self, lane: int) -> Int:
         return self.code.integer(lane)

@@ -11,12 +11,16 @@ from actop.launch.cpu.limits import get_num_threads
 from actop.launch.cpu.processor import processor
 from actop.launch.cuda.backend import gpu
 from actop.layers.devices import scheduler
-from actop.layers.devices.work import Box, Lane, Work, piece_of
+from actop.layers.devices.copies import copy_for
+from actop.layers.devices.work import LANES, Box, Lane, Work, piece_of
 from actop.layers.libraries import load
 
-_LANE_FLOPS = 5e9  # that BLAS gets from one lane of a core's vectors
-_STAGING = 25e9  # bytes a second, between pageable memory and a GPU
-_HOPELESS = 4  # a CPU this many times slower than the GPUs gains less than it takes from them
+_CPU_TILE, _GPU_TILE = 2**26, 2**28  # bytes
+# Rough speeds, which only decide whether the CPU joins the GPUs.
+_LANE_FLOPS = 5e9  # that a product gets from one lane of a core's vectors
+_LATENCY = 1e-3  # seconds, of any call through a GPU
+_CPU_BYTES = 5e9  # a second, that one core reads or copies
+_MEMORY_BYTES, _BUS_BYTES = 60e9, 35e9  # the most for all cores: in a product; on the way to a GPU
 
 
 class Entry(NamedTuple):
@@ -62,13 +66,25 @@ def find(title: str, devices: Any, device_memory: int | None) -> list[Entry]:
 
 
 def worthwhile(entries: list[Entry], flops: float, moved: float, itemsize: int) -> list[Entry]:
-    """Without the CPU, if it would only take the cores that feed the GPUs."""
+    """Without the CPU, if its cores would gain more by feeding the GPUs than by multiplying."""
     gpus = [entry for entry in entries if entry.device != CPU]
     if len(gpus) in (0, len(entries)):
         return entries
     peak = sum(load("devices.gpu").flops(each, itemsize) for each in {e.device for e in gpus})
-    on_cpu = flops / (get_num_threads() * processor().vector_bytes / itemsize * _LANE_FLOPS)
-    return gpus if on_cpu > _HOPELESS * max(flops / peak, moved / _STAGING) else entries
+    threads = get_num_threads()
+    on_cpu = flops / (threads * processor().vector_bytes / itemsize * _LANE_FLOPS)
+    on_cpu += moved / min(threads * _CPU_BYTES, _MEMORY_BYTES)
+
+    def on_gpus(cores: int) -> float:
+        return _LATENCY + max(flops / peak, moved / min(cores * _CPU_BYTES, _BUS_BYTES))
+
+    return entries if 1 / on_cpu + 1 / on_gpus(len(gpus)) > 1 / on_gpus(threads) else gpus
+
+
+def tile_bytes(entries: Sequence[Entry]) -> int:
+    """What a tile should take at most. A CPU's are smaller, so that it can soon be called off."""
+    most = _CPU_TILE if entries[0].device == CPU else _GPU_TILE
+    return min(most, *(entry.memory // LANES for entry in entries))
 
 
 class CpuLane:
@@ -84,6 +100,9 @@ class CpuLane:
         else:
             self._sums += value
 
+    def wait(self) -> None:
+        pass
+
     def finish(self, tile: Box) -> None:
         ending, sums, self._sums = self._work.ending, self._sums, None
         ending.apply(sums, ending.inputs(tile), piece_of(ending.out, tile))
@@ -91,12 +110,12 @@ class CpuLane:
 
 def run(work: Work, entries: Sequence[Entry]) -> None:
     """Every GPU has its memory before any tile starts, and gives it back whatever happens."""
+    copy = copy_for([entry.device for entry in entries])
     with ExitStack() as stack:
         lanes: list[Sequence[Lane]] = [
             [CpuLane(work)]
             if entry.device == CPU
-            else stack.enter_context(load("devices.gpu").lanes(work, *entry))
+            else stack.enter_context(load("devices.gpu").lanes(work, *entry, copy))
             for entry in entries
         ]
-        # On the caller's thread, a product finds the pools and the limits that the user set up.
-        scheduler.share(work.tiles, lanes, caller_works=entries[0].device == CPU)
+        scheduler.share(work.tiles, lanes)

@@ -1,9 +1,8 @@
-"""A GPU entry: one allocation, and a few lanes whose copies and products overlap each other's."""
+"""A GPU entry: one allocation, and one thread that keeps the bus and the GPU busy together."""
 
 import functools
-import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +15,11 @@ from actop.arrays.numpy_library import numpy_dtype
 from actop.launch import interrupts
 from actop.layers.algebra import runs_down
 from actop.layers.devices import staging
+from actop.layers.devices.copies import Copy
+from actop.layers.devices.staging import Staging
 from actop.layers.devices.work import LANES, Box, Operand, Work, piece_of
 
+_QUEUED = 3  # terms; more could not be called off, and fewer would let the GPU run dry
 _HEADROOM = 2**28  # bytes left free for cuBLAS, and for kernels that are yet to be loaded
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _MULTIPROCESSOR_FLOPS = 3e11  # in float32
@@ -59,8 +61,7 @@ class _Arena:
 @dataclass
 class _Piece:
     array: Array
-    copies: list[Future[None]]
-    users: int = 0
+    used: Any = None  # the event after the last term that read it
 
 
 class _Shelf:
@@ -69,75 +70,86 @@ class _Shelf:
     def __init__(self, operand: Operand, dtype: str, slots: list[Any]) -> None:
         self._host, self._dtype, self._free = operand.array, numpy_dtype(dtype), slots
         self._pieces: dict[Box, _Piece] = {}
-        self._lock = threading.Lock()
 
-    @contextmanager
-    def lend(self, box: Box) -> Iterator[_Piece]:
-        with self._lock:
-            piece = self._pieces[box] = (
-                self._pieces.pop(box) if box in self._pieces else self._upload(box)
-            )
-            piece.users += 1
-        yield piece
-        with self._lock:  # not after a failure, when a copy or a product may still be at it
-            piece.users -= 1
+    def get(self, box: Box, link: Staging) -> _Piece:
+        self._pieces[box] = self._pieces.pop(box) if box in self._pieces else self._new(box, link)
+        return self._pieces[box]
 
-    def _upload(self, box: Box) -> _Piece:
+    def _new(self, box: Box, link: Staging) -> _Piece:
         if not self._free:
-            unused = next(key for key, piece in self._pieces.items() if not piece.users)
-            self._free.append(self._pieces.pop(unused).array.data)
+            oldest = self._pieces.pop(next(iter(self._pieces)))
+            link.up.wait_event(oldest.used)
+            self._free.append(oldest.array.data)
         host = piece_of(self._host, box)
         if is_transposed := runs_down(host):  # the host copies along its own memory
             host = host.swapaxes(-1, -2)
         array = cupy.ndarray(host.shape, self._dtype, self._free.pop())
-        copies = staging.start(host, array, is_upload=True)
-        return _Piece(array.swapaxes(-1, -2) if is_transposed else array, copies)
+        link.upload(host, array)
+        return _Piece(array.swapaxes(-1, -2) if is_transposed else array)
 
-    def settle(self) -> None:
-        wait([copy for piece in self._pieces.values() for copy in piece.copies])
+
+@dataclass
+class _Entry:
+    """What the lanes share."""
+
+    work: Work
+    ordinal: int
+    link: Staging
+    shelves: Sequence[_Shelf]
+    queued: deque[Any]  # an event for each of the last terms
 
 
 class GpuLane:
-    def __init__(self, work: Work, ordinal: int, shelves: Sequence[_Shelf], arena: _Arena) -> None:
-        self._work, self._ordinal, self._shelves = work, ordinal, shelves
-        self._z, self._y, *self._inputs = map(arena.take, work.ending.rooms(work.block))
-        self._stream = cupy.cuda.Stream(non_blocking=True)
+    def __init__(self, entry: _Entry, arena: _Arena) -> None:
+        self._entry, self._work, self._link = entry, entry.work, entry.link
+        self._z, self._y, *self._inputs = map(arena.take, self._work.ending.rooms(self._work.block))
+        self._summed: Any = None  # an event
 
     def _sums(self, tile: Box) -> Array:
         return cupy.ndarray(tuple(map(len, tile)), self._work.ending.dtype, self._z)
 
     def add(self, tile: Box, term: tuple[Box, ...], *, is_first: bool) -> None:
-        with cupy.cuda.Device(self._ordinal), self._stream, ExitStack() as loans:
-            pairs = zip(self._shelves, term, strict=True)
-            pieces = [loans.enter_context(shelf.lend(box)) for shelf, box in pairs]
-            staging.complete([copy for piece in pieces for copy in piece.copies])
+        entry, link = self._entry, self._link
+        with cupy.cuda.Device(entry.ordinal), link.compute:
+            pieces = [shelf.get(box, link) for shelf, box in zip(entry.shelves, term, strict=True)]
+            if len(entry.queued) == _QUEUED:
+                entry.queued.popleft().synchronize()
             arrays = [piece.array for piece in pieces]
             self._work.on_gpu(*arrays, self._sums(tile), beta=float(not is_first))
-            self._stream.synchronize()
+            self._summed = link.compute.record(staging.event())
+        entry.queued.append(self._summed)
+        for piece in pieces:
+            piece.used = self._summed
+
+    def wait(self) -> None:
+        if self._summed:
+            self._summed.synchronize()
 
     def finish(self, tile: Box) -> None:
-        ending, y = self._work.ending, self._sums(tile)
+        """On the stream for downloads, so as not to queue behind the next tile's terms."""
+        ending, y, link = self._work.ending, self._sums(tile), self._link
         dtype = ending.out.dtype.newbyteorder("=")
-        with cupy.cuda.Device(self._ordinal), self._stream:
+        with cupy.cuda.Device(self._entry.ordinal), link.down:
             if not (ending.epilogue.is_nothing and dtype == y.dtype):
                 inputs = list(map(self._upload, ending.inputs(tile), self._inputs))
+                link.down.wait_event(link.up.record(staging.event()))
                 z, y = y, cupy.ndarray(y.shape, dtype, self._y)
                 ending.apply(z, inputs, y)
-                self._stream.synchronize()
-            staging.complete(staging.start(piece_of(ending.out, tile), y, is_upload=False))
+            link.download(y, piece_of(ending.out, tile))
 
     def _upload(self, host: Any, slot: Any) -> Any:
         if is_number(host):
             return host
-        array = cupy.ndarray(host.shape, host.dtype.newbyteorder("="), slot)
-        staging.complete(staging.start(host, array, is_upload=True))
+        self._link.upload(
+            host, array := cupy.ndarray(host.shape, host.dtype.newbyteorder("="), slot)
+        )
         return array
 
 
 @contextmanager
-def lanes(work: Work, ordinal: int, memory: int) -> Iterator[list[GpuLane]]:
+def lanes(work: Work, ordinal: int, memory: int, copy: Copy) -> Iterator[list[GpuLane]]:
     """Each lane can hold a tile, and what `memory` leaves over keeps pieces for later ones."""
-    number = min(LANES, memory // work.tile_bytes, work.tile_count)
+    number = min(LANES, memory // work.tile_bytes)
     size, counts = number * work.tile_bytes, []
     for operand in work.operands:
         more = min(max(operand.kept - number, 0), (memory - size) // operand.room)
@@ -148,13 +160,13 @@ def lanes(work: Work, ordinal: int, memory: int) -> Iterator[list[GpuLane]]:
         with interrupts.postponed():
             undo.enter_context(cupy.cuda.Device(ordinal))
             arena = _Arena(ordinal, size, undo)
+            link = undo.enter_context(staging.borrowed(ordinal, copy))
         shelves = [
             _Shelf(operand, work.dtype, [arena.take(operand.room) for _ in range(slots)])
             for operand, slots in zip(work.operands, counts, strict=True)
         ]
-        for shelf in shelves:
-            undo.callback(shelf.settle)
-        yield [GpuLane(work, ordinal, shelves, arena) for _ in range(number)]
+        entry = _Entry(work, ordinal, link, shelves, deque())
+        yield [GpuLane(entry, arena) for _ in range(number)]
     finally:
         with interrupts.postponed():
             undo.close()

@@ -1,9 +1,9 @@
 """Cuts a product of host arrays into tiles, and a long sum into terms."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import product as combinations
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,14 @@ from actop.launch.job import ceil_div
 from actop.layers.algebra import COMPLEX, NUMPY_ALGEBRA
 from actop.layers.checks import Product, check
 from actop.layers.devices import entries, hosts
-from actop.layers.devices.work import LANES, Ending, Operand, Tile, Work, broadcast_box, room
+from actop.layers.devices.work import Ending, Operand, Tile, Work, broadcast_box, room
 from actop.layers.epilogue import Epilogue
 from actop.layers.forward import forward, multiply
 from actop.layers.libraries import load
 
 _EDGE = 8  # blocks are multiples of this, as tensor cores like, and no smaller
-TILES = 8  # for each entry, so that they can end together
-LEAST_BYTES, MOST_BYTES = 2**22, 2**26  # that a tile takes, if memory allows
+_TILES = 8  # for each entry, so that they can end together
+_LEAST_BYTES = 2**22  # that a tile is cut to for that
 
 
 def call(
@@ -38,7 +38,7 @@ def call(
     if product.a.size and product.b.size:
         cutter = _Cutter(product, np.asarray(target))
         found = entries.worthwhile(found, *cutter.cost())
-        work = cutter.work(len(found), min(entry.memory for entry in found))
+        work = cutter.work(found)
         view.note_writing(out)
         entries.run(work, found)
     else:
@@ -99,13 +99,13 @@ class _Cutter:
                 )
         return min(choices, key=self._bytes, default=None)
 
-    def _block(self, tiles: int, memory: int) -> tuple[int, ...]:
+    def _block(self, tiles: int, wanted: int, memory: int) -> tuple[int, ...]:
         block, rank = self._whole, len(self._whole)
-        while math.prod(self._counts(block)[:-1]) < tiles and self._bytes(block) > LEAST_BYTES:
+        while math.prod(self._counts(block)[:-1]) < tiles and self._bytes(block) > _LEAST_BYTES:
             if (smaller := self._halved(block, rank - 1)) is None:
                 break
             block = smaller
-        while self._bytes(block) > min(memory // LANES, MOST_BYTES):
+        while self._bytes(block) > wanted:
             if (smaller := self._halved(block, rank)) is None:
                 break
             block = smaller
@@ -116,15 +116,16 @@ class _Cutter:
             )
         return block
 
-    def work(self, entry_count: int, memory: int) -> Work:
+    def work(self, found: Sequence[entries.Entry]) -> Work:
         """The pieces of the smaller operand stay on a GPU, or as wide a band of them as fits."""
-        block = self._block(TILES * entry_count, memory)
+        memory = min(entry.memory for entry in found)
+        block = self._block(_TILES * len(found), entries.tile_bytes(found), memory)
         (*batch, down, across, terms), rooms = self._counts(block), self._rooms(block)
         keeps_b = across * rooms[1] <= down * rooms[0]
         inner, outer = (across, down) if keeps_b else (down, across)
         band = min(max(memory // 2 // (terms * rooms[keeps_b]), 1), inner)
-        # The other operand's pieces serve only the tiles that are under way together.
-        kept = [min(ceil_div(LANES, band) + 1, outer) * terms * (band > 1), band * terms]
+        # The other operand's pieces serve only for one run along the band.
+        kept = [terms * (band > 1), band * terms]
         is_shared = math.prod(batch) > 1 and math.prod((self._a, self._b)[keeps_b].shape[:-2]) == 1
         kept[1] *= outer > 1 or is_shared
         operands = list(map(Operand, (self._a, self._b), rooms, kept if keeps_b else kept[::-1]))
@@ -132,7 +133,6 @@ class _Cutter:
             operands,
             self._dtype,
             self._tiles(block, band, keeps_b=keeps_b),
-            math.prod(batch) * down * across,
             block[:-1],
             partial(multiply, NUMPY_ALGEBRA, dtype=self._ending.dtype),
             _on_gpu,
@@ -146,7 +146,9 @@ class _Cutter:
         )
         outer, inner = (rows, columns) if keeps_b else (columns, rows)
         for first in range(0, len(inner), band):
-            for *batch, far, near in combinations(*batches, outer, inner[first : first + band]):
+            for *batch, far, near in itertools.product(
+                *batches, outer, inner[first : first + band]
+            ):
                 m, n = (far, near) if keeps_b else (near, far)
                 of_a, of_b = (broadcast_box(x.shape[:-2], (*batch,)) for x in (self._a, self._b))
                 yield Tile((*batch, m, n), [((*of_a, m, k), (*of_b, k, n)) for k in sums])

@@ -1,11 +1,12 @@
-"""Hands tiles to lanes as they become free.
+"""Hands tiles to entries as they become free. Each entry has a thread, and a lane or two.
 
-When none is left, a lane repeats any tile that another entry is slow to finish. The first to have
-the sums delivers them, and the other stops at its next term.
+When none is left, an entry repeats any tile that another is slow to finish. The first to have the
+sums delivers them, and the other stops at its next term.
 """
 
 import math
 import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
@@ -13,7 +14,7 @@ from time import perf_counter
 from actop.launch import interrupts
 from actop.layers.devices.work import Lane, Tile
 
-_PATIENCE = 2  # a tile is overdue after this many times what a lane took for its last
+_PATIENCE = 2  # a tile is overdue after this many times what an entry took for its last
 
 
 @dataclass(eq=False)
@@ -28,7 +29,6 @@ class _Board:
         self._tiles, self._changed = tiles, threading.Condition()
         self._open: set[_Ticket] = set()
         self._is_stopped = False
-        self.errors: list[BaseException] = []
 
     def stop(self) -> None:
         with self._changed:
@@ -36,26 +36,29 @@ class _Board:
             self._open.clear()
             self._changed.notify_all()
 
-    def work(self, entry: int, lane: Lane) -> None:
-        pace = math.inf
-        while ticket := self._take(entry, pace):
-            start, (box, terms) = perf_counter(), ticket.tile
-            for place, term in enumerate(terms):
-                if ticket not in self._open:
-                    break
-                lane.add(box, term, is_first=place == 0)
-            pace = perf_counter() - start
-            if self._claim(ticket):
-                lane.finish(box)
-
-    def work_in_thread(self, entry: int, lane: Lane) -> None:
-        try:
-            self.work(entry, lane)
-        except BaseException as error:
-            self.errors.append(error)
-            self.stop()
+    def work(self, entry: int, lanes: Sequence[Lane]) -> None:
+        """With a second lane, the next tile is started before the last is waited for."""
+        free, pace = list(lanes), math.inf
+        busy: deque[tuple[Lane, _Ticket, float]] = deque()
+        while True:
+            if free and (ticket := self._take(entry, math.inf if busy else pace)):
+                busy.append((lane := free.pop(), ticket, perf_counter()))
+                for place, term in enumerate(ticket.tile.terms):
+                    if ticket not in self._open:
+                        break
+                    lane.add(ticket.tile.box, term, is_first=place == 0)
+            elif busy:
+                lane, ticket, start = busy.popleft()
+                lane.wait()
+                pace = perf_counter() - start
+                if self._claim(ticket):
+                    lane.finish(ticket.tile.box)
+                free.append(lane)
+            else:
+                return
 
     def _take(self, entry: int, pace: float) -> _Ticket | None:
+        """A new tile, or else one that is overdue at this pace."""
         with self._changed:
             if not self._is_stopped and (tile := next(self._tiles, None)):
                 self._open.add(ticket := _Ticket(tile, {entry}, perf_counter()))
@@ -77,31 +80,36 @@ class _Board:
             return is_first
 
 
-def share(tiles: Iterator[Tile], entries: Sequence[Sequence[Lane]], *, caller_works: bool) -> None:
-    """Returns or raises only when every lane has stopped. The caller may run the first lane."""
-    board = _Board(tiles)
-    lanes = [(entry, lane) for entry, own in enumerate(entries) for lane in own]
-    ended = [threading.Event() for _ in lanes]  # an interrupted `join` would give its thread up
+def share(tiles: Iterator[Tile], entries: Sequence[Sequence[Lane]]) -> None:
+    """Returns or raises only when every entry has stopped.
+
+    The first runs on the caller's thread, which has the pools and the limits that the user set up.
+    """
+    board, errors = _Board(tiles), list[BaseException]()
+    ended = [threading.Event() for _ in entries[1:]]  # an interrupted `join` gives its thread up
     threads: list[threading.Thread] = []
 
-    def serve(place: int) -> None:
-        board.work_in_thread(*lanes[place])
-        ended[place].set()
+    def serve(entry: int) -> None:
+        try:
+            board.work(entry, entries[entry])
+        except BaseException as error:
+            errors.append(error)
+            board.stop()
+        ended[entry - 1].set()
 
     try:
-        with interrupts.postponed():
-            for place in range(caller_works, len(lanes)):
-                thread = threading.Thread(target=serve, args=(place,), name="actop-lane")
+        for entry in range(1, len(entries)):
+            with interrupts.postponed():
+                thread = threading.Thread(target=serve, args=(entry,), name="actop-entry")
                 thread.start()
                 threads.append(thread)
-        if caller_works:
-            board.work(*lanes[0])
-        for event in ended[caller_works:]:
+        board.work(0, entries[0])
+        for event in ended:
             event.wait()
     finally:
         with interrupts.postponed():
             board.stop()
             for thread in threads:
                 thread.join()
-    if board.errors:
-        raise board.errors[0]
+    if errors:
+        raise errors[0]

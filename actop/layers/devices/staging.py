@@ -1,13 +1,8 @@
-"""Copies between host arrays and a GPU, in chunks through pinned buffers.
+"""Transfers in chunks: the host fills one pinned buffer while the bus empties the other."""
 
-One thread moves about 5 GB/s into a pinned buffer, a tenth of what the bus takes. So each GPU has
-a pool of copiers, which stay between calls, each with its own buffer and stream.
-"""
-
-import functools
-import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import cupy
@@ -15,43 +10,66 @@ import numpy as np
 from cupy.cuda import runtime
 
 from actop.arrays.library import Array
-from actop.launch.cpu.limits import get_num_threads
+from actop.launch.job import ceil_div
+from actop.layers.devices.copies import Copy
 
-CHUNK = 2**22  # bytes
-MOST_COPIERS = 12
-
-
-class _Copier(threading.local):
-    @functools.cached_property
-    def stream(self) -> Any:
-        return cupy.cuda.Stream(non_blocking=True)
-
-    @functools.cached_property
-    def buffer(self) -> Any:
-        return cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(CHUNK), 0)
-
-    def move(self, chunk: Array, dtype: np.dtype[Any], address: int, *, is_upload: bool) -> None:
-        stage = np.frombuffer(self.buffer, dtype, chunk.size).reshape(chunk.shape)
-        ends = address, self.buffer.ptr
-        if is_upload:
-            np.copyto(stage, chunk, casting="unsafe")
-            runtime.memcpyAsync(*ends, stage.nbytes, runtime.memcpyHostToDevice, self.stream.ptr)
-            self.stream.synchronize()
-        else:
-            runtime.memcpyAsync(
-                *ends[::-1], stage.nbytes, runtime.memcpyDeviceToHost, self.stream.ptr
-            )
-            self.stream.synchronize()
-            np.copyto(chunk, stage)
+CHUNK = 2**24  # bytes
 
 
-_copier = _Copier()
+def event() -> Any:
+    return cupy.cuda.Event(disable_timing=True)
 
 
-@functools.cache
-def pool(ordinal: int) -> ThreadPoolExecutor:
-    threads = min(max(get_num_threads(), 2), MOST_COPIERS)
-    return ThreadPoolExecutor(threads, "actop-copier", runtime.setDevice, (ordinal,))
+class _Buffer:
+    def __init__(self) -> None:
+        self.memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(CHUNK), 0)
+        self.moved = event()  # when the bus has done with it
+
+    def like(self, chunk: Array, dtype: np.dtype[Any]) -> Array:
+        return np.frombuffer(self.memory, dtype, chunk.size).reshape(chunk.shape)
+
+
+class Staging:
+    """One entry's streams and buffers, on the current GPU."""
+
+    copy: Copy
+
+    def __init__(self) -> None:
+        self.up, self.compute, self.down = (cupy.cuda.Stream(non_blocking=True) for _ in range(3))
+        self._buffers = deque([_Buffer(), _Buffer()])
+
+    def _next_buffer(self) -> _Buffer:
+        self._buffers.rotate()
+        self._buffers[0].moved.synchronize()
+        return self._buffers[0]
+
+    def upload(self, host: Array, device: Array) -> None:
+        """`device` is C-ordered and decides the dtype. The compute stream waits for it."""
+        for chunk, address in _chunks(host, device.itemsize, device.data.ptr):
+            buffer = self._next_buffer()
+            self.copy(chunk, stage := buffer.like(chunk, device.dtype))
+            ends, kind = (address, buffer.memory.ptr), runtime.memcpyHostToDevice
+            runtime.memcpyAsync(*ends, stage.nbytes, kind, self.up.ptr)
+            buffer.moved.record(self.up)
+        self.compute.wait_event(buffer.moved)
+
+    def download(self, device: Array, host: Array) -> None:
+        """Each chunk is on the bus while the one before is copied out."""
+        earlier = None
+        for chunk, address in _chunks(host, device.itemsize, device.data.ptr):
+            buffer = self._next_buffer()
+            stage = buffer.like(chunk, device.dtype)
+            ends, kind = (buffer.memory.ptr, address), runtime.memcpyDeviceToHost
+            runtime.memcpyAsync(*ends, stage.nbytes, kind, self.down.ptr)
+            buffer.moved.record(self.down)
+            if earlier:
+                self._copy_out(*earlier)
+            earlier = buffer, stage, chunk
+        self._copy_out(buffer, stage, chunk)
+
+    def _copy_out(self, buffer: _Buffer, stage: Array, chunk: Array) -> None:
+        buffer.moved.synchronize()
+        self.copy(stage, chunk)
 
 
 def _chunks(host: Array, itemsize: int, address: int) -> Iterator[tuple[Array, int]]:
@@ -61,22 +79,25 @@ def _chunks(host: Array, itemsize: int, address: int) -> Iterator[tuple[Array, i
         for index, part in enumerate(host):
             yield from _chunks(part, itemsize, address + index * row)
         return
-    step = -(-len(host) // -(-len(host) // (CHUNK // row)))
+    step = ceil_div(len(host), ceil_div(len(host), CHUNK // row))
     for index in range(0, len(host), step):
         yield host[index : index + step], address + index * row
 
 
-def start(host: Array, device: Array, *, is_upload: bool) -> list[Future[None]]:
-    """`device` is C-ordered, and decides the dtype."""
-    submit, dtype = pool(device.data.device_id).submit, device.dtype
-    return [
-        submit(_copier.move, chunk, dtype, address, is_upload=is_upload)
-        for chunk, address in _chunks(host, dtype.itemsize, device.data.ptr)
-    ]
+idle: defaultdict[int, list[Staging]] = defaultdict(list)  # by GPU; pinning memory is slow
 
 
-def complete(copies: Sequence[Future[None]]) -> None:
-    """Raises only when none is still under way."""
-    wait(copies)
-    for copy in copies:
-        copy.result()
+@contextmanager
+def borrowed(ordinal: int, copy: Copy) -> Iterator[Staging]:
+    """Nothing is under way on its streams afterwards."""
+    try:
+        staging = idle[ordinal].pop()
+    except IndexError:
+        staging = Staging()
+    staging.copy = copy
+    try:
+        yield staging
+    finally:
+        for stream in (staging.up, staging.compute, staging.down):
+            stream.synchronize()
+        idle[ordinal].append(staging)

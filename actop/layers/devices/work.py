@@ -13,7 +13,7 @@ from actop.layers.forward import finish_complex
 Box: TypeAlias = tuple[range, ...]
 """A part of an array, with a range for each axis."""
 
-LANES = 4  # tiles that a GPU has under way, if its memory allows
+LANES = 2  # tiles that a GPU has under way, if its memory allows: one is summed, one comes back
 _ALIGNMENT = 256  # bytes
 
 
@@ -75,7 +75,6 @@ class Work(NamedTuple):
     operands: Sequence[Operand]
     dtype: str  # that they are multiplied in on a GPU
     tiles: Iterator[Tile]
-    tile_count: int
     block: tuple[int, ...]  # the shape of the largest tile
     on_cpu: Callable[..., Array]  # a term, from its pieces
     on_gpu: Callable[..., None]  # adds a term: (*pieces, sums, beta=), with beta 0 for the first
@@ -87,9 +86,15 @@ class Work(NamedTuple):
 
 
 class Lane(Protocol):
-    """Works on one tile at a time, in one thread."""
+    """Holds the sums of one tile."""
 
-    def add(self, tile: Box, term: tuple[Box, ...], *, is_first: bool) -> None: ...
+    def add(self, tile: Box, term: tuple[Box, ...], *, is_first: bool) -> None:
+        """May only start the term."""
+        ...
+
+    def wait(self) -> None:
+        """For the terms that have been started."""
+        ...
 
     def finish(self, tile: Box) -> None:
         """Applies the epilogue, and writes the tile to the result."""

@@ -1,0 +1,105 @@
+"""How a GPU's threads share the rows of a program with reductions.
+
+The numbers come from scans of softmax and the norms on an H200, over rows of 10 to 50,000.
+"""
+
+import math
+from dataclasses import replace
+
+from actop.launch import job
+from actop.launch.cuda.units import LOAD_BYTES, lanes_of
+from actop.launch.job import Grid, Tiling, ceil_div
+from actop.launch.kernel import WARP, Access, Kernel, RowScheme, Sums
+from actop.launch.plan import Rows
+
+# Columns in one thread's registers:
+_MOST_HELD = 32
+_FEW = 16  # without vectors, beside sums, or at a time of a longer row
+_MOST_WITH_WEIGHTS = 12  # if the weights are to be loaded with the row
+# Threads in a team:
+_LEAST_TEAM = 8  # for their stores to fill whole sectors
+_LARGEST_TEAM, _STREAMING_TEAM, _LARGEST_ACROSS = 1024, 512, 32
+_MOST_ACROSS = 2048  # columns, unless the rows are enough
+_ENOUGH_ROWS = 64  # blocks, to fill the GPU; fewer long rows go a pass at a time
+_REGISTERS = 2**16  # of a multiprocessor
+_SPARE, _LEAST_REGISTERS, _MOST_REGISTERS = 32, 64, 255  # of a thread: beside its values; in all
+# A team that also sums a weight's gradient takes several rows, and has a row of scratch.
+_LEAST_STEPS, _MOST_STEPS = 8, 64
+_SUMMING_THREADS = 2**16  # as many as run at once
+
+
+def row_kernel(rows: Rows) -> tuple[Kernel, list[int]] | None:
+    rows = _with_narrow_sums(rows)
+    length, grid = rows.along.extent, Grid(rows.along, [], rows.outer)
+    kernel = rows.kernel(grid, Sums.ROWS, RowScheme(rows.per_row))
+    if (scheme := _across(rows) if rows.runs_across else _along(rows, kernel)) is None:
+        return None
+    columns, steps = scheme.pieces * scheme.lanes, 1
+    registers = _registers(rows, kernel, columns)
+    if rows.has_sums:
+        if not scheme.is_held or registers > min(_REGISTERS // scheme.block, _MOST_REGISTERS):
+            return None
+        steps = ceil_div(rows.rows * scheme.team, _SUMMING_THREADS)
+        steps = min(max(steps, _LEAST_STEPS), _MOST_STEPS, rows.rows)
+    elif columns > _MOST_WITH_WEIGHTS:
+        scheme = scheme._replace(deferred=rows.shared)
+    blocks = max(1, _REGISTERS // (registers * scheme.block))
+    kernel = replace(kernel, scheme=scheme._replace(blocks=blocks))
+    tiling = Tiling(length, steps, scheme.team.bit_length() - 1)
+    return kernel, job.pack(kernel, grid, tiling, length * rows.precision.bits // 8)
+
+
+def _with_narrow_sums(rows: Rows) -> Rows:
+    """A team's piece of a sum has few terms, so it stays in the type of the computation."""
+    size = rows.precision.bits // 8
+    operands = [o._replace(dtype=rows.precision.name) if o.summed else o for o in rows.operands]
+    strides = [size if o.summed else s for o, s in zip(operands, rows.along.strides, strict=True)]
+    return rows._replace(operands=operands, along=rows.along._replace(strides=tuple(strides)))
+
+
+def _across(rows: Rows) -> RowScheme | None:
+    """Neighbouring threads take neighbouring rows. A team is needed if those are few or long."""
+    length = rows.along.extent
+    team = min(_enough(length, _FEW), _LARGEST_ACROSS)
+    if rows.has_sums or (length > _MOST_ACROSS and rows.rows < _ENOUGH_ROWS * WARP):
+        return None
+    pieces = ceil_div(length, team)
+    return RowScheme(rows.per_row, True, (), team, min(pieces, _FEW), 1, is_held=pieces <= _FEW)
+
+
+def _along(rows: Rows, kernel: Kernel) -> RowScheme | None:
+    """Fewer threads exchange less, until their share of the row crowds their registers."""
+    length, lanes = rows.along.extent, _lanes(rows, kernel)
+    if length > _MOST_HELD * _LARGEST_TEAM:
+        streamed = RowScheme(rows.per_row, False, (), _STREAMING_TEAM, max(1, _FEW // lanes), lanes)
+        return streamed if rows.rows >= _ENOUGH_ROWS else None
+    team = _enough(length, _MOST_HELD if lanes > 1 and not rows.has_sums else _FEW)
+    if written := [rows.operands[i].itemsize for i in kernel.outputs if i not in rows.per_row]:
+        loads = max(length * min(written) // LOAD_BYTES, 1)
+        team = max(team, min(1 << loads.bit_length() - 1, _LEAST_TEAM))
+    team = min(team, _LARGEST_TEAM)
+    return RowScheme(rows.per_row, False, (), team, ceil_div(length, team * lanes), lanes, True)
+
+
+def _enough(length: int, share: int) -> int:
+    """Threads for each to have no more than `share` columns: a power of two."""
+    return 1 << (ceil_div(length, share) - 1).bit_length()
+
+
+def _lanes(rows: Rows, kernel: Kernel) -> int:
+    """The most columns in a load, such that every row is whole loads, all aligned alike."""
+    steps = [
+        axis.strides[i] // operand.itemsize if axis.strides[i] % operand.itemsize == 0 else 1
+        for i, operand in enumerate(kernel.operands)
+        for axis in rows.outer
+        if operand.access is Access.CONTIGUOUS and axis.extent > 1
+    ]
+    return math.gcd(lanes_of(kernel), rows.along.extent, *steps)
+
+
+def _registers(rows: Rows, kernel: Kernel, columns: int) -> int:
+    """What a thread needs. Left alone the assembler takes twice that, and fewer threads fit."""
+    own = [index for index in kernel.varying_inputs() if index not in rows.shared]
+    values = max(len(own), kernel.stages().most_carried()) + len(kernel.summed)
+    words = kernel.precision.bits // 32
+    return max((values * columns + _SPARE) * words, _LEAST_REGISTERS)

@@ -75,45 +75,49 @@ def first_axis(run):
 
 
 def _on_gpu(run, name, shape, dtype):
+    """(forward, with backward called directly, through autograd, the share of a copy)"""
     cell, operator = RowCell(name, "forward", shape, 1), actop.get(name)
     sizes = [shape, *[shape[1:]] * FACTORS.get(name, 0)]
-    xs = [torch.randn(size, device="cuda", dtype=dtype, requires_grad=True) for size in sizes]
-
-    def theirs(*xs):
-        return in_torch(cell, xs)[0]()
-
-    plain, copy = [x.detach() for x in xs], torch.empty_like(xs[0])
-    dy = torch.randn_like(operator(*plain))
+    xs = [torch.randn(size, device="cuda", dtype=dtype) for size in sizes]
+    dy, copy = torch.randn_like(operator(*xs)), torch.empty_like(xs[0])
+    training = cell._replace(method="training")
+    recorded, *direct = in_torch(training, [*xs, dy])
     calls = {
-        "actop": partial(operator, *plain),
-        "torch": in_torch(cell, plain)[0],
-        "copy": partial(copy.copy_, plain[0]),
-        "actop, training": training_step(operator, dy, *xs),
-        "torch, training": training_step(theirs, dy, *xs),
+        "forward": partial(operator, *xs),
+        "direct": ROW_PEERS["actop"](training, [*xs, dy])[0][0],
+        "autograd": training_step(operator, dy, *(x.detach().requires_grad_() for x in xs)),
+        "torch forward": in_torch(cell, xs)[0],
+        "torch autograd": recorded,
+        **({"torch direct": direct[0]} if direct else {}),
+        "copy": partial(copy.copy_, xs[0]),
     }
-    tolerance = 2e-4 if dtype == torch.float32 else 0.05
-    assert_close(calls["actop, training"](), calls["torch, training"](), tolerance)
+    for way in ("direct", "autograd"):
+        assert_close(calls[way](), recorded(), 2e-4 if dtype == torch.float32 else 0.05)
     times = run.race(calls, "cuda", rounds=3, duration=0.004)
-    moved = 0.5 if name == "logsumexp" else 1
-    pairs = ("torch", "actop"), ("torch, training", "actop, training")
-    return *(times[peer] / times[own] for peer, own in pairs), moved * times["copy"] / times[
-        "actop"
-    ]
+    times["torch direct"] = min(times.get("torch direct", math.inf), times["torch autograd"])
+    ratios = [times[f"torch {way}"] / times[way] for way in ("forward", "direct", "autograd")]
+    return *ratios, times["copy"] / times["forward"] / (2 if name == "logsumexp" else 1)
 
 
 def gpu_rows(run):
-    """Against PyTorch, forward and training, and forward as a share of a copy's bandwidth."""
+    """Against PyTorch: forward; with backward; that through autograd. Then the share of a copy."""
     lengths = run.size((10, 400, 4096, 8192, 50_000), (400,))
-    print(table_row("Row", list(map(str, lengths))))
     for size in run.size((10**7, 10**8), (10**4,)):
+        cells = {}
         for dtype in (torch.float32, torch.bfloat16):
-            print(f"10^{round(math.log10(size))} elements of {dtype}: forward, training, bandwidth")
+            print(table_row(f"{size:.0e}, {dtype}", list(map(str, lengths))))
             for name in OPERATORS:
-                cells = [_on_gpu(run, name, (size // n, n), dtype) for n in lengths]
-                print(
-                    table_row(name, [" ".join(f"{r:.2f}" for r in each) for each in cells]),
-                    flush=True,
-                )
+                own = {(name, dtype, n): _on_gpu(run, name, (size // n, n), dtype) for n in lengths}
+                texts = [" ".join(f"{ratio:.2f}" for ratio in each) for each in own.values()]
+                print(table_row(name, texts), flush=True)
+                cells |= own
+        *ratios, _ = zip(*cells.values(), strict=True)
+        for way, found in zip(("forward", "with backward", "autograd"), ratios, strict=True):
+            note = f"geometric mean {statistics.geometric_mean(found):.2f}"
+            show(f"{way}: worst cell", min(found), least=1, note=note)
+        shares = [each[-1] for (*_, n), each in cells.items() if n <= 8192]
+        note = f"geometric mean {statistics.geometric_mean(shares):.2f}"
+        show("share of a copy, rows up to 8,192: worst cell", min(shares), least=0.85, note=note)
 
 
 @actop.activation

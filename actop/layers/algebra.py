@@ -10,7 +10,7 @@ import numpy as np
 from actop.arrays.library import CPU, Array, Library, unsupported
 from actop.arrays.numpy_library import NUMBERS, NUMPY, as_number, float_name, numpy_dtype
 from actop.interop.containers import subclasses
-from actop.launch.layout import Layout
+from actop.launch.layout import Layout, broadcast
 from actop.launch.native.allocate import ndarray_allocator
 from actop.launch.plan import Allocator
 from actop.layers.epilogue import identity
@@ -25,6 +25,7 @@ class Algebra(ABC):
     # For `shortcuts`: all about an array that the checks and a `repeater` depend on.
     describe: Callable[[Array], object] = type
     has_mode: Callable[[], bool] = bool  # whether a setting changes what a call means just now
+    records: Callable[[], bool] = bool  # whether gradients are on
 
     @abstractmethod
     def admit(self, name: str, value: Any) -> Array:
@@ -122,6 +123,12 @@ def _promoted(*dtypes: np.dtype[Any]) -> str:
     return float_name(common) or (common.name if common.kind == "c" else "float64")
 
 
+def matrix_shape(a: Array, b: Array) -> tuple[int, ...]:
+    """Of a @ b, for matrices or batches of them that fit."""
+    batch = broadcast([a.shape[:-2], b.shape[:-2]]) if b.ndim > 2 else a.shape[:-2]
+    return *(batch or ()), a.shape[-2], b.shape[-1]
+
+
 def runs_down(array: Array) -> bool:
     """Whether a matrix lies column by column."""
     if array.ndim < 2 or array.shape[-2] == 1:
@@ -149,8 +156,10 @@ class _Numpy(NumpyLikeAlgebra):
         if type(value) in NUMBERS:
             return as_number(name, value)
         self._check_plain(name, value)
-        is_array = isinstance(value, np.ndarray)  # which may be byte-swapped, and must stay so
-        return self._checked(name, np.asarray(value if is_array else NUMPY.admit(name, value)))
+        if isinstance(value, np.ndarray):  # which may be byte-swapped, and must stay so
+            return self._checked(name, np.asarray(value))
+        read = f"{name}, a {type(value).__name__} as NumPy reads it,"
+        return self._checked(read, np.asarray(NUMPY.admit(name, value)))
 
     def _check_plain(self, name: str, value: Any) -> None:
         if isinstance(value, np.ma.MaskedArray):
@@ -168,8 +177,7 @@ class _Numpy(NumpyLikeAlgebra):
 
     def multiply(self, a: Array, b: Array, out: Array | None = None, scale: Any = 1.0) -> Array:
         if out is None:
-            batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.ndim > 2 else a.shape[:-2]
-            out = self.empty((*batch, a.shape[-2], b.shape[-1]), self.dtype(a), a)
+            out = self.empty(matrix_shape(a, b), self.dtype(a), a)
         return np.matmul(a, b, out=out)
 
     def empty(self, shape: tuple[int, ...], dtype: str, like: Array) -> Array:

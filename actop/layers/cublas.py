@@ -16,7 +16,13 @@ from actop.arrays.cuda_libraries import CUPY
 from actop.arrays.library import Array
 from actop.arrays.numpy_library import as_number, numpy_dtype
 from actop.launch.layout import Axis, Layout, merged_axes
-from actop.layers.algebra import HALVES, NumpyLikeAlgebra, leading_dimension, runs_down
+from actop.layers.algebra import (
+    HALVES,
+    NumpyLikeAlgebra,
+    leading_dimension,
+    matrix_shape,
+    runs_down,
+)
 
 _TYPES = {
     "float16": runtime.CUDA_R_16F,
@@ -116,9 +122,7 @@ class _Cupy(NumpyLikeAlgebra):
     def multiply(self, a: Array, b: Array, out: Array | None = None, scale: Any = 1.0) -> Array:
         with cupy.cuda.Device(a.data.device_id):
             if out is None:
-                batch = a.shape[:-2]
-                batch = np.broadcast_shapes(batch, b.shape[:-2]) if b.ndim > 2 else batch
-                out = cupy.ndarray((*batch, a.shape[-2], b.shape[-1]), a.dtype)
+                out = cupy.ndarray(matrix_shape(a, b), a.dtype)
             if a.size and b.size:
                 gemm(a, b, out, scale)
             elif out.size:
@@ -129,7 +133,7 @@ class _Cupy(NumpyLikeAlgebra):
         dtype, ordinal = a.dtype, a.data.device_id
         if not (a.size and b.size) or any(self.convert(m, self.dtype(m)) is not m for m in (a, b)):
             return None
-        shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        shape = matrix_shape(a, b)
         with cupy.cuda.Device(ordinal):
             c = cupy.ndarray(shape, dtype, a.data)  # for its layout alone
             if b.ndim == 2 and a.flags.c_contiguous:

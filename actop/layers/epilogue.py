@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from actop.activations.catalogue import get
 from actop.arrays.routine import Bound, Routine
 from actop.functor.expression import input_at, parameter_at, substitute
+from actop.functor.precision import SINGLE
 from actop.functor.program import Program
 from actop.interop.route import route
 from actop.launch.native.short_path import Runnable, short_path
@@ -54,7 +55,9 @@ class Activation(NamedTuple):
 
 
 def _has_signature(function: object) -> bool:
-    return isinstance(function, Operator) or inspect.isfunction(function)
+    """Whether its arguments are a formula's. PyTorch's have options, such as `inplace`."""
+    is_formula = inspect.isfunction(function) and not str(function.__module__).startswith("torch.")
+    return is_formula or isinstance(function, Operator)
 
 
 def _operator(title: str, given: Any, *, is_alone: bool) -> Operator:
@@ -95,7 +98,7 @@ class Epilogue(NamedTuple):
     addends: tuple[str, ...]  # of "out", "bias" and "residual"
     scale: complex
     out_scale: complex
-    unscaled: Epilogue | None  # for sums that come scaled, unless `scale` is 1
+    unscaled: Epilogue | None  # for sums that come scaled, if `scale` can be cuBLAS's alpha
 
     @property
     def title(self) -> str:
@@ -182,7 +185,8 @@ def _fuse(
     parameters = (*bound.parameters, scale.real, out_scale.real)  # complex sums never come here
     routine, inputs = entry[1].for_parameters(parameters), tuple(own.inputs.values())
     shortcuts = Shortcuts(parameters, *_learnt.setdefault(routine, ({}, {})))
-    unscaled = None if scale == 1 else _fuse(title, own, addends, 1.0, out_scale)
+    is_alpha = scale != 1 and SINGLE.holds(abs(scale))
+    unscaled = _fuse(title, own, addends, 1.0, out_scale) if is_alpha else None
     bound = Bound(routine, parameters)
     return Epilogue(bound, shortcuts, inputs, own, addends, scale, out_scale, unscaled)
 

@@ -6,6 +6,7 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
+from actop.arrays.numpy_library import as_number
 from actop.layers import dispatch
 from actop.layers.epilogue import ActivationLike
 from actop.layers.gradients import wanted_by
@@ -124,7 +125,7 @@ def _factor(name: str, value: Any) -> complex:
     if type(value) is not float:
         if not isinstance(value, numbers.Complex):
             raise TypeError(f"matmul: {name} must be a number, not {type(value).__name__}")
-        value = complex(value) if value.imag else float(value.real)
+        value = complex(value) if value.imag else float(as_number(f"matmul: {name}", value.real))
     if cmath.isnan(value):
         raise ValueError(f"matmul: {name} must not be NaN")
     return value

@@ -28,8 +28,9 @@ def take(epilogue: Epilogue, arrays: tuple[Any, ...], out: Any) -> Any:
         return None
     if repeat.takes_bias:
         return repeat.multiply(*arrays)
-    z, rest = repeat.multiply(arrays[0], arrays[1], epilogue.scale), epilogue.unscaled or epilogue
-    if len(arrays) == 2 and not rest.has_activation:
+    rest, alpha = (epilogue.unscaled, epilogue.scale) if epilogue.unscaled else (epilogue, 1.0)
+    z = repeat.multiply(arrays[0], arrays[1], alpha)
+    if len(arrays) == 2 and rest.is_nothing:
         return z
     inputs = z, *arrays[2:]
     y = short_path.call(rest.bound, inputs, z, False, None)
@@ -38,7 +39,7 @@ def take(epilogue: Epilogue, arrays: tuple[Any, ...], out: Any) -> Any:
 
 def _key(algebra: Algebra, arrays: Sequence[Any]) -> object:
     try:
-        return tuple(map(algebra.describe, arrays))
+        return algebra.records(), *map(algebra.describe, arrays)
     except (AttributeError, RuntimeError):  # a number, or a nested tensor
         return None
 

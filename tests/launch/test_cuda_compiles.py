@@ -149,7 +149,9 @@ def test_every_function(name):
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
-@pytest.mark.parametrize("shape", [(99, 10), (9, 400), (2, 4096), (70, 33000), (1, 99999)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(99, 10), (600, 400), (2, 4096), (70, 33000), (1, 99999)], ids=str
+)
 def test_rows(shape, capability):
     gpu, x = CompilesOnly(capability), np.ones(shape, ml_dtypes.bfloat16)
     gpu.call(actop.softmax, "forward", [x])

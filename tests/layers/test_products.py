@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import actop
 from tests.layers.reference import FLOATS, SHAPES, assert_product, draw, eps, silu, wide
@@ -63,6 +64,12 @@ def test_a_half_is_scaled_before_it_can_overflow(kind):
     a = kind.send(np.full((8, 64), 100, np.float16))
     b = kind.send(np.full((64, 8), 100, np.float16))
     assert (kind.fetch(actop.matmul(a, b, scale=2**-10)) == 625).all()
+
+
+def test_a_scale_that_float32_cannot_hold(kind):
+    a = kind.send(np.full((2, 2), 2.0**-60, np.float32))
+    for _ in range(2):
+        assert (kind.fetch(actop.matmul(a, a, scale=2.0**130)) == 2048).all()
 
 
 def test_halves_are_summed_in_float32(kind):
@@ -151,6 +158,7 @@ def _rate(z, gain=1.5, *, shift=0.0):
         (partial(actop.swiglu, up=np.arange(4.0)), lambda z: silu(z) * np.arange(4)),
         (partial(lambda z, *, k=1.0: np.tanh(k * z), k=2.0), lambda z: np.tanh(2 * z)),
         (partial(np.clip, a_min=0, a_max=1), lambda z: z.clip(0, 1)),
+        (partial(F.leaky_relu, negative_slope=0.5), lambda z: np.maximum(z, z / 2)),
         (_rate, lambda z: np.tanh(1.5 * z)),
         (partial(_rate, gain=2, shift=1), lambda z: np.tanh(2 * z + 1)),
     ],
@@ -234,6 +242,8 @@ def test_more_bad_calls():
         (lambda: actop.matmul([a] * 2, [a] * 3), ValueError, "batches"),
         (lambda: actop.matmul(a, a, out_scale=1), ValueError, "needs out"),
         (lambda: actop.matmul(a, a, scale=np.nan), ValueError, "NaN"),
+        (lambda: actop.matmul(a, a, scale=10**400), ValueError, "too large"),
+        (lambda: actop.matmul(None, a), TypeError, "a, a NoneType as NumPy reads it"),
         (lambda: actop.matmul(a, a, scale="2"), TypeError, "scale must be a number"),
         (lambda: actop.matmul(a, a, scale=1j), TypeError, "must be real"),
         (lambda: actop.matmul(z, z, activation="relu"), TypeError, "complex"),

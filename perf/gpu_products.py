@@ -48,9 +48,9 @@ def _seconds(call):
     return time.perf_counter() - start
 
 
-def _turns(run, calls, out, check):
+def _turns(run, a, b, out, calls):
     """Each is checked once, and waits for the threads of the one before to fall asleep."""
-    times = {name: [] for name in calls}
+    times, check = {name: [] for name in calls}, products.checker(a, b)
     for call in calls.values():
         out.fill(np.nan)
         call()
@@ -74,18 +74,19 @@ def through_gpu(run):
                 settings = settings[3::2]
             settings[0]()
             best, own = min(settings, key=_seconds), partial(actop.matmul, a, b, out=out)
-            calls = {"actop": partial(own, devices=[0]), "Xt": best}
-            calls["both"] = partial(own, devices=[0, "cpu"])
-            calls["twice"] = partial(own, devices=[0, 0])
+            alone, turns = {"GPU": partial(own, devices=[0])}, partial(_turns, run, a, b, out)
+            title += f", Xt's tile and pinning {best.args[3:]}"
+            show_ratio(title, turns(alone | {"Xt": best}), "Xt", ours="GPU", least=1.5)
             if out.nbytes < 2**28:  # on the largest the CPU alone is far behind
-                calls["cpu"] = partial(own, devices=["cpu"])
-            times = _turns(run, calls, out, products.checker(a, b))
-            show_ratio(f"{title}, Xt's tile and pinning {best.args[3:]}", times, "Xt", least=1.5)
-            show_ratio("  naming the GPU twice, against once", times, "actop", ours="twice")
-            better = min(times.keys() & {"actop", "cpu"}, key=times.get)
-            show_ratio(
-                f"  with the CPU too, against {better}", times, better, ours="both", least=0.9
-            )
+                alone["CPU"] = partial(own, devices=["cpu"])
+            mixed = {
+                "both": partial(own, devices=[0, "cpu"]),
+                "twice": partial(own, devices=[0, 0]),
+            }
+            times = turns(alone | mixed)
+            better = min(alone, key=times.get)
+            show_ratio(f"  with both, against the {better}", times, better, ours="both", least=0.9)
+            show_ratio("  naming the GPU twice, against once", times, "GPU", ours="twice")
 
 
 def _on_device(run, size, dtype):

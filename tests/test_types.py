@@ -21,6 +21,8 @@ actop.tanh.backward_from_output(x, x)
 actop.nn.Activation(actop.gelu)
 actop.set_num_threads(len(actop.names()) + len(actop.__version__))
 own(x, 2, k=3.0)
+actop.linear(x, x, activation=own, devices=[0, "cpu"])
+actop.matmul.vjp(x, x, activation="relu")[1](x, wrt="a")
 own(x, x, out=x)
 
 actop.gleu(x)  # wrong
@@ -31,6 +33,7 @@ actop.elu.forward(x, 1.0)  # wrong
 actop.elu.grad()(x, alpha="1")  # wrong
 actop.relu()  # wrong
 actop.threshold(x, threshold=0)  # wrong
+actop.matmul(x, x, alpha=2.0)  # wrong
 own(x)  # wrong
 own(x, x, kk=2.0)  # wrong
 """

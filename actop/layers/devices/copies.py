@@ -4,33 +4,27 @@ One thread copies at a tenth of the speed of the bus, so where they can, actop's
 all the cores. A pool of Python threads took twice as long, since they queue for the GIL.
 """
 
-import os
-import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
-from actop.arrays.execute import execute
 from actop.arrays.library import CPU, Array
-from actop.arrays.numpy_library import Numpy, float_name
-from actop.arrays.routine import Bound
-from actop.launch.cpu import pools
-from actop.launch.cpu.backend import Cpu
-from actop.launch.plan import Backend
+from actop.arrays.numpy_library import float_name
 from actop.layers.epilogue import identity
-from actop.operator import bind
 
 Copy: TypeAlias = Callable[[Array, Array], object]  # (source, target)
+
+_copier = ThreadPoolExecutor(1, "actop-copier")  # its thread starts with the first copy
 
 
 def copy_for(devices: Sequence[int]) -> Copy:
     """For the GPUs among these entries. Beside a CPU entry each has only its own thread."""
     if CPU in devices:
         return _alone
-    return partial(_by_kernel, _in_turns if devices[1:] and os.name == "posix" else _at_once)
+    return partial(_by_kernel, _in_turns if devices[1:] else _at_once)
 
 
 def _alone(source: Array, target: Array) -> None:
@@ -48,17 +42,10 @@ def _at_once(source: Array, target: Array) -> None:
     identity(source, out=target)
 
 
-class _OnSleepers(Numpy):
-    """OpenMP would give each entry's thread its own team, and the teams would fight."""
-
-    def backend(self, arrays: Sequence[Array]) -> Backend:
-        return Cpu(limit=None, pool=pools.sleeping())
-
-
-_turn = threading.Lock()
-_own_plans = Bound(replace(bind(identity, "forward", {}).routine), ())
-
-
 def _in_turns(source: Array, target: Array) -> None:
-    with _turn:
-        execute(_OnSleepers(), _own_plans, (source,), target)
+    """OpenMP would give each entry's thread its own team, and the teams would fight."""
+    copy = _copier.submit(_at_once, source, target)
+    try:
+        copy.result()
+    finally:
+        wait([copy])  # also after Ctrl-C

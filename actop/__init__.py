@@ -35,6 +35,7 @@ from actop.activations.smooth import (
 )
 from actop.launch.cpu import threadpool_control
 from actop.launch.cpu.limits import get_num_threads, set_num_threads
+from actop.layers.embedding.tables import EmbeddingTables
 from actop.layers.products import linear, matmul
 from actop.operator import Operator, activation
 
@@ -43,6 +44,7 @@ __version__ = "0.1.0"
 softrelu = softplus
 
 __all__ = [
+    "EmbeddingTables",
     "Operator",
     "activation",
     "celu",

@@ -6,6 +6,7 @@ from actop.activations.catalogue import get as get
 from actop.activations.catalogue import names as names
 from actop.launch.cpu.limits import get_num_threads as get_num_threads
 from actop.launch.cpu.limits import set_num_threads as set_num_threads
+from actop.layers.embedding.tables import EmbeddingTables as EmbeddingTables
 from actop.layers.products import linear as linear
 from actop.layers.products import matmul as matmul
 from actop.operator import Operator as Operator
@@ -13,6 +14,7 @@ from actop.operator import activation as activation
 
 __version__: str
 __all__ = [
+    "EmbeddingTables",
     "Operator",
     "activation",
     "celu",

@@ -51,6 +51,10 @@ class Int:
     def __bool__(self) -> bool:
         raise TypeError("not known until the code runs: use Code.when")
 
+    def is_below(self, limit: IntLike) -> Int:
+        """Whether it lies in [0, limit), in one comparison."""
+        return Int(self.builder, self.builder.icmp_unsigned("<", self.ir, self.like(limit)))
+
     def min(self, other: IntLike) -> Int:
         return Int(self.builder, self.builder.select((self < other).ir, self.ir, self.like(other)))
 
@@ -95,6 +99,10 @@ class Code:
         """Starts a C function of integer (or pointer) arguments."""
         function = ir.Function(module, ir.FunctionType(result, [I64] * arguments), name)
         return cls(ir.IRBuilder(function.append_basic_block()))
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self._address_space != 0
 
     @property
     def arguments(self) -> list[Int]:
@@ -197,6 +205,11 @@ class Code:
         for index, value in enumerate(values):
             self.set_word(address, index, value)
         return address
+
+    def atomic(self, operation: str, address: Int, value: IntLike) -> Int:
+        """Combines `value` into the word at `address`, and gives what was there."""
+        place, operand = self.pointer(address, I64), self.integer(value).ir
+        return self.integer(self.builder.atomic_rmw(operation, place, operand, "monotonic"))
 
     def prefetch(self, address: Int) -> None:
         for_reading, into_every_cache, as_data = I32(0), I32(3), I32(1)

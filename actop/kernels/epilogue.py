@@ -9,18 +9,18 @@ from actop.codegen.builder import Int
 from actop.functor.expression import Value
 from actop.launch.cpu.loops import evaluate_together
 from actop.launch.cpu.vectors import Vectors, load_scalar
-from actop.launch.job import Field, Job
+from actop.launch.job import Job
 from actop.launch.kernel import Access
 
 
 def emit_epilogue(
-    job: Job, math: Arithmetic, vectors: int, sums: Int, row: list[Int], column: Int
+    job: Job, math: Arithmetic, vectors: int, sums: Int, row: list[Int], column: Int, end: Int
 ) -> None:
     """For one row: `vectors` of sums at `sums`, which are the program's first input.
 
-    `row` has each operand's address at column zero. Columns past the job's are left alone.
+    `row` has each operand's address at column zero. Columns from `end` on are left alone.
     """
-    code, end = job.code, job[Field.COLUMNS]
+    code = job.code
     assert math.lanes
     lanes, size = math.lanes, math.precision.bits // 8
     nodes, operands = job.kernel.program.nodes(), job.kernel.operands

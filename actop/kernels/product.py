@@ -115,7 +115,8 @@ class _Product:
             pairs = zip(self.addresses, self.row_strides, strict=True)
             addresses = [address + row * stride for address, stride in pairs]
             own = sums + (row - first) * self.pitch
-            emit_epilogue(self.job, self.math, self.scheme.vectors, own, addresses, self.column)
+            columns = self.column, self.job[Field.COLUMNS]
+            emit_epilogue(self.job, self.math, self.scheme.vectors, own, addresses, *columns)
 
     def _tiles(self) -> None:
         code, height = self.code, self.scheme.rows

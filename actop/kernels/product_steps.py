@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from actop.functor.expression import input_at, substitute
 from actop.functor.precision import Precision
 from actop.functor.program import Program
 from actop.kernels import product
@@ -96,8 +95,7 @@ def _scheme(sizes: Sizes, precision: Precision, b_itemsize: int) -> Scheme:
 
 @lru_cache(maxsize=256)
 def _with_room_for_b(program: Program) -> Program:
-    moved = {input_at(i): input_at(i + 1) for i in range(1, program.inputs)}
-    return Program(program.inputs + 1, program.parameters, substitute(program.outputs, moved))
+    return program.with_unused_inputs(1)
 
 
 def step(

@@ -8,7 +8,14 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from actop.nn.activation import Activation
+from actop.nn.embedding import QuantizedEmbeddingBag
 from actop.nn.patching import patch
 from actop.nn.quantizers import AsymmetricQuantizer, SymmetricQuantizer
 
-__all__ = ["Activation", "AsymmetricQuantizer", "SymmetricQuantizer", "patch"]
+__all__ = [
+    "Activation",
+    "AsymmetricQuantizer",
+    "QuantizedEmbeddingBag",
+    "SymmetricQuantizer",
+    "patch",
+]

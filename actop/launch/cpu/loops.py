@@ -52,10 +52,8 @@ def define(
     """Any kernel's function, around the body that `emit` writes."""
     # A function of its own, so that no arithmetic can move across the change of mode.
     body = Code.define(module, f"{symbol}_tasks", VOID, arguments=3)
-    attributes = body.builder.function.attributes
-    attributes.add("noinline")
-    # Without this LLVM splits 512-bit vectors in two. llvmlite's own `add` refuses a string.
-    set.add(attributes, f'"min-legal-vector-width"="{processor().vector_bytes * 8}"')
+    body.builder.function.attributes.add("noinline")
+    use_whole_vectors(body)
     emit(body)
 
     code = Code.define(module, symbol, VOID, arguments=3)
@@ -70,6 +68,12 @@ def define(
     if is_streaming:
         code.builder.fence("seq_cst")
     code.builder.ret_void()
+
+
+def use_whole_vectors(code: Code) -> None:
+    """Without this LLVM splits 512-bit vectors in two. llvmlite's own `add` refuses a string."""
+    width = f'"min-legal-vector-width"="{processor().vector_bytes * 8}"'
+    set.add(code.builder.function.attributes, width)
 
 
 def _unrolling(kernel: Kernel, operations: int) -> tuple[int, bool]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from actop.codegen.builder import I32, I64, VOID, WORD, Code, Int
+from actop.codegen.builder import I32, VOID, WORD, Code, Int
 from actop.launch.native.python import Fields
 
 _SHARE_BYTES = (
@@ -81,13 +81,6 @@ def nanoseconds(code: Code) -> Int:
     return code.word(reading, 0)
 
 
-def _atomic(code: Code, operation: str, address: Int, value: Int | int) -> Int:
-    place = code.pointer(address, I64)
-    return code.integer(
-        code.builder.atomic_rmw(operation, place, code.integer(value).ir, "monotonic")
-    )
-
-
 def _define_worker(module: ir.Module) -> ir.Function:
     """`void work(share)`, which runs on each thread."""
     code = Code.define(module, f"{module.name}_work", VOID, arguments=1)
@@ -97,7 +90,7 @@ def _define_worker(module: ir.Module) -> ir.Function:
     start, done, chunk = nanoseconds(code), code.variable(0), code.variable(0)
 
     def claim(share: Int) -> Int:
-        chunk.value = _atomic(code, "add", launch.first_share + share * _SHARE_BYTES, 1)
+        chunk.value = code.atomic("add", launch.first_share + share * _SHARE_BYTES, 1)
         return chunk.value < chunks
 
     with code.range(first, first + code.choose(chunks > 1, shares, 1)) as turn:
@@ -108,12 +101,8 @@ def _define_worker(module: ir.Module) -> ir.Function:
             code.call(launch.function, VOID, launch.words, begin, end)
             done.value += end - begin
     with code.when(done.value > 0):
-        _atomic(
-            code,
-            "min",
-            launch.alone,
-            (nanoseconds(code) - start) * (tasks * 16 // done.value) // 16,
-        )
+        taken = nanoseconds(code) - start
+        code.atomic("min", launch.alone, taken * (tasks * 16 // done.value) // 16)
     code.builder.ret_void()
     return code.builder.function
 

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from actop.launch import jit
 from actop.launch.cuda import compiler, driver
 from actop.launch.cuda.loops import is_one_unit_per_thread
+from actop.launch.cuda.memory import Memory
 from actop.launch.cuda.schemes import row_kernel
 from actop.launch.cuda.units import WARP_SHIFT, lanes_of
 from actop.launch.job import Field, Grid, Tiling, ceil_div
-from actop.launch.kernel import BLOCK, Kernel, Sums
+from actop.launch.kernel import Kernel, Sums
 from actop.launch.plan import Launch
 
 _ENOUGH_THREADS = 2**18  # to fill the largest GPU
@@ -57,13 +58,21 @@ class Cuda:
 
     def __init__(self, ordinal: int, stream: Callable[[], int]) -> None:
         """`stream` is asked at each launch."""
-        self._ordinal, self._gpu, self._stream = ordinal, gpu(ordinal), stream
+        self._ordinal, self._gpu, self.stream = ordinal, gpu(ordinal), stream
 
     def launcher(self, kernel: Kernel, words: list[int], size: int) -> Launch:
-        key, gpu = (self._ordinal, kernel.key), self._gpu
+        return self.launch_of(compiler.source_of(kernel), 1 << words[Field.TEAM_SHIFT])
+
+    def launch_of(self, source: compiler.Source, threads_per_task: int) -> Launch:
+        key, gpu = (self._ordinal, source.key), self._gpu
         if key not in _loaded:
             with jit.indivisible():
-                image = compiler.cubin(kernel, gpu.capability, gpu.driver_version)
+                image = compiler.cubin(source, gpu.capability, gpu.driver_version)
                 _loaded[key] = _loaded.get(key) or gpu.load(*image)
-        block = kernel.scheme.block if kernel.scheme else BLOCK
-        return gpu.launcher(_loaded[key], self._stream, block, 1 << words[Field.TEAM_SHIFT])
+        return gpu.launcher(_loaded[key], self.stream, source.block, threads_per_task)
+
+    def allocate(self, size: int) -> Memory:
+        return Memory(self._gpu, size)
+
+    def is_capturing(self, stream: int) -> bool:
+        return self._gpu.is_capturing(stream)

@@ -4,15 +4,16 @@ import functools
 import importlib.metadata
 import marshal
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from actop.codegen.builder import Code
+from actop.codegen.builder import Code, Int
 from actop.launch import cache, jit, job
 from actop.launch.cuda.loops import GLOBAL_MEMORY, Thread
 from actop.launch.cuda.rows import RowThread
-from actop.launch.kernel import Kernel
+from actop.launch.kernel import BLOCK, Kernel
 
 MISSING_EXTRA = (
     "actop needs numba-cuda to run on a GPU: install actop with its extra "
@@ -39,7 +40,25 @@ def load_numba_cuda() -> Any:
     return cuda
 
 
-def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
+class Source(NamedTuple):
+    """What a GPU kernel is compiled from. Its one argument is a row of words."""
+
+    key: str  # which determines the rest
+    words: int
+    emit: Callable[[Code, Callable[[int], Int], tuple[int, int]], None]  # (code, word, capability)
+    block: int = BLOCK  # threads
+    blocks: int | None = None  # that a multiprocessor must have registers for
+
+
+def source_of(kernel: Kernel) -> Source:
+    def emit(code: Code, word: Callable[[int], Int], capability: tuple[int, int]) -> None:
+        (RowThread if kernel.scheme else Thread)(code, kernel, word, capability).emit()
+
+    source, scheme = Source(kernel.key, job.length(kernel), emit), kernel.scheme
+    return source._replace(block=scheme.block, blocks=scheme.blocks) if scheme else source
+
+
+def ptx(source: Source, capability: tuple[int, int]) -> str:
     cuda = load_numba_cuda()
     from numba.cuda import types
     from numba.cuda.extending import intrinsic
@@ -47,20 +66,18 @@ def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
         code = Code(builder, GLOBAL_MEMORY)
         words = arguments[0]
-        (RowThread if kernel.scheme else Thread)(
-            code, kernel, lambda i: code.integer(builder.extract_value(words, i)), capability
-        ).emit()
+        source.emit(code, lambda i: code.integer(builder.extract_value(words, i)), capability)
 
     run = intrinsic(lambda _, words: (types.void(words), emit))
 
     def actop_kernel(words: tuple[int, ...]) -> None:
         run(words)
 
-    signature = (types.UniTuple(types.int64, job.length(kernel)),)
+    signature = (types.UniTuple(types.int64, source.words),)
     # Left out, these two would follow numba's settings, which the cache's key does not hold.
     text = str(cuda.compile_ptx(actop_kernel, signature, cc=capability, debug=False, opt=True)[0])
-    if scheme := kernel.scheme:  # the assembler shares the registers among these threads
-        bounds = f".maxntid {scheme.block} .minnctapersm {scheme.blocks}"
+    if source.blocks:  # the assembler shares the registers among these threads
+        bounds = f".maxntid {source.block} .minnctapersm {source.blocks}"
         return re.sub(r"(\.entry [^)]*\))", rf"\1 {bounds}", text)
     return text
 
@@ -95,16 +112,16 @@ def _link(text: str, capability: tuple[int, int]) -> bytes:
     )
 
 
-def cubin(kernel: Kernel, capability: tuple[int, int], driver: int = 0) -> tuple[str, bytes]:
+def cubin(source: Source, capability: tuple[int, int], driver: int = 0) -> tuple[str, bytes]:
     """(the entry's name, the image). `driver` is the version of the driver that will load it."""
 
     def make() -> bytes:
-        text = ptx(kernel, capability)
+        text = ptx(source, capability)
         (entry,) = re.findall(r"\.entry (\w+)", text)
         return marshal.dumps((entry, _link(text, capability)))
 
     with jit.indivisible():
         entry, image = marshal.loads(
-            cache.fetch(cache.digest(kernel.key, capability, version(), driver), make)
+            cache.fetch(cache.digest(source.key, capability, version(), driver), make)
         )
     return entry, image

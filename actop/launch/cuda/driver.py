@@ -29,7 +29,7 @@ def _raise(status: int, function: str = "cuLaunchKernel") -> None:
     raise RuntimeError(f"CUDA error {int(status)} in {function}: {reason.decode()}")
 
 
-def _call(function: str, *args: object) -> Any:
+def call(function: str, *args: object) -> Any:
     """The first result after the status, if there is one."""
     from cuda.bindings import driver
 
@@ -45,15 +45,15 @@ def _start() -> Any:
     from cuda.bindings import driver
 
     try:
-        version = _call("cuDriverGetVersion")
+        version = call("cuDriverGetVersion")
     except Exception as error:  # its class differs between versions of the bindings
         raise RuntimeError("no NVIDIA driver was found") from error
     if version < _OLDEST_DRIVER:
         raise RuntimeError("actop needs an NVIDIA driver for CUDA 12 or later")
-    _call("cuInit", 0)
+    call("cuInit", 0)
     on_legacy_stream = driver.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM.value
     for function in _CALLED_NATIVELY:
-        address = _call("cuGetProcAddress", function.encode(), _OLDEST_DRIVER, on_legacy_stream)
+        address = call("cuGetProcAddress", function.encode(), _OLDEST_DRIVER, on_legacy_stream)
         jit.provide(f"actop_{function}", int(address))
     jit.provide("actop_raise", id(_raise))
     return driver
@@ -61,7 +61,7 @@ def _start() -> Any:
 
 def ordinal_of(address: int) -> int:
     attribute = _start().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    return int(_call("cuPointerGetAttribute", attribute, address))
+    return int(call("cuPointerGetAttribute", attribute, address))
 
 
 class Gpu:
@@ -69,50 +69,66 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         attributes = _start().CUdevice_attribute
-        self._device = device = _call("cuDeviceGet", ordinal)
+        self._device = device = call("cuDeviceGet", ordinal)
         major, minor = (
             getattr(attributes, f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}")
             for part in ("MAJOR", "MINOR")
         )
         self.capability = (
-            _call("cuDeviceGetAttribute", major, device),
-            _call("cuDeviceGetAttribute", minor, device),
+            call("cuDeviceGetAttribute", major, device),
+            call("cuDeviceGetAttribute", minor, device),
         )
-        self.name: str = _call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
-        self.driver_version: int = _call("cuDriverGetVersion")
+        self.name: str = call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
+        self.driver_version: int = call("cuDriverGetVersion")
 
     @functools.cache  # noqa: B019  (a GPU lives as long as the process)
     def _context(self) -> Any:
-        return _call("cuDevicePrimaryCtxRetain", self._device)
+        return call("cuDevicePrimaryCtxRetain", self._device)
 
     @contextmanager
-    def _current(self) -> Iterator[None]:
+    def current(self) -> Iterator[None]:
         """Also lets this thread load code while a CUDA graph is being captured."""
         relaxed = _start().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with ExitStack() as undo:
-            _call("cuCtxPushCurrent", self._context())
-            undo.callback(_call, "cuCtxPopCurrent")
-            mode = _call("cuThreadExchangeStreamCaptureMode", relaxed)
-            undo.callback(_call, "cuThreadExchangeStreamCaptureMode", mode)
+            call("cuCtxPushCurrent", self._context())
+            undo.callback(call, "cuCtxPopCurrent")
+            mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
+            undo.callback(call, "cuThreadExchangeStreamCaptureMode", mode)
             yield
+
+    @contextmanager
+    def finished_on(self, stream: int | None) -> Iterator[Any]:
+        """Waits for the block's work. By default it gets a new stream, that no capture disturbs."""
+        with self.current(), ExitStack() as undo:
+            if stream is None:
+                stream = call(
+                    "cuStreamCreate", _start().CUstream_flags.CU_STREAM_NON_BLOCKING.value
+                )
+                undo.callback(call, "cuStreamDestroy", stream)
+            yield stream
+            call("cuStreamSynchronize", stream)
+
+    def is_capturing(self, stream: int) -> bool:
+        with self.current():
+            return bool(call("cuStreamIsCapturing", stream))
 
     def load(self, entry: str, image: bytes) -> int:
         """A kernel's handle, which outlives a reset of the context."""
-        with self._current():
-            library = _call("cuLibraryLoadData", image, [], [], 0, [], [], 0)
-            return int(_call("cuLibraryGetKernel", library, entry.encode()))
+        with self.current():
+            library = call("cuLibraryLoadData", image, [], [], 0, [], [], 0)
+            return int(call("cuLibraryGetKernel", library, entry.encode()))
 
     def order(self, earlier: Collection[int], later: Collection[int]) -> None:
         """Makes the `later` streams, but not the host, wait for what is now in the `earlier`."""
-        with self._current():
-            event = _call("cuEventCreate", _start().CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
+        with self.current():
+            event = call("cuEventCreate", _start().CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
             try:
                 for stream in earlier:
-                    _call("cuEventRecord", event, stream)
+                    call("cuEventRecord", event, stream)
                     for waiting in later:
-                        _call("cuStreamWaitEvent", waiting, event, 0)
+                        call("cuStreamWaitEvent", waiting, event, 0)
             finally:
-                _call("cuEventDestroy", event)
+                call("cuEventDestroy", event)
 
     def launcher(
         self,
@@ -124,10 +140,10 @@ class Gpu:
     ) -> Launch:
         """For a loaded kernel, which takes its argument words by value. `block` is in threads."""
         context = self._context()
-        with self._current():
+        with self.current():
             function, generation = (
-                _call("cuKernelGetFunction", kernel),
-                _call("cuCtxGetId", context),
+                call("cuKernelGetFunction", kernel),
+                call("cuCtxGetId", context),
             )
         handles = kernel, int(function), generation, int(context)
         return _launch.bind(_Configuration(*handles, block, threads_per_task, shared_bytes, stream))

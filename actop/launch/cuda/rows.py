@@ -12,17 +12,15 @@ from llvmlite import ir
 
 from actop.codegen import totals
 from actop.codegen.arithmetic import Known
-from actop.codegen.builder import F64, I1, I32, VOID, Code, Int, Variable
+from actop.codegen.builder import F64, I1, VOID, Code, Int, Variable
 from actop.codegen.ptx import PtxArithmetic
 from actop.functor.expression import input_at
 from actop.functor.precision import DOUBLE
 from actop.functor.stages import Stage, Total
 from actop.launch.cuda.sums import exchange
-from actop.launch.cuda.units import Elements, Unit, prefetch
+from actop.launch.cuda.units import Elements, Unit, prefetch, shared_array
 from actop.launch.job import Field, Job
 from actop.launch.kernel import WARP, Kernel
-
-_SHARED_MEMORY = 3  # the address space
 
 
 class _Piece:
@@ -222,7 +220,10 @@ class RowThread:
         }
         if warps < 2 or not own:
             return own
-        slots = {t: self._shared(value.type, self.scheme.block // WARP) for t, value in own.items()}
+        slots = {
+            t: shared_array(self.code, value.type, self.scheme.block // WARP)
+            for t, value in own.items()
+        }
         warp = self.thread // WARP  # of the block, which may hold several teams
         with code.when((self.member & (WARP - 1)) == 0):
             for total, value in own.items():
@@ -234,7 +235,7 @@ class RowThread:
 
     def _over_warps(self, own: dict[Total, ir.Value]) -> dict[Total, ir.Value]:
         block, whole = self.scheme.block, {}
-        slots = {total: self._shared(value.type, block) for total, value in own.items()}
+        slots = {total: shared_array(self.code, value.type, block) for total, value in own.items()}
         for total, value in own.items():
             self.builder.store(value, slots[total](self.thread))
         if own:
@@ -249,13 +250,6 @@ class RowThread:
         for shift in range(count.bit_length() - 1):
             value = self._combiner(total)(value, exchange(self.code, value, 1 << shift))
         return value
-
-    def _shared(self, kind: ir.Type, count: int) -> Callable[[Int], ir.Value]:
-        """Pointers into a new array in shared memory. Each is used once, so one barrier does."""
-        module, whole = self.builder.module, ir.ArrayType(kind, count)
-        array = ir.GlobalVariable(module, whole, module.get_unique_name("totals"), _SHARED_MEMORY)
-        array.linkage, array.initializer = "internal", whole(ir.Undefined)
-        return lambda index: self.builder.gep(array, [I32(0), self.code.c_int(index)])
 
     def _addresses(self, piece: _Piece, row: list[Int], index: int) -> list[Int]:
         stride, lanes = self.job.stride(index), range(self.scheme.lanes)

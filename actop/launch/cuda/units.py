@@ -1,6 +1,6 @@
 """A thread's unit of work: as many neighbouring columns as fill a 16-byte load."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -12,6 +12,7 @@ from actop.launch.job import Job
 from actop.launch.kernel import WARP, Access, Kernel
 
 LOAD_BYTES = 16
+_SHARED_MEMORY = 3  # the address space
 WARP_SHIFT = WARP.bit_length() - 1
 Words = dict[int, list[ir.Value]]  # by operand
 
@@ -227,6 +228,14 @@ class RaggedUnit(Unit):
             with apart:
                 for index in words:
                     self._store_elements(index, words[index])
+
+
+def shared_array(code: Code, kind: ir.Type, count: int) -> Callable[[Int], ir.Value]:
+    """Gives pointers into a new array in a block's shared memory."""
+    module, whole = code.builder.module, ir.ArrayType(kind, count)
+    array = ir.GlobalVariable(module, whole, module.get_unique_name("shared"), _SHARED_MEMORY)
+    array.linkage, array.initializer = "internal", whole(ir.Undefined)
+    return lambda index: code.builder.gep(array, [I32(0), code.c_int(index)])
 
 
 def prefetch(code: Code, address: Int) -> None:

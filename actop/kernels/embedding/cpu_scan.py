@@ -1,0 +1,61 @@
+"""The CPU kernel that looks over the offsets and indices before any row is read."""
+
+from collections.abc import Callable
+from functools import partial
+
+from actop.codegen.builder import Code, Int
+from actop.kernels.embedding.work import Work
+from actop.launch import jit
+from actop.launch.cpu import loops
+from actop.launch.kernel import Kernel
+
+PER_TASK = 4096  # offsets, and as many indices
+
+
+def address(kernel: Kernel, *, checks: bool) -> int:
+    """It fills in the `Report` at its extra word; unless it `checks`, only the longest bag."""
+
+    def emit(code: Code) -> None:
+        words, *tasks = code.arguments
+        work = Work(code, kernel, partial(code.word, words))
+        first, last = (task * PER_TASK for task in tasks)
+        _measure_bags(work, first, last)
+        if checks:
+            _check(work, first, last)
+        code.builder.ret_void()
+
+    return jit.function((kernel.key, "scan", checks), partial(loops.define, emit))
+
+
+def _measure_bags(work: Work, first: Int, last: Int) -> None:
+    code, final = work.code, (work.bags.offset_count - 1).max(0)
+    longest = code.variable(work.offset(final + 1) - work.offset(final))
+    with code.range(first, last.min(final)) as bag:
+        longest.value = longest.value.max(work.given_offset(bag + 1) - work.given_offset(bag))
+    work.note(work.extra(0), "minus_longest", longest.value * -1)
+
+
+def _check(work: Work, first: Int, last: Int) -> None:
+    code, bags = work.code, work.bags
+
+    def find(
+        begin: Int, end: Int, is_bad: Callable[[Int], Int], note: Callable[[Int], None]
+    ) -> None:
+        """The first loop has no exit, so that LLVM makes vectors of it."""
+        seen = code.variable(0)
+        with code.range(begin, end) as position:
+            seen.value |= code.flag(is_bad(position))
+        again = code.choose(seen.value != 0, end, begin)
+        with code.range(begin, again) as position, code.when(is_bad(position)):
+            note(position)
+
+    note = partial(work.note, work.extra(0))
+    find(first, last.min(bags.offset_count), work.is_bad_offset, partial(note, "bad_offset"))
+    with code.range(0, bags.feature_count) as number:
+        begin, end = (work.offset(edge * bags.batch) for edge in (number, number + 1))
+        find(
+            begin.max(first),
+            end.min(last),
+            partial(work.is_bad_index, rows=work.feature(number).rows),
+            lambda position: note("bad_index", position * bags.feature_count + number),
+        )

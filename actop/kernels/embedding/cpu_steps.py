@@ -1,0 +1,88 @@
+"""How a CPU cuts a lookup into tasks, and the launches that it takes."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from actop.kernels.embedding import cpu_bags, cpu_scan, cpu_sums
+from actop.kernels.embedding.steps import Cut, Steps
+from actop.kernels.embedding.work import INDICES, NOTHING_FOUND, WEIGHTS, Bags, Report
+from actop.launch.cpu.backend import Cpu
+from actop.launch.cpu.processor import CACHE_LINE
+from actop.launch.job import ceil_div, to_bytes
+from actop.launch.plan import Launch
+
+_PER_TASK = 32  # indices' worth of work. A thread takes many tasks in one call.
+_LEAST_PIECE_SHIFT, _MOST_PIECES = 10, 256
+_ROW_SECONDS, _COLUMN_SECONDS = 3e-9, 7e-11  # for a row that is looked up, and each of its columns
+_OPERATION_SECONDS = 3e-11  # of the epilogue, on one element
+_SCAN_SECONDS = 4e-10
+_ReportWords = ctypes.c_int64 * len(Report._fields)
+_EMPTY_REPORT = to_bytes([NOTHING_FOUND] * len(Report._fields))
+_NO_PIECES = to_bytes([cpu_bags.NO_PIECES, 0])
+
+
+class CpuSteps(Steps):
+    def __init__(self, backend: Cpu, *args: Any, checks: bool) -> None:
+        super().__init__(*args, checks=checks)
+        kernel, pooling = self.kernel, self.pooling
+        fixed = kernel.precision, kernel.operands[INDICES], kernel.operands[WEIGHTS], pooling
+        own = [cpu_sums.Reader(table.form, table.width, *fixed) for table in self.features.tables]
+        readers = list(map(cache(cpu_sums.address), own))
+        self._words = np.array(self.features.words(readers), np.int64)
+        self.address = self._words.ctypes.data
+        self._main = cpu_bags.address(kernel, pooling, "unpool" if self._is_unpooled else "pool")
+        self._scan = cpu_scan.address(kernel, checks=checks)
+        self._row_seconds = _ROW_SECONDS + self.features.mean_width * _COLUMN_SECONDS
+        self._epilogue_seconds = (
+            self.features.mean_width * len(kernel.program.nodes()) * _OPERATION_SECONDS
+        )
+        self._launch_of: Callable[[int, float], Launch] = cache(backend.launch_of)
+
+    @property
+    def _is_unpooled(self) -> bool:
+        return self.pooling.mode == "none"
+
+    @cached_property
+    def _sum_pieces(self) -> int:
+        return cpu_bags.address(self.kernel, self.pooling, "sum_pieces")
+
+    def _launch(self, function: int, seconds: float) -> Launch:
+        """Calls of about one size share a launch, and with it what it has learnt about threads."""
+        return self._launch_of(function, float(f"{seconds:.0e}"))
+
+    def _cut(self, bags: Bags) -> Cut:
+        count, listed = bags.index_count, max(bags.index_count, bags.offset_count)
+        results = count if self._is_unpooled else bags.batch * bags.feature_count
+        cost = count + results * cpu_bags.BAG_COST
+        main = self._launch(self._main, cost * self._row_seconds + results * self._epilogue_seconds)
+        scan = self._launch(self._scan, (count * self.checks + bags.offset_count) * _SCAN_SECONDS)
+        shift = max(_LEAST_PIECE_SHIFT, (count // _MOST_PIECES).bit_length())
+        long = count + 1 if self._is_unpooled else 2 << shift  # a bag that surely holds a piece
+
+        def launch(words: bytes, tasks: int) -> None:
+            longest = 0
+            if self.checks or count >= long:
+                longest = self._look_over(scan, words, ceil_div(listed, cpu_scan.PER_TASK))
+            if longest < long:
+                main(words + _NO_PIECES, tasks)
+                return
+            pieces = count >> shift
+            size = CACHE_LINE + cpu_bags.sums_bytes(bags.widest)
+            scratch = np.empty(pieces * size + CACHE_LINE, np.uint8)
+            words += to_bytes([shift, scratch.ctypes.data + CACHE_LINE & -CACHE_LINE])
+            self._launch(self._sum_pieces, longest * self._row_seconds)(words, pieces)
+            main(words, tasks)
+
+        return Cut(_PER_TASK, ceil_div(count if self._is_unpooled else cost, _PER_TASK), launch)
+
+    def _look_over(self, scan: Launch, words: bytes, tasks: int) -> int:
+        """Gives the length of the longest bag."""
+        found = _ReportWords.from_buffer_copy(_EMPTY_REPORT)
+        scan(words + to_bytes([ctypes.addressof(found)]), tasks)
+        report = Report._make(found[:])
+        self._raise_if_bad(report)
+        return -report.minus_longest

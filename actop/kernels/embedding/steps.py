@@ -1,0 +1,126 @@
+"""From a call's layouts to the step that runs it: what both back ends share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from actop.functor.precision import Precision
+from actop.functor.program import Program
+from actop.kernels.embedding.work import (
+    FURTHER,
+    INDICES,
+    NOTHING_FOUND,
+    OFFSETS,
+    PRUNED,
+    Bags,
+    Feature,
+    Pooling,
+    Report,
+    Table,
+)
+from actop.launch import job
+from actop.launch.job import Field, Grid, Tiling, ceil_div
+from actop.launch.kernel import Access, Kernel, Operand, Sums
+from actop.launch.layout import Axis, Layout
+from actop.launch.plan import Launch, Step
+from actop.launch.planner import Buffer
+
+
+class BadOffsetError(Exception):
+    """With its position. The caller has the arrays, and words the error."""
+
+
+class BadIndexError(Exception):
+    """With its position and its feature."""
+
+
+class Features:
+    """The table that each feature reads."""
+
+    def __init__(self, tables: Sequence[Table], padding: int | None) -> None:
+        self.tables, self.padding = tables, padding
+        widths = [table.width for table in tables]
+        self.columns, self.widest = sum(widths), max(widths)
+        self.mean_width = ceil_div(self.columns, len(tables))
+        self.kept: dict[str, Any] = {}  # by a back end, for as long as the tables live
+
+    def words(self, readers: Sequence[int]) -> list[int]:
+        words: list[int] = []
+        column, padding = 0, PRUNED if self.padding is None else self.padding
+        for table, reader in zip(self.tables, readers, strict=True):
+            _, *geometry = table
+            words += Feature._make([*geometry, table.code_bytes, column, padding, reader])
+            column += table.width
+        return words
+
+
+class Cut(NamedTuple):
+    """How one call's work is divided and started."""
+
+    per_task: int
+    tasks: int
+    launch: Launch
+
+
+def operands_of(layouts: Sequence[Layout]) -> tuple[Operand, ...]:
+    """For the indices, the offsets, the weights, the activation's further inputs and the result."""
+    operands = [
+        Operand(layout.dtype, Access.CONSTANT).at_stride(stride)
+        for layout, stride in zip(layouts, _strides(layouts)[1], strict=True)
+    ]
+    for place in (INDICES, -1):  # the sums and the result differ from column to column
+        if operands[place].access is Access.CONSTANT:
+            operands[place] = operands[place]._replace(access=Access.STRIDED)
+    return tuple(operands)
+
+
+def _strides(layouts: Sequence[Layout]) -> tuple[tuple[int, ...], ...]:
+    """(from row to row of the result, along a row or a list)"""
+    pairs = []
+    for place, layout in enumerate(layouts):
+        down, along = layout.strides_over(2)
+        is_list = place < FURTHER or place == len(layouts) - 1
+        pairs.append((down, layout.itemsize if is_list and layout.shape[-1:] < (2,) else along))
+    return tuple(zip(*pairs, strict=True))
+
+
+class Steps(ABC):
+    """Makes the steps of calls that differ only in their sizes. It compiles what they share."""
+
+    address: int  # of the features' words
+
+    def __init__(
+        self,
+        features: Features,
+        pooling: Pooling,
+        epilogue: Program,
+        precision: Precision,
+        operands: tuple[Operand, ...],
+        *,
+        checks: bool,
+    ) -> None:
+        program = epilogue.with_unused_inputs(FURTHER - 1)
+        self.kernel = Kernel(program, precision, operands, Sums.NONE, kept_axes=1, summed_axes=0)
+        self.features, self.pooling, self.checks = features, pooling, checks
+
+    @abstractmethod
+    def _cut(self, bags: Bags) -> Cut:
+        """The launch raises BadOffsetError or BadIndexError, if it checks, before it writes."""
+
+    def step(self, buffers: Sequence[Buffer], batch: int) -> Step:
+        """`buffers` are in the order of `operands_of`."""
+        layouts, features = [buffer.layout for buffer in buffers], self.features
+        counts = len(features.tables), batch, layouts[INDICES].size, layouts[OFFSETS].size
+        bags = Bags(self.address, *counts, per_task=0, widest=features.widest)
+        cut, (rows, columns) = self._cut(bags), map(Axis, layouts[-1].shape, _strides(layouts))
+        words = job.pack(self.kernel, Grid(columns, [rows]), Tiling(columns.extent))
+        words[Field.TASKS] = cut.tasks
+        words += bags._replace(per_task=cut.per_task)
+        places = [buffer.place for buffer in buffers]
+        return Step(cut.launch, job.to_bytes(words), job.to_bytes(places))
+
+    def _raise_if_bad(self, report: Report) -> None:
+        if report.bad_offset != NOTHING_FOUND:
+            raise BadOffsetError(report.bad_offset)
+        if report.bad_index != NOTHING_FOUND:
+            raise BadIndexError(*divmod(report.bad_index, len(self.features.tables)))

@@ -1,0 +1,185 @@
+"""What both back ends' embedding kernels are given, and how generated code reads it.
+
+Indices and offsets are never trusted: an offset is clamped as it is read, and a row is read only
+if `is_row` holds.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from actop.codegen.builder import I64, WORD, Code, Int, IntLike
+from actop.codegen.storage import STORED
+from actop.launch.job import Job, length
+from actop.launch.kernel import Access, Kernel, Operand
+
+Mode: TypeAlias = Literal["sum", "mean", "none"]
+INDICES, OFFSETS, WEIGHTS, FURTHER = range(4)
+"""Places among a kernel's operands. The activation's further inputs come last but for the result.
+
+To the program, the first input is the finished sum.
+"""
+
+PRUNED = -1
+MOST_COLUMNS = 2**16  # of a table; on a CPU, a bag's sums lie on the stack
+NOTHING_FOUND = 0x7F7F7F7F7F7F7F7F  # in a `Report`; a GPU fills it in a byte at a time
+
+
+class Form(NamedTuple):
+    """How a row is coded."""
+
+    bits: int
+    affine: str  # the dtype of its scale and its bias, which lie side by side
+
+
+class Table(NamedTuple):
+    """Where a table lies. Strides are bytes from row to row."""
+
+    form: Form
+    rows: int
+    width: int
+    codes: int
+    codes_stride: int
+    affine: int
+    affine_stride: int
+
+    @property
+    def code_bytes(self) -> int:
+        return self.width * self.form.bits // 8
+
+
+class Pooling(NamedTuple):
+    """What is fixed when a kernel is compiled, beside its `Kernel`."""
+
+    mode: Mode
+    is_weighted: bool
+    is_padded: bool  # whether `Feature.padding` names a row
+
+
+class Feature(NamedTuple):
+    """The words that describe one feature: numbers in Python, and `Int`s in generated code."""
+
+    rows: Any
+    width: Any
+    codes: Any
+    codes_stride: Any
+    affine: Any
+    affine_stride: Any
+    code_bytes: Any
+    column: Any  # the first of its columns in the result
+    padding: Any  # a row that is left out of its bag, and of a mean's count
+    reader: Any  # what a back end needs to decode these rows
+
+
+class Bags(NamedTuple):
+    """The words that follow the job."""
+
+    features: Any  # the address of the first `Feature`
+    feature_count: Any
+    batch: Any
+    index_count: Any
+    offset_count: Any  # if that leaves out the last, the last bag ends with the indices
+    per_task: Any  # in the back end's own unit
+    widest: Any
+
+
+class Report(NamedTuple):
+    """What a scan finds. Each word is lowered from NOTHING_FOUND, by whichever thread finds it."""
+
+    bad_offset: int  # the first one's position
+    bad_index: int  # the first one's position * the count of features + its feature
+    minus_longest: int  # on a CPU, the length of the longest bag, negated
+
+
+def integer_at(code: Code, operand: Operand, address: Int, offset: Int) -> Int:
+    builder, alignment = code.builder, operand.itemsize if code.is_on_gpu else 1
+    stored = builder.load(code.pointer(address, STORED[operand.dtype], offset), align=alignment)
+    return Int(builder, builder.sext(stored, I64))
+
+
+def stride_of(operand: Operand, stride: Int) -> IntLike:
+    return operand.itemsize if operand.access is Access.CONTIGUOUS else stride
+
+
+def is_row(index: Int, feature: Feature, pooling: Pooling) -> Int:
+    is_inside = index.is_below(feature.rows)
+    return is_inside & (index != feature.padding) if pooling.is_padded else is_inside
+
+
+def read_feature(code: Code, address: Int) -> Feature:
+    return Feature(*(code.word(address, place) for place in range(len(Feature._fields))))
+
+
+class Work:
+    """A job and its `Bags`, as generated code sees them. `word` emits a read of one word."""
+
+    def __init__(self, code: Code, kernel: Kernel, word: Callable[[int], Int]) -> None:
+        self.code, self.job, first = code, Job(code, kernel, word), length(kernel)
+        self.bags = Bags(*(word(first + place) for place in range(len(Bags._fields))))
+        self.bag_count = self.bags.batch * self.bags.feature_count
+        self._word, self._end = word, word_count(kernel)
+        self.index, self.given_offset = (partial(self._integer, i) for i in (INDICES, OFFSETS))
+
+    def extra(self, place: int) -> Int:
+        """A word that one call adds after the rest."""
+        return self._word(self._end + place)
+
+    def _integer(self, operand: int, position: Int) -> Int:
+        job = self.job
+        offset = position * job.stride(operand)
+        return integer_at(self.code, job.kernel.operands[operand], job.addresses[operand], offset)
+
+    def offset(self, bag: Int) -> Int:
+        """Where a bag starts, and the one before it ends, within the indices."""
+        count = self.bags.index_count
+        position = self.code.variable(count)
+        with self.code.when(bag < self.bags.offset_count, likely=True):
+            position.value = self.given_offset(bag).max(0).min(count)
+        return position.value
+
+    def span(self, bag: Int) -> tuple[Int, Int]:
+        begin = self.offset(bag)
+        return begin, self.offset(bag + 1).max(begin)
+
+    def is_bad_offset(self, position: Int) -> Int:
+        offset, before = self.given_offset(position), self.given_offset((position - 1).max(0))
+        return (offset < before) | (offset < 0) | (offset > self.bags.index_count)
+
+    def is_bad_index(self, position: Int, rows: Int) -> Int:
+        return ~(self.index(position) - PRUNED).is_below(rows - PRUNED)
+
+    def feature_address(self, number: Int) -> Int:
+        return self.bags.features + number * (len(Feature._fields) * WORD)
+
+    def feature(self, number: Int) -> Feature:
+        return read_feature(self.code, self.feature_address(number))
+
+    def feature_at(self, position: Int) -> Int:
+        """Whose bags hold this index. Outside all bags it is -1, or the count of features."""
+        batch, edges = self.bags.batch, self.bags.feature_count + 1
+        return self.search(edges, lambda edge: self.offset(edge * batch) > position) - 1
+
+    def search(self, count: Int, has_passed: Callable[[Int], Int]) -> Int:
+        """The first number below `count` that has passed a mark, by bisection, or else `count`.
+
+        Whatever the offsets, a later mark never gives a smaller number.
+        """
+        code = self.code
+        low, high = code.variable(0), code.variable(count)
+        with code.loop_while(lambda: low.value < high.value):
+            middle = (low.value + high.value) >> 1
+            passed = has_passed(middle)
+            low.value = code.choose(passed, low.value, middle + 1)
+            high.value = code.choose(passed, middle, high.value)
+        return low.value
+
+    def row(self, number: Int) -> list[Int]:
+        """Each operand's address at column zero of this row of the result."""
+        return self.job.advance(self.job.addresses, self.job.kept, number)
+
+    def note(self, report: Int, field: str, value: Int) -> None:
+        self.code.atomic("min", report + Report._fields.index(field) * WORD, value)
+
+
+def word_count(kernel: Kernel) -> int:
+    return length(kernel) + len(Bags._fields)

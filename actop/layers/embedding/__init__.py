@@ -1,0 +1,1 @@
+"""Quantized embedding tables, and the lookup of bags in them."""

@@ -1,0 +1,99 @@
+"""One table in host memory, and the layouts in which other libraries pack its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from actop.arrays.library import CPU
+from actop.kernels.embedding.work import MOST_COLUMNS, Form, Table
+from actop.launch.cpu.processor import CACHE_LINE
+
+Bytes: TypeAlias = NDArray[np.uint8]
+PackedLayout: TypeAlias = Literal["fbgemm", "torch"]
+_CHUNK = 2**18  # elements that are converted at a time
+
+
+def chunks(rows: int, width: int) -> Iterator[slice]:
+    step = max(1, _CHUNK // width)
+    return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
+
+
+def form_in(layout: PackedLayout, bits: int) -> Form:
+    if layout not in ("fbgemm", "torch"):
+        raise ValueError(f'layout must be "fbgemm" or "torch", not {layout!r}')
+    return Form(bits, "float32" if (layout, bits) == ("torch", 8) else "float16")
+
+
+def affine_bytes(form: Form) -> int:
+    return 2 * np.dtype(form.affine).itemsize
+
+
+def check_width(name: str, width: int, bits: int) -> None:
+    if not 0 < width <= MOST_COLUMNS:
+        raise ValueError(f"{name} must have 1 to {MOST_COLUMNS} columns, not {width}")
+    if bits == 4 and width % 2:
+        raise ValueError(f"{name} has {width} columns, and 4-bit codes need an even number")
+
+
+class Rows(NamedTuple):
+    """Each array has a row of bytes for each of the table's, at any stride."""
+
+    form: Form
+    codes: Bytes
+    affine: Bytes  # the scale and then the bias
+
+    @classmethod
+    def empty(cls, form: Form, rows: int, width: int) -> Rows:
+        """With the codes apart from the rest, so that a row of 64 bytes is one cache line."""
+        size, pair = width * form.bits // 8, affine_bytes(form)
+        block = np.empty(rows * (size + pair) + CACHE_LINE, np.uint8)
+        block = block[-block.ctypes.data % CACHE_LINE :][: rows * (size + pair)]
+        codes, affine = np.split(block, [rows * size])
+        return cls(form, codes.reshape(rows, size), affine.reshape(rows, pair))
+
+    @classmethod
+    def within(cls, packed: Bytes, bits: int, layout: PackedLayout) -> Rows:
+        """Views of packed rows."""
+        form = form_in(layout, bits)
+        pair = affine_bytes(form)
+        if layout == "fbgemm":
+            return cls(form, packed[:, pair:], packed[:, :pair])
+        return cls(form, packed[:, :-pair], packed[:, -pair:])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1] * 8 // self.form.bits
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.affine.nbytes
+
+    @property
+    def device(self) -> int:
+        return CPU
+
+    @property
+    def table(self) -> Table:
+        places = (n for a in (self.codes, self.affine) for n in (a.ctypes.data, a.strides[0]))
+        return Table(self.form, *self.shape, *places)
+
+    def part(self, rows: slice) -> Rows:
+        return Rows(self.form, self.codes[rows], self.affine[rows])
+
+    def put(self, rows: slice, part: Rows) -> None:
+        self.codes[rows], self.affine[rows] = part.codes, part.affine
+
+    def scale_and_bias(self) -> NDArray[Any]:
+        """(rows, 2)"""
+        return np.ascontiguousarray(self.affine).view(self.form.affine)
+
+    def values(self) -> NDArray[np.float32]:
+        codes = self.codes
+        if self.form.bits == 4:
+            codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(self.shape)
+        scale, bias = np.hsplit(self.scale_and_bias().astype(np.float32), 2)
+        return codes * scale + bias

@@ -1,0 +1,204 @@
+"""`EmbeddingTables`, as users call it."""
+
+import operator
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from actop.arrays.library import CPU
+from actop.kernels.embedding.work import Form, Mode
+from actop.layers.embedding import quantizing
+from actop.layers.embedding.given import Given, given
+from actop.layers.embedding.gpu_rows import GpuRows
+from actop.layers.embedding.lookup import Lookup
+from actop.layers.embedding.rows import (
+    Bytes,
+    PackedLayout,
+    Rows,
+    affine_bytes,
+    check_width,
+    chunks,
+    form_in,
+)
+from actop.layers.epilogue import ActivationLike
+
+FORMAT_VERSION = 1
+Held: TypeAlias = Rows | GpuRows
+
+
+class EmbeddingTables:
+    """Tables of 4- or 8-bit rows, from `quantize` or `from_packed`, all looked up in one call.
+
+    A value is code * scale + bias, with a scale and a bias for each row.
+    """
+
+    def __init__(self, _held: Sequence[Held] = ()) -> None:
+        if not _held or not all(isinstance(rows, Rows | GpuRows) for rows in _held):
+            raise TypeError("make EmbeddingTables with its quantize or its from_packed")
+        self._held = tuple(_held)
+        self._lookup = Lookup([rows.table for rows in _held], _held[0].device, "EmbeddingTables")
+
+    @classmethod
+    def quantize(cls, tables: Iterable[Any], bits: int | Sequence[int] = 4) -> Self:
+        """From float matrices, a few rows at a time, onto the device that they are on."""
+        held = []
+        for name, matrix, own in _each_given(tables, bits):
+            check_width(name, matrix.shape[1], own)
+            rows = _empty(Form(own, "float16"), matrix.shape, matrix.device)
+            for part, quantized in quantizing.quantized_parts(name, matrix, own):
+                rows.put(part, quantized)
+            held.append(rows)
+        return cls(held)
+
+    @classmethod
+    def from_packed(
+        cls, tables: Iterable[Any], bits: int | Sequence[int] = 8, layout: PackedLayout = "fbgemm"
+    ) -> Self:
+        """From uint8 (rows, bytes), as FBGEMM or PyTorch packs them. No copy is made on the CPU."""
+        return cls([_unpacked(*each, layout) for each in _each_given(tables, bits)])
+
+    def __call__(
+        self,
+        indices: Any,
+        offsets: Any,
+        weights: Any = None,
+        *,
+        mode: Mode = "sum",
+        features: Sequence[int] | None = None,
+        activation: ActivationLike = None,
+        dtype: Any = "float32",
+        check: bool = True,
+        out: Any = None,
+    ) -> Any:
+        """The activation of each bag's pooled rows, as (samples, all the features' columns).
+
+        With B samples, `indices[offsets[f*B + b] : offsets[f*B + b + 1]]` is the bag of feature f
+        and sample b. `features` says which table each feature reads.
+        """
+        return self._lookup(
+            indices, offsets, weights, mode, features, activation, dtype, check, out
+        )
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def __repr__(self) -> str:
+        return f"<actop.EmbeddingTables: {len(self)}, of {self.nbytes:,} bytes, on {self.device}>"
+
+    @property
+    def shapes(self) -> tuple[tuple[int, int], ...]:
+        """Each table's (rows, width)."""
+        return tuple(rows.shape for rows in self._held)
+
+    @property
+    def bits(self) -> tuple[int, ...]:
+        return tuple(rows.form.bits for rows in self._held)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(rows.nbytes for rows in self._held)
+
+    @property
+    def device(self) -> str:
+        number = self._held[0].device
+        return "cpu" if number == CPU else f"cuda:{number}"
+
+    def dequantize(self, table: int) -> NDArray[np.float32]:
+        """One table's values, as a NumPy array."""
+        rows = self._table(table)
+        values = np.empty(rows.shape, np.float32)
+        for part in chunks(*rows.shape):
+            values[part] = rows.part(part).values()
+        return values
+
+    def packed(self, table: int, layout: PackedLayout = "fbgemm") -> Bytes:
+        """A copy of one table as FBGEMM or PyTorch packs it, as a NumPy array."""
+        rows = self._table(table)
+        form = form_in(layout, rows.form.bits)
+        packed = np.empty((rows.shape[0], rows.table.code_bytes + affine_bytes(form)), np.uint8)
+        target = Rows.within(packed, form.bits, layout)
+        for part in chunks(*rows.shape):
+            own = rows.part(part)
+            target.put(part, quantizing.converted(f"table {table}", part.start, own, form))
+        return packed
+
+    def to(self, device: Any) -> Self:
+        """A copy on "cpu", or on a GPU such as "cuda:0"."""
+        number = _device_number(device)
+        return type(self)([_copy(rows, number) for rows in self._held])
+
+    def _table(self, table: int) -> Held:
+        if not -len(self) <= operator.index(table) < len(self):
+            raise IndexError(f"there is no table {table} among {len(self)}")
+        return self._held[table]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each table in a layout that holds it exactly."""
+        layouts: list[PackedLayout] = [
+            "fbgemm" if rows.form.affine == "float16" else "torch" for rows in self._held
+        ]
+        tables = [
+            {"bits": self.bits[i], "layout": layout, "rows": self.packed(i, layout)}
+            for i, layout in enumerate(layouts)
+        ]
+        return {"format_version": FORMAT_VERSION, "device": self.device, "tables": tables}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state["format_version"]) != FORMAT_VERSION:
+            raise ValueError(f"these tables have format {version}, and need a later actop")
+        device = _device_number(state["device"])
+        stored = (Rows.within(t["rows"], t["bits"], t["layout"]) for t in state["tables"])
+        EmbeddingTables.__init__(self, [_copy(rows, device) for rows in stored])
+
+
+def _each_given(tables: Iterable[Any], bits: Any) -> list[tuple[str, Given, int]]:
+    if len(getattr(tables, "shape", ())) == 2:
+        raise TypeError("tables must be a list of matrices: for one table, pass [table]")
+    matrices = [given(f"table {place}", table) for place, table in enumerate(tables)]
+    each = list(bits) if np.ndim(bits) else [bits] * len(matrices)
+    if not matrices:
+        raise ValueError("there must be at least one table")
+    if len(each) != len(matrices) or any(own not in (4, 8) for own in each):
+        raise ValueError(
+            f"bits must be 4 or 8, or one for each of {len(matrices)} tables: {bits!r}"
+        )
+    if len({matrix.device for matrix in matrices}) > 1:
+        raise ValueError("the tables must share a device")
+    pairs = enumerate(zip(matrices, each, strict=True))
+    return [(f"table {place}", matrix, int(own)) for place, (matrix, own) in pairs]
+
+
+def _unpacked(name: str, matrix: Given, bits: int, layout: PackedLayout) -> Held:
+    form, (count, size) = form_in(layout, bits), matrix.shape
+    if matrix.dtype != "uint8":
+        raise TypeError(f"{name} must be packed as uint8, not {matrix.dtype}")
+    if size <= affine_bytes(form):
+        raise ValueError(f"{name} has {size} bytes in a row: no more than its scale and bias take")
+    check_width(name, width := (size - affine_bytes(form)) * 8 // bits, bits)
+    if matrix.device == CPU and (packed := matrix.read(slice(None))).strides[1] == 1:
+        return Rows.within(packed, bits, layout)
+    rows = _empty(form, (count, width), matrix.device)
+    for part in chunks(count, width):
+        rows.put(part, Rows.within(matrix.read(part), bits, layout))
+    return rows
+
+
+def _empty(form: Form, shape: tuple[int, ...], device: int) -> Held:
+    rows, width = shape
+    return Rows.empty(form, rows, width) if device == CPU else GpuRows(form, rows, width, device)
+
+
+def _copy(rows: Held, device: int) -> Held:
+    copy = _empty(rows.form, rows.shape, device)
+    for part in chunks(rows.shape[0], rows.shape[1] // 16 + 1):  # bytes alone need no conversion
+        copy.put(part, rows.part(part))
+    return copy
+
+
+def _device_number(device: Any) -> int:
+    if not (named := re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))):
+        raise ValueError(f'device must be "cpu", or a GPU such as "cuda:0", not {device!r}')
+    return CPU if named[0] == "cpu" else int(named[1] or 0)

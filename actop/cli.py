@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import track
 
 import actop
-from actop.bench import baselines, devices, machine, products, report, subjects, sweep
+from actop.bench import baselines, devices, embedding, machine, products, report, subjects, sweep
 from actop.bench.tune import measure
 from actop.codegen.storage import FLOATS
 from actop.launch import cache
@@ -111,6 +111,28 @@ def _progress(steps: Sequence[T], title: str) -> Iterable[T]:
     return track(steps, title, auto_refresh=False, console=console, transient=True, disable=hidden)
 
 
+def _gpu_for(device: str | None) -> devices.GpuArrays | None:
+    """If there is one, and `--device` allows it."""
+    if device == "cpu":
+        return None
+    if (problem := devices.gpu_problem()) and device:
+        raise click.ClickException(f"no GPU: {problem}")
+    return None if problem else devices.gpu_arrays()
+
+
+def _conclude(
+    rows: Sequence[report.Row], json_file: Path | None, gpu: devices.GpuArrays | None = None
+) -> None:
+    """Names the machine under a table, and writes the JSON."""
+    facts = {"actop": actop.__version__, **machine.describe()}
+    if gpu:
+        facts["GPU"] += f", on {gpu.library} arrays"
+    for name in ("processor", "threads", "GPU"):
+        click.echo(f"{name}: {facts[name]}")
+    if json_file:
+        report.write_json(rows, facts, json_file)
+
+
 @click.group(cls=_Commands)
 @click.version_option(actop.__version__)
 def main() -> None:
@@ -147,20 +169,15 @@ def bench(
         _check_plot(plot_file)
     if dtype == "bfloat16" and not importlib.util.find_spec("ml_dtypes"):
         raise click.UsageError("bfloat16 needs the package ml_dtypes")
-    problem = None if device == "cpu" else devices.gpu_problem()
-    if problem and device:
-        raise click.ClickException(f"no GPU: {problem}")
+    gpu = _gpu_for(device)
     cells = [
         sweep.Cell(name, method, shape, dtype)
         for name in operators or sweep.OPERATORS
         for method in baselines.baselines(name)
         for shape in shapes
     ]
-    facts = {"actop": actop.__version__, **machine.describe()}
     jobs = [partial(sweep.on_cpu, cell) for cell in cells if device in (None, "cpu")]
-    if device != "cpu" and not problem:
-        gpu = devices.gpu_arrays()
-        facts["GPU"] += f", on {gpu.library} arrays"
+    if gpu:
         jobs += [partial(sweep.on_gpu, cell, gpu) for cell in cells]
     try:
         rows = [job() for job in _progress(jobs, "Timing")]
@@ -170,10 +187,7 @@ def bench(
         raise click.ClickException("not enough memory for that --shape") from None
     for table in report.tables(rows):
         Console().print(table)
-    for name in ("processor", "threads", "GPU"):
-        click.echo(f"{name}: {facts[name]}")
-    if json_file:
-        report.write_json(rows, facts, json_file)
+    _conclude(rows, json_file, gpu)
     if plot_file:
         report.write_plot(rows, plot_file)
 
@@ -215,13 +229,31 @@ def matmul(
     except (sweep.WrongResultError, MemoryError) as error:
         raise click.ClickException(str(error)) from None
     Console().print(report.rates(rows))
-    facts = {"actop": actop.__version__, **machine.describe()}
-    for name in ("processor", "threads", "GPU"):
-        click.echo(f"{name}: {facts[name]}")
-    if json_file:
-        report.write_json(rows, facts, json_file)
+    _conclude(rows, json_file)
     if plot_file:
         report.write_rates_plot(rows, plot_file)
+
+
+@bench.command("embedding")
+@_device
+@_json
+@_plot
+def bags(device: str | None, json_file: Path | None, plot_file: Path | None) -> None:
+    """Time FBGEMM's benchmark of quantized embedding bags, checking the results."""
+    if plot_file:
+        _check_plot(plot_file)
+    gpu = _gpu_for(device)
+    on_cpu = embedding.CASES if device in (None, "cpu") else ()
+    jobs = [partial(embedding.measure, case, None) for case in on_cpu]
+    jobs += [partial(embedding.measure, case, gpu) for case in embedding.FOR_GPUS if gpu]
+    try:
+        rows = [job() for job in _progress(jobs, "Looking up")]
+    except (sweep.WrongResultError, MemoryError) as error:
+        raise click.ClickException(str(error)) from None
+    Console().print(report.bandwidths(rows))
+    _conclude(rows, json_file, gpu)
+    if plot_file:
+        report.write_bandwidths_plot(rows, plot_file)
 
 
 @main.command()

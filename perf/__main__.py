@@ -6,6 +6,7 @@ import torch
 from perf import (
     calls,
     compare,
+    embedding,
     fused,
     gpu,
     gpu_products,
@@ -23,6 +24,7 @@ ON_CPU = [
     *(steady.startup, steady.memory, fused.formulas, fused.small_tensor),
     *(calls.beside_blas, calls.ordinary, vocabulary.functions, vocabulary.literature),
     *(rows.rows, rows.first_axis, products.linear),
+    *(embedding.embedding, embedding.embedding_memory),
 ]
 ON_EITHER = [
     fused.gated,
@@ -32,9 +34,10 @@ ON_EITHER = [
     vocabulary.lstm,
     rows.attention,
     products.tile_memory,
+    embedding.uneven_bags,
 ]
 ON_GPU = [gpu.gpu_calls, gpu.gpu_bandwidth, gpu.gpu_views, calls.gpu_arrays, rows.gpu_rows]
-ON_GPU += [gpu_products.through_gpu, gpu_products.gpu_products]
+ON_GPU += [gpu_products.through_gpu, gpu_products.gpu_products, embedding.gpu_embedding]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in ON_CPU + ON_EITHER + ON_GPU}
 
 

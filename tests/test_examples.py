@@ -52,3 +52,10 @@ def test_patch_gpt2():
         float(error) < 1e-3
         for error in re.search(r"logits (\S+), worst gradient (\S+)", text).groups()
     )
+
+
+def test_recommender():
+    figures = map(float, re.findall(r"\d+\.\d+", output_of("recommender.py")))
+    size, size8, mean8, _, size4, mean4, _ = figures
+    assert size > 3.7 * size8 > 6.9 * size4
+    assert 0 < 8 * mean8 < mean4 < 0.04

@@ -12,9 +12,11 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from actop.bench.embedding import Bandwidth
 from actop.bench.products import Rate
 from actop.bench.sweep import Timing
 
+Row = Timing | Rate | Bandwidth
 JSON_FORMAT = 1
 _HEADINGS = {
     "numpy": "NumPy",
@@ -72,6 +74,18 @@ def rates(rows: Sequence[Rate]) -> Table:
     return result
 
 
+def _bags(row: Bandwidth) -> str:
+    return "{}, INT{bits}, B = {batch}, bags of {bag}".format(row.device, **row.case)
+
+
+def bandwidths(rows: Sequence[Bandwidth]) -> Table:
+    title = "{tables} tables of {rows:,} × {width}, summed to float16".format(**rows[0].case)
+    result = table(title, ["bags", "µs per call", "GB/s, by FBGEMM's count"])
+    for row in rows:
+        result.add_row(_bags(row), f"{row.microseconds:,.1f}", f"{row.gigabytes_per_second:,.1f}")
+    return result
+
+
 def _write(path: Path, content: bytes) -> None:
     """If the disk is full, the file stays as it was."""
     target = path.resolve()
@@ -87,7 +101,7 @@ def _write(path: Path, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def write_json(rows: Sequence[Timing | Rate], machine: dict[str, str], path: Path) -> None:
+def write_json(rows: Sequence[Row], machine: dict[str, str], path: Path) -> None:
     results = [dataclasses.asdict(row) for row in rows]
     document = {"format_version": JSON_FORMAT, "machine": machine, "results": results}
     _write(path, (json.dumps(document, indent=1) + "\n").encode())
@@ -113,13 +127,24 @@ def write_plot(rows: Sequence[Timing], path: Path) -> None:
 
 
 def write_rates_plot(rows: Sequence[Rate], path: Path) -> None:
+    bars = {f"{_sizes(row)}, {row.dtype}": row.gflops for row in rows}
+    _write_bars(bars, "GFLOPS, after the first call", path)
+
+
+def write_bandwidths_plot(rows: Sequence[Bandwidth], path: Path) -> None:
+    bars = {_bags(row): row.gigabytes_per_second for row in rows}
+    _write_bars(bars, "GB/s, by FBGEMM's count", path)
+
+
+def _write_bars(bars: dict[str, float], unit: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 1 + 0.4 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(8, 1 + 0.4 * len(bars)), layout="constrained")
     panel = figure.subplots()
-    panel.barh([f"{_sizes(row)}, {row.dtype}" for row in rows], [row.gflops for row in rows])
+    panel.bar_label(panel.barh(list(bars), list(bars.values())), fmt="{:,.1f}", padding=2)
     panel.invert_yaxis()
-    panel.set_xlabel("GFLOPS, after the first call")
+    panel.margins(x=0.1)
+    panel.set_xlabel(unit)
     _save(figure, path)
 
 

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 import actop
-from actop.bench import baselines, devices, products, subjects, sweep
+from actop.bench import baselines, devices, embedding, products, subjects, sweep
 from actop.cli import main
 from tests.support import ROOT, python
 
@@ -234,3 +234,29 @@ def test_bad_options_of_matmul():
     ]:
         assert text in _matmul(*arguments).output
     assert "after its name" in CliRunner().invoke(main, "bench --device cpu matmul").output
+
+
+@pytest.fixture
+def small_bags(monkeypatch):
+    cases = [embedding.Case(bits, batch=40, tables=3, rows=50) for bits in (4, 8)]
+    monkeypatch.setattr(embedding, "CASES", cases)
+    monkeypatch.setattr(embedding, "FOR_GPUS", cases)
+
+
+def test_embedding(small_bags, tmp_path, device):
+    files = ["--json", f"{tmp_path}/a.json", "--plot", f"{tmp_path}/a.svg"]
+    done = CliRunner().invoke(main, ["bench", "embedding", "--device", device, *files])
+    assert done.exit_code == 0, done.output
+    assert f"{device}, INT4, B = 40, bags of 20" in done.output
+    rows = json.loads((tmp_path / "a.json").read_text())["results"]
+    moved = [row["gigabytes_per_second"] * row["microseconds"] * 1e3 for row in rows]
+    assert moved == pytest.approx([40 * 3 * 128 * (2 + 10), 40 * 3 * 128 * (2 + 20)])
+    assert "INT8" in (tmp_path / "a.svg").read_text()
+
+
+def test_a_wrong_bag_fails_the_run(small_bags, monkeypatch):
+    call = actop.EmbeddingTables.__call__
+    monkeypatch.setattr(actop.EmbeddingTables, "__call__", lambda *a, **k: call(*a, **k) * 1.01)
+    done = CliRunner().invoke(main, "bench embedding --device cpu")
+    assert done.exit_code == 1
+    assert "are wrong" in done.output

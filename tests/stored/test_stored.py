@@ -13,9 +13,10 @@ from click.testing import CliRunner
 
 import actop
 from actop.cli import main
-from tests.stored import write
+from tests.stored import write, write_embedding
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/model.pt"))
+EMBEDDINGS = sorted(path.parent for path in Path(__file__).parent.glob("*/tables.pickle"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -44,6 +45,16 @@ def test_a_state_dict(folder):
     model = write.make_model()
     model.load_state_dict(torch.load(folder / "state_dict.pt"))
     assert_as_stored(write.model_results(model), folder / "model.npz", 1e-5)
+
+
+@pytest.mark.parametrize("stored", EMBEDDINGS, ids=lambda folder: folder.name)
+def test_embedding_tables_and_bags(stored):
+    tables = pickle.loads((stored / "tables.pickle").read_bytes())
+    assert (tables.shapes, tables.bits) == (((7, 6), (5, 3), (4, 20)), (4, 8, 8))
+    bag = write_embedding.make_bag()
+    bag.load_state_dict(torch.load(stored / "bag_state_dict.pt"))
+    for each in (bag, torch.load(stored / "bag.pt", weights_only=False)):
+        assert_as_stored(write_embedding.results(tables, each), stored / "embedding.npz", 1e-6)
 
 
 def test_public_names(folder):

@@ -1,6 +1,7 @@
 """A lookup's arguments, checked. The kernels check what the indices and offsets hold."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -45,11 +46,13 @@ def admit(
     library = NUMBA if is_numba else algebra.library
     if library is NUMPY:
         values = list(map(NUMPY_ALGEBRA.admit, names, map(_as_integers_if_empty, values)))
-    for name, value in zip((*names, f"{title}: out"), (*values, out), strict=True):
-        if not (value is None or library.owns(value) or isinstance(value, float | int | np.number)):
-            raise TypeError(
-                f"{name} must be a {library.name} like the indices, not {type(value).__name__}"
-            )
+    arrays = {
+        n: v for n, v in zip(names, values, strict=True) if not isinstance(v, Real | np.bool_)
+    }
+    for name, value in (arrays if out is None else arrays | {f"{title}: out": out}).items():
+        if not library.owns(value):
+            kinds = f"a {library.name} like the indices, not {type(value).__name__}"
+            raise TypeError(f"{name} must be {kinds}")
     if algebra.is_recorded([*values, out]):
         raise ValueError(
             f"{title}: a lookup has no gradient, and cannot be traced or transformed; "

@@ -42,6 +42,6 @@ def given(name: str, array: Any) -> Given:
 
 def _reader(array: Any) -> Callable[[slice], NDArray[Any]]:
     if has_instance([array], "torch", "Tensor"):
-        is_bfloat = array.itemsize == 2 and array.is_floating_point()  # which NumPy lacks
-        return lambda rows: (array[rows].float() if is_bfloat else array[rows]).numpy(force=True)
+        is_half = array.itemsize == 2 and array.is_floating_point()  # NumPy has no bfloat16
+        return lambda rows: (array[rows].float() if is_half else array[rows]).numpy(force=True)
     return (lambda rows: array[rows].get()) if CUPY.owns(array) else array.__getitem__

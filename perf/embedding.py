@@ -1,0 +1,165 @@
+"""Quantized embedding bags, against FBGEMM on the CPU, and a copy and PyTorch on a GPU."""
+
+import statistics
+import tracemalloc
+from functools import partial
+
+import numpy as np
+import torch
+
+import actop
+from actop.bench.embedding import CASES, Case, in_turn
+from perf.harness import assert_close, show, show_ratio
+
+OTHERS = [Case(4, width=32), Case(8, width=16), Case(8, width=512, rows=25_000)]
+OTHERS += [Case(4, 1, 3), Case(8, 64, 200), Case(4, rows=1000), Case(8, rows=1000)]
+
+
+def _small(case):
+    return case._replace(tables=2, rows=100, batch=min(case.batch, 16))
+
+
+def _title(case):
+    return f"INT{case.bits}, B = {case.batch}, bags of {case.bag}, {case.rows} × {case.width}"
+
+
+def fbgemm_module(packed, bits, **options):
+    """FBGEMM's inference operator, with its own check of indices, holding a copy of these rows."""
+    from fbgemm_gpu import split_table_batched_embeddings_ops_inference as fbgemm
+
+    host, kinds = fbgemm.EmbeddingLocation.HOST, fbgemm.SparseType
+    specs = [
+        ("", len(rows), (rows.shape[1] - 4) * 8 // own, kinds(f"int{own}"), host)
+        for rows, own in zip(packed, bits, strict=True)
+    ]
+    weights = [(torch.from_numpy(rows[:, 4:]), torch.from_numpy(rows[:, :4])) for rows in packed]
+    return fbgemm.IntNBitTableBatchedEmbeddingBagsCodegen(
+        specs, device="cpu", weight_lists=weights, **options
+    )
+
+
+def _against_fbgemm(run, case, threads):
+    case = run.size(case, _small(case))
+    packed, (requests, offsets) = case.packed(), case.requests()
+    tables = actop.EmbeddingTables.from_packed(packed, case.bits)
+    calls = {
+        "actop": partial(tables, dtype="float16"),
+        "own layout": partial(tables.to("cpu"), dtype="float16"),
+        "FBGEMM": fbgemm_module(packed, tables.bits),
+    }
+    tensors, offsets = list(map(torch.from_numpy, requests)), torch.from_numpy(offsets)
+    for name, call in calls.items():
+        calls[name] = in_turn(partial(call, offsets=offsets), tensors)
+        case.check(packed, requests[0], calls[name]())
+    times = run.race(calls, rounds=9, duration=0.05)
+    actop.set_num_threads(1)
+    alone = run.race(calls, rounds=5, duration=0.05)
+    actop.set_num_threads(threads)
+    ratios = [each["FBGEMM"] / each[ours] for each in (times, alone) for ours in list(calls)[:2]]
+    note = "{:.2f} in actop's layout; on one thread {:.2f} and {:.2f}".format(*ratios[1:])
+    rate = case.counted_bytes / times["actop"] / 1e9
+    show(_title(case), ratios[0], least=1, note=f"{rate:.1f} GB/s; {note}")
+    return ratios[0]
+
+
+def embedding(run):
+    """FBGEMM's time over actop's, both checking fresh indices, on rows as FBGEMM packs them."""
+    threads = actop.get_num_threads()
+    ratios = [_against_fbgemm(run, case, threads) for case in run.size(CASES, CASES[::3])]
+    show("geometric mean", statistics.geometric_mean(ratios), least=1.5)
+    for case in run.size(OTHERS, []):
+        _against_fbgemm(run, case, threads)
+
+
+def uneven_bags(run):
+    """The time for bags of one length over that for as many indices in very uneven ones."""
+    for device in run.devices:
+        case = run.size(Case(8, 512 if device == "cpu" else 8192), _small(Case(8)))
+        tables = actop.EmbeddingTables.from_packed(case.packed(), case.bits).to(device)
+        (requests, even), rng = case.requests(), np.random.default_rng(0)
+        requests, bags = [torch.from_numpy(own).to(device) for own in requests], len(even) - 1
+        shares = {
+            "Pareto lengths": rng.pareto(1.2, bags),
+            "a table has half": np.where(np.arange(bags) < case.batch, case.tables - 1, 1),
+            "a bag has half": np.where(np.arange(bags) == 7, bags, 1),
+        }
+        for name, share in shares.items():
+            uneven = (np.cumsum([0, *share]) / sum(share) * even[-1]).astype(np.int32)
+            calls = {}
+            for kind, offsets in {"even": even, "actop": uneven}.items():
+                given = torch.from_numpy(offsets).to(device)
+                calls[kind] = in_turn(partial(tables, offsets=given, check=False), requests)
+            longest = np.diff(uneven).argmax()
+            table, sample = divmod(longest, case.batch)
+            rows = tables.dequantize(table)[requests[0][slice(*uneven[longest:][:2])].cpu()]
+            y = calls["actop"]()[sample].view(case.tables, -1)[table]
+            assert_close(y.cpu(), rows.sum(0, dtype=float), 1e-3)
+            title = f"{device}: {name} (up to {np.diff(uneven).max()})"
+            show_ratio(title, run.race(calls, device), "even")
+
+
+def embedding_memory(run):
+    """The most host memory in use beside the packed rows and the result, in MB."""
+    case = run.size(Case(4, 8192, tables=4, rows=10**6), _small(Case(4)))
+    weights = np.random.default_rng(0).standard_normal((case.rows, case.width), np.float32)
+    ((indices, *_), offsets) = case.requests()
+
+    def extra(call):
+        call()
+        tracemalloc.start()
+        kept = call()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return kept, (peak - kept.nbytes) / 2**20
+
+    tables, spare = extra(partial(actop.EmbeddingTables.quantize, [weights] * case.tables))
+    show(f"quantize, from {weights.nbytes * case.tables >> 20} MB", spare, most=8)
+    show("a lookup", extra(partial(tables, indices, offsets))[1], most=0.1)
+    one_bag = np.minimum(offsets, 1) * len(indices)
+    show("a lookup of one long bag", extra(partial(tables, indices, one_bag))[1], most=0.5)
+
+
+def _in_torch(case, tables, offsets):
+    """PyTorch's operator takes one table, so it gets all of them stacked."""
+    rows = np.concatenate([tables.packed(place, "torch") for place in range(case.tables)])
+    stacked, quantized = torch.from_numpy(rows).cuda(), torch.ops.quantized
+    operator = getattr(
+        quantized, f"embedding_bag_{'4bit' if case.bits == 4 else 'byte'}_rowwise_offsets"
+    )
+    return lambda indices: operator(stacked, indices, offsets, include_last_offset=True)
+
+
+def gpu_embedding(run):
+    """Unchecked: GB/s by FBGEMM's count over a device copy's, and PyTorch's time over actop's."""
+    source = torch.empty(run.size(2**29, 2**20), dtype=torch.uint8, device="cuda")
+    copy = partial(torch.empty_like(source).copy_, source)
+    for bits, share in ((4, 0.5), (8, 0.75)):
+        cases = [run.size(case, _small(case)) for case in (Case(bits, 8192), Case(bits))]
+        packed = cases[0].packed()
+        on_host = actop.EmbeddingTables.from_packed(packed, bits)
+        tables = on_host.to("cuda:0")
+        for is_small, case in enumerate(cases):
+            requests, offsets = case.requests()
+            tensors, offsets = (
+                [torch.from_numpy(r).cuda() for r in requests],
+                torch.from_numpy(offsets).cuda(),
+            )
+            ours = partial(tables, offsets=offsets, dtype="float16")
+            calls = {
+                "actop": in_turn(partial(ours, check=False), tensors),
+                "checked": in_turn(ours, tensors),
+            }
+            case.check(packed, requests[0], calls["actop"]().cpu())
+            if is_small:
+                starts = torch.arange(case.tables, dtype=torch.int32, device="cuda") * case.rows
+                stacked = [(own.view(case.tables, -1) + starts[:, None]).ravel() for own in tensors]
+                calls["torch"] = in_turn(_in_torch(case, on_host, offsets), stacked)
+                y = calls["torch"]().view(case.tables, case.batch, -1).transpose(0, 1).flatten(1)
+                case.check(packed, requests[0], y.cpu())
+            times = run.race({**calls, "copy": copy}, "cuda")
+            rate, limit = case.counted_bytes / times["actop"], 2 * source.nbytes / times["copy"]
+            note = f"{rate / 1e9:.0f} against {limit / 1e9:.0f} GB/s"
+            note += f"; {times['actop'] * 1e6:.0f} us, or {times['checked'] * 1e6:.0f} checked"
+            show(_title(case), rate / limit, least=None if is_small else share, note=note)
+            if is_small:
+                show_ratio("  against PyTorch", times, "torch", least=10)

@@ -1,0 +1,63 @@
+"""Streams and graphs; and without a GPU, that the kernels compile for one."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import actop
+from actop.launch.cuda import compiler
+from tests.embedding import emulated
+from tests.embedding.reference import Model, assert_close
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
+def test_the_kernels_compile(capability, rng, monkeypatch):
+    pytest.importorskip("numba_cuda")
+    arithmetic, images = emulated.gpu_bags.PtxArithmetic, []
+
+    def launch_of(_, source, threads_per_task):
+        images.append(compiler.cubin(source, capability)[1])
+        return lambda *_: None
+
+    emulated.install(monkeypatch)
+    monkeypatch.setattr(emulated.gpu_bags, "PtxArithmetic", arithmetic)
+    monkeypatch.setattr(emulated.EmulatedGpu, "launch_of", launch_of)
+    model = Model(rng, [(5, 32, 4), (5, 32, 8)])
+    call = partial(model.tables("cuda:0"), *model.bags([[1], [2]]))
+    call(np.ones(3, "f2"), activation="gelu", dtype="bfloat16")
+    call(mode="mean", features=[0], dtype="float16")
+    call(mode="none", dtype="float64", activation=partial(actop.prelu, weight=np.ones(32)))
+    assert [image[:4] for image in images] == [b"\x7fELF"] * 6
+
+
+@pytest.mark.gpu
+def test_a_graph_captures_even_the_first_call(rng):
+    model = Model(rng, [(50, 32, 4), (9, 20, 8)])
+    tables, lengths = model.tables("cuda:0"), [[3, 500], [0, 7]]
+    bags = [torch.from_numpy(array).cuda() for array in model.bags(lengths)]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = tables(*bags, check=False)
+        with pytest.raises(RuntimeError, match="pass check=False"):
+            tables(*bags)
+    indices, offsets = model.bags(lengths)
+    bags[0].copy_(torch.from_numpy(indices))
+    graph.replay()
+    assert_close(y.cpu().numpy(), model.expected(indices, offsets))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", [True, False])
+def test_a_lookup_follows_the_current_stream(rng, check):
+    model = Model(rng, [(50, 32, 4)])
+    tables, (indices, offsets) = model.tables("cuda:0"), model.bags([[3, 5]])
+    good, given = torch.from_numpy(indices).cuda(), torch.from_numpy(offsets).cuda()
+    tables(good, given, check=check)
+    late = torch.full_like(good, 999)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        y = tables(late.copy_(good), given, check=check)
+        assert check or not stream.query()
+        assert_close(y.cpu().numpy(), model.expected(indices, offsets))

@@ -21,7 +21,7 @@ second = rng.standard_normal((1, HIDDEN), np.float32) / HIDDEN**0.5 * 3
 
 
 def request():
-    """(indices, offsets): all the bags of the first feature, then those of the second, and so on."""
+    """(indices, offsets): the bags of the first feature, then those of the second, and so on."""
     lengths = [1 + rng.poisson(mean - 1, BATCH) for _, mean in FEATURES.values()]
     pairs = zip(features, lengths, strict=True)
     indices = [rng.integers(len(weights[table]), size=own.sum()) for table, own in pairs]

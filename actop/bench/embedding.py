@@ -46,7 +46,7 @@ class Case(NamedTuple):
         count = self.tables * self.batch * self.bag
         shape = min(max(_LOOKUPS // count, 4), 1024), count
         indices = np.random.default_rng(1).integers(0, self.rows, shape, np.int32)
-        return list(indices), np.arange(0, count + 1, self.bag, np.int32)
+        return list(indices), np.arange(0, count + 1, self.bag, dtype=np.int32)
 
     def check(self, packed: Sequence[Any], indices: NDArray[np.int32], y: Any) -> None:
         """Against NumPy, on samples from the first to the last."""

@@ -13,7 +13,7 @@ from llvmlite import ir
 from actop.codegen.arithmetic import Known
 from actop.codegen.builder import F32, I32, VOID, Code, Int, Variable
 from actop.codegen.ptx import PtxArithmetic
-from actop.codegen.storage import ITEMSIZE
+from actop.codegen.storage import ITEMSIZE, STORED
 from actop.functor.expression import input_at
 from actop.kernels.embedding.work import (
     FURTHER,
@@ -45,6 +45,9 @@ class Scheme(NamedTuple):
     forms: tuple[Form, ...]  # `Feature.reader` is a place in this
     unit: int  # columns
     in_flight: int  # rows that a thread loads before it uses the first
+    # That a multiprocessor must have registers for. Left to itself, the assembler saves registers
+    # by loading one row at a time.
+    blocks: int
 
 
 def pooling_source(kernel: Kernel, scheme: Scheme) -> Source:
@@ -54,7 +57,7 @@ def pooling_source(kernel: Kernel, scheme: Scheme) -> Source:
         thread = _Thread(Work(code, kernel, word), scheme, capability)
         thread.unpool() if scheme.pooling.mode == "none" else thread.pool()
 
-    return Source(repr((kernel.key, scheme)), word_count(kernel), emit)
+    return Source(repr((kernel.key, scheme)), word_count(kernel), emit, blocks=scheme.blocks)
 
 
 def scan_source(kernel: Kernel) -> Source:
@@ -88,6 +91,11 @@ def _divmod(code: Code, dividend: Int, divisor: Int) -> tuple[Int, Int]:
 def _low(code: Code, number: Int) -> Int:
     """Tells the compiler that 32 bits hold it, so that a product is one instruction."""
     return code.integer(code.c_int(number))
+
+
+def _assign(variables: list[Variable], values: list[ir.Value]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.set(value)
 
 
 class _Thread:
@@ -177,60 +185,79 @@ class _Thread:
 
     def _sum(self, feature: Feature, unit: Int, begin: Int, end: Int) -> None:
         """Adds at most _LONG rows to the sums. Their biases are the same for each column."""
-        code, scheme = self.code, self.scheme
-        biases, count = (
-            Variable(code, self.math.type(0)),
-            Int(self.builder, code.c_int(end - begin)),
-        )
-        for reader, form in enumerate(scheme.forms):
-            codes = feature.codes + unit * (scheme.unit * form.bits // 8)
-            done = Variable(code, I32(0))
-            is_own = (feature.reader == reader) | (len(scheme.forms) == 1)
-            with code.when(is_own), code.loop_while(lambda done=done: done.value < count):  # type: ignore[misc]
-                # No branch comes between the loads, so all are under way together.
-                steps = [done.value + k for k in range(scheme.in_flight)]
-                positions = [begin + code.integer(step.min(count - 1).ir) for step in steps]
-                indices = list(map(self.work.index, positions))
-                rows = [
-                    self._load(feature, form, codes, index, position, step < count)
-                    for index, position, step in zip(indices, positions, steps, strict=True)
-                ]
-                for words, scale, bias in rows:
-                    biases.set(self.builder.fadd(biases.get(), bias))
-                    for total, value in zip(self.sums, self._decoded(words, form), strict=True):
-                        total.set(self._multiply_add(scale, value, total.get()))
-                done.value += scheme.in_flight
+        code, forms, biases = self.code, self.scheme.forms, Variable(self.code, self.math.type(0))
+        for reader, form in enumerate(forms):
+            with code.when(((feature.reader == reader) | (len(forms) == 1)) & (begin < end)):
+                codes = feature.codes + unit * (self.scheme.unit * form.bits // 8)
+                self._sum_rows(feature._replace(codes=codes), form, begin, end, biases)
         for total in self.sums:
             total.set(self.builder.fadd(total.get(), biases.get()))
 
+    def _sum_rows(self, feature: Feature, form: Form, begin: Int, end: Int, biases: Variable) -> None:
+        """A turn of the loop uses the rows that the turn before loaded, from indices older still.
+
+        In one straight run of code, the assembler would wait for a row before it asked for the next.
+        """
+        code, group = self.code, range(self.scheme.in_flight)
+        count, done = Int(self.builder, code.c_int(end - begin)), Variable(code, I32(0))
+
+        def position(step: Int) -> Int:
+            return begin + code.integer(step.min(count - 1).ir)
+
+        def read_indices(first: Int) -> list[ir.Value]:
+            return [self.work.index(position(first + k)).ir for k in group]
+
+        def load_rows() -> list[list[ir.Value]]:
+            steps = [done.value + k for k in group]
+            rows = [
+                self._load(feature, form, index.value, position(step), step < count)
+                for index, step in zip(indices, steps, strict=True)
+            ]
+            _assign(indices, read_indices(done.value + len(group)))
+            return rows
+
+        indices = [Variable(code, index) for index in read_indices(done.value)]
+        held = [[Variable(code, value) for value in row] for row in load_rows()]
+        with code.loop_while(lambda: done.value < count):
+            for row in held:
+                self._add([variable.get() for variable in row], form, biases)
+            done.value += len(group)
+            with code.when(done.value < count):
+                for row, values in zip(held, load_rows(), strict=True):
+                    _assign(row, values)
+
     def _load(
-        self, feature: Feature, form: Form, codes: Int, index: Int, position: Int, is_in_bag: Int
-    ) -> tuple[list[ir.Value], ir.Value, ir.Value]:
-        """(words of codes, scale, bias). A skipped index reads row 0, with no scale or bias."""
-        code, builder, elements, pooling = (
-            self.code,
-            self.builder,
-            self.elements,
-            self.scheme.pooling,
-        )
-        is_read = is_in_bag & is_row(index, feature, pooling)
+        self, feature: Feature, form: Form, index: Int, position: Int, is_in_bag: Int
+    ) -> list[ir.Value]:
+        """[whether it counts, its weight, words of scale and bias, words of codes], as stored.
+
+        An index that is skipped reads row 0, so that no branch keeps the loads apart.
+        """
+        code, pooling, weight = self.code, self.scheme.pooling, I32(0)
+        counts = is_in_bag & is_row(index, feature, pooling)
         if pooling.is_padded:
             self.left_out.value += code.flag(is_in_bag & (index == feature.padding))
-        row = code.integer(builder.select(is_read.ir, code.c_int(index), I32(0)))
-        size = self.scheme.unit * form.bits // 8
-        words = self._words(codes + row * _low(code, feature.codes_stride), size)
-        pair = 2 * ITEMSIZE[form.affine]
-        stored = [
-            builder.select(is_read.ir, w, I32(0))
-            for w in self._words(feature.affine + row * pair, pair)
-        ]
-        scale, bias = elements.from_words(stored, form.affine)
         if pooling.is_weighted:
             place = self.job.addresses[WEIGHTS] + position * self.job.stride(WEIGHTS)
-            given = elements.load(place, self.kernel.operands[WEIGHTS].dtype)
-            weight = builder.select(is_read.ir, given, self.math.type(0))
-            scale, bias = builder.fmul(scale, weight), builder.fmul(bias, weight)
-        return words, scale, bias
+            kind = STORED[self.kernel.operands[WEIGHTS].dtype]
+            weight = self.builder.load(code.pointer(place, kind))
+        row = code.integer(self.builder.select(counts.ir, code.c_int(index), I32(0)))
+        pair, size = 2 * ITEMSIZE[form.affine], self.scheme.unit * form.bits // 8
+        affine = self._words(feature.affine + row * pair, pair)
+        codes = self._words(feature.codes + row * _low(code, feature.codes_stride), size)
+        return [counts.ir, weight, *affine, *codes]
+
+    def _add(self, row: list[ir.Value], form: Form, biases: Variable) -> None:
+        builder, (counts, weight, *words), split = self.builder, row, ITEMSIZE[form.affine] // 2
+        affine = [builder.select(counts, word, I32(0)) for word in words[:split]]
+        scale, bias = self.elements.from_words(affine, form.affine)
+        if self.scheme.pooling.is_weighted:
+            given = self.elements.widen(weight, self.kernel.operands[WEIGHTS].dtype)
+            factor = builder.select(counts, given, self.math.type(0))
+            scale, bias = builder.fmul(scale, factor), builder.fmul(bias, factor)
+        biases.set(builder.fadd(biases.get(), bias))
+        for total, value in zip(self.sums, self._decoded(words[split:], form), strict=True):
+            total.set(self._multiply_add(scale, value, total.get()))
 
     def _words(self, start: Int, size: int) -> list[ir.Value]:
         kind = ir.VectorType(I32, size // 4)

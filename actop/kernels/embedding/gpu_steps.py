@@ -17,6 +17,7 @@ UNIT = 16  # columns. A table's rows are padded to a multiple, and start at one.
 MOST_ROWS = 2**32  # of a table
 _WIDE_UNIT = 32  # fills a 16-byte load with 4-bit codes
 _IN_FLIGHT = 4
+_BLOCKS = {16: 8, 32: 6}  # on a multiprocessor, by the registers that a unit's sums take
 _BLOCK_INDICES = 2048  # a block takes fewer bags if they hold more than this, on average
 
 
@@ -35,7 +36,7 @@ class GpuSteps(Steps):
         is_wide = all(t.form.bits == 4 and t.width % _WIDE_UNIT == 0 for t in tables)
         unit = _WIDE_UNIT if is_wide and self.kernel.precision is SINGLE else UNIT
         in_flight = 1 if self.pooling.mode == "none" else _IN_FLIGHT
-        scheme = gpu_bags.Scheme(self.pooling, forms, unit, in_flight)
+        scheme = gpu_bags.Scheme(self.pooling, forms, unit, in_flight, _BLOCKS[unit * self.kernel.precision.bits // 32])
         self._main = backend.launch_of(gpu_bags.pooling_source(self.kernel, scheme), BLOCK)
         self._most_bags = max(1, BLOCK // ceil_div(features.mean_width, unit))
         if checks:

@@ -44,7 +44,6 @@ def _against_fbgemm(run, case, threads):
     tables = actop.EmbeddingTables.from_packed(packed, case.bits)
     calls = {
         "actop": partial(tables, dtype="float16"),
-        "own layout": partial(tables.to("cpu"), dtype="float16"),
         "FBGEMM": fbgemm_module(packed, tables.bits),
     }
     tensors, offsets = list(map(torch.from_numpy, requests)), torch.from_numpy(offsets)
@@ -55,15 +54,14 @@ def _against_fbgemm(run, case, threads):
     actop.set_num_threads(1)
     alone = run.race(calls, rounds=5, duration=0.05)
     actop.set_num_threads(threads)
-    ratios = [each["FBGEMM"] / each[ours] for each in (times, alone) for ours in list(calls)[:2]]
-    note = "{:.2f} in actop's layout; on one thread {:.2f} and {:.2f}".format(*ratios[1:])
+    ratio, on_one = (each["FBGEMM"] / each["actop"] for each in (times, alone))
     rate = case.counted_bytes / times["actop"] / 1e9
-    show(_title(case), ratios[0], least=1, note=f"{rate:.1f} GB/s; {note}")
-    return ratios[0]
+    show(_title(case), ratio, least=1, note=f"{rate:.1f} GB/s; {on_one:.2f} on one thread")
+    return ratio
 
 
 def embedding(run):
-    """FBGEMM's time over actop's, both checking fresh indices, on rows as FBGEMM packs them."""
+    """FBGEMM's time over actop's, both checking fresh indices."""
     threads = actop.get_num_threads()
     ratios = [_against_fbgemm(run, case, threads) for case in run.size(CASES, CASES[::3])]
     show("geometric mean", statistics.geometric_mean(ratios), least=1.5)

@@ -43,7 +43,8 @@ def goes_parallel():
         time.sleep(0.05)
         own, everyone = time.thread_time(), time.process_time()
         actop.gelu(X)
-        own, everyone = time.thread_time() - own, time.process_time() - everyone
+        # In this order, a stall between two readings is never taken for another thread's work.
+        everyone, own = time.process_time() - everyone, time.thread_time() - own
         if everyone - own > 0.25 * own:
             return True
     return False

@@ -117,47 +117,48 @@ def embedding_memory(run):
     show("a lookup of one long bag", extra(partial(tables, indices, one_bag))[1], most=0.5)
 
 
-def _in_torch(case, tables, offsets):
+def _on_gpu(arrays):
+    return [torch.from_numpy(array).cuda() for array in arrays]
+
+
+def _in_torch(case, tables, requests, offsets):
     """PyTorch's operator takes one table, so it gets all of them stacked."""
     rows = np.concatenate([tables.packed(place, "torch") for place in range(case.tables)])
-    stacked, quantized = torch.from_numpy(rows).cuda(), torch.ops.quantized
-    operator = getattr(
-        quantized, f"embedding_bag_{'4bit' if case.bits == 4 else 'byte'}_rowwise_offsets"
-    )
-    return lambda indices: operator(stacked, indices, offsets, include_last_offset=True)
+    starts = np.arange(case.tables, dtype=np.int32).repeat(case.batch * case.bag) * case.rows
+    stacked, *moved = _on_gpu([rows, *(indices + starts for indices in requests)])
+    kind = "4bit" if case.bits == 4 else "byte"
+    operator = getattr(torch.ops.quantized, f"embedding_bag_{kind}_rowwise_offsets")
+    return in_turn(partial(operator, stacked, offsets=offsets, include_last_offset=True), moved)
+
+
+def _gpu_case(run, case, least_share):
+    """Without a share to reach, it races PyTorch too."""
+    packed, (requests, offsets) = case.packed(), case.requests()
+    tables = actop.EmbeddingTables.from_packed(packed, case.bits)
+    offsets, *tensors = _on_gpu([offsets, *requests])
+    ours = partial(tables.to("cuda:0"), offsets=offsets, dtype="float16")
+    source = torch.empty(run.size(2**29, 2**20), dtype=torch.uint8, device="cuda")
+    calls = {
+        "actop": in_turn(partial(ours, check=False), tensors),
+        "checked": in_turn(ours, tensors),
+        "copy": partial(torch.empty_like(source).copy_, source),
+    }
+    case.check(packed, requests[0], calls["actop"]().cpu())
+    if not least_share:
+        calls["torch"] = _in_torch(case, tables, requests, offsets)
+        y = calls["torch"]().view(case.tables, case.batch, -1).transpose(0, 1).flatten(1)
+        case.check(packed, requests[0], y.cpu())
+    times = run.race(calls, "cuda")
+    rate, limit = case.counted_bytes / times["actop"], 2 * source.nbytes / times["copy"]
+    note = f"{rate / 1e9:.0f} against {limit / 1e9:.0f} GB/s"
+    note += f"; {times['actop'] * 1e6:.0f} us, or {times['checked'] * 1e6:.0f} checked"
+    show(_title(case), rate / limit, least=least_share, note=note)
+    if not least_share:
+        show_ratio("  against PyTorch", times, "torch", least=10)
 
 
 def gpu_embedding(run):
     """Unchecked: GB/s by FBGEMM's count over a device copy's, and PyTorch's time over actop's."""
-    source = torch.empty(run.size(2**29, 2**20), dtype=torch.uint8, device="cuda")
-    copy = partial(torch.empty_like(source).copy_, source)
     for bits, share in ((4, 0.5), (8, 0.75)):
-        cases = [run.size(case, _small(case)) for case in (Case(bits, 8192), Case(bits))]
-        packed = cases[0].packed()
-        on_host = actop.EmbeddingTables.from_packed(packed, bits)
-        tables = on_host.to("cuda:0")
-        for is_small, case in enumerate(cases):
-            requests, offsets = case.requests()
-            tensors, offsets = (
-                [torch.from_numpy(r).cuda() for r in requests],
-                torch.from_numpy(offsets).cuda(),
-            )
-            ours = partial(tables, offsets=offsets, dtype="float16")
-            calls = {
-                "actop": in_turn(partial(ours, check=False), tensors),
-                "checked": in_turn(ours, tensors),
-            }
-            case.check(packed, requests[0], calls["actop"]().cpu())
-            if is_small:
-                starts = torch.arange(case.tables, dtype=torch.int32, device="cuda") * case.rows
-                stacked = [(own.view(case.tables, -1) + starts[:, None]).ravel() for own in tensors]
-                calls["torch"] = in_turn(_in_torch(case, on_host, offsets), stacked)
-                y = calls["torch"]().view(case.tables, case.batch, -1).transpose(0, 1).flatten(1)
-                case.check(packed, requests[0], y.cpu())
-            times = run.race({**calls, "copy": copy}, "cuda")
-            rate, limit = case.counted_bytes / times["actop"], 2 * source.nbytes / times["copy"]
-            note = f"{rate / 1e9:.0f} against {limit / 1e9:.0f} GB/s"
-            note += f"; {times['actop'] * 1e6:.0f} us, or {times['checked'] * 1e6:.0f} checked"
-            show(_title(case), rate / limit, least=None if is_small else share, note=note)
-            if is_small:
-                show_ratio("  against PyTorch", times, "torch", least=10)
+        for case, least in ((Case(bits, 8192), share), (Case(bits), None)):
+            _gpu_case(run, run.size(case, _small(case)), least)

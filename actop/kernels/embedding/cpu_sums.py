@@ -20,7 +20,7 @@ from actop.launch.cpu.vectors import load_scalar, storage
 from actop.launch.job import ceil_div
 from actop.launch.kernel import Operand
 
-AHEAD = 16  # indices between a row's prefetch and its use
+AHEAD = 32  # indices between a row's prefetch and its use. 16 took up to a quarter longer.
 _TOTALS = 8  # vectors of sums at a time, which leaves half of AVX2's registers for decoding
 
 

@@ -193,7 +193,9 @@ class _Thread:
         for total in self.sums:
             total.set(self.builder.fadd(total.get(), biases.get()))
 
-    def _sum_rows(self, feature: Feature, form: Form, begin: Int, end: Int, biases: Variable) -> None:
+    def _sum_rows(
+        self, feature: Feature, form: Form, begin: Int, end: Int, biases: Variable
+    ) -> None:
         """A turn of the loop uses the rows that the turn before loaded, from indices older still.
 
         In one straight run of code, the assembler would wait for a row before it asked for the next.

@@ -16,8 +16,7 @@ from actop.launch.kernel import BLOCK
 UNIT = 16  # columns. A table's rows are padded to a multiple, and start at one.
 MOST_ROWS = 2**32  # of a table
 _WIDE_UNIT = 32  # fills a 16-byte load with 4-bit codes
-_IN_FLIGHT = 4
-_BLOCKS = {16: 8, 32: 6}  # on a multiprocessor, by the registers that a unit's sums take
+_DEPTHS = {16: (4, 7), 32: (4, 5)}  # rows in flight and blocks, by the registers of a unit's sums
 _BLOCK_INDICES = 2048  # a block takes fewer bags if they hold more than this, on average
 
 
@@ -35,8 +34,9 @@ class GpuSteps(Steps):
         self.address = features.kept["words"].address
         is_wide = all(t.form.bits == 4 and t.width % _WIDE_UNIT == 0 for t in tables)
         unit = _WIDE_UNIT if is_wide and self.kernel.precision is SINGLE else UNIT
-        in_flight = 1 if self.pooling.mode == "none" else _IN_FLIGHT
-        scheme = gpu_bags.Scheme(self.pooling, forms, unit, in_flight, _BLOCKS[unit * self.kernel.precision.bits // 32])
+        in_flight, blocks = _DEPTHS[unit * self.kernel.precision.bits // SINGLE.bits]
+        in_flight = 1 if self.pooling.mode == "none" else in_flight
+        scheme = gpu_bags.Scheme(self.pooling, forms, unit, in_flight, blocks)
         self._main = backend.launch_of(gpu_bags.pooling_source(self.kernel, scheme), BLOCK)
         self._most_bags = max(1, BLOCK // ceil_div(features.mean_width, unit))
         if checks:

@@ -8,7 +8,7 @@ import torch
 
 import actop
 from tests.embedding.reference import Model, assert_close
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, python_frames
 
 MIXED = [(50, 128, 4), (7, 3, 8), (300, 34, 4), (1, 1, 8), (20, 77, 8), (9, 2, 4)]
 SAME = [(50, 20, 4), (7, 20, 8), (30, 20, 4)]
@@ -145,11 +145,31 @@ def test_nothing_to_look_up(place, mode, check, rng):
         assert (y == 0.5).all()
 
 
-def test_each_count_of_indices_shares_the_kernels(rng, monkeypatch):
+@pytest.mark.parametrize("mode", ["sum", "mean", "none"])
+def test_a_plan_serves_other_counts_of_indices(place, mode, rng):
     model = Model(rng, SAME)
-    tables = model.tables()
-    tables(*model.bags(rng.integers(0, 9, (3, 5))))
-    monkeypatch.setattr("actop.launch.jit.function", None)
-    for batch in range(1, 30):
-        bags = model.bags(rng.integers(0, 9, (3, batch)))
-        assert_close(tables(*bags), model.expected(*bags))
+    tables, slopes = model.tables(place.device), rng.standard_normal(60, np.float32)
+    # Some counts are also the length of the offsets, or of the activation's further input.
+    for count, batch in [(61, 20), (58, 19), (62, 20), (60, 20), (59, 20), (57, 20), (63, 19)]:
+        lengths = rng.multinomial(count, np.full(3 * batch, 1 / (3 * batch))).reshape(3, batch)
+        arrays = *model.bags(lengths), rng.random(count, np.float32) if mode == "sum" else None
+        y = place.look_up(tables, *arrays, mode=mode)
+        assert_close(y, model.expected(*arrays, mode=mode))
+        if mode == "mean":
+            leaky = partial(actop.prelu, weight=place.send(slopes))
+            sloped = place.look_up(tables, *arrays, mode=mode, activation=leaky)
+            assert np.array_equal(sloped, np.where(y > 0, y, y * slopes))
+
+
+def test_a_new_count_of_indices_is_not_planned_again(rng):
+    tables, offsets = Model(rng, SAME).tables(), np.arange(4)
+    tables(np.zeros(1000, int), offsets)
+    assert "plan_and_run" not in python_frames(lambda: tables(np.zeros(990, int), offsets))
+    out, slopes = np.zeros((1000, 20)), np.ones((1000, 1))
+    for options in ({"out": out}, {"activation": partial(actop.prelu, weight=slopes)}):
+        tables(np.zeros(1000, int), offsets, mode="none", **options)
+        with pytest.raises(ValueError, match=r"\(1001, 20\)"):
+            tables(np.zeros(1001, int), offsets, mode="none", **options)
+    tables(np.zeros(1000, int), offsets, np.ones(1000))
+    with pytest.raises(ValueError, match="one per index"):
+        tables(np.zeros(1001, int), offsets, np.ones(1000))

@@ -81,7 +81,7 @@ class _Bags:
         """A task is a run of indices. Those before and after all bags are two more features."""
         code, work, bags = self.code, self.work, self.bags
         edge = code.variable(first_task * bags.per_task)
-        last = (last_task * bags.per_task).min(bags.index_count)
+        last = (last_task * bags.per_task).min(work.index_count)
         with code.range(-1, bags.feature_count + 1) as number:
             begin, end = edge.value, work.offset((number + 1) * bags.batch)
             edge.value = code.choose(number < bags.feature_count, end.max(begin).min(last), last)

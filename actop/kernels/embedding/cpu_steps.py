@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from actop.kernels.embedding import cpu_bags, cpu_scan, cpu_sums
-from actop.kernels.embedding.steps import Cut, Steps
+from actop.kernels.embedding.steps import Steps
 from actop.kernels.embedding.work import INDICES, NOTHING_FOUND, WEIGHTS, Bags, Report
 from actop.launch.cpu.backend import Cpu
 from actop.launch.cpu.processor import CACHE_LINE
@@ -17,6 +17,7 @@ from actop.launch.plan import Launch
 
 _PER_TASK = 32  # indices' worth of work. A thread takes many tasks in one call.
 _LEAST_PIECE_SHIFT, _MOST_PIECES = 10, 256
+_LEAST_LONG = 2 << _LEAST_PIECE_SHIFT  # indices in a bag
 _ROW_SECONDS, _COLUMN_SECONDS = 3e-9, 7e-11  # for a row that is looked up, and each of its columns
 _OPERATION_SECONDS = 3e-11  # of the epilogue, on one element
 _SCAN_SECONDS = 4e-10
@@ -54,35 +55,38 @@ class CpuSteps(Steps):
         """Calls of about one size share a launch, and with it what it has learnt about threads."""
         return self._launch_of(function, float(f"{seconds:.0e}"))
 
-    def _cut(self, bags: Bags) -> Cut:
-        count, listed = bags.index_count, max(bags.index_count, bags.offset_count)
-        results = count if self._is_unpooled else bags.batch * bags.feature_count
-        cost = count + results * cpu_bags.BAG_COST
-        main = self._launch(self._main, cost * self._row_seconds + results * self._epilogue_seconds)
-        scan = self._launch(self._scan, (count * self.checks + bags.offset_count) * _SCAN_SECONDS)
+    def _cut(self, bags: Bags, count: int) -> tuple[int, Launch]:
+        is_pooled, checks = not self._is_unpooled, self.checks
+        results = bags.batch * bags.feature_count if is_pooled else count
+        overhead = results * cpu_bags.BAG_COST
+        seconds = (count + overhead) * self._row_seconds + results * self._epilogue_seconds
+        main = self._launch(self._main, seconds)
+        scan = self._launch(self._scan, (count * checks + bags.offset_count) * _SCAN_SECONDS)
+
+        def launch(words: bytes, count: int) -> None:
+            tasks = ceil_div(count + overhead * is_pooled, _PER_TASK)
+            may_be_long, extra = is_pooled and count >= _LEAST_LONG, _NO_PIECES
+            if checks or may_be_long:
+                longest = self._look_over(scan, words, max(count, bags.offset_count))
+                if may_be_long and longest >= _LEAST_LONG:
+                    extra, _scratch = self._sum_long_bags(words, count, longest)
+            main(words + extra, tasks)
+
+        return _PER_TASK, launch
+
+    def _sum_long_bags(self, words: bytes, count: int, longest: int) -> tuple[bytes, object]:
+        """(the words that name the pieces, the memory that holds them)"""
         shift = max(_LEAST_PIECE_SHIFT, (count // _MOST_PIECES).bit_length())
-        long = count + 1 if self._is_unpooled else 2 << shift  # a bag that surely holds a piece
+        pieces, size = count >> shift, CACHE_LINE + cpu_bags.sums_bytes(self.features.widest)
+        scratch = np.empty(pieces * size + CACHE_LINE, np.uint8)
+        extra = to_bytes([shift, scratch.ctypes.data + CACHE_LINE & -CACHE_LINE])
+        self._launch(self._sum_pieces, longest * self._row_seconds)(words + extra, pieces)
+        return extra, scratch
 
-        def launch(words: bytes, tasks: int) -> None:
-            longest = 0
-            if self.checks or count >= long:
-                longest = self._look_over(scan, words, ceil_div(listed, cpu_scan.PER_TASK))
-            if longest < long:
-                main(words + _NO_PIECES, tasks)
-                return
-            pieces = count >> shift
-            size = CACHE_LINE + cpu_bags.sums_bytes(bags.widest)
-            scratch = np.empty(pieces * size + CACHE_LINE, np.uint8)
-            words += to_bytes([shift, scratch.ctypes.data + CACHE_LINE & -CACHE_LINE])
-            self._launch(self._sum_pieces, longest * self._row_seconds)(words, pieces)
-            main(words, tasks)
-
-        return Cut(_PER_TASK, ceil_div(count if self._is_unpooled else cost, _PER_TASK), launch)
-
-    def _look_over(self, scan: Launch, words: bytes, tasks: int) -> int:
+    def _look_over(self, scan: Launch, words: bytes, positions: int) -> int:
         """Gives the length of the longest bag."""
         found = _ReportWords.from_buffer_copy(_EMPTY_REPORT)
-        scan(words + to_bytes([ctypes.addressof(found)]), tasks)
+        scan(words + to_bytes([ctypes.addressof(found)]), ceil_div(positions, cpu_scan.PER_TASK))
         report = Report._make(found[:])
         self._raise_if_bad(report)
         return -report.minus_longest

@@ -135,7 +135,7 @@ class _Thread:
     def unpool(self) -> None:
         code, work, bags = self.code, self.work, self.bags
         first, units = self.block * bags.per_task, self._units(bags.widest)
-        rows = bags.per_task.min(bags.index_count - first)
+        rows = bags.per_task.min(work.index_count - first)
         with code.range(self.member, rows * units, BLOCK) as item:
             row, unit = _divmod(code, item, units)
             position, number = first + row, work.feature_at(first + row)
@@ -198,7 +198,7 @@ class _Thread:
     ) -> None:
         """A turn of the loop uses the rows that the turn before loaded, from indices older still.
 
-        In one straight run of code, the assembler would wait for a row before it asked for the next.
+        In straight code, the assembler would wait for one row before it asked for the next.
         """
         code, group = self.code, range(self.scheme.in_flight)
         count, done = Int(self.builder, code.c_int(end - begin)), Variable(code, I32(0))

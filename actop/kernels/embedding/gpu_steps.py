@@ -7,11 +7,12 @@ import numpy as np
 
 from actop.functor.precision import SINGLE
 from actop.kernels.embedding import gpu_bags
-from actop.kernels.embedding.steps import Cut, Steps
+from actop.kernels.embedding.steps import Steps
 from actop.kernels.embedding.work import NOTHING_FOUND, Bags, Report
 from actop.launch.cuda.backend import Cuda
 from actop.launch.job import ceil_div, to_bytes
 from actop.launch.kernel import BLOCK
+from actop.launch.plan import Launch
 
 UNIT = 16  # columns. A table's rows are padded to a multiple, and start at one.
 MOST_ROWS = 2**32  # of a table
@@ -44,24 +45,20 @@ class GpuSteps(Steps):
             self._found = np.empty(len(Report._fields), np.int64)
             self._report, self._lock = backend.allocate(self._found.nbytes), threading.Lock()
 
-    def _cut(self, bags: Bags) -> Cut:
-        if self.pooling.mode == "none":
-            per_task = self._most_bags
-            blocks = ceil_div(bags.index_count, per_task)
-        else:
-            fitting = _BLOCK_INDICES * bags.batch * bags.feature_count // max(bags.index_count, 1)
-            per_task = max(1, min(self._most_bags, fitting))
-            blocks = ceil_div(bags.batch, per_task) * bags.feature_count
-        if blocks and not self.checks:
-            return Cut(per_task, blocks, self._main)
+    def _cut(self, bags: Bags, count: int) -> tuple[int, Launch]:
+        is_pooled, per_task = self.pooling.mode != "none", self._most_bags
+        if is_pooled:
+            fitting = _BLOCK_INDICES * bags.batch * bags.feature_count // max(count, 1)
+            per_task = max(1, min(per_task, fitting))
+        for_bags = ceil_div(bags.batch, per_task) * bags.feature_count
 
-        def launch(words: bytes, tasks: int) -> None:
-            if self.checks and (listed := max(bags.index_count, bags.offset_count)):
-                self._check(words, listed)
-            if tasks:
-                self._main(words, tasks)
+        def launch(words: bytes, count: int) -> None:
+            if self.checks and (positions := max(count, bags.offset_count)):
+                self._check(words, positions)
+            if blocks := for_bags if is_pooled else ceil_div(count, per_task):
+                self._main(words, blocks)
 
-        return Cut(per_task, blocks, launch)
+        return per_task, launch
 
     def _check(self, words: bytes, threads: int) -> None:
         stream = self._backend.stream()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from actop.functor.precision import Precision
 from actop.functor.program import Program
@@ -19,7 +19,7 @@ from actop.kernels.embedding.work import (
     Table,
 )
 from actop.launch import job
-from actop.launch.job import Field, Grid, Tiling, ceil_div
+from actop.launch.job import Grid, Tiling, ceil_div
 from actop.launch.kernel import Access, Kernel, Operand, Sums
 from actop.launch.layout import Axis, Layout
 from actop.launch.plan import Launch, Step
@@ -52,14 +52,6 @@ class Features:
             words += Feature._make([*geometry, table.code_bytes, column, padding, reader])
             column += table.width
         return words
-
-
-class Cut(NamedTuple):
-    """How one call's work is divided and started."""
-
-    per_task: int
-    tasks: int
-    launch: Launch
 
 
 def operands_of(layouts: Sequence[Layout]) -> tuple[Operand, ...]:
@@ -104,20 +96,25 @@ class Steps(ABC):
         self.features, self.pooling, self.checks = features, pooling, checks
 
     @abstractmethod
-    def _cut(self, bags: Bags) -> Cut:
-        """The launch raises BadOffsetError or BadIndexError, if it checks, before it writes."""
+    def _cut(self, bags: Bags, count: int) -> tuple[int, Launch]:
+        """(`per_task`, a launch) for about so many indices.
+
+        The launch gets their exact count, in place of that of tasks. If it checks, it raises
+        BadOffsetError or BadIndexError before it writes.
+        """
 
     def step(self, buffers: Sequence[Buffer], batch: int) -> Step:
-        """`buffers` are in the order of `operands_of`."""
+        """`buffers` are in the order of `operands_of`.
+
+        The job has a column and a task for each index, so `job.resize` fits it to another count.
+        """
         layouts, features = [buffer.layout for buffer in buffers], self.features
-        counts = len(features.tables), batch, layouts[INDICES].size, layouts[OFFSETS].size
-        bags = Bags(self.address, *counts, per_task=0, widest=features.widest)
-        cut, (rows, columns) = self._cut(bags), map(Axis, layouts[-1].shape, _strides(layouts))
-        words = job.pack(self.kernel, Grid(columns, [rows]), Tiling(columns.extent))
-        words[Field.TASKS] = cut.tasks
-        words += bags._replace(per_task=cut.per_task)
-        places = [buffer.place for buffer in buffers]
-        return Step(cut.launch, job.to_bytes(words), job.to_bytes(places))
+        count, sizes = layouts[INDICES].size, (len(features.tables), batch, layouts[OFFSETS].size)
+        bags = Bags(self.address, *sizes, per_task=0, widest=features.widest)
+        (per_task, launch), (down, along) = self._cut(bags, count), _strides(layouts)
+        words = job.pack(self.kernel, Grid(Axis(count, along), [Axis(1, down)]), Tiling(1))
+        words += bags._replace(per_task=per_task)
+        return Step(launch, job.to_bytes(words), job.to_bytes([each.place for each in buffers]))
 
     def _raise_if_bad(self, report: Report) -> None:
         if report.bad_offset != NOTHING_FOUND:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from actop.codegen.builder import I64, WORD, Code, Int, IntLike
 from actop.codegen.storage import STORED
-from actop.launch.job import Job, length
+from actop.launch.job import Field, Job, length
 from actop.launch.kernel import Access, Kernel, Operand
 
 Mode: TypeAlias = Literal["sum", "mean", "none"]
@@ -77,7 +77,6 @@ class Bags(NamedTuple):
     features: Any  # the address of the first `Feature`
     feature_count: Any
     batch: Any
-    index_count: Any
     offset_count: Any  # if that leaves out the last, the last bag ends with the indices
     per_task: Any  # in the back end's own unit
     widest: Any
@@ -116,6 +115,7 @@ class Work:
     def __init__(self, code: Code, kernel: Kernel, word: Callable[[int], Int]) -> None:
         self.code, self.job, first = code, Job(code, kernel, word), length(kernel)
         self.bags = Bags(*(word(first + place) for place in range(len(Bags._fields))))
+        self.index_count = self.job[Field.COLUMNS]
         self.bag_count = self.bags.batch * self.bags.feature_count
         self._word, self._end = word, word_count(kernel)
         self.index, self.given_offset = (partial(self._integer, i) for i in (INDICES, OFFSETS))
@@ -131,7 +131,7 @@ class Work:
 
     def offset(self, bag: Int) -> Int:
         """Where a bag starts, and the one before it ends, within the indices."""
-        count = self.bags.index_count
+        count = self.index_count
         position = self.code.variable(count)
         with self.code.when(bag < self.bags.offset_count, likely=True):
             position.value = self.given_offset(bag).max(0).min(count)
@@ -143,7 +143,7 @@ class Work:
 
     def is_bad_offset(self, position: Int) -> Int:
         offset, before = self.given_offset(position), self.given_offset((position - 1).max(0))
-        return (offset < before) | (offset < 0) | (offset > self.bags.index_count)
+        return (offset < before) | (offset < 0) | (offset > self.index_count)
 
     def is_bad_index(self, position: Int, rows: Int) -> Int:
         return ~(self.index(position) - PRUNED).is_below(rows - PRUNED)

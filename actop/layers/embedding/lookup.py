@@ -23,10 +23,12 @@ from actop.kernels.embedding.steps import (
     Steps,
     operands_of,
 )
-from actop.kernels.embedding.work import INDICES, OFFSETS, WEIGHTS, Mode, Pooling, Table
+from actop.kernels.embedding.work import FURTHER, INDICES, OFFSETS, WEIGHTS, Mode, Pooling, Table
+from actop.launch.layout import Layout
 from actop.launch.native.short_path import Runnable, short_path
-from actop.launch.plan import Plan
+from actop.launch.plan import Allocator, Plan
 from actop.launch.planner import Buffer, Planner
+from actop.layers.checks import Shape
 from actop.layers.embedding import checks
 from actop.layers.epilogue import ActivationLike, epilogue_of
 
@@ -49,6 +51,10 @@ class _Call(Runnable):
 
     def __init__(self, parameters: tuple[float, ...], plans: dict[bytes, Plan]) -> None:
         self.parameters, self.plans = parameters, plans
+
+
+def _new(shape: Shape, dtype: str) -> Result:
+    return Result(shape, dtype, INDICES, follows_prototype=False)
 
 
 class Lookup:
@@ -129,34 +135,34 @@ class _Planner:
         self._dtype = checks.dtype_name(title, options.dtype)
         self._pooling = Pooling(mode, options.is_weighted, lookup.padding is not None)
         self._names = "indices", "offsets", "weights", *options.routine.names[1:]
-        self.plans: dict[bytes, Plan] = {}  # by exact fingerprint
-        self._steps: dict[tuple[Any, ...], Steps] = {}  # which a new count of indices can reuse
+        self.plans: dict[bytes, Plan] = {}  # by fingerprint
+        self._steps: dict[tuple[Any, ...], Steps] = {}  # which calls of other sizes reuse
 
     def plan_and_run(self, call: _Call, inputs: tuple[Any, ...], out: Any) -> Any:
         library, arrays = checks.admit(self._title, self._names, inputs, out)
         staged = out if out is None else library.stage(f"{self._title}: out", out)
 
-        def planner(_: bytes | None, exact: bytes) -> Plan:
+        def planner(coarse: bytes | None, exact: bytes) -> Plan:
+            plan, stretches = self._plan(library, arrays, staged)
             if len(self.plans) >= _MOST_KEPT:
                 self.plans.clear()
-            return self.plans.setdefault(exact, self._plan(library, arrays, staged))
+            return self.plans.setdefault(coarse if coarse and stretches else exact, plan)
 
         y = short_path.call(call, tuple(arrays), staged, False, planner)
         if y is None:
             raise ValueError(f"{self._title}: each array must have memory of its own")
         return y if out is None else library.deliver(out, y)
 
-    def _plan(self, library: Library, arrays: Sequence[Array], out: Array | None) -> Plan:
-        views, target = list(map(library.view, arrays)), out if out is None else library.view(out)
-        shape, batch = self._checked_shape(views, target)
-        result = made = None
-        if target is None:
-            if self._dtype == "bfloat16" and isinstance(library, NumpyLike):
-                importlib.import_module("ml_dtypes")
-            result = Result(shape, self._dtype, INDICES, follows_prototype=False)
-            layout, allocate = library.allocator(result, arrays[INDICES])
+    def _plan(self, library: Library, arrays: Sequence[Array], out: Any) -> tuple[Plan, bool]:
+        """The plan, and whether it serves other counts of indices."""
+        views, given = list(map(library.view, arrays)), [a for a in arrays if not is_number(a)]
+        if out is None:
+            shape, batch = self._checked_shape(views, None)
+            layout, allocate = self._allocator(library, shape, arrays[INDICES])
             target, made = View(0, layout, None), (allocate, INDICES)
-        given = [value for value in (*arrays, out) if value is not None and not is_number(value)]
+        else:
+            target, made, given = library.view(out), None, [*given, out]
+            shape, batch = self._checked_shape(views, target)
         buffers = [Buffer(place, view.layout) for place, view in enumerate([*views, target])]
         planner = Planner(library.backend(given), len(buffers))
         for place, view in enumerate(views):
@@ -166,12 +172,27 @@ class _Planner:
                 buffers[place] = copy_step(planner, buffers[place], parameters)
         streams = tuple(streams_of(given)) if library is NUMBA else ()
         step = self._steps_for((library, streams), planner, buffers).step(buffers, batch)
-        scratch = (
-            Result(s.shape, s.dtype, INDICES, follows_prototype=False) for s in planner.scratch
-        )
-        allocators = made, *[(library.allocator(s, arrays[INDICES])[1], INDICES) for s in scratch]
+        results = [_new(each.shape, each.dtype) for each in planner.scratch]
+        allocators = made, *[(library.allocator(r, arrays[INDICES])[1], INDICES) for r in results]
         before = None if made else library.before_writing
-        return Plan((*planner.steps, step), allocators, 1, before, library.after(given, [result]))
+        plan = Plan((*planner.steps, step), allocators, 1, before, library.after(given, [None]))
+        # A coarse fingerprint rounds the length of every list that is as long as the indices.
+        others = [view.layout.shape for view in (views[OFFSETS], *views[FURTHER:])]
+        is_alone = views[INDICES].layout.shape not in others
+        is_free = self._options.mode != "none" or (out is None and len(views) == FURTHER)
+        return plan, is_alone and is_free and not planner.steps
+
+    def _allocator(self, library: Library, shape: Shape, like: Array) -> tuple[Layout, Allocator]:
+        if self._dtype == "bfloat16" and isinstance(library, NumpyLike):
+            importlib.import_module("ml_dtypes")
+        layout, allocate = library.allocator(_new(shape, self._dtype), like)
+
+        def for_each_index(indices: Array) -> Array:
+            if (own := (indices.shape[0], shape[1])) == shape:
+                return allocate(indices)
+            return library.allocator(_new(own, self._dtype), indices)[1](indices)
+
+        return layout, for_each_index if self._options.mode == "none" else allocate
 
     def _checked_shape(self, views: list[View], out: View | None) -> tuple[tuple[int, int], int]:
         """The result's, and the count of samples."""

@@ -17,7 +17,7 @@ from actop.launch.plan import Launch
 UNIT = 16  # columns. A table's rows are padded to a multiple, and start at one.
 MOST_ROWS = 2**32  # of a table
 _WIDE_UNIT = 32  # fills a 16-byte load with 4-bit codes
-_DEPTHS = {16: (4, 7), 32: (4, 5)}  # rows in flight and blocks, by the registers of a unit's sums
+_DEPTHS = {16: (4, 8), 32: (3, 6)}  # rows in flight and blocks, by the registers of a unit's sums
 _BLOCK_INDICES = 2048  # a block takes fewer bags if they hold more than this, on average
 
 

@@ -11,6 +11,7 @@ from actop.kernels.embedding.work import Form, Mode, Table
 from actop.layers.embedding.given import given
 from actop.layers.embedding.gpu_rows import padded_bytes
 from actop.layers.embedding.lookup import Lookup
+from actop.layers.embedding.planning import Source
 from actop.layers.embedding.quantizing import quantized_parts
 from actop.layers.embedding.rows import affine_bytes, check_width
 
@@ -120,13 +121,9 @@ class QuantizedEmbeddingBag(nn.Module):
         if known != key:
             vars(self)["_lookups"] = key, (lookups := {})
         if has_last_offset not in lookups:
-            lookups[has_last_offset] = Lookup(
-                [self._table()],
-                codes.get_device(),
-                _TITLE,
-                padding=self.padding_idx,
-                has_last_offset=has_last_offset,
-            )
+            tables, device = [self._table()], codes.get_device()
+            source = Source(_TITLE, tables, device, self.padding_idx, has_last_offset)
+            lookups[has_last_offset] = Lookup(source)
         return lookups[has_last_offset]
 
     def _table(self) -> Table:

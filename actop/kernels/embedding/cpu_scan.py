@@ -10,10 +10,11 @@ from actop.launch.cpu import loops
 from actop.launch.kernel import Kernel
 
 PER_TASK = 4096  # offsets, and as many indices
+LONG = 2048  # indices in a bag, from which threads share it
 
 
 def address(kernel: Kernel, *, checks: bool) -> int:
-    """It fills in the `Report` at its extra word; unless it `checks`, only the longest bag."""
+    """It fills in the `Report` at its extra word; unless it `checks`, only `long_bags`."""
 
     def emit(code: Code) -> None:
         words, *tasks = code.arguments
@@ -28,11 +29,17 @@ def address(kernel: Kernel, *, checks: bool) -> int:
 
 
 def _measure_bags(work: Work, first: Int, last: Int) -> None:
-    code, final = work.code, (work.bags.offset_count - 1).max(0)
-    longest = code.variable(work.offset(final + 1) - work.offset(final))
-    with code.range(first, last.min(final)) as bag:
-        longest.value = longest.value.max(work.given_offset(bag + 1) - work.given_offset(bag))
-    work.note(work.extra(0), "minus_longest", longest.value * -1)
+    code, given = work.code, (work.bags.offset_count - 1).max(0)  # bags with both their offsets
+    total = code.variable(0)
+
+    def add(length: Int) -> None:
+        total.value += code.choose(length >= LONG, length.min(work.index_count), 0)
+
+    with code.range(first, last.min(given)) as bag:
+        add(work.given_offset(bag + 1) - work.given_offset(bag))
+    with code.range(first.max(given), last.min(work.bag_count)) as bag:
+        add(work.offset(bag + 1) - work.offset(bag))
+    work.note("long_bags", total.value, "sub")
 
 
 def _check(work: Work, first: Int, last: Int) -> None:
@@ -49,13 +56,12 @@ def _check(work: Work, first: Int, last: Int) -> None:
         with code.range(begin, again) as position, code.when(is_bad(position)):
             note(position)
 
-    note = partial(work.note, work.extra(0))
-    find(first, last.min(bags.offset_count), work.is_bad_offset, partial(note, "bad_offset"))
+    find(first, last.min(bags.offset_count), work.is_bad_offset, partial(work.note, "bad_offset"))
     with code.range(0, bags.feature_count) as number:
         begin, end = (work.offset(edge * bags.batch) for edge in (number, number + 1))
         find(
             begin.max(first),
             end.min(last),
             partial(work.is_bad_index, rows=work.feature(number).rows),
-            lambda position: note("bad_index", position * bags.feature_count + number),
+            lambda position: work.note("bad_index", position * bags.feature_count + number),
         )

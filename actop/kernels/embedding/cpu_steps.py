@@ -17,7 +17,6 @@ from actop.launch.plan import Launch
 
 _PER_TASK = 32  # indices' worth of work. A thread takes many tasks in one call.
 _LEAST_PIECE_SHIFT, _MOST_PIECES = 10, 256
-_LEAST_LONG = 2 << _LEAST_PIECE_SHIFT  # indices in a bag
 _ROW_SECONDS, _COLUMN_SECONDS = 3e-9, 7e-11  # for a row that is looked up, and each of its columns
 _OPERATION_SECONDS = 3e-11  # of the epilogue, on one element
 _SCAN_SECONDS = 4e-10
@@ -65,28 +64,28 @@ class CpuSteps(Steps):
 
         def launch(words: bytes, count: int) -> None:
             tasks = ceil_div(count + overhead * is_pooled, _PER_TASK)
-            may_be_long, extra = is_pooled and count >= _LEAST_LONG, _NO_PIECES
-            if checks or may_be_long:
-                longest = self._look_over(scan, words, max(count, bags.offset_count))
-                if may_be_long and longest >= _LEAST_LONG:
-                    extra, _scratch = self._sum_long_bags(words, count, longest)
+            extra = _NO_PIECES
+            if checks or (is_pooled and count >= cpu_scan.LONG):
+                long = self._look_over(scan, words, max(count, bags.offset_count))
+                if long and is_pooled:
+                    extra, _scratch = self._sum_long_bags(words, count, min(long, count))
             main(words + extra, tasks)
 
         return _PER_TASK, launch
 
-    def _sum_long_bags(self, words: bytes, count: int, longest: int) -> tuple[bytes, object]:
+    def _sum_long_bags(self, words: bytes, count: int, long: int) -> tuple[bytes, object]:
         """(the words that name the pieces, the memory that holds them)"""
         shift = max(_LEAST_PIECE_SHIFT, (count // _MOST_PIECES).bit_length())
         pieces, size = count >> shift, CACHE_LINE + cpu_bags.sums_bytes(self.features.widest)
         scratch = np.empty(pieces * size + CACHE_LINE, np.uint8)
         extra = to_bytes([shift, scratch.ctypes.data + CACHE_LINE & -CACHE_LINE])
-        self._launch(self._sum_pieces, longest * self._row_seconds)(words + extra, pieces)
+        self._launch(self._sum_pieces, long * self._row_seconds)(words + extra, pieces)
         return extra, scratch
 
     def _look_over(self, scan: Launch, words: bytes, positions: int) -> int:
-        """Gives the length of the longest bag."""
+        """Gives the count of indices that are in long bags."""
         found = _ReportWords.from_buffer_copy(_EMPTY_REPORT)
         scan(words + to_bytes([ctypes.addressof(found)]), ceil_div(positions, cpu_scan.PER_TASK))
         report = Report._make(found[:])
         self._raise_if_bad(report)
-        return -report.minus_longest
+        return NOTHING_FOUND - report.long_bags

@@ -67,12 +67,12 @@ def scan_source(kernel: Kernel) -> Source:
         work, (block, member) = Work(code, kernel, word), _place(code)
         position, count = block * BLOCK + member, work.bags.feature_count
         with code.when(position < work.bags.offset_count), code.when(work.is_bad_offset(position)):
-            work.note(work.extra(0), "bad_offset", position)
+            work.note("bad_offset", position)
         number = work.feature_at(position)
         with code.when(number.is_below(count)):
             is_bad = work.is_bad_index(position, work.feature(number).rows)
             with code.when(is_bad):
-                work.note(work.extra(0), "bad_index", position * count + number)
+                work.note("bad_index", position * count + number)
 
     return Source(repr((kernel.key, "scan")), word_count(kernel) + 1, emit)
 

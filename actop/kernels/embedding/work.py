@@ -83,11 +83,11 @@ class Bags(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What a scan finds. Each word is lowered from NOTHING_FOUND, by whichever thread finds it."""
+    """What a scan finds. Each word starts as NOTHING_FOUND, and any thread may lower it."""
 
     bad_offset: int  # the first one's position
     bad_index: int  # the first one's position * the count of features + its feature
-    minus_longest: int  # on a CPU, the length of the longest bag, negated
+    long_bags: int  # on a CPU, lowered by the count of indices in long bags
 
 
 def integer_at(code: Code, operand: Operand, address: Int, offset: Int) -> Int:
@@ -177,8 +177,9 @@ class Work:
         """Each operand's address at column zero of this row of the result."""
         return self.job.advance(self.job.addresses, self.job.kept, number)
 
-    def note(self, report: Int, field: str, value: Int) -> None:
-        self.code.atomic("min", report + Report._fields.index(field) * WORD, value)
+    def note(self, field: str, value: Int, operation: str = "min") -> None:
+        """In the `Report` whose address is the first extra word."""
+        self.code.atomic(operation, self.extra(0) + Report._fields.index(field) * WORD, value)
 
 
 def word_count(kernel: Kernel) -> int:

@@ -1,49 +1,25 @@
-"""Plans a lookup in some tables, and runs it through the operators' short path."""
+"""Runs a lookup in some tables through the operators' short path."""
 
-import importlib
 import operator
 from collections.abc import Sequence
 from sys import modules
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from actop.arrays.cuda_libraries import NUMBA, streams_of
-from actop.arrays.library import CPU, Array, Library, Result, View, is_number
-from actop.arrays.numpy_library import NumpyLike
-from actop.arrays.overlap import coincide, overlaps
-from actop.arrays.planning import copy_step
-from actop.arrays.routine import Routine
-from actop.kernels.embedding.cpu_steps import CpuSteps
-from actop.kernels.embedding.gpu_steps import GpuSteps
 from actop.kernels.embedding.steps import (
     BadIndexError,
     BadOffsetError,
     Features,
-    Steps,
-    operands_of,
 )
-from actop.kernels.embedding.work import FURTHER, INDICES, OFFSETS, WEIGHTS, Mode, Pooling, Table
-from actop.launch.layout import Layout
+from actop.kernels.embedding.work import Mode
 from actop.launch.native.short_path import Runnable, short_path
-from actop.launch.plan import Allocator, Plan
-from actop.launch.planner import Buffer, Planner
-from actop.layers.checks import Shape
+from actop.launch.plan import Plan
 from actop.layers.embedding import checks
+from actop.layers.embedding.planning import LookupPlanner, Options, Source
 from actop.layers.epilogue import ActivationLike, epilogue_of
 
-_MOST_KEPT = 4096  # plans for one choice of options, at about 1 KB each; and such choices
-
-
-class _Options(NamedTuple):
-    """All about a call that its arrays' fingerprint does not hold."""
-
-    routine: Routine
-    mode: Mode
-    features: tuple[int, ...] | None
-    is_weighted: bool
-    dtype: Any
-    checks: bool
+_MOST_KEPT = 4096  # choices of options
 
 
 class _Call(Runnable):
@@ -53,26 +29,13 @@ class _Call(Runnable):
         self.parameters, self.plans = parameters, plans
 
 
-def _new(shape: Shape, dtype: str) -> Result:
-    return Result(shape, dtype, INDICES, follows_prototype=False)
-
-
 class Lookup:
     """Whoever makes it keeps the tables' memory alive."""
 
-    def __init__(
-        self,
-        tables: Sequence[Table],
-        device: int,
-        title: str,
-        *,
-        padding: int | None = None,
-        has_last_offset: bool = True,
-    ) -> None:
-        self.tables, self.device, self.title = tables, device, title
-        self.padding, self.has_last_offset = padding, has_last_offset
+    def __init__(self, source: Source) -> None:
+        self._source = source
         self._features: dict[tuple[int, ...], Features] = {}
-        self._planners: dict[tuple[Any, ...], _Planner] = {}  # by options
+        self._planners: dict[tuple[Any, ...], LookupPlanner] = {}  # by options
 
     def __call__(
         self,
@@ -92,12 +55,12 @@ class Lookup:
 
             arguments = indices, offsets, weights, mode, features, activation, dtype, check, out
             return outside_graph(self, *arguments)
-        epilogue = epilogue_of(self.title, activation)
+        epilogue = epilogue_of(self._source.title, activation)
         bound = epilogue.bound.for_inputs(epilogue.inputs) if epilogue.inputs else epilogue.bound
         is_weighted = weights is not None
         chosen = None if features is None else tuple(map(operator.index, features))
         options = bound.routine, mode, chosen, is_weighted, dtype, check
-        planner = self._planners.get(options) or self._new_planner(_Options(*options))
+        planner = self._planners.get(options) or self._new_planner(Options(*options))
         inputs = indices, offsets, weights if is_weighted else checks.NO_WEIGHTS, *epilogue.inputs
         call = _Call(bound.parameters, planner.plans)
         try:
@@ -106,139 +69,12 @@ class Lookup:
         except (BadOffsetError, BadIndexError) as error:
             raise planner.explained(error, inputs) from None
 
-    def _new_planner(self, options: _Options) -> "_Planner":
-        numbers = checks.table_numbers(self.title, options.features, len(self.tables))
-        features = Features([self.tables[number] for number in numbers], self.padding)
-        planner = _Planner(self, options, numbers, self._features.setdefault(numbers, features))
+    def _new_planner(self, options: Options) -> LookupPlanner:
+        source = self._source
+        numbers = checks.table_numbers(source.title, options.features, len(source.tables))
+        features = Features([source.tables[number] for number in numbers], source.padding)
+        features = self._features.setdefault(numbers, features)
+        planner = LookupPlanner(source, options, numbers, features)
         if len(self._planners) >= _MOST_KEPT:
             self._planners.clear()
         return self._planners.setdefault(options, planner)
-
-
-class _Planner:
-    """For calls with one choice of options."""
-
-    def __init__(
-        self, lookup: Lookup, options: _Options, numbers: tuple[int, ...], features: Features
-    ) -> None:
-        title, mode = lookup.title, options.mode
-        if mode not in ("sum", "mean", "none"):
-            raise ValueError(f'{title}: mode must be "sum", "mean" or "none", not {mode!r}')
-        if options.is_weighted and mode != "sum":
-            raise ValueError(f'{title}: weights need mode "sum", not {mode!r}')
-        if mode == "none" and len(widths := {table.width for table in features.tables}) > 1:
-            raise ValueError(
-                f'{title}: mode "none" needs tables of one width, not {sorted(widths)}'
-            )
-        self._title, self._device, self._has_last = title, lookup.device, lookup.has_last_offset
-        self._options, self._numbers, self._features = options, numbers, features
-        self._dtype = checks.dtype_name(title, options.dtype)
-        self._pooling = Pooling(mode, options.is_weighted, lookup.padding is not None)
-        self._names = "indices", "offsets", "weights", *options.routine.names[1:]
-        self.plans: dict[bytes, Plan] = {}  # by fingerprint
-        self._steps: dict[tuple[Any, ...], Steps] = {}  # which calls of other sizes reuse
-
-    def plan_and_run(self, call: _Call, inputs: tuple[Any, ...], out: Any) -> Any:
-        library, arrays = checks.admit(self._title, self._names, inputs, out)
-        staged = out if out is None else library.stage(f"{self._title}: out", out)
-
-        def planner(coarse: bytes | None, exact: bytes) -> Plan:
-            plan, stretches = self._plan(library, arrays, staged)
-            if len(self.plans) >= _MOST_KEPT:
-                self.plans.clear()
-            return self.plans.setdefault(coarse if coarse and stretches else exact, plan)
-
-        y = short_path.call(call, tuple(arrays), staged, False, planner)
-        if y is None:
-            raise ValueError(f"{self._title}: each array must have memory of its own")
-        return y if out is None else library.deliver(out, y)
-
-    def _plan(self, library: Library, arrays: Sequence[Array], out: Any) -> tuple[Plan, bool]:
-        """The plan, and whether it serves other counts of indices."""
-        views, given = list(map(library.view, arrays)), [a for a in arrays if not is_number(a)]
-        if out is None:
-            shape, batch = self._checked_shape(views, None)
-            layout, allocate = self._allocator(library, shape, arrays[INDICES])
-            target, made = View(0, layout, None), (allocate, INDICES)
-        else:
-            target, made, given = library.view(out), None, [*given, out]
-            shape, batch = self._checked_shape(views, target)
-        buffers = [Buffer(place, view.layout) for place, view in enumerate([*views, target])]
-        planner = Planner(library.backend(given), len(buffers))
-        for place, view in enumerate(views):
-            is_in_place = view.layout.shape == shape and coincide(view, target, len(shape))
-            if not made and view.device is not None and overlaps(view, target) and not is_in_place:
-                parameters = self._options.routine.program.parameters
-                buffers[place] = copy_step(planner, buffers[place], parameters)
-        streams = tuple(streams_of(given)) if library is NUMBA else ()
-        step = self._steps_for((library, streams), planner, buffers).step(buffers, batch)
-        results = [_new(each.shape, each.dtype) for each in planner.scratch]
-        allocators = made, *[(library.allocator(r, arrays[INDICES])[1], INDICES) for r in results]
-        before = None if made else library.before_writing
-        plan = Plan((*planner.steps, step), allocators, 1, before, library.after(given, [None]))
-        # A coarse fingerprint rounds the length of every list that is as long as the indices.
-        others = [view.layout.shape for view in (views[OFFSETS], *views[FURTHER:])]
-        is_alone = views[INDICES].layout.shape not in others
-        is_free = self._options.mode != "none" or (out is None and len(views) == FURTHER)
-        return plan, is_alone and is_free and not planner.steps
-
-    def _allocator(self, library: Library, shape: Shape, like: Array) -> tuple[Layout, Allocator]:
-        if self._dtype == "bfloat16" and isinstance(library, NumpyLike):
-            importlib.import_module("ml_dtypes")
-        layout, allocate = library.allocator(_new(shape, self._dtype), like)
-
-        def for_each_index(indices: Array) -> Array:
-            if (own := (indices.shape[0], shape[1])) == shape:
-                return allocate(indices)
-            return library.allocator(_new(own, self._dtype), indices)[1](indices)
-
-        return layout, for_each_index if self._options.mode == "none" else allocate
-
-    def _checked_shape(self, views: list[View], out: View | None) -> tuple[tuple[int, int], int]:
-        """The result's, and the count of samples."""
-        title, features, indices = self._title, self._features, views[INDICES].layout
-        checks.check_inputs(
-            title, (*self._names, "out"), [*views, out] if out else views, self._device
-        )
-        if self._options.is_weighted:
-            checks.check_weights(title, views[WEIGHTS].layout, indices)
-        offsets = views[OFFSETS].layout
-        batch = checks.batch_of(title, offsets, len(self._numbers), has_last=self._has_last)
-        is_pooled = self._options.mode != "none"
-        shape = (batch, features.columns) if is_pooled else (indices.size, features.widest)
-        checks.check_further(title, self._names, views, shape)
-        if out:
-            checks.check_out(title, out, views, shape)
-        return shape, batch
-
-    def _steps_for(self, backend_key: object, planner: Planner, buffers: list[Buffer]) -> Steps:
-        operands = operands_of([buffer.layout for buffer in buffers])
-        if (key := (backend_key, operands)) not in self._steps:
-            routine, dtype = self._options.routine, operands[-1].dtype
-            kind: Any = CpuSteps if self._device == CPU else GpuSteps
-            epilogue = routine.lowered(dtype), routine.precision(dtype)
-            self._steps[key] = kind(
-                planner.backend,
-                self._features,
-                self._pooling,
-                *epilogue,
-                operands,
-                checks=bool(self._options.checks),
-            )
-        return self._steps[key]
-
-    def explained(self, error: Exception, inputs: tuple[Any, ...]) -> Exception:
-        indices, offsets, *_ = checks.admit(self._title, self._names, inputs, None)[1]
-        if isinstance(error, BadIndexError):
-            position, feature = error.args
-            table, rows = self._numbers[feature], self._features.tables[feature].rows
-            return IndexError(
-                f"{self._title}: indices[{position}] is {int(indices[position])}, "
-                f"out of range for table {table}, which has {rows} rows"
-            )
-        (position,), count = error.args, indices.shape[0]
-        value = int(offsets[position])
-        fault = "negative" if value < 0 else f"past the {count} indices"
-        if 0 <= value <= count:
-            fault = f"falling from {int(offsets[position - 1])}"
-        return ValueError(f"{self._title}: offsets[{position}] is {value}, {fault}")

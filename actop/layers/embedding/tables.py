@@ -14,6 +14,7 @@ from actop.layers.embedding import quantizing
 from actop.layers.embedding.given import Given, given
 from actop.layers.embedding.gpu_rows import GpuRows
 from actop.layers.embedding.lookup import Lookup
+from actop.layers.embedding.planning import Source
 from actop.layers.embedding.rows import (
     Bytes,
     PackedLayout,
@@ -39,7 +40,8 @@ class EmbeddingTables:
         if not _held or not all(isinstance(rows, Rows | GpuRows) for rows in _held):
             raise TypeError("make EmbeddingTables with its quantize or its from_packed")
         self._held = tuple(_held)
-        self._lookup = Lookup([rows.table for rows in _held], _held[0].device, "EmbeddingTables")
+        tables = [rows.table for rows in _held]
+        self._lookup = Lookup(Source("EmbeddingTables", tables, _held[0].device))
 
     @classmethod
     def quantize(cls, tables: Iterable[Any], bits: int | Sequence[int] = 4) -> Self:

@@ -21,7 +21,9 @@ from actop.launch.kernel import Access, Kernel
 BAG_COST = 2  # indices' worth of time to start and finish a bag
 NO_PIECES = 62  # as the shift that gives their length
 _OWNER, _COUNT = range(2)  # the words of a piece's first cache line. Its sums follow.
-_RUN = 64  # rows summed at a time. More would leave the L1 cache, and codes would outgrow biases.
+# Rows summed at a time. With more than AHEAD, a pass would meet rows that later passes have yet to
+# prefetch, and long bags took 60% longer.
+_RUN = 24
 _BAGS_AHEAD = 4  # between the prefetch of a result and its store
 _EPILOGUE_VECTORS = 4
 

@@ -1,18 +1,19 @@
 """The GPU's embedding kernels, compiled for the CPU, so that any machine checks their indexing.
 
-A block's threads run in turn. If one votes that a bag is long, the block runs again on real
-threads, which meet at its barriers. Memory ends at a page that cannot be read.
+A block's threads run in turn. If one needs to hear from the others, the block runs again on real
+threads, which meet at its barriers and votes. Memory ends at a page that cannot be read.
 """
 
 import ctypes
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from actop.arrays.numpy_library import NUMPY
 from actop.codegen.arithmetic import Arithmetic
-from actop.codegen.builder import F32, VOID, Code
+from actop.codegen.builder import F32, I32, VOID, Code
 from actop.functor.precision import SINGLE
 from actop.kernels.embedding import gpu_bags
 from actop.launch import jit
@@ -21,8 +22,8 @@ from actop.launch.kernel import BLOCK
 from actop.layers.embedding import gpu_rows
 from tests.embedding.reference import fenced
 
-Barrier = ctypes.CFUNCTYPE(None)
-Thread = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 2, ctypes.c_void_p, Barrier)
+Vote = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32)  # a barrier is a vote of 1
+Thread = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 2, Vote)
 
 
 class HostArithmetic(Arithmetic):
@@ -32,25 +33,25 @@ class HostArithmetic(Arithmetic):
 
 
 class HostCode(Code):
-    """Of a function (words, block, thread, [votes cast, their result], barrier)."""
+    """Of a function (words, block, thread, vote)."""
 
     def call_int(self, target, *args):
         return self.arguments[1 if "ctaid" in target else 2]
 
     def call(self, target, result, *args):
-        is_barrier = isinstance(target, str) and "barrier" in target
-        return super().call(self.arguments[4] if is_barrier else target, result, *args)
+        if isinstance(target, str) and "barrier" in target:
+            return super().call(self.arguments[3], I32, I32(1))
+        return super().call(target, result, *args)
 
     def assembly(self, text, constraints, result, args, **options):
-        builder, votes = self.builder, self.arguments[3]
+        builder = self.builder
         halves = storage(Arithmetic(self, SINGLE))
         if text.startswith("lop3"):
             return builder.or_(builder.and_(*args[:2]), args[2])
         if text.startswith("cvt"):
             return (halves.widen if result is F32 else halves.narrow)(*args, "float16")
         assert "bar.red.or" in text
-        self.set_word(votes, 0, self.word(votes, 0) | self.integer(*args))
-        return self.c_int(self.word(votes, 1))
+        return self.call(self.arguments[3], I32, *args)
 
 
 class HostMemory:
@@ -78,9 +79,14 @@ class EmulatedGpu:
     def allocate(self, size):
         return HostMemory(None, size)
 
+    @contextmanager
+    def scratch(self, size):
+        memory = HostMemory(None, size)
+        yield memory.address
+
     def launch_of(self, source, threads_per_task):
         def build(module, symbol):
-            code = HostCode.define(module, symbol, VOID, arguments=5)
+            code = HostCode.define(module, symbol, VOID, arguments=4)
             source.emit(code, lambda place: code.word(code.arguments[0], place), (7, 0))
             code.builder.ret_void()
 
@@ -96,18 +102,27 @@ class EmulatedGpu:
 
 
 def _run_block(thread, words, block):
-    votes = (ctypes.c_int64 * 2)()
+    cast, outcomes = [], []
+    alone = Vote(lambda flag: cast.append(flag) or 0)
     for member in range(BLOCK):
-        thread(words, block, member, votes, Barrier())
-    if votes[0]:
-        votes[1], barrier = 1, Barrier(threading.Barrier(BLOCK, timeout=60).wait)
-        team = [
-            threading.Thread(target=thread, args=(words, block, member, votes, barrier))
-            for member in range(BLOCK)
-        ]
-        for step in (threading.Thread.start, threading.Thread.join):
-            for member in team:
-                step(member)
+        thread(words, block, member, alone)
+    if not any(cast):
+        return
+    barrier = threading.Barrier(BLOCK, lambda: outcomes.append(any(cast[-BLOCK:])), timeout=60)
+
+    @Vote
+    def together(flag):
+        cast.append(flag)
+        barrier.wait()
+        return outcomes[-1]
+
+    team = [
+        threading.Thread(target=thread, args=(words, block, member, together))
+        for member in range(BLOCK)
+    ]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for member in team:
+            step(member)
 
 
 def install(monkeypatch):

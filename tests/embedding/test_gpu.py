@@ -29,13 +29,14 @@ def test_the_kernels_compile(capability, rng, monkeypatch):
     call(np.ones(3, "f2"), activation="gelu", dtype="bfloat16")
     call(mode="mean", features=[0], dtype="float16")
     call(mode="none", dtype="float64", activation=partial(actop.prelu, weight=np.ones(32)))
-    assert [image[:4] for image in images] == [b"\x7fELF"] * 6
+    model.tables("cuda:0")(*model.bags([[3000], [2]]), check=False)
+    assert [image[:4] for image in images] == [b"\x7fELF"] * 8
 
 
 @pytest.mark.gpu
 def test_a_graph_captures_even_the_first_call(rng):
     model = Model(rng, [(50, 32, 4), (9, 20, 8)])
-    tables, lengths = model.tables("cuda:0"), [[3, 500], [0, 7]]
+    tables, lengths = model.tables("cuda:0"), [[3, 5000], [0, 7]]
     bags = [torch.from_numpy(array).cuda() for array in model.bags(lengths)]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = tables(*bags, check=False)
@@ -45,6 +46,22 @@ def test_a_graph_captures_even_the_first_call(rng):
     bags[0].copy_(torch.from_numpy(indices))
     graph.replay()
     assert_close(y.cpu().numpy(), model.expected(indices, offsets))
+
+
+@pytest.mark.gpu
+def test_a_graph_of_long_bags_owns_its_scratch(rng):
+    cupy, model = pytest.importorskip("cupy"), Model(rng, [(50, 32, 4)])
+    tables, bags = model.tables("cuda:0"), model.bags([[3, 50_000]])
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        given, y = list(map(cupy.asarray, bags)), cupy.empty((2, 32), "f4")
+        stream.begin_capture()
+        tables(*given, check=False, out=y)
+        graph = stream.end_capture()
+        later = [cupy.zeros(2**power, "u1") for power in range(20)]
+        for _ in range(2):
+            graph.launch(stream)
+        assert not any(array.any() for array in later)
+        assert_close(y.get(), model.expected(*bags))
 
 
 @pytest.mark.gpu

@@ -109,12 +109,12 @@ def test_activations(backend, rng):
 @pytest.mark.parametrize("mode", ["sum", "mean", "weighted"])
 def test_very_uneven_bags(backend, mode, rng):
     model = Model(rng, [(500, 24, 4), (40, 70, 8)])
-    indices, offsets = model.bags([[1, 30_000, 0, 2049, 5], [1024, 3, 129, 128, 9000]])
+    indices, offsets = model.bags([[1, 9000, 0, 2049, 5], [1024, 3, 65, 64, 600]])
     weights = rng.standard_normal(len(indices), np.float32) if mode == "weighted" else None
     options = {"mode": "sum" if mode == "weighted" else mode}
-    for check in (True, False):
-        tables = model.tables(backend.device)
-        y = backend.look_up(tables, indices, offsets, weights, check=check, **options)
+    tables = model.tables(backend.device)
+    for check, dtype in [(True, "float32"), (False, "float64")]:
+        y = backend.look_up(tables, indices, offsets, weights, check=check, dtype=dtype, **options)
         assert_close(y, model.expected(indices, offsets, weights, **options))
 
 

@@ -119,6 +119,13 @@ def test_no_input_reads_outside_an_array(backend, model, mode, lookup, at_end):
         assert_same_bits(backend.fetch(tables(*arrays, mode=mode)), y)
 
 
+def test_no_input_confuses_long_bags_that_overlap(backend, model, rng):
+    tables, indices = model.tables(backend.device), rng.integers(-3, 12, 9000)
+    for offsets in ([0, 9000, -5, 2**40, 3000], [700, 8000, 256, 1300, 8800]):
+        y = backend.look_up(tables, indices, np.array(offsets), mode="mean", check=False)
+        assert_close(y, model.expected(indices, np.array(offsets), mode="mean"))
+
+
 @pytest.mark.parametrize("layout", ["fbgemm", "torch"])
 def test_no_width_reads_past_a_tables_end(layout, rng):
     specs = [(3, width, bits) for bits in (4, 8) for width in (2, 14, 18, 66, 130)]

@@ -19,7 +19,6 @@ from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.kernel import Access, Kernel
 
 BAG_COST = 2  # indices' worth of time to start and finish a bag
-NO_PIECES = 62  # as the shift that gives their length
 _OWNER, _COUNT = range(2)  # the words of a piece's first cache line. Its sums follow.
 # Rows summed at a time. With more than AHEAD, a pass would meet rows that later passes have yet to
 # prefetch, and long bags took 60% longer.
@@ -100,9 +99,8 @@ class _Bags:
             begin, end = (edge << self.piece_shift for edge in (number, number + 1))
             piece = self._piece(number)
             code.set_word(piece, _OWNER, -1)
-            bag = work.search(work.bag_count, lambda bag: work.offset(bag + 1) > begin)
-            first, last = work.span(bag)
-            with code.when((bag < work.bag_count) & (first <= begin) & (end <= last)):
+            bag, is_within = work.bag_around(begin, end)
+            with code.when(is_within):
                 self._start_feature(bag // self.bags.batch, begin, end)
                 code.set_word(piece, _COUNT, self._sum(bag, begin, end, piece + CACHE_LINE))
                 code.set_word(piece, _OWNER, bag)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from actop.kernels.embedding import cpu_bags, cpu_scan, cpu_sums
-from actop.kernels.embedding.steps import Steps
+from actop.kernels.embedding.steps import NO_PIECES, Steps
 from actop.kernels.embedding.work import INDICES, NOTHING_FOUND, WEIGHTS, Bags, Report
 from actop.launch.cpu.backend import Cpu
 from actop.launch.cpu.processor import CACHE_LINE
@@ -22,7 +22,6 @@ _OPERATION_SECONDS = 3e-11  # of the epilogue, on one element
 _SCAN_SECONDS = 4e-10
 _ReportWords = ctypes.c_int64 * len(Report._fields)
 _EMPTY_REPORT = to_bytes([NOTHING_FOUND] * len(Report._fields))
-_NO_PIECES = to_bytes([cpu_bags.NO_PIECES, 0])
 
 
 class CpuSteps(Steps):
@@ -64,7 +63,7 @@ class CpuSteps(Steps):
 
         def launch(words: bytes, count: int) -> None:
             tasks = ceil_div(count + overhead * is_pooled, _PER_TASK)
-            extra = _NO_PIECES
+            extra = NO_PIECES
             if checks or (is_pooled and count >= cpu_scan.LONG):
                 long = self._look_over(scan, words, max(count, bags.offset_count))
                 if long and is_pooled:

@@ -1,63 +1,52 @@
 """The GPU's kernels for bags.
 
-A thread sums a *unit* of neighbouring columns over a bag's rows, and a block takes some bags of
-one feature. It puts off any long bag until the rest are done, and then shares it among all its
-threads. Rows are padded to whole units, and aligned to them.
+A block takes some bags of one feature, and a thread a unit of columns of one bag. The block puts
+off any long bag until the rest are done, and then shares it among all its threads. A bag too long
+for one block is shared out first: `sum_pieces` sums each *piece* of the indices that lies within
+one bag, and `pool` then adds up those sums.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
 from llvmlite import ir
 
 from actop.codegen.arithmetic import Known
-from actop.codegen.builder import F32, I32, VOID, Code, Int, Variable
+from actop.codegen.builder import I32, VOID, WORD, Code, Int, Variable
 from actop.codegen.ptx import PtxArithmetic
-from actop.codegen.storage import ITEMSIZE, STORED
 from actop.functor.expression import input_at
-from actop.kernels.embedding.work import (
-    FURTHER,
-    WEIGHTS,
-    Feature,
-    Form,
-    Pooling,
-    Work,
-    is_row,
-    word_count,
-)
+from actop.functor.precision import Precision
+from actop.kernels.embedding.gpu_sums import Scheme, Sums
+from actop.kernels.embedding.work import FURTHER, Feature, Work, word_count
 from actop.launch.cuda.compiler import Source
 from actop.launch.cuda.units import Elements, RaggedUnit, lanes_of, shared_array
 from actop.launch.kernel import BLOCK, Kernel
 
-_LONG = 128  # indices in a bag, beyond which a block shares it
-_RUN = 16  # indices of a long bag that a thread takes at a time
-_AND_OR = "lop3.b32 $0, $1, $2, $3, 0xEA;"
+_LONG = 64  # indices in a bag, beyond which a block shares it
+_LONGEST_RUN = 64  # indices of a long bag that a thread takes at a time
+_OWNER, _LEFT_OUT = range(2)  # the words that start a piece. Its sums follow.
+_HEADER = 2 * WORD
 _ANY_IN_BLOCK = (
     "{ .reg .pred p; setp.ne.u32 p, $1, 0; bar.red.or.pred p, 0, p; selp.u32 $0, 1, 0, p; }"
 )
-_ONE, _FRACTION_BITS = 127, 23  # float32's exponent field for 1, and the bits below that field
 
 
-class Scheme(NamedTuple):
-    """What is fixed when a kernel is compiled, beside its `Kernel`."""
-
-    pooling: Pooling
-    forms: tuple[Form, ...]  # `Feature.reader` is a place in this
-    unit: int  # columns
-    in_flight: int  # rows that a thread loads before it uses the first
-    # That a multiprocessor must have registers for. Left to itself, the assembler saves registers
-    # by loading one row at a time.
-    blocks: int
+def piece_bytes(widest: Any, scheme: Scheme, precision: Precision) -> Any:
+    return (widest + scheme.unit - 1 & -scheme.unit) * (precision.bits // 8) + _HEADER
 
 
-def pooling_source(kernel: Kernel, scheme: Scheme) -> Source:
-    """Its tasks are blocks, each of `per_task` bags or, unpooled, indices."""
+def source(kernel: Kernel, scheme: Scheme, role: str) -> Source:
+    """`role` is "pool", "unpool" or "sum_pieces". A block takes `per_task` bags, so many indices,
+    or a piece.
+
+    Each takes two extra words: the shift that gives a piece's length, and the pieces' address.
+    """
 
     def emit(code: Code, word: Callable[[int], Int], capability: tuple[int, int]) -> None:
-        thread = _Thread(Work(code, kernel, word), scheme, capability)
-        thread.unpool() if scheme.pooling.mode == "none" else thread.pool()
+        getattr(_Thread(Work(code, kernel, word), scheme, capability), role)()
 
-    return Source(repr((kernel.key, scheme)), word_count(kernel), emit, blocks=scheme.blocks)
+    key = repr((kernel.key, scheme, role))
+    return Source(key, word_count(kernel) + 2, emit, blocks=scheme.blocks)
 
 
 def scan_source(kernel: Kernel) -> Source:
@@ -88,16 +77,6 @@ def _divmod(code: Code, dividend: Int, divisor: Int) -> tuple[Int, Int]:
     return quotient, dividend - quotient * divisor
 
 
-def _low(code: Code, number: Int) -> Int:
-    """Tells the compiler that 32 bits hold it, so that a product is one instruction."""
-    return code.integer(code.c_int(number))
-
-
-def _assign(variables: list[Variable], values: list[ir.Value]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.set(value)
-
-
 class _Thread:
     def __init__(self, work: Work, scheme: Scheme, capability: tuple[int, int]) -> None:
         self.work, self.job, self.bags, self.scheme = work, work.job, work.bags, scheme
@@ -105,11 +84,11 @@ class _Thread:
         self.math = PtxArithmetic(self.code, self.kernel.precision, capability)
         self.elements = Elements(self.math)
         self.block, self.member = _place(self.code)
-        self.sums = [Variable(self.code, self.math.type(0)) for _ in range(scheme.unit)]
-        self.left_out = self.code.variable(0)  # the count of indices that were padding
+        self.sums = Sums(work, scheme, self.elements)
+        self.piece_shift, self.pieces = work.extra(0), work.extra(1)
 
     def pool(self) -> None:
-        code, work, bags = self.code, self.work, self.bags
+        code, work, bags, sums = self.code, self.work, self.bags, self.sums
         blocks = _divmod(code, bags.batch + bags.per_task - 1, bags.per_task)[0]
         number, part = _divmod(code, self.block, blocks)
         feature, first = work.feature(number), part * bags.per_task
@@ -120,169 +99,118 @@ class _Thread:
             begin, end = work.span(first_bag + sample)
             with code.either(end - begin <= _LONG, likely=True) as (short, long):
                 with short:
-                    self._clear()
-                    self._sum(feature, unit, begin, end)
-                    sums = self._pooled(self._values(), end - begin - self.left_out.value)
-                    self._finish_unit(sums, first + sample, feature.column, feature.width, unit)
+                    sums.clear()
+                    sums.add_rows(feature, unit, begin, end)
+                    pooled = self._pooled(sums.values(), end - begin - sums.left_out.value)
+                    self._finish_unit(pooled, first + sample, feature.column, feature.width, unit)
                 with long:
                     has_long.value = code.integer(1)
-        vote = code.assembly(_ANY_IN_BLOCK, "=r,r", I32, [code.c_int(has_long.value)], ordered=True)
-        with code.when(code.integer(vote) != 0, likely=False), code.range(0, samples) as sample:
+        with code.when(self._any(has_long), likely=False), code.range(0, samples) as sample:
             begin, end = work.span(first_bag + sample)
+
+            def finish(column: Int, total: ir.Value, left_out: Int) -> None:
+                (value,) = self._pooled([total], end - begin - left_out)
+                self._finish_column(value, first + sample, feature.column + column)
+
             with code.when(end - begin > _LONG):
-                self._share(feature, first + sample, begin, end)
+                summed = self._summed_part(first_bag + sample, begin, end)
+                self._share(feature, (begin, *summed, end), finish)
 
     def unpool(self) -> None:
-        code, work, bags = self.code, self.work, self.bags
+        code, work, bags, sums = self.code, self.work, self.bags, self.sums
         first, units = self.block * bags.per_task, self._units(bags.widest)
         rows = bags.per_task.min(work.index_count - first)
         with code.range(self.member, rows * units, BLOCK) as item:
             row, unit = _divmod(code, item, units)
             position, number = first + row, work.feature_at(first + row)
-            self._clear()
+            sums.clear()
             with code.when(number.is_below(bags.feature_count)):
-                self._sum(work.feature(number), unit, position, position + 1)
-            self._finish_unit(self._values(), position, code.integer(0), bags.widest, unit)
+                sums.add_rows(work.feature(number), unit, position, position + 1)
+            self._finish_unit(sums.values(), position, code.integer(0), bags.widest, unit)
+
+    def sum_pieces(self) -> None:
+        code, work, piece = self.code, self.work, self._piece(self.block)
+        begin, end = (edge << self.piece_shift for edge in (self.block, self.block + 1))
+        bag, is_within = work.bag_around(begin, end)
+
+        def keep(column: Int, total: ir.Value, left_out: Int) -> None:
+            offset = column * (self.kernel.precision.bits // 8) + _HEADER
+            self.builder.store(total, code.pointer(piece, total.type, offset))
+            with code.when(column == 0):
+                code.set_word(piece, _LEFT_OUT, left_out)
+
+        with code.when(self.member == 0):
+            code.set_word(piece, _OWNER, code.choose(is_within, bag, -1))
+        with code.when(is_within):
+            self._share(work.feature(bag // self.bags.batch), (begin, end, end, end), keep)
 
     def _units(self, width: Int) -> Int:
         return width.ceil_div(self.scheme.unit)
 
-    def _clear(self) -> None:
-        self.left_out.value = self.code.integer(0)
-        for total in self.sums:
-            total.set(self.math.type(0))
+    def _piece(self, number: Int) -> Int:
+        size = piece_bytes(self.bags.widest, self.scheme, self.kernel.precision)
+        return self.pieces + number * size
 
-    def _values(self) -> list[ir.Value]:
-        return [total.get() for total in self.sums]
+    def _any(self, flag: Variable) -> Int:
+        """Whether it is set in any of the block's threads, which must all ask."""
+        code, given = self.code, [self.code.c_int(flag.value)]
+        return code.integer(code.assembly(_ANY_IN_BLOCK, "=r,r", I32, given, ordered=True)) != 0
 
-    def _share(self, feature: Feature, row: Int, begin: Int, end: Int) -> None:
-        """Teams of threads take runs of the bag in turn, and then a thread totals each column."""
+    def _summed_part(self, bag: Int, begin: Int, end: Int) -> tuple[Int, Int]:
+        """The span of a bag's whole pieces. Bad offsets may have given one to another bag."""
+        code, shift = self.code, self.piece_shift
+        first, stop = (begin + (code.integer(1) << shift) - 1) >> shift, end >> shift
+        is_unusable = code.variable(code.flag(first >= stop))
+        with code.range(first + self.member, stop, BLOCK) as number:
+            is_unusable.value |= code.flag(code.word(self._piece(number), _OWNER) != bag)
+        has_none = self._any(is_unusable)
+        return code.choose(has_none, end, first << shift), code.choose(has_none, end, stop << shift)
+
+    def _share(
+        self, feature: Feature, edges: tuple[Int, ...], finish: Callable[[Int, ir.Value, Int], None]
+    ) -> None:
+        """Teams of threads sum parts of a span, and then a thread totals each column.
+
+        `edges` are those of its three stretches, of which the middle one is whole pieces.
+        `finish` gets a column, its total, and the count of indices that were padding.
+        """
         code, size, units = self.code, self.scheme.unit, self._units(feature.width)
         across = units.min(BLOCK)
         team, place = _divmod(code, self.member, across)
         teams = _divmod(code, code.integer(BLOCK), across)[0]
         shared = shared_array(code, self.math.type, BLOCK * size)
-        left_out = shared_array(code, self.left_out.get().type, BLOCK)
+        left_out = shared_array(code, self.sums.left_out.get().type, BLOCK)
         with code.range(0, units, BLOCK) as first:
-            self._clear()
-            stop = code.choose((team < teams) & (first + place < units), end, begin)
-            with code.range(begin + team * _RUN, stop, teams * _RUN) as start:
-                self._sum(feature, first + place, start, end.min(start + _RUN))
-            for lane, value in enumerate(self._values()):
+            self.sums.clear()
+            with code.when((team < teams) & (first + place < units)):
+                self._sum_share(feature, first + place, edges, team, teams)
+            for lane, value in enumerate(self.sums.values()):
                 self.builder.store(value, shared(self.member * size + lane))
-            self.builder.store(self.left_out.get(), left_out(self.member))
+            self.builder.store(self.sums.left_out.get(), left_out(self.member))
             code.call("llvm.nvvm.barrier0", VOID)
             columns = (across * size).min(feature.width - first * size)
             with code.range(self.member, columns, BLOCK) as column:
-                total, count = Variable(code, self.math.type(0)), code.variable(end - begin)
+                total, count = Variable(code, self.math.type(0)), code.variable(0)
                 with code.range(0, teams * across, across) as leader:
                     part = self.builder.load(shared(leader * size + column))
                     total.set(self.builder.fadd(total.get(), part))
-                    count.value -= code.integer(self.builder.load(left_out(leader)))
-                (value,) = self._pooled([total.get()], count.value)
-                self._finish_column(value, row, feature.column + first * size + column)
+                    count.value += code.integer(self.builder.load(left_out(leader)))
+                finish(first * size + column, total.get(), count.value)
             code.call("llvm.nvvm.barrier0", VOID)
 
-    def _sum(self, feature: Feature, unit: Int, begin: Int, end: Int) -> None:
-        """Adds at most _LONG rows to the sums. Their biases are the same for each column."""
-        code, forms, biases = self.code, self.scheme.forms, Variable(self.code, self.math.type(0))
-        for reader, form in enumerate(forms):
-            with code.when(((feature.reader == reader) | (len(forms) == 1)) & (begin < end)):
-                codes = feature.codes + unit * (self.scheme.unit * form.bits // 8)
-                self._sum_rows(feature._replace(codes=codes), form, begin, end, biases)
-        for total in self.sums:
-            total.set(self.builder.fadd(total.get(), biases.get()))
-
-    def _sum_rows(
-        self, feature: Feature, form: Form, begin: Int, end: Int, biases: Variable
+    def _sum_share(
+        self, feature: Feature, unit: Int, edges: tuple[Int, ...], team: Int, teams: Int
     ) -> None:
-        """A turn of the loop uses the rows that the turn before loaded, from indices older still.
-
-        In straight code, the assembler would wait for one row before it asked for the next.
-        """
-        code, group = self.code, range(self.scheme.in_flight)
-        count, done = Int(self.builder, code.c_int(end - begin)), Variable(code, I32(0))
-
-        def position(step: Int) -> Int:
-            return begin + code.integer(step.min(count - 1).ir)
-
-        def read_indices(first: Int) -> list[ir.Value]:
-            return [self.work.index(position(first + k)).ir for k in group]
-
-        def load_rows() -> list[list[ir.Value]]:
-            steps = [done.value + k for k in group]
-            rows = [
-                self._load(feature, form, index.value, position(step), step < count)
-                for index, step in zip(indices, steps, strict=True)
-            ]
-            _assign(indices, read_indices(done.value + len(group)))
-            return rows
-
-        indices = [Variable(code, index) for index in read_indices(done.value)]
-        held = [[Variable(code, value) for value in row] for row in load_rows()]
-        with code.loop_while(lambda: done.value < count):
-            for row in held:
-                self._add([variable.get() for variable in row], form, biases)
-            done.value += len(group)
-            with code.when(done.value < count):
-                for row, values in zip(held, load_rows(), strict=True):
-                    _assign(row, values)
-
-    def _load(
-        self, feature: Feature, form: Form, index: Int, position: Int, is_in_bag: Int
-    ) -> list[ir.Value]:
-        """[whether it counts, its weight, words of scale and bias, words of codes], as stored.
-
-        An index that is skipped reads row 0, so that no branch keeps the loads apart.
-        """
-        code, pooling, weight = self.code, self.scheme.pooling, I32(0)
-        counts = is_in_bag & is_row(index, feature, pooling)
-        if pooling.is_padded:
-            self.left_out.value += code.flag(is_in_bag & (index == feature.padding))
-        if pooling.is_weighted:
-            place = self.job.addresses[WEIGHTS] + position * self.job.stride(WEIGHTS)
-            kind = STORED[self.kernel.operands[WEIGHTS].dtype]
-            weight = self.builder.load(code.pointer(place, kind))
-        row = code.integer(self.builder.select(counts.ir, code.c_int(index), I32(0)))
-        pair, size = 2 * ITEMSIZE[form.affine], self.scheme.unit * form.bits // 8
-        affine = self._words(feature.affine + row * pair, pair)
-        codes = self._words(feature.codes + row * _low(code, feature.codes_stride), size)
-        return [counts.ir, weight, *affine, *codes]
-
-    def _add(self, row: list[ir.Value], form: Form, biases: Variable) -> None:
-        builder, (counts, weight, *words), split = self.builder, row, ITEMSIZE[form.affine] // 2
-        affine = [builder.select(counts, word, I32(0)) for word in words[:split]]
-        scale, bias = self.elements.from_words(affine, form.affine)
-        if self.scheme.pooling.is_weighted:
-            given = self.elements.widen(weight, self.kernel.operands[WEIGHTS].dtype)
-            factor = builder.select(counts, given, self.math.type(0))
-            scale, bias = builder.fmul(scale, factor), builder.fmul(bias, factor)
-        biases.set(builder.fadd(biases.get(), bias))
-        for total, value in zip(self.sums, self._decoded(words[split:], form), strict=True):
-            total.set(self._multiply_add(scale, value, total.get()))
-
-    def _words(self, start: Int, size: int) -> list[ir.Value]:
-        kind = ir.VectorType(I32, size // 4)
-        vector = self.builder.load(self.code.pointer(start, kind), align=size)
-        return [self.builder.extract_element(vector, I32(k)) for k in range(kind.count)]
-
-    def _decoded(self, words: list[ir.Value], form: Form) -> list[ir.Value]:
-        """A GPU converts integers slowly. So a code is masked where it lies, under the exponent
-        that makes its lowest bit worth 1, and the power of two that this adds is subtracted.
-        """
-        builder, values = self.builder, []
-        for half in (part for word in words for part in (word, builder.lshr(word, I32(16)))):
-            for shift in range(0, 16, form.bits):
-                mask, power = (1 << form.bits) - 1 << shift, _FRACTION_BITS - shift
-                operands = [half, I32(mask), I32(_ONE + power << _FRACTION_BITS)]
-                raised = builder.bitcast(
-                    self.code.assembly(_AND_OR, "=r,r,r,r", I32, operands), F32
-                )
-                values.append(self.math.convert(builder.fsub(raised, F32(2.0**power))))
-        return values
-
-    def _multiply_add(self, *args: ir.Value) -> ir.Value:
-        return self.code.call(f"llvm.fma.f{self.kernel.precision.bits}", self.math.type, *args)
+        code, sums = self.code, self.sums
+        with code.range(0, 2) as side:
+            begin, end = (code.choose(side == 0, *edges[edge::2]) for edge in range(2))
+            run = _divmod(code, (end - begin).min(teams * _LONGEST_RUN) + teams - 1, teams)[0]
+            with code.range(begin + team * run, end, teams * run) as start:
+                sums.add_rows(feature, unit, start, end.min(start + run))
+        first, stop = (edge >> self.piece_shift for edge in edges[1:3])
+        with code.range(first + team, stop, teams) as number:
+            sums.add_stored(self._piece(number) + _HEADER, unit)
+            sums.left_out.value += code.word(self._piece(number), _LEFT_OUT)
 
     def _pooled(self, sums: list[ir.Value], count: Int) -> list[ir.Value]:
         if self.scheme.pooling.mode != "mean":

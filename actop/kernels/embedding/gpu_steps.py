@@ -1,13 +1,15 @@
 """How a GPU cuts a lookup into blocks, and the launches that it takes."""
 
 import threading
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from actop.functor.precision import SINGLE
 from actop.kernels.embedding import gpu_bags
-from actop.kernels.embedding.steps import Steps
+from actop.kernels.embedding.gpu_sums import Scheme
+from actop.kernels.embedding.steps import NO_PIECES, Steps
 from actop.kernels.embedding.work import NOTHING_FOUND, Bags, Report
 from actop.launch.cuda.backend import Cuda
 from actop.launch.job import ceil_div, to_bytes
@@ -19,6 +21,7 @@ MOST_ROWS = 2**32  # of a table
 _WIDE_UNIT = 32  # fills a 16-byte load with 4-bit codes
 _DEPTHS = {16: (4, 8), 32: (3, 6)}  # rows in flight and blocks, by the registers of a unit's sums
 _BLOCK_INDICES = 2048  # a block takes fewer bags if they hold more than this, on average
+_LEAST_PIECE_SHIFT, _MOST_PIECES, _MOST_SCRATCH = 8, 4096, 2**23
 
 
 class GpuSteps(Steps):
@@ -37,13 +40,24 @@ class GpuSteps(Steps):
         unit = _WIDE_UNIT if is_wide and self.kernel.precision is SINGLE else UNIT
         in_flight, blocks = _DEPTHS[unit * self.kernel.precision.bits // SINGLE.bits]
         in_flight = 1 if self.pooling.mode == "none" else in_flight
-        scheme = gpu_bags.Scheme(self.pooling, forms, unit, in_flight, blocks)
-        self._main = backend.launch_of(gpu_bags.pooling_source(self.kernel, scheme), BLOCK)
+        self._scheme = Scheme(self.pooling, forms, unit, in_flight, blocks)
+        self._main = self._launch("unpool" if self.pooling.mode == "none" else "pool")
+        self._piece_bytes = gpu_bags.piece_bytes(
+            features.widest, self._scheme, self.kernel.precision
+        )
+        self._most_pieces = min(_MOST_PIECES, _MOST_SCRATCH // self._piece_bytes)
         self._most_bags = max(1, BLOCK // ceil_div(features.mean_width, unit))
         if checks:
             self._scan = backend.launch_of(gpu_bags.scan_source(self.kernel), 1)
             self._found = np.empty(len(Report._fields), np.int64)
             self._report, self._lock = backend.allocate(self._found.nbytes), threading.Lock()
+
+    def _launch(self, role: str) -> Launch:
+        return self._backend.launch_of(gpu_bags.source(self.kernel, self._scheme, role), BLOCK)
+
+    @cached_property
+    def _sum_pieces(self) -> Launch:
+        return self._launch("sum_pieces")
 
     def _cut(self, bags: Bags, count: int) -> tuple[int, Launch]:
         is_pooled, per_task = self.pooling.mode != "none", self._most_bags
@@ -55,10 +69,22 @@ class GpuSteps(Steps):
         def launch(words: bytes, count: int) -> None:
             if self.checks and (positions := max(count, bags.offset_count)):
                 self._check(words, positions)
-            if blocks := for_bags if is_pooled else ceil_div(count, per_task):
-                self._main(words, blocks)
+            blocks = for_bags if is_pooled else ceil_div(count, per_task)
+            if blocks and is_pooled and count > _BLOCK_INDICES:
+                self._with_pieces(words, count, blocks)
+            elif blocks:
+                self._main(words + NO_PIECES, blocks)
 
         return per_task, launch
+
+    def _with_pieces(self, words: bytes, count: int, blocks: int) -> None:
+        """The host cannot see whether a bag is long without waiting, so any might be."""
+        shift = max(_LEAST_PIECE_SHIFT, (count // self._most_pieces).bit_length())
+        pieces = count >> shift
+        with self._backend.scratch(pieces * self._piece_bytes) as address:
+            words += to_bytes([shift, address])
+            self._sum_pieces(words, pieces)
+            self._main(words, blocks)
 
     def _check(self, words: bytes, threads: int) -> None:
         stream = self._backend.stream()

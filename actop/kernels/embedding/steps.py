@@ -25,6 +25,9 @@ from actop.launch.layout import Axis, Layout
 from actop.launch.plan import Launch, Step
 from actop.launch.planner import Buffer
 
+NO_PIECES = job.to_bytes([62, 0])
+"""The extra words of a call without pieces. By this shift, one would be longer than any bag."""
+
 
 class BadOffsetError(Exception):
     """With its position. The caller has the arrays, and words the error."""

@@ -159,6 +159,12 @@ class Work:
         batch, edges = self.bags.batch, self.bags.feature_count + 1
         return self.search(edges, lambda edge: self.offset(edge * batch) > position) - 1
 
+    def bag_around(self, begin: Int, end: Int) -> tuple[Int, Int]:
+        """(the bag at the first of these positions, whether it holds them all)"""
+        bag = self.search(self.bag_count, lambda bag: self.offset(bag + 1) > begin)
+        first, last = self.span(bag)
+        return bag, (bag < self.bag_count) & (first <= begin) & (end <= last)
+
     def search(self, count: Int, has_passed: Callable[[Int], Int]) -> Int:
         """The first number below `count` that has passed a mark, by bisection, or else `count`.
 

@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from actop.launch import jit
 from actop.launch.cuda import compiler, driver
 from actop.launch.cuda.loops import is_one_unit_per_thread
-from actop.launch.cuda.memory import Memory
+from actop.launch.cuda.memory import Memory, scratch
 from actop.launch.cuda.schemes import row_kernel
 from actop.launch.cuda.units import WARP_SHIFT, lanes_of
 from actop.launch.job import Field, Grid, Tiling, ceil_div
@@ -73,6 +74,9 @@ class Cuda:
 
     def allocate(self, size: int) -> Memory:
         return Memory(self._gpu, size)
+
+    def scratch(self, size: int) -> AbstractContextManager[int]:
+        return scratch(self._gpu, size, self.stream())
 
     def is_capturing(self, stream: int) -> bool:
         return self._gpu.is_capturing(stream)

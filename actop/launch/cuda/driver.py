@@ -29,11 +29,16 @@ def _raise(status: int, function: str = "cuLaunchKernel") -> None:
     raise RuntimeError(f"CUDA error {int(status)} in {function}: {reason.decode()}")
 
 
-def call(function: str, *args: object) -> Any:
-    """The first result after the status, if there is one."""
+@functools.cache
+def _binding(function: str) -> Any:
     from cuda.bindings import driver
 
-    status, *results = getattr(driver, function)(*args)
+    return getattr(driver, function)
+
+
+def call(function: str, *args: object) -> Any:
+    """The first result after the status, if there is one."""
+    status, *results = _binding(function)(*args)
     if status:
         _raise(status, function)
     return results[0] if results else None
@@ -69,6 +74,7 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         attributes = _start().CUdevice_attribute
+        self.ordinal = ordinal
         self._device = device = call("cuDeviceGet", ordinal)
         major, minor = (
             getattr(attributes, f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}")
@@ -89,12 +95,13 @@ class Gpu:
     def current(self) -> Iterator[None]:
         """Also lets this thread load code while a CUDA graph is being captured."""
         relaxed = _start().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        with ExitStack() as undo:
-            call("cuCtxPushCurrent", self._context())
-            undo.callback(call, "cuCtxPopCurrent")
-            mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
-            undo.callback(call, "cuThreadExchangeStreamCaptureMode", mode)
+        call("cuCtxPushCurrent", self._context())
+        mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
+        try:
             yield
+        finally:
+            call("cuThreadExchangeStreamCaptureMode", mode)
+            call("cuCtxPopCurrent")
 
     @contextmanager
     def finished_on(self, stream: int | None) -> Iterator[Any]:

@@ -1,12 +1,16 @@
 """GPU memory of actop's own, for data that must serve every array library."""
 
 import contextlib
+import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from numpy.typing import NDArray
 
 from actop.launch.cuda.driver import Gpu, call
+
+_MOST_KEPT = 2**26  # bytes of scratch, between calls
 
 
 class Memory:
@@ -33,6 +37,35 @@ class Memory:
         """Waits for the copy, and so for all that is before it in `stream`."""
         with self._gpu.finished_on(stream) as own:
             call("cuMemcpyDtoHAsync", array.ctypes.data, self.address + offset, array.nbytes, own)
+
+
+@functools.cache
+def _pool(gpu: Gpu) -> Any:
+    """The GPU's default pool would give its memory back whenever the host waits."""
+    from cuda.bindings import driver
+
+    properties = driver.CUmemPoolProps()
+    properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    properties.location.id = gpu.ordinal
+    pool = call("cuMemPoolCreate", properties)
+    threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+    call("cuMemPoolSetAttribute", pool, threshold, driver.cuuint64_t(_MOST_KEPT))
+    return pool
+
+
+@contextlib.contextmanager
+def scratch(gpu: Gpu, size: int, stream: int) -> Iterator[int]:
+    """An address for the kernels that the block puts on this stream.
+
+    A graph that captures them gets memory of its own, which CuPy's pool would not give it.
+    """
+    with gpu.current():
+        address = call("cuMemAllocFromPoolAsync", size, _pool(gpu), stream)
+        try:
+            yield int(address)
+        finally:
+            call("cuMemFreeAsync", address, stream)
 
 
 def _free(gpu: Gpu, address: int) -> None:

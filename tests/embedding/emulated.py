@@ -128,6 +128,7 @@ def _run_block(thread, words, block):
 def install(monkeypatch):
     """From now on, a lookup takes NumPy arrays to be on GPU 0."""
     monkeypatch.setattr(gpu_bags, "PtxArithmetic", HostArithmetic)
+    monkeypatch.setattr(gpu_bags, "PIECE_BLOCKS", 7)
     monkeypatch.setattr(gpu_rows, "gpu", int)
     monkeypatch.setattr(gpu_rows, "Memory", HostMemory)
     monkeypatch.setitem(vars(NUMPY), "location", lambda array: (array.ctypes.data, 0))

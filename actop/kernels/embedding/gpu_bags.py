@@ -22,6 +22,7 @@ from actop.launch.cuda.compiler import Source
 from actop.launch.cuda.units import Elements, RaggedUnit, lanes_of, shared_array
 from actop.launch.kernel import BLOCK, Kernel
 
+PIECE_BLOCKS = 1024  # the most that take pieces: about as many as a large GPU runs at once
 _LONG = 64  # indices in a bag, beyond which a block shares it
 _LONGEST_RUN = 64  # indices of a long bag that a thread takes at a time
 _OWNER, _LEFT_OUT = range(2)  # the words that start a piece. Its sums follow.
@@ -36,8 +37,7 @@ def piece_bytes(widest: Any, scheme: Scheme, precision: Precision) -> Any:
 
 
 def source(kernel: Kernel, scheme: Scheme, role: str) -> Source:
-    """`role` is "pool", "unpool" or "sum_pieces". A block takes `per_task` bags, so many indices,
-    or a piece.
+    """`role` is "pool", "unpool" or "sum_pieces". A task is a block.
 
     Each takes two extra words: the shift that gives a piece's length, and the pieces' address.
     """
@@ -129,20 +129,24 @@ class _Thread:
             self._finish_unit(sums.values(), position, code.integer(0), bags.widest, unit)
 
     def sum_pieces(self) -> None:
-        code, work, piece = self.code, self.work, self._piece(self.block)
-        begin, end = (edge << self.piece_shift for edge in (self.block, self.block + 1))
-        bag, is_within = work.bag_around(begin, end)
+        """A thread finds the owner of each of the block's pieces. Usually none has one."""
+        code, work, shift = self.code, self.work, self.piece_shift
+        count, has_owner = work.index_count >> shift, code.variable(0)
+        with code.range(self.block + self.member * PIECE_BLOCKS, count, BLOCK * PIECE_BLOCKS) as n:
+            bag, is_within = work.bag_around(n << shift, n + 1 << shift)
+            code.set_word(self._piece(n), _OWNER, code.choose(is_within, bag, -1))
+            has_owner.value |= code.flag(is_within)
+        with code.when(self._any(has_owner)), code.range(self.block, count, PIECE_BLOCKS) as n:
+            piece, end = self._piece(n), n + 1 << shift
 
-        def keep(column: Int, total: ir.Value, left_out: Int) -> None:
-            offset = column * (self.kernel.precision.bits // 8) + _HEADER
-            self.builder.store(total, code.pointer(piece, total.type, offset))
-            with code.when(column == 0):
-                code.set_word(piece, _LEFT_OUT, left_out)
+            def keep(column: Int, total: ir.Value, left_out: Int) -> None:
+                offset = column * (self.kernel.precision.bits // 8) + _HEADER
+                self.builder.store(total, code.pointer(piece, total.type, offset))
+                with code.when(column == 0):
+                    code.set_word(piece, _LEFT_OUT, left_out)
 
-        with code.when(self.member == 0):
-            code.set_word(piece, _OWNER, code.choose(is_within, bag, -1))
-        with code.when(is_within):
-            self._share(work.feature(bag // self.bags.batch), (begin, end, end, end), keep)
+            with code.when((bag := code.word(piece, _OWNER)) >= 0):
+                self._share(work.feature(bag // self.bags.batch), (n << shift, *[end] * 3), keep)
 
     def _units(self, width: Int) -> Int:
         return width.ceil_div(self.scheme.unit)

@@ -83,7 +83,7 @@ class GpuSteps(Steps):
         pieces = count >> shift
         with self._backend.scratch(pieces * self._piece_bytes) as address:
             words += to_bytes([shift, address])
-            self._sum_pieces(words, pieces)
+            self._sum_pieces(words, min(pieces, gpu_bags.PIECE_BLOCKS))
             self._main(words, blocks)
 
     def _check(self, words: bytes, threads: int) -> None:

@@ -35,6 +35,7 @@ from actop.activations.smooth import (
 )
 from actop.launch.cpu import threadpool_control
 from actop.launch.cpu.limits import get_num_threads, set_num_threads
+from actop.layers.convolution.layer import conv2d
 from actop.layers.embedding.tables import EmbeddingTables
 from actop.layers.products import linear, matmul
 from actop.operator import Operator, activation
@@ -48,6 +49,7 @@ __all__ = [
     "Operator",
     "activation",
     "celu",
+    "conv2d",
     "elu",
     "fake_quantize_asymmetric",
     "fake_quantize_symmetric",

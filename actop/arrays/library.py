@@ -29,6 +29,7 @@ class Result(NamedTuple):
     dtype: str
     prototype: int
     follows_prototype: bool  # whether it has that input's shape, and takes its memory order
+    order: tuple[int, ...] = ()  # if not, and for other than C order: strides to order its axes by
 
 
 def is_number(value: object) -> bool:

@@ -79,7 +79,8 @@ class NumpyLike(Library):
 
     def result_layout(self, result: Result, prototype: Array) -> Layout:
         is_reordered = result.follows_prototype and not prototype.flags["C_CONTIGUOUS"]
-        return Layout.dense(result.dtype, result.shape, prototype.strides if is_reordered else ())
+        order = prototype.strides if is_reordered else result.order
+        return Layout.dense(result.dtype, result.shape, order)
 
 
 class Numpy(NumpyLike):

@@ -12,7 +12,7 @@ from actop.functor.axis import Extent
 from actop.functor.precision import DOUBLE
 from actop.functor.program import Program
 from actop.launch.layout import Layout
-from actop.launch.plan import Plan
+from actop.launch.plan import Allocator, Plan
 from actop.launch.planner import Buffer, Loop, Planner
 from actop.launch.reducing import plan_rows
 
@@ -121,6 +121,37 @@ def copy_step(
     copy = planner.reserve(Layout.dense(dtype, layout.shape))
     planner.add(Loop(Program.identity(1, parameters), DOUBLE, layout.shape, [source], [copy]))
     return copy
+
+
+def keep_apart(
+    planner: Planner,
+    buffers: list[Buffer],
+    inputs: Sequence[View],
+    out: View,
+    parameters: int,
+    summed: int,
+) -> None:
+    """Replaces by a copy each input that writing `out` could change before its last read.
+
+    The first `summed` inputs make a kernel's sums, so they cannot be `out` itself either.
+    """
+    for place, view in enumerate(inputs):
+        if _is_at_risk(view, [out], out.layout.shape if place >= summed else (-1,)):
+            buffers[place] = copy_step(planner, buffers[place], parameters)
+
+
+def whole_plan(
+    library: Library,
+    planner: Planner,
+    arrays: Sequence[Array],
+    allocate: Allocator | None,
+    result: Result | None,
+) -> Plan:
+    """For one result, which is new unless the last two are None. All is made beside input 0."""
+    scratch = [Result(each.shape, each.dtype, 0, False) for each in planner.scratch]
+    allocators = [(library.allocator(each, arrays[0])[1], 0) for each in scratch]
+    before, after = None if allocate else library.before_writing, library.after(arrays, [result])
+    return Plan(tuple(planner.steps), (allocate and (allocate, 0), *allocators), 1, before, after)
 
 
 def _is_streamable(inputs: Sequence[View], target: View) -> bool:

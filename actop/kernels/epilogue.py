@@ -1,4 +1,4 @@
-"""A program applied to a block of finished sums, on their way from scratch to the result."""
+"""A program applied to finished sums, on their way to the result."""
 
 from functools import partial
 
@@ -6,11 +6,30 @@ from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import Int
-from actop.functor.expression import Value
+from actop.functor.expression import Value, input_at
 from actop.launch.cpu.loops import evaluate_together
 from actop.launch.cpu.vectors import Vectors, load_scalar
+from actop.launch.cuda.units import Elements
 from actop.launch.job import Job
 from actop.launch.kernel import Access
+
+_VECTORS = 4  # in flight
+
+
+def emit_row(job: Job, math: Arithmetic, sums: Int, row: list[Int], begin: Int, end: Int) -> None:
+    """`emit_epilogue` for a run of columns of any length, whose sums start at `sums`."""
+    assert math.lanes
+    code, lanes, column = job.code, math.lanes, job.code.variable(begin)
+
+    def step(vectors: int) -> None:
+        own = sums + (column.value - begin) * (math.precision.bits // 8)
+        emit_epilogue(job, math, vectors, own, row, column.value, end)
+        column.value += vectors * lanes
+
+    with code.loop_while(lambda: column.value + _VECTORS * lanes <= end):
+        step(_VECTORS)
+    with code.loop_while(lambda: column.value < end):
+        step(1)
 
 
 def emit_epilogue(
@@ -29,7 +48,7 @@ def emit_epilogue(
 
     def leaf(value: Value, part: Vectors, address: Int) -> ir.Value:
         if value.op == "input" and value.payload == 0:
-            return code.builder.load(code.pointer(address, math.type))
+            return code.builder.load(code.pointer(address, math.type), align=size)
         if value.op == "input" and operands[value.payload].access is not Access.CONSTANT:
             return part.load(value.payload, row[value.payload])
         return math.spread(job.leaf(scalar, value, row, partial(load_scalar, scalar)))
@@ -47,3 +66,16 @@ def emit_epilogue(
             finish([(Vectors(job, lanes, column + at), sums + at * size) for at in starts])
         with ragged, code.range(0, end - column, lanes) as at:
             finish([(Vectors(job, lanes, column + at, end), sums + at * size)])
+
+
+def finish_element(
+    job: Job, elements: Elements, total: ir.Value, row: list[Int], column: Int
+) -> None:
+    """On a GPU, for one sum. `row` has each operand's address at column zero."""
+    program, math = job.kernel.program, elements.math
+    own = [start + column * job.stride(place) for place, start in enumerate(row)]
+    leaves = (v for v in program.nodes() if v.op in ("input", "parameter") and v is not input_at(0))
+    known = {input_at(0): total, **{v: job.leaf(math, v, own, elements.load) for v in leaves}}
+    math.evaluate(program.nodes(), known)
+    stored = elements.narrow(known[program.outputs[0]], job.kernel.operands[-1].dtype)
+    job.code.builder.store(stored, job.code.pointer(own[-1], stored.type))

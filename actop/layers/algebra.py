@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, reduce
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from actop.arrays.library import CPU, Array, Library, unsupported
 from actop.arrays.numpy_library import NUMBERS, NUMPY, as_number, float_name, numpy_dtype
+from actop.codegen.storage import FLOATS
 from actop.interop.containers import subclasses
 from actop.launch.layout import Layout, broadcast
 from actop.launch.native.allocate import ndarray_allocator
@@ -20,6 +22,7 @@ HALVES, COMPLEX = ("float16", "bfloat16"), ("complex64", "complex128")
 
 class Algebra(ABC):
     library: Library
+    module: Any  # numpy, or its like
     has_alpha = True  # whether `multiply` takes a scale
     plain_types: tuple[type, ...]
     # For `shortcuts`: all about an array that the checks and a `repeater` depend on.
@@ -60,6 +63,13 @@ class Algebra(ABC):
 
     def layout(self, array: Array) -> Layout:
         return self.library.layout(array)
+
+    def gradient_dtype(self, array: Array) -> str:
+        return own if (own := self.dtype(array)) in FLOATS else self.promote([array])
+
+    def beside(self, array: Array) -> AbstractContextManager[object]:
+        """Lets the library's own functions work on this array's device."""
+        return nullcontext()
 
     def multiplied_in(self, dtype: str, like: Array) -> str:
         """Few CPUs multiply halves, so there they are widened."""
@@ -148,7 +158,7 @@ def leading_dimension(array: Array) -> int:
 
 
 class _Numpy(NumpyLikeAlgebra):
-    library, has_alpha, plain_types = NUMPY, False, (np.ndarray,)
+    library, module, has_alpha, plain_types = NUMPY, np, False, (np.ndarray,)
 
     def admit(self, name: str, value: Any) -> Array:
         if type(value) is np.ndarray:

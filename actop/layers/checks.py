@@ -1,4 +1,4 @@
-"""A product whose arguments have been checked."""
+"""The checks that all layers share, and a product whose arguments have passed them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -11,7 +11,7 @@ from actop.layers.algebra import COMPLEX, Algebra
 from actop.layers.epilogue import Epilogue
 
 Shape: TypeAlias = tuple[int, ...]
-OPERANDS = {"matmul": ("a", "b"), "linear": ("x", "weight")}
+OPERANDS = {"matmul": ("a", "b"), "linear": ("x", "weight"), "conv2d": ("x", "weight")}
 
 
 class Product(NamedTuple):
@@ -56,10 +56,14 @@ def result_shape(title: str, a: Shape, b: Shape, further: dict[str, Shape]) -> S
         if (batch := broadcast([a[:-2], b[:-2]]) if len(b) > 2 else a[:-2]) is None:
             raise ValueError(f"matmul: the batches of a {a} and b {b} do not broadcast")
         shape = (*batch, *a[-2:-1], *b[1:][-1:])
+    check_further(title, further, shape)
+    return shape
+
+
+def check_further(title: str, further: dict[str, Shape], shape: Shape) -> None:
     for name, own in further.items():
         if own != shape[max(len(shape) - len(own), 0) :] and broadcast([shape, own]) != shape:
             raise ValueError(f"{title}: {name} {own} does not broadcast to the result's {shape}")
-    return shape
 
 
 def check_bias(epilogue: Epilogue, shape: Shape) -> None:
@@ -71,16 +75,32 @@ def shape_of(value: Any) -> Shape:
     return tuple(getattr(value, "shape", ()))
 
 
-def check(title: str, algebra: Algebra, a: Any, b: Any, epilogue: Epilogue, out: Any) -> Product:
-    names = (*OPERANDS[title], *epilogue.names)
-    if out is not None and not algebra.library.owns(out):
-        raise TypeError(f"{title}: out must be a {algebra.library.name}, not {type(out).__name__}")
-    a, b, *inputs = values = list(map(algebra.admit, names, (a, b, *epilogue.inputs)))
-    epilogue = epilogue._replace(inputs=tuple(inputs))
-    further = dict(zip(names[2:], map(shape_of, inputs), strict=True))
+def check(algebra: Algebra, a: Any, b: Any, epilogue: Epilogue, out: Any) -> Product:
+    a, b, epilogue = admitted(algebra, a, b, epilogue, out)
+    title = epilogue.title
+    further = dict(zip(epilogue.names, map(shape_of, epilogue.inputs), strict=True))
     shape = result_shape(title, shape_of(a), shape_of(b), further)
     check_bias(epilogue, shape)
-    _check_devices(title, algebra, (*names, "out"), (*values, out))
+    dtype = checked_dtype(algebra, a, b, epilogue, out, shape)
+    return Product(title, algebra, a, b.T if title == "linear" else b, epilogue, shape, dtype)
+
+
+def admitted(
+    algebra: Algebra, a: Any, b: Any, epilogue: Epilogue, out: Any
+) -> tuple[Array, Array, Epilogue]:
+    title, names = epilogue.title, (*OPERANDS[epilogue.title], *epilogue.names)
+    if out is not None and not algebra.library.owns(out):
+        raise TypeError(f"{title}: out must be a {algebra.library.name}, not {type(out).__name__}")
+    a, b, *inputs = map(algebra.admit, names, (a, b, *epilogue.inputs))
+    return a, b, epilogue._replace(inputs=tuple(inputs))
+
+
+def checked_dtype(
+    algebra: Algebra, a: Array, b: Array, epilogue: Epilogue, out: Any, shape: Shape
+) -> str:
+    """The result's, once the devices and `out` have been checked too."""
+    title, inputs, values = epilogue.title, epilogue.inputs, (a, b, *epilogue.inputs)
+    _check_devices(title, algebra, (*OPERANDS[title], *epilogue.names, "out"), (*values, out))
     dtype = algebra.promote([a, b, *inputs[epilogue.out_scale != 0 :]])
     if dtype in COMPLEX and (title != "matmul" or epilogue.has_activation):
         raise TypeError(f"{title}: only matmul without an activation takes complex numbers")
@@ -89,7 +109,7 @@ def check(title: str, algebra: Algebra, a: Any, b: Any, epilogue: Epilogue, out:
     if out is not None:
         algebra.check_writable(f"{title}: out", out, values)
         _check_out(f"{title}: out", algebra, out, shape, dtype)
-    return Product(title, algebra, a, b.T if title == "linear" else b, epilogue, shape, dtype)
+    return dtype
 
 
 def _check_devices(

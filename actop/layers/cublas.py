@@ -99,7 +99,7 @@ def _batches(*arrays: Array) -> list[Axis]:
 
 
 class _Cupy(NumpyLikeAlgebra):
-    library, plain_types = CUPY, (cupy.ndarray,)
+    library, module, plain_types = CUPY, cupy, (cupy.ndarray,)
     describe = attrgetter("__class__", "shape", "dtype", "strides", "data.device_id")
 
     def admit(self, name: str, value: Any) -> Array:
@@ -114,13 +114,16 @@ class _Cupy(NumpyLikeAlgebra):
     def device(self, array: Array) -> int:
         return array.data.device_id
 
+    def beside(self, array: Array) -> Any:
+        return cupy.cuda.Device(array.data.device_id)
+
     def convert(self, array: Array, dtype: str) -> Array:
-        with cupy.cuda.Device(array.data.device_id):
+        with self.beside(array):
             array = super().convert(array, dtype)
             return array.copy() if min(array.strides, default=0) < 0 else array
 
     def multiply(self, a: Array, b: Array, out: Array | None = None, scale: Any = 1.0) -> Array:
-        with cupy.cuda.Device(a.data.device_id):
+        with self.beside(a):
             if out is None:
                 out = cupy.ndarray(matrix_shape(a, b), a.dtype)
             if a.size and b.size:
@@ -150,7 +153,7 @@ class _Cupy(NumpyLikeAlgebra):
         return multiply
 
     def empty(self, shape: tuple[int, ...], dtype: str, like: Array) -> Array:
-        with cupy.cuda.Device(like.data.device_id):
+        with self.beside(like):
             return cupy.ndarray(shape, numpy_dtype(dtype))
 
     def check_writable(self, name: str, out: Array, inputs: Sequence[Array]) -> None:

@@ -1,17 +1,20 @@
-"""A product's gradients, from the sums that its forward kept."""
+"""A layer's gradients, from the sums that its forward kept."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 from actop.arrays.library import Array
 from actop.arrays.routine import Bound, as_tuple
 from actop.codegen.storage import FLOATS
+from actop.layers.algebra import Algebra
 from actop.layers.checks import Product, shape_of
-from actop.layers.epilogue import run
+from actop.layers.epilogue import Epilogue, run
 from actop.layers.forward import Sums, multiply, rows_of
 from actop.operator import activation
 
-_NAMES = {"matmul": ("a", "b"), "linear": ("x", "weight", "bias", "residual")}
+_WITH_ADDENDS = "x", "weight", "bias", "residual"
+_NAMES = {"matmul": ("a", "b"), "linear": _WITH_ADDENDS, "conv2d": _WITH_ADDENDS}
 
 
 @activation
@@ -32,20 +35,27 @@ def wanted_by(title: str, wrt: Any) -> tuple[str, ...]:
     return wanted
 
 
-class Backward:
+class Backward(ABC):
     """What `vjp` returns beside the result."""
 
-    def __init__(self, product: Product, sums: Sums) -> None:
-        self._product, self._sums = product, sums
+    def __init__(self, algebra: Algebra, epilogue: Epilogue, z: Array) -> None:
+        self._algebra, self._epilogue, self._z = algebra, epilogue, z
+
+    @abstractmethod
+    def _of_a(self, dz: Array) -> Array:
+        """The first operand's gradient, from that of the sums."""
+
+    @abstractmethod
+    def _of_b(self, dz: Array) -> Array: ...
 
     def __call__(self, dy: Any, *, wrt: Any = None) -> Any:
         """The gradients that `wrt` names, in its order; None for an input that was not given."""
-        product = self._product
-        wanted, (first, second, *_) = wanted_by(product.title, wrt), _NAMES[product.title]
-        dy = product.algebra.admit("dy", dy)
-        if shape_of(dy) not in ((), product.shape):
+        title, shape = self._epilogue.title, shape_of(self._z)
+        wanted, (first, second, *_) = wanted_by(title, wrt), _NAMES[title]
+        dy = self._algebra.admit("dy", dy)
+        if shape_of(dy) not in ((), shape):
             raise ValueError(
-                f"{product.title}: dy must have the output's shape {product.shape}, "
+                f"{title}: dy must have the output's shape {shape}, "
                 f"or be a scalar, not {shape_of(dy)}"
             )
         found = self._through_epilogue(dy, wanted, needs_dz=first in wanted or second in wanted)
@@ -58,7 +68,7 @@ class Backward:
 
     def _through_epilogue(self, dy: Array, wanted: Sequence[str], *, needs_dz: bool) -> Any:
         """One pass gives the gradients of the sum, the bias and the residual."""
-        (z, _, epilogue), algebra = self._sums, self._product.algebra
+        z, epilogue, algebra = self._z, self._epilogue, self._algebra
         routine, found = epilogue.bound.routine, {}
         places = [1 + i for i, name in enumerate(epilogue.addends) if name in wanted]
         is_passed_on = not epilogue.has_activation and epilogue.scale == 1
@@ -70,7 +80,15 @@ class Backward:
             backward = Bound(routine.backward(tuple(places)), epilogue.bound.parameters)
             gradients = as_tuple(run(backward, (dy, z, *epilogue.inputs)))
             found.update(zip([routine.names[place] for place in places], gradients, strict=True))
+        if "bias" in found and found["bias"].ndim > 1:
+            found["bias"] = found["bias"].reshape(len(found["bias"]))
         return found
+
+
+class ProductBackward(Backward):
+    def __init__(self, product: Product, sums: Sums) -> None:
+        super().__init__(product.algebra, sums.epilogue, sums.z)
+        self._product, self._sums = product, sums
 
     def _matrices(self, dz: Array) -> tuple[Array, Array, Array]:
         a, b = self._product.matrices()
@@ -100,8 +118,6 @@ class Backward:
         if gradient.shape != matrix.shape:
             stand_in = algebra.empty(shape_of(matrix), algebra.dtype(gradient), gradient)
             gradient = _broadcast.backward(gradient, stand_in, gradient, wrt="own")
-        own = algebra.dtype(operand)
-        dtype = own if own in FLOATS else algebra.promote([operand])
-        if algebra.dtype(gradient) != dtype:
+        if algebra.dtype(gradient) != (dtype := algebra.gradient_dtype(operand)):
             gradient = algebra.convert(gradient, dtype)
         return gradient if operand.ndim > 1 else gradient.reshape(operand.shape)

@@ -3,8 +3,7 @@
 from typing import Any
 
 from actop.arrays.library import CPU, Array, Result, View
-from actop.arrays.overlap import coincide, overlaps
-from actop.arrays.planning import copy_step
+from actop.arrays.planning import copy_step, keep_apart, whole_plan
 from actop.codegen.storage import FLOATS
 from actop.kernels import product_steps
 from actop.kernels.product_steps import Sizes
@@ -63,21 +62,14 @@ def _plan(product: Product, arrays: tuple[Any, ...], out: Any) -> Plan | None:
 
     backend: Any = library.backend(arrays)
     planner = Planner(backend, len(buffers))
-    for place, view in enumerate(views):
-        is_read_once = place > 1 and view.layout.shape == shape
-        is_at_risk = not made and view.device is not None and overlaps(view, target)
-        is_at_risk &= not (is_read_once and coincide(view, target, len(shape)))
-        if is_at_risk or (place == 0 and view.layout.dtype != precision.name):
-            dtype = precision.name if place == 0 else None
-            buffers[place] = copy_step(planner, buffers[place], routine.program.parameters, dtype)
+    parameters = routine.program.parameters
+    if not made:
+        keep_apart(planner, buffers, views, target, parameters, summed=2)
+    if buffers[0].layout.dtype != precision.name:
+        buffers[0] = copy_step(planner, buffers[0], parameters, precision.name)
     program, sizes = routine.lowered(product.dtype), _sizes(product, buffers)
-    steps = *planner.steps, product_steps.step(backend, program, precision, sizes, buffers)
-    scratch = [
-        Result(each.shape, each.dtype, 0, follows_prototype=False) for each in planner.scratch
-    ]
-    allocators = made and (made[1], 0), *[(library.allocator(s, arrays[0])[1], 0) for s in scratch]
-    before = None if made else library.before_writing
-    return Plan(steps, allocators, 1, before, library.after(arrays, [made and result]))
+    planner.steps.append(product_steps.step(backend, program, precision, sizes, buffers))
+    return whole_plan(library, planner, arrays, made and made[1], made and result)
 
 
 def _sizes(product: Product, buffers: list[Buffer]) -> Sizes:

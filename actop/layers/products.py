@@ -2,31 +2,22 @@
 
 import cmath
 import numbers
-import pkgutil
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any
+
+import numpy as np
 
 from actop.arrays.numpy_library import as_number
-from actop.layers import dispatch
-from actop.layers.epilogue import ActivationLike
-from actop.layers.gradients import wanted_by
-
-Devices: TypeAlias = Sequence[int | Literal["cpu"]] | Literal["all"] | None
-Wrt: TypeAlias = str | int | tuple[str | int, ...] | None
-Pullback: TypeAlias = Callable[..., Any]
-
-
-class _Layer:
-    __name__: str
-
-    def __repr__(self) -> str:
-        return f"<actop.{self.__name__}>"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (f"actop:{self.__name__}",)
+from actop.layers import dispatch, shortcuts
+from actop.layers.algebra import COMPLEX, Algebra
+from actop.layers.checks import check
+from actop.layers.dispatch import Devices, Layer, Pullback, Wrt, with_addends
+from actop.layers.epilogue import ActivationLike, Epilogue
+from actop.layers.forward import finish, forward, sums_of
+from actop.layers.gradients import ProductBackward, wanted_by
+from actop.layers.libraries import load
 
 
-class Matmul(_Layer):
+class Matmul(Layer):
     """activation(scale * a @ b + out_scale * out), with the shapes of `np.matmul`."""
 
     __name__ = "matmul"
@@ -48,13 +39,13 @@ class Matmul(_Layer):
             raise ValueError("matmul: out_scale needs out, an array to scale and add to")
         names, arrays = (("out",), (a, b, out)) if out_scale else ((), (a, b))
         epilogue = "matmul", activation, names, *factors
-        return dispatch.call(epilogue, arrays, out, devices, device_memory)
+        return dispatch.call(_PRODUCTS, epilogue, arrays, out, devices, device_memory)
 
     def vjp(
         self, a: Any, b: Any, *, scale: float = 1.0, activation: ActivationLike = None
     ) -> tuple[Any, Pullback]:
         """The result, and `backward(dy, wrt=None)`, which gives `da, db`."""
-        return dispatch.vjp(("matmul", activation, (), _factor("scale", scale)), (a, b))
+        return dispatch.vjp(_PRODUCTS, ("matmul", activation, (), _factor("scale", scale)), (a, b))
 
     def backward(
         self,
@@ -71,7 +62,7 @@ class Matmul(_Layer):
         return self.vjp(a, b, scale=scale, activation=activation)[1](dy, wrt=wrt)
 
 
-class Linear(_Layer):
+class Linear(Layer):
     """activation(x @ weight.T + bias + residual), with `weight` as (outputs, inputs)."""
 
     __name__ = "linear"
@@ -88,8 +79,10 @@ class Linear(_Layer):
         devices: Devices = None,
         device_memory: int | None = None,
     ) -> Any:
-        names, arrays = _with_addends(x, weight, bias, residual)
-        return dispatch.call(("linear", activation, names), arrays, out, devices, device_memory)
+        names, arrays = with_addends(x, weight, bias, residual)
+        return dispatch.call(
+            _PRODUCTS, ("linear", activation, names), arrays, out, devices, device_memory
+        )
 
     def vjp(
         self,
@@ -101,8 +94,8 @@ class Linear(_Layer):
         activation: ActivationLike = None,
     ) -> tuple[Any, Pullback]:
         """The result, and `backward(dy, wrt=None)`, which gives `dx, dweight, dbias`."""
-        names, arrays = _with_addends(x, weight, bias, residual)
-        return dispatch.vjp(("linear", activation, names), arrays)
+        names, arrays = with_addends(x, weight, bias, residual)
+        return dispatch.vjp(_PRODUCTS, ("linear", activation, names), arrays)
 
     def backward(
         self,
@@ -131,11 +124,36 @@ def _factor(name: str, value: Any) -> complex:
     return value
 
 
-def _with_addends(
-    x: Any, weight: Any, bias: Any, residual: Any
-) -> tuple[tuple[str, ...], tuple[Any, ...]]:
-    names, arrays = ((), (x, weight)) if bias is None else (("bias",), (x, weight, bias))
-    return (names, arrays) if residual is None else ((*names, "residual"), (*arrays, residual))
+class _Products:
+    """A `dispatch.Producer`."""
+
+    repeat = staticmethod(shortcuts.take)
+
+    def forward(self, algebra: Algebra, a: Any, b: Any, epilogue: Epilogue, out: Any) -> Any:
+        product = check(algebra, a, b, epilogue, out)
+        y = forward(product, out)
+        shortcuts.learn(product, (a, b, *epilogue.inputs))
+        return y if out is not None else _as_returned(y)
+
+    def vjp(self, algebra: Algebra, a: Any, b: Any, epilogue: Epilogue) -> tuple[Any, Pullback]:
+        product = check(algebra, a, b, epilogue, None)
+        if product.dtype in COMPLEX:
+            raise TypeError(f"{product.title}: gradients are for real numbers")
+        sums = sums_of(product)
+        y = finish(product, sums, keeps_sums=epilogue.has_activation)
+        return _as_returned(y), ProductBackward(product, sums)
+
+    def lazily(self, *arguments: Any) -> Any:
+        return load("dask_arrays").product(*arguments)
+
+    def over_devices(self, *arguments: Any) -> Any:
+        return load("devices.products").call(*arguments)
 
 
+def _as_returned(y: Any) -> Any:
+    """NumPy's product of two vectors is a scalar."""
+    return y[()] if type(y) is np.ndarray and not y.ndim else y
+
+
+_PRODUCTS = _Products()
 matmul, linear = Matmul(), Linear()

@@ -24,7 +24,7 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class _Tensors(Algebra):
-    library, plain_types = TORCH, private.PLAIN_TYPES
+    library, module, plain_types = TORCH, torch, private.PLAIN_TYPES
     describe = attrgetter("__class__", "shape", "dtype", "device", "layout", "requires_grad")
     records = staticmethod(torch.is_grad_enabled)
     has_mode = staticmethod(private.is_autocasting)

@@ -72,6 +72,8 @@ cuda = SimpleNamespace(
     Device=_Context,
     Stream=_Context,
     Event=_Context,
+    using_allocator=_Context,
+    MemoryPool=lambda: SimpleNamespace(malloc=None, free_all_blocks=int),
     UnownedMemory=lambda address, *_: address,
     MemoryPointer=lambda address, offset: SimpleNamespace(ptr=address + offset),
     PinnedMemory=lambda size: np.empty(size, "u1"),

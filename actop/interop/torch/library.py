@@ -85,6 +85,10 @@ def with_tensors(bound: Bound, values: Sequence[Any]) -> tuple[Bound, tuple[Tens
 def empty_result(result: Result, prototype: Tensor, **options: Any) -> Tensor:
     if result.follows_prototype:
         return torch.empty_like(prototype, dtype=_DTYPES[result.dtype], **options)
+    if result.order:
+        layout = Layout.dense(result.dtype, result.shape, result.order)
+        strides = [stride // layout.itemsize for stride in layout.strides]
+        return prototype.new_empty_strided(result.shape, strides, dtype=_DTYPES[result.dtype])
     return prototype.new_empty(result.shape, dtype=_DTYPES[result.dtype], **options)
 
 
@@ -127,7 +131,8 @@ class _Torch(Library):
         return array.data_ptr(), array.get_device()
 
     def allocator(self, result: Result, prototype: Array) -> tuple[Layout, Allocator]:
-        layout, dtype = Layout.dense(result.dtype, result.shape), _DTYPES[result.dtype]
+        layout = Layout.dense(result.dtype, result.shape, result.order)
+        dtype = _DTYPES[result.dtype]
         is_like = result.follows_prototype and prototype.is_contiguous()
         if result.follows_prototype and not is_like:  # torch has its own rule for the strides
             layout = self.layout(empty_result(result, prototype, device="meta"))

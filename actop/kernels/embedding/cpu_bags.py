@@ -12,7 +12,7 @@ from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import WORD, Code, Int
 from actop.kernels.embedding.cpu_sums import AHEAD, Run
 from actop.kernels.embedding.work import INDICES, WEIGHTS, Pooling, Work
-from actop.kernels.epilogue import emit_epilogue
+from actop.kernels.epilogue import emit_row
 from actop.launch import jit
 from actop.launch.cpu import loops
 from actop.launch.cpu.processor import CACHE_LINE, processor
@@ -24,7 +24,6 @@ _OWNER, _COUNT = range(2)  # the words of a piece's first cache line. Its sums f
 # prefetch, and long bags took 60% longer.
 _RUN = 24
 _BAGS_AHEAD = 4  # between the prefetch of a result and its store
-_EPILOGUE_VECTORS = 4
 
 
 def sums_bytes(widest: Any) -> Any:
@@ -165,18 +164,8 @@ class _Bags:
 
     def _finish(self, number: Int, first: Int) -> None:
         """From the sums to this row of the result, from its column `first` on."""
-        code, row, end = self.code, self.work.row(number), first + self.feature.width
-        column = code.variable(first)
-
-        def step(vectors: int) -> None:
-            sums = self.sums + (column.value - first) * self.itemsize
-            emit_epilogue(self.job, self.math, vectors, sums, row, column.value, end)
-            column.value += vectors * self.lanes
-
-        with code.loop_while(lambda: column.value + _EPILOGUE_VECTORS * self.lanes <= end):
-            step(_EPILOGUE_VECTORS)
-        with code.loop_while(lambda: column.value < end):
-            step(1)
+        row, end = self.work.row(number), first + self.feature.width
+        emit_row(self.job, self.math, self.sums, row, first, end)
 
     def _prefetch_result(self, number: Int) -> None:
         """A feature's columns are too short a stream for the processor's own prefetch."""

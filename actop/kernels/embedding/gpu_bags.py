@@ -18,6 +18,7 @@ from actop.functor.expression import input_at
 from actop.functor.precision import Precision
 from actop.kernels.embedding.gpu_sums import Scheme, Sums
 from actop.kernels.embedding.work import FURTHER, Feature, Work, word_count
+from actop.kernels.epilogue import finish_element
 from actop.launch.cuda.compiler import Source
 from actop.launch.cuda.units import Elements, RaggedUnit, lanes_of, shared_array
 from actop.launch.kernel import BLOCK, Kernel
@@ -110,7 +111,8 @@ class _Thread:
 
             def finish(column: Int, total: ir.Value, left_out: Int) -> None:
                 (value,) = self._pooled([total], end - begin - left_out)
-                self._finish_column(value, first + sample, feature.column + column)
+                row = work.row(first + sample)
+                finish_element(self.job, self.elements, value, row, feature.column + column)
 
             with code.when(end - begin > _LONG):
                 summed = self._summed_part(first_bag + sample, begin, end)
@@ -238,19 +240,6 @@ class _Thread:
                 loaded = {0: sums[start : start + lanes], **part.load(further)}
                 inputs = [{input_at(i): loaded[i][k] for i in loaded} for k in range(lanes)]
                 part.store({place: [self._activate(constants | own) for own in inputs]})
-
-    def _finish_column(self, total: ir.Value, number: Int, column: Int) -> None:
-        job, result = self.job, self.kernel.operands[-1]
-        row = [start + column * job.stride(i) for i, start in enumerate(self.work.row(number))]
-        leaves = (v for v in self.kernel.program.nodes() if v.op in ("input", "parameter"))
-        known = {
-            value: total
-            if value is input_at(0)
-            else job.leaf(self.math, value, row, self.elements.load)
-            for value in leaves
-        }
-        stored = self.elements.narrow(self._activate(known), result.dtype)
-        self.builder.store(stored, self.code.pointer(row[-1], stored.type))
 
     def _activate(self, known: Known) -> ir.Value:
         program = self.kernel.program

@@ -235,6 +235,7 @@ def shared_array(code: Code, kind: ir.Type, count: int) -> Callable[[Int], ir.Va
     module, whole = code.builder.module, ir.ArrayType(kind, count)
     array = ir.GlobalVariable(module, whole, module.get_unique_name("shared"), _SHARED_MEMORY)
     array.linkage, array.initializer = "internal", whole(ir.Undefined)
+    array.align = LOAD_BYTES
     return lambda index: code.builder.gep(array, [I32(0), code.c_int(index)])
 
 

@@ -15,6 +15,8 @@ from actop.layers.devices.copies import copy_for
 from actop.layers.devices.work import LANES, Box, Lane, Work, piece_of
 from actop.layers.libraries import load
 
+TILES = 8  # for each entry, so that they can end together
+LEAST_BYTES = 2**22  # that a tile is cut to for that
 _CPU_TILE, _GPU_TILE = 2**26, 2**28  # bytes
 # Rough speeds, which only decide whether the CPU joins the GPUs.
 _LANE_FLOPS = 5e9  # that a product gets from one lane of a core's vectors
@@ -87,6 +89,14 @@ def tile_bytes(entries: Sequence[Entry]) -> int:
     return min(most, *(entry.memory // LANES for entry in entries))
 
 
+def check_room(title: str, smallest_tile: int, entries: Sequence[Entry]) -> None:
+    if smallest_tile > (memory := min(entry.memory for entry in entries)):
+        raise ValueError(
+            f"{title}: the smallest tile needs a device_memory of {smallest_tile} bytes, "
+            f"and an entry has {memory}"
+        )
+
+
 class CpuLane:
     def __init__(self, work: Work) -> None:
         self._work = work
@@ -94,7 +104,7 @@ class CpuLane:
 
     def add(self, tile: Box, term: tuple[Box, ...], *, is_first: bool) -> None:
         pairs = zip(self._work.operands, term, strict=True)
-        value = self._work.on_cpu(*[piece_of(operand.array, box) for operand, box in pairs])
+        value = self._work.on_cpu(tile, *[piece_of(operand.array, box) for operand, box in pairs])
         if is_first:
             self._sums = value
         else:

@@ -97,6 +97,7 @@ class _Entry:
     link: Staging
     shelves: Sequence[_Shelf]
     queued: deque[Any]  # an event for each of the last terms
+    pool: Any  # for a term's scratch
 
 
 class GpuLane:
@@ -115,7 +116,8 @@ class GpuLane:
             if len(entry.queued) == _QUEUED:
                 entry.queued.popleft().synchronize()
             arrays = [piece.array for piece in pieces]
-            self._work.on_gpu(*arrays, self._sums(tile), beta=float(not is_first))
+            with cupy.cuda.using_allocator(entry.pool.malloc):
+                self._work.on_gpu(tile, *arrays, self._sums(tile), beta=float(not is_first))
             self._summed = link.compute.record(staging.event())
         entry.queued.append(self._summed)
         for piece in pieces:
@@ -149,6 +151,7 @@ class GpuLane:
 @contextmanager
 def lanes(work: Work, ordinal: int, memory: int, copy: Copy) -> Iterator[list[GpuLane]]:
     """Each lane can hold a tile, and what `memory` leaves over keeps pieces for later ones."""
+    memory -= work.scratch
     number = min(LANES, memory // work.tile_bytes)
     size, counts = number * work.tile_bytes, []
     for operand in work.operands:
@@ -160,12 +163,13 @@ def lanes(work: Work, ordinal: int, memory: int, copy: Copy) -> Iterator[list[Gp
         with interrupts.postponed():
             undo.enter_context(cupy.cuda.Device(ordinal))
             arena = _Arena(ordinal, size, undo)
+            undo.callback((pool := cupy.cuda.MemoryPool()).free_all_blocks)
             link = undo.enter_context(staging.borrowed(ordinal, copy))
         shelves = [
             _Shelf(operand, work.dtype, [arena.take(operand.room) for _ in range(slots)])
             for operand, slots in zip(work.operands, counts, strict=True)
         ]
-        entry = _Entry(work, ordinal, link, shelves, deque())
+        entry = _Entry(work, ordinal, link, shelves, deque(), pool)
         yield [GpuLane(entry, arena) for _ in range(number)]
     finally:
         with interrupts.postponed():

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,24 +13,30 @@ from actop.launch.job import ceil_div
 from actop.layers.algebra import COMPLEX, NUMPY_ALGEBRA
 from actop.layers.checks import Product, check
 from actop.layers.devices import entries, hosts
-from actop.layers.devices.work import Ending, Operand, Tile, Work, broadcast_box, room
+from actop.layers.devices.work import (
+    Box,
+    Ending,
+    Operand,
+    Tile,
+    Work,
+    broadcast_box,
+    room,
+    with_rank,
+)
 from actop.layers.epilogue import Epilogue
 from actop.layers.forward import forward, multiply
 from actop.layers.libraries import load
 
 _EDGE = 8  # blocks are multiples of this, as tensor cores like, and no smaller
-_TILES = 8  # for each entry, so that they can end together
-_LEAST_BYTES = 2**22  # that a tile is cut to for that
 
 
-def call(
-    title: str, a: Any, b: Any, epilogue: Epilogue, out: Any, devices: Any, device_memory: Any
-) -> Any:
+def call(a: Any, b: Any, epilogue: Epilogue, out: Any, devices: Any, device_memory: Any) -> Any:
+    title = epilogue.title
     found = entries.find(title, devices, device_memory)
     view = hosts.Views(title, (a, b, *epilogue.inputs))
     epilogue = epilogue._replace(inputs=tuple(map(view.of, epilogue.inputs)))
     target = view.of_out(out)
-    product = check(title, NUMPY_ALGEBRA, view.of(a), view.of(b), epilogue, target)
+    product = check(NUMPY_ALGEBRA, view.of(a), view.of(b), epilogue, target)
     product = product._replace(dtype=view.dtype() or product.dtype)
     if target is None:
         target = NUMPY_ALGEBRA.empty(product.shape, product.dtype, None)
@@ -57,10 +62,10 @@ class _Cutter:
         def beside_result(value: Any) -> Any:
             if is_number(value):
                 return value
-            return np.expand_dims(_with_rank(value, len(product.shape)), lacking)
+            return np.expand_dims(with_rank(value, len(product.shape)), lacking)
 
         out = beside_result(out)
-        self._a, self._b = (hosts.apart(_with_rank(m, out.ndim), out) for m in product.matrices())
+        self._a, self._b = (hosts.apart(with_rank(m, out.ndim), out) for m in product.matrices())
         inputs = [
             hosts.apart(beside_result(v), out, may_be_it=True) for v in product.epilogue.inputs
         ]
@@ -99,9 +104,12 @@ class _Cutter:
                 )
         return min(choices, key=self._bytes, default=None)
 
-    def _block(self, tiles: int, wanted: int, memory: int) -> tuple[int, ...]:
+    def _block(self, found: Sequence[entries.Entry]) -> tuple[int, ...]:
+        tiles, wanted = entries.TILES * len(found), entries.tile_bytes(found)
         block, rank = self._whole, len(self._whole)
-        while math.prod(self._counts(block)[:-1]) < tiles and self._bytes(block) > _LEAST_BYTES:
+        while (
+            math.prod(self._counts(block)[:-1]) < tiles and self._bytes(block) > entries.LEAST_BYTES
+        ):
             if (smaller := self._halved(block, rank - 1)) is None:
                 break
             block = smaller
@@ -109,17 +117,13 @@ class _Cutter:
             if (smaller := self._halved(block, rank)) is None:
                 break
             block = smaller
-        if self._bytes(block) > memory:
-            raise ValueError(
-                f"{self._title}: the smallest tile needs a device_memory of {self._bytes(block)} "
-                f"bytes, and an entry has {memory}"
-            )
+        entries.check_room(self._title, self._bytes(block), found)
         return block
 
     def work(self, found: Sequence[entries.Entry]) -> Work:
         """The pieces of the smaller operand stay on a GPU, or as wide a band of them as fits."""
         memory = min(entry.memory for entry in found)
-        block = self._block(_TILES * len(found), entries.tile_bytes(found), memory)
+        block = self._block(found)
         (*batch, down, across, terms), rooms = self._counts(block), self._rooms(block)
         keeps_b = across * rooms[1] <= down * rooms[0]
         inner, outer = (across, down) if keeps_b else (down, across)
@@ -134,7 +138,7 @@ class _Cutter:
             self._dtype,
             self._tiles(block, band, keeps_b=keeps_b),
             block[:-1],
-            partial(multiply, NUMPY_ALGEBRA, dtype=self._ending.dtype),
+            lambda _, a, b: multiply(NUMPY_ALGEBRA, a, b, self._ending.dtype),
             _on_gpu,
             self._ending,
         )
@@ -154,9 +158,5 @@ class _Cutter:
                 yield Tile((*batch, m, n), [((*of_a, m, k), (*of_b, k, n)) for k in sums])
 
 
-def _with_rank(array: Array, rank: int) -> Array:
-    return array[(*[None] * (rank - array.ndim), ...)]
-
-
-def _on_gpu(a: Array, b: Array, sums: Array, *, beta: float) -> None:
+def _on_gpu(_: Box, a: Array, b: Array, sums: Array, *, beta: float) -> None:
     load("cublas").gemm(a, b, sums, beta=beta)

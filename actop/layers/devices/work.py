@@ -21,6 +21,10 @@ def piece_of(array: Array, box: Box) -> Array:
     return array[tuple([slice(each.start, each.stop) for each in box])]
 
 
+def with_rank(array: Array, rank: int) -> Array:
+    return array[(*[None] * (rank - array.ndim), ...)]
+
+
 def broadcast_box(shape: Sequence[int], box: Box) -> Box:
     """The part of an array of this shape that broadcasts to `box`."""
     return tuple([range(1) if n == 1 else each for n, each in zip(shape, box, strict=True)])
@@ -76,9 +80,10 @@ class Work(NamedTuple):
     dtype: str  # that they are multiplied in on a GPU
     tiles: Iterator[Tile]
     block: tuple[int, ...]  # the shape of the largest tile
-    on_cpu: Callable[..., Array]  # a term, from its pieces
-    on_gpu: Callable[..., None]  # adds a term: (*pieces, sums, beta=), with beta 0 for the first
+    on_cpu: Callable[..., Array]  # a term: (the tile, *pieces)
+    on_gpu: Callable[..., None]  # adds a term: (the tile, *pieces, sums, beta=0 or 1)
     ending: Ending
+    scratch: int = 0  # the most bytes that `on_gpu` allocates
 
     @property
     def tile_bytes(self) -> int:

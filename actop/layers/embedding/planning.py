@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from actop.arrays.cuda_libraries import NUMBA, streams_of
 from actop.arrays.library import CPU, Array, Library, Result, View, is_number
 from actop.arrays.numpy_library import NumpyLike
-from actop.arrays.overlap import coincide, overlaps
-from actop.arrays.planning import copy_step
+from actop.arrays.planning import keep_apart
 from actop.arrays.routine import Routine
 from actop.kernels.embedding.cpu_steps import CpuSteps
 from actop.kernels.embedding.gpu_steps import GpuSteps
@@ -102,11 +101,9 @@ class LookupPlanner:
             shape, batch = self._checked_shape(views, target)
         buffers = [Buffer(place, view.layout) for place, view in enumerate([*views, target])]
         planner = Planner(library.backend(given), len(buffers))
-        for place, view in enumerate(views):
-            is_in_place = view.layout.shape == shape and coincide(view, target, len(shape))
-            if not made and view.device is not None and overlaps(view, target) and not is_in_place:
-                parameters = self._options.routine.program.parameters
-                buffers[place] = copy_step(planner, buffers[place], parameters)
+        if not made:
+            parameters = self._options.routine.program.parameters
+            keep_apart(planner, buffers, views, target, parameters, summed=FURTHER)
         streams = tuple(streams_of(given)) if library is NUMBA else ()
         step = self._steps_for((library, streams), planner, buffers).step(buffers, batch)
         results = [_new(each.shape, each.dtype) for each in planner.scratch]

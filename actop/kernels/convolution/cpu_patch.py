@@ -1,0 +1,142 @@
+"""A *patch*: a task's own copy of the part of an image that a block of outputs needs.
+
+It has its zeros of padding, and each element once. Rows and columns are sorted into *phases*, one
+for each remainder by the stride, so that neighbouring outputs read neighbouring places.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from actop.codegen.builder import Code, Int
+from actop.functor.precision import Precision
+from actop.kernels.convolution.cpu_copy import Call, Copy
+from actop.kernels.convolution.geometry import CHANNEL, COLUMN, Box, Geometry, Slide, unit_axis
+from actop.launch.cpu.processor import CACHE_LINE
+from actop.launch.layout import Layout
+
+
+class Phases(NamedTuple):
+    """Along one axis. A phase takes every `stride`-th element, from `spacing` after the last's."""
+
+    number: Any
+    spacing: Any
+    halo: Any  # its length, less the count of outputs
+    stride: Any
+    size: Any
+    before: Any
+
+    @classmethod
+    def of(cls, slide: Slide, outputs: int) -> "Phases":
+        """If the taps lie so far apart that most of a halo would go unused, each has a phase."""
+        shared, rest = (
+            math.gcd(slide.stride, slide.dilation),
+            (slide.stride, slide.size, slide.before),
+        )
+        number, halo = slide.stride // shared, (slide.taps - 1) * slide.dilation // slide.stride
+        if slide.taps * outputs <= number * (outputs + halo):
+            return cls(slide.taps, slide.dilation, 0, *rest)
+        return cls(number, shared, halo, *rest)
+
+    def places(self, slide: Slide) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Each tap's phase, and its distance along that."""
+        taps = np.arange(slide.taps)
+        if not self.halo and self.spacing == slide.dilation:
+            return taps, 0 * taps
+        distance, remainder = np.divmod(taps * slide.dilation, self.stride)
+        return remainder // self.spacing, distance
+
+
+def odd_lines(size: int) -> int:
+    """At least so many bytes, as a stride that spreads over all the sets of a cache."""
+    return (-(-size // CACHE_LINE) | 1) * CACHE_LINE
+
+
+class Patch(NamedTuple):
+    copy: Any
+    rows: Phases
+    columns: Phases
+    source_strides: Box
+    strides: Box
+    phase_stride: Any
+    nbytes: Any
+
+    @classmethod
+    def of(
+        cls, x: Layout, geometry: Geometry, precision: Precision, block: Box, axis: int
+    ) -> "Patch":
+        """For a block of outputs and of input channels. Its memory runs along `axis`."""
+        rows, columns = map(Phases.of, geometry.slides, block[2:])
+        height, width = block.row + rows.halo, block.column + columns.halo
+        size, phases = precision.bits // 8, rows.number * columns.number
+        if axis == CHANNEL:
+            pixel = block.channel * size
+            pixel = odd_lines(pixel) if pixel >= CACHE_LINE else pixel
+            phase = height * width * pixel
+            strides = Box(phases * phase, size, width * pixel, pixel)
+        else:
+            phase = height * width * size
+            plane = odd_lines(phases * phase)
+            strides = Box(block.channel * plane, plane, width * size, size)
+        source_axis = unit_axis(x)
+        if (source_axis == COLUMN and geometry.columns.stride > 1) or source_axis not in (1, 3):
+            source_axis = None
+        copy = Copy(x.dtype, precision, source_axis, axis).address()
+        nbytes = odd_lines(block.image * strides.image)
+        return cls(copy, rows, columns, Box._make(x.strides), strides, phase, nbytes)
+
+    def terms(self, geometry: Geometry, channels: int) -> NDArray[np.int64]:
+        """The offset of each channel, row and column of a filter from an output's own place."""
+        row_phase, down = self.rows.places(geometry.rows)
+        column_phase, across = self.columns.places(geometry.columns)
+        rows = row_phase * (self.columns.number * self.phase_stride) + down * self.strides.row
+        columns = column_phase * self.phase_stride + across * self.strides.column
+        taps = np.add.outer(rows, columns).ravel()[:: -1 if geometry.is_transposed else 1]
+        return np.add.outer(np.arange(channels) * self.strides.channel, taps).ravel()
+
+    def emit_fill(self, code: Code, x: Int, patch: Int, first: Box, block: Box) -> None:
+        """`first` and `block` count output rows and columns, and input channels."""
+        rows, columns, strides = self.rows, self.columns, self.source_strides
+        is_padded = _is_padded(rows, first.row, block.row)
+        with code.when(is_padded | _is_padded(columns, first.column, block.column)):
+            code.call_word("memset", patch, code.c_int(code.integer(0)), self.nbytes)
+        steps = strides._replace(
+            row=strides.row * rows.stride, column=strides.column * columns.stride
+        )
+        with code.range(0, rows.number) as down, code.range(0, columns.number) as across:
+            row, top, height = _inside(rows, down, first.row, block.row)
+            column, left, width = _inside(columns, across, first.column, block.column)
+            source = x + first._replace(row=row, column=column).dot(strides)
+            target = patch + (down * columns.number + across) * self.phase_stride
+            target += top * self.strides.row + left * self.strides.column
+            with code.when((height > 0) & (width > 0)):
+                extents = block._replace(row=height, column=width)
+                Call(source, target, extents, steps, self.strides).emit(code, self.copy)
+
+    def emit_pixels(self, code: Code, table: Int, block: Box) -> None:
+        """Fills a table with each output's own place."""
+        count, strides = code.variable(0), self.strides
+        with (
+            code.range(0, block.image) as image,
+            code.range(0, block.row) as row,
+            code.range(0, block.column) as column,
+        ):
+            code.set_word(table, count.value, Box(image, code.integer(0), row, column).dot(strides))
+            count.value += 1
+
+
+def _is_padded(phases: Phases, first: Int, outputs: Int) -> Int:
+    start = first * phases.stride - phases.before
+    last = (outputs + phases.halo - 1) * phases.stride + (phases.number - 1) * phases.spacing
+    return (start < 0) | (start + last >= phases.size)
+
+
+def _inside(phases: Phases, phase: Int, first: Int, outputs: Int) -> tuple[Int, Int, Int]:
+    """Of a phase's elements within the image: (the first's place there, its place here, count)."""
+    start = first * phases.stride + phase * phases.spacing - phases.before
+    begin, end = (
+        (edge - start).max(0).ceil_div(phases.stride) for edge in (start * 0, phases.size)
+    )
+    return start + begin * phases.stride, begin, end.min(outputs + phases.halo) - begin

@@ -1,0 +1,1 @@
+"""`conv2d`: its checks, the methods that make its sums, and their gradients."""

@@ -6,9 +6,11 @@ import torch
 from perf import (
     calls,
     compare,
+    convolutions,
     embedding,
     fused,
     gpu,
+    gpu_convolutions,
     gpu_products,
     products,
     quantize,
@@ -25,6 +27,7 @@ ON_CPU = [
     *(calls.beside_blas, calls.ordinary, vocabulary.functions, vocabulary.literature),
     *(rows.rows, rows.first_axis, products.linear),
     *(embedding.embedding, embedding.embedding_memory),
+    *(convolutions.conv, convolutions.conv_gradients, convolutions.conv_memory),
 ]
 ON_EITHER = [
     fused.gated,
@@ -38,6 +41,7 @@ ON_EITHER = [
 ]
 ON_GPU = [gpu.gpu_calls, gpu.gpu_bandwidth, gpu.gpu_views, calls.gpu_arrays, rows.gpu_rows]
 ON_GPU += [gpu_products.through_gpu, gpu_products.gpu_products, embedding.gpu_embedding]
+ON_GPU += [gpu_convolutions.conv_through_gpu, gpu_convolutions.gpu_conv]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in ON_CPU + ON_EITHER + ON_GPU}
 
 

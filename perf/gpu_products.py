@@ -49,13 +49,19 @@ def _seconds(call):
 
 
 def _turns(run, a, b, out, calls):
-    """Each is checked once, and waits for the threads of the one before to fall asleep."""
-    times, check = {name: [] for name in calls}, products.checker(a, b)
+    """Each is checked once."""
+    check = products.checker(a, b)
     for call in calls.values():
         out.fill(np.nan)
         call()
         check(out)
-    for _ in range(run.size(5 if out.nbytes < 2**28 else 3, 1)):
+    return in_turns(calls, run.size(5 if out.nbytes < 2**28 else 3, 1))
+
+
+def in_turns(calls, rounds):
+    """Each waits for the threads of the one before to fall asleep."""
+    times = {name: [] for name in calls}
+    for _ in range(rounds):
         for name, call in calls.items():
             settle()
             times[name].append(_seconds(call))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic, type_suffix
-from actop.codegen.builder import VOID, WORD, Code, Int, IntLike, Variable
+from actop.codegen.builder import I64, VOID, WORD, Code, Int, IntLike, Variable
 from actop.functor.precision import Precision
 from actop.kernels.convolution import words
 from actop.launch import jit
@@ -111,9 +111,15 @@ class _Tiles:
         with code.when(part.adds != 0):
             for total, place in places:
                 total.set(builder.load(place))
-        with code.range(0, part.term_count) as term:
-            has_table, offset = self.lanes is Lanes.PIXELS, code.word(part.terms, term)
-            line = code.word(part.b_terms, term) if has_table else term * part.b_terms
+        has_table, end = self.lanes is Lanes.PIXELS, part.term_count * WORD
+        left, passed = code.variable(end * -1), code.variable(0)
+        terms, b_terms = part.terms + end, part.b_terms + end
+        with code.loop_while(lambda: left.value < 0):
+            offset = code.read(terms, left.value)
+            line = code.read(b_terms, left.value) if has_table else passed.value
+            passed.value += part.b_terms
+            # An empty instruction hides the count from LLVM, whose unrolling would spill the sums.
+            left.set(code.assembly("", "=r,0", I64, [(left.value + WORD).ir]))
             factors = [builder.load(self._vector(part.b, v, line), align=1) for v in range(width)]
             for source, own in zip(sources, totals, strict=True):
                 for a, b, total in zip(

@@ -1,0 +1,185 @@
+"""conv2d on the CPU, against PyTorch and JAX."""
+
+import contextlib
+import ctypes
+import os
+import statistics
+
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from perf.compare import race_peers, table_row
+from perf.harness import assert_close, show
+from perf.worker import Worker
+
+
+class ConvolutionCell(NamedTuple):
+    """Square images and filters, in float32 with a bias and silu."""
+
+    batch: int
+    inputs: int
+    size: int
+    outputs: int
+    taps: int
+    stride: int = 1
+    padding: int = 0
+    groups: int = 1
+    is_last: bool = False  # whether channels are
+
+    @property
+    def title(self):
+        return "{}×{}×{}² to {}, {}²/{}".format(*self)
+
+    @property
+    def options(self):
+        return {"stride": self.stride, "padding": self.padding, "groups": self.groups}
+
+    def arrays(self):
+        rng, each = np.random.default_rng(0), self.inputs // self.groups
+        x = rng.standard_normal((self.batch, self.size, self.size, self.inputs), np.float32)
+        weight = rng.standard_normal((self.outputs, self.taps, self.taps, each), np.float32)
+        weight /= self.taps * each**0.5
+        x, weight = (
+            a.transpose(0, 3, 1, 2).copy("K" if self.is_last else "C") for a in (x, weight)
+        )
+        return x, weight, rng.standard_normal(self.outputs, np.float32)
+
+    def checker(self, arrays):
+        from actop.bench.convolutions import reference
+
+        x, weight, bias = arrays
+        z = reference(x[-1:], weight, **self.options) + bias[:, None, None]
+        return lambda _, y: assert_close(np.array(y[-1:]), z / (1 + np.exp(-z)), 2e-5)
+
+
+RESNET = [
+    ConvolutionCell(8, 3, 224, 64, 7, 2, 3),
+    ConvolutionCell(8, 64, 56, 64, 3, 1, 1),
+    ConvolutionCell(8, 256, 14, 256, 3, 1, 1),
+    ConvolutionCell(8, 64, 56, 256, 1),
+    ConvolutionCell(8, 256, 56, 64, 1),
+    ConvolutionCell(1, 64, 56, 64, 3, 1, 1),
+    ConvolutionCell(1, 256, 14, 256, 3, 1, 1),
+    ConvolutionCell(8, 32, 32, 32, 16),
+]
+DEPTHWISE = [
+    ConvolutionCell(8, 96, 56, 96, 3, 1, 1, 96),
+    ConvolutionCell(8, 144, 56, 144, 3, 2, 1, 144),
+    ConvolutionCell(8, 384, 14, 384, 7, 1, 3, 384),
+]
+
+
+def in_actop(cell, arrays):
+    import actop
+
+    return [partial(actop.conv2d, *arrays, activation=actop.silu, **cell.options)], np.asarray
+
+
+def in_torch(cell, arrays):
+    import torch
+    import torch.nn.functional as F
+
+    tensors = [torch.from_numpy(array).clone() for array in arrays]
+    return [lambda: F.silu(F.conv2d(*tensors, **cell.options), inplace=True)], np.asarray
+
+
+def in_jax(cell, arrays):
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    import jax
+
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    (x, weight, bias), names = arrays, ("NCHW", "OIHW", "NCHW")
+    if cell.is_last:
+        x, weight, names = (
+            x.transpose(0, 2, 3, 1),
+            weight.transpose(2, 3, 1, 0),
+            ("NHWC", "HWIO", "NHWC"),
+        )
+
+    def function(x, weight, bias):
+        geometry = [cell.stride] * 2, [(cell.padding,) * 2] * 2, None, None, names, cell.groups
+        z = jax.lax.conv_general_dilated(x, weight, *geometry)
+        return jax.nn.silu(z + (bias if cell.is_last else bias[:, None, None]))
+
+    compiled, inputs = jax.jit(function), [jax.numpy.asarray(array) for array in (x, weight, bias)]
+    axes = (0, 3, 1, 2) if cell.is_last else range(4)
+    return [lambda: compiled(*inputs).block_until_ready()], lambda y: np.transpose(
+        np.asarray(y), axes
+    )
+
+
+PEERS = {"actop": in_actop, "PyTorch": in_torch, "JAX": in_jax}
+
+
+def _layouts(cell):
+    return cell, cell._replace(is_last=True)
+
+
+def _rows(run, workers, cells):
+    for cell in run.size(cells, [cells[0]._replace(batch=1, size=9)]):
+        races = [race_peers(run, workers, each, rounds=11) for each in _layouts(cell)]
+        print(
+            table_row(f"{cell.title:28}", [f"{r:.2f} {peer[0]}" for r, peer in races]), flush=True
+        )
+        yield from (ratio for ratio, _ in races)
+
+
+def conv(run):
+    """conv2d with a bias and silu, on ResNet's layers and a large filter; then depthwise."""
+    with contextlib.ExitStack() as stack:
+        workers = {
+            peer: stack.enter_context(contextlib.closing(Worker(peer, calls)))
+            for peer, calls in PEERS.items()
+        }
+        print(table_row(f"{'images, filter/stride':28}", ["NCHW", "NHWC"]))
+        ratios = list(_rows(run, workers, RESNET))
+        show("geometric mean", statistics.geometric_mean(ratios), least=1.2)
+        show("worst cell", min(ratios), least=0.8)
+        show("depthwise, geometric mean", statistics.geometric_mean(_rows(run, workers, DEPTHWISE)))
+
+
+def conv_gradients(run):
+    """The time of conv2d's sums over that of their gradient for x; and for the weight."""
+    import actop
+
+    print(table_row(f"{'images, filter/stride':28}", ["NCHW", "NHWC"]))
+    for cell in run.size(RESNET + DEPTHWISE, [RESNET[0]._replace(batch=1, size=9)]):
+        figures = []
+        for x, weight, _ in map(ConvolutionCell.arrays, _layouts(cell)):
+            dy, backward = actop.conv2d.vjp(x, weight, **cell.options)
+            calls = {name: partial(backward, dy, wrt=name) for name in ("x", "weight")}
+            for own, call in zip((x, weight), calls.values(), strict=True):  # both are adjoints
+                assert_close(np.sum(own * call(), dtype=float), np.sum(dy * dy, dtype=float))
+            times = run.race(calls | {"y": partial(actop.conv2d, x, weight, **cell.options)})
+            figures.append("; ".join(f"{times['y'] / times[name]:.2f}" for name in calls))
+        print(table_row(f"{cell.title:28}", figures), flush=True)
+
+
+def _peak_megabytes(call):
+    """Linux's own count, which unlike tracemalloc's has the kernels' scratch too."""
+
+    def status(name):
+        with open("/proc/self/status") as lines:
+            return next(int(line.split()[1]) for line in lines if line.startswith(name)) / 1024
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+    before = status("VmRSS")
+    call()
+    return status("VmHWM") - before
+
+
+def conv_memory(run):
+    """The most memory in use beside the operands and the result, in MB, as the batch grows."""
+    import actop
+
+    for method, most in (("direct", 4), ("fft", 128)):
+        for batch in run.size((8, 256), (1,)):
+            arrays = RESNET[1]._replace(batch=batch).arrays()
+            call = partial(actop.conv2d, *arrays, padding=1, activation="silu", method=method)
+            call = partial(call, out=call())
+            call()
+            show(f"{method}, a batch of {batch}", _peak_megabytes(call), most=most)

@@ -15,7 +15,17 @@ from rich.console import Console
 from rich.progress import track
 
 import actop
-from actop.bench import baselines, devices, embedding, machine, products, report, subjects, sweep
+from actop.bench import (
+    baselines,
+    convolutions,
+    devices,
+    embedding,
+    machine,
+    products,
+    report,
+    subjects,
+    sweep,
+)
 from actop.bench.tune import measure
 from actop.codegen.storage import FLOATS
 from actop.launch import cache
@@ -201,17 +211,13 @@ def _entries(_: click.Context, __: click.Parameter, text: str | None) -> Any:
     return [name if name == "cpu" else int(name) for name in names]
 
 
-@bench.command()
-@_device
-@click.option("--devices", "entries", callback=_entries, help='"all", or a list such as 0,1,cpu.')
-@_json
-@_plot
-def matmul(
-    device: str | None, entries: Any, json_file: Path | None, plot_file: Path | None
-) -> None:
-    """Time products of host arrays through the GPUs, or smaller ones on the CPU."""
-    if plot_file:
-        _check_plot(plot_file)
+_devices = click.option(
+    "--devices", "entries", callback=_entries, help='"all", or a list such as 0,1,cpu.'
+)
+
+
+def _host_entries(device: str | None, entries: Any) -> tuple[Any, bool]:
+    """(`devices=` for a layer of host arrays, whether that names a GPU)"""
     names_gpu = entries == "all" or any(entry != "cpu" for entry in entries or ())
     if device and entries and names_gpu == (device == "cpu"):
         raise click.UsageError("--device and --devices disagree")
@@ -222,6 +228,21 @@ def matmul(
         entries, names_gpu = (None, False) if problem else ("all", True)
     if names_gpu and (problem := products.gpu_problem(entries)):
         raise click.ClickException(problem)
+    return entries, names_gpu
+
+
+@bench.command()
+@_device
+@_devices
+@_json
+@_plot
+def matmul(
+    device: str | None, entries: Any, json_file: Path | None, plot_file: Path | None
+) -> None:
+    """Time products of host arrays through the GPUs, or smaller ones on the CPU."""
+    if plot_file:
+        _check_plot(plot_file)
+    entries, names_gpu = _host_entries(device, entries)
     shapes = products.FOR_GPUS if names_gpu else products.FOR_THE_CPU
     cases = [(shape, dtype) for shape in shapes for dtype in products.DTYPES]
     try:
@@ -232,6 +253,33 @@ def matmul(
     _conclude(rows, json_file)
     if plot_file:
         report.write_rates_plot(rows, plot_file)
+
+
+@bench.command()
+@_device
+@_devices
+@_json
+@_plot
+def conv(device: str | None, entries: Any, json_file: Path | None, plot_file: Path | None) -> None:
+    """Rerun a published log of convolutions of host arrays, on the GPUs or in part on the CPU."""
+    if plot_file:
+        _check_plot(plot_file)
+    entries, names_gpu = _host_entries(device, entries)
+    most = math.inf if names_gpu else convolutions.MOST_FOR_THE_CPU
+    cases = [case for case in convolutions.LOG if case.operations <= most]
+    try:
+        rows = [convolutions.measure(case, entries) for case in _progress(cases, "Convolving")]
+    except (sweep.WrongResultError, MemoryError) as error:
+        raise click.ClickException(str(error)) from None
+    Console().print(report.reruns(rows))
+    for row in rows:
+        if row.refusal:
+            click.echo(f"Refused {row.title}: {row.refusal.removeprefix('conv2d: ')}")
+    if left_out := [case.title for case in convolutions.LOG if case not in cases]:
+        click.echo("Left out, as too long for a CPU:\n  " + "\n  ".join(left_out))
+    _conclude(rows, json_file)
+    if plot_file:
+        report.write_reruns_plot(rows, plot_file)
 
 
 @bench.command("embedding")

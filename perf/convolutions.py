@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import os
 import statistics
-
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple

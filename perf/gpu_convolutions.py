@@ -81,7 +81,7 @@ def _on_device(run, case, memory_format):
 
 
 def gpu_conv(run):
-    """The time of cuDNN without TF32, a bias and silu, over actop's; the forward's over a gradient's."""
+    """cuDNN's time without TF32, over actop's; then the forward's over each gradient's."""
     headings, ratios = ["CuPy", "CuPy, fft", "tensors", "dx", "dweight", "TFLOPS"], []
     for memory_format in (torch.contiguous_format, torch.channels_last):
         print(table_row(f"{memory_format!s:40}", headings))

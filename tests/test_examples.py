@@ -20,6 +20,10 @@ def test_mlp_digits():
     assert with_actop == pytest.approx(with_numpy, abs=0.5)
 
 
+def test_cnn_digits():
+    assert percentages(output_of("cnn_digits.py"))[0] > 96
+
+
 def test_custom_activation():
     rows = [row.split() for row in re.findall(r"\[(.*)\]", output_of("custom_activation.py"))]
     expected = [[0.5, 1, 2], [0.2, 0.5, 0.8], [0.7, 1.3, 1], [0, 1, 0]]

@@ -20,7 +20,7 @@ _CHECKED_PIXELS = 8  # in each image
 
 
 class Case(NamedTuple):
-    """float32, NCHW, with square filters. The log does not print the last three: they are fitted."""
+    """float32, NCHW, square filters. The log does not print the last three, which are fitted."""
 
     logged: float  # GFLOPS
     batch: int
@@ -34,7 +34,7 @@ class Case(NamedTuple):
     dilation: int = 1
 
     @property
-    def options(self) -> dict[str, int]:
+    def options(self) -> dict[str, Any]:
         return {"padding": self.padding, "stride": self.stride, "dilation": self.dilation}
 
     @property
@@ -45,7 +45,7 @@ class Case(NamedTuple):
 
     @property
     def operations(self) -> int:
-        """None for a case that cannot be run."""
+        """Zero for a case that has no output."""
         pixels = math.prod(max(extent, 0) for extent in self.plane)
         return 2 * self.batch * self.outputs * self.inputs * pixels * self.taps**2
 
@@ -108,7 +108,7 @@ def _windows(x: Any, taps: tuple[int, ...], padding: int, stride: int, dilation:
     """(image, channel, row, column, the filter's row, its column)"""
     padded = np.pad(x, [(0, 0)] * 2 + [(padding, padding)] * 2)
     reach = [dilation * (count - 1) + 1 for count in taps]
-    every = sliding_window_view(padded, reach, (2, 3))  # type: ignore[call-overload]
+    every = sliding_window_view(padded, reach, (2, 3))
     return every[:, :, ::stride, ::stride, ::dilation, ::dilation]
 
 

@@ -12,11 +12,12 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from actop.bench.convolutions import Rerun
 from actop.bench.embedding import Bandwidth
 from actop.bench.products import Rate
 from actop.bench.sweep import Timing
 
-Row = Timing | Rate | Bandwidth
+Row = Timing | Rate | Rerun | Bandwidth
 JSON_FORMAT = 1
 _HEADINGS = {
     "numpy": "NumPy",
@@ -64,13 +65,29 @@ def _sizes(row: Rate) -> str:
     return " × ".join(map(str, row.shape))
 
 
+def _heading(layer: str, devices: object) -> str:
+    where = "on the CPU" if devices is None else f"with devices={devices!r}"
+    return f"{layer} of host arrays {where}, each result checked"
+
+
 def rates(rows: Sequence[Rate]) -> Table:
-    where = "on the CPU" if rows[0].devices is None else f"with devices={rows[0].devices!r}"
     headings = ["M × K × N", "dtype", "first call, ms", "later calls, ms", "GFLOPS"]
-    result = table(f"matmul of host arrays {where}, each result checked", headings)
+    result = table(_heading("matmul", rows[0].devices), headings)
     for row in rows:
         times = f"{row.first_milliseconds:.1f}", f"{row.milliseconds:.1f}"
         result.add_row(_sizes(row), row.dtype, *times, f"{row.gflops:,.0f}")
+    return result
+
+
+def reruns(rows: Sequence[Rerun]) -> Table:
+    headings = ["N×C×H×W, K filters", "first call, ms", "later, ms", "GFLOPS", "the log's"]
+    result = table(_heading("conv2d", rows[0].devices), headings)
+    for row in rows:
+        cells = ["refused", "", ""]
+        if row.gflops is not None:
+            rate = f"{row.gflops:,.0f}" if row.gflops >= 100 else f"{row.gflops:.3g}"
+            cells = [f"{row.first_milliseconds:.1f}", f"{row.milliseconds:.2f}", rate]
+        result.add_row(row.title, *cells, f"{row.case['logged']:g}")
     return result
 
 
@@ -128,6 +145,11 @@ def write_plot(rows: Sequence[Timing], path: Path) -> None:
 
 def write_rates_plot(rows: Sequence[Rate], path: Path) -> None:
     bars = {f"{_sizes(row)}, {row.dtype}": row.gflops for row in rows}
+    _write_bars(bars, "GFLOPS, after the first call", path)
+
+
+def write_reruns_plot(rows: Sequence[Rerun], path: Path) -> None:
+    bars = {row.title: row.gflops for row in rows if row.gflops is not None}
     _write_bars(bars, "GFLOPS, after the first call", path)
 
 

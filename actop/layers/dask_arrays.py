@@ -88,7 +88,7 @@ def convolution(
     axes = "nkhw"[-len(shape) :]
     indices = ["ncij"[-len(shape) :], "kdrs", *"k" * has_bias]
     indices += [axes[len(axes) - len(shape_of(value)) :] for value in inputs[has_bias:]]
-    arguments = []
+    arguments: list[Any] = []
     for value, own in zip((x, weight, *inputs), indices, strict=True):
         whole = {place: -1 for place, name in enumerate(own) if name != "n"}
         arguments += [value, None] if type(value) in NUMBERS else [value.rechunk(whole), own]

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 import actop
-from actop.bench import baselines, devices, embedding, products, subjects, sweep
+from actop.bench import baselines, convolutions, devices, embedding, products, subjects, sweep
 from actop.cli import main
 from tests.support import ROOT, python
 
@@ -234,6 +234,30 @@ def test_bad_options_of_matmul():
     ]:
         assert text in _matmul(*arguments).output
     assert "after its name" in CliRunner().invoke(main, "bench --device cpu matmul").output
+
+
+def test_conv(tmp_path, monkeypatch, device):
+    log = convolutions.LOG
+    monkeypatch.setattr(convolutions, "LOG", [log[place] for place in (12, 16, 20, 21)])
+    monkeypatch.setattr(convolutions, "MOST_FOR_THE_CPU", 1e9)
+    files = ["--json", f"{tmp_path}/a.json", "--plot", f"{tmp_path}/a.svg"]
+    done = CliRunner().invoke(main, ["bench", "conv", "--device", device, *files])
+    assert done.exit_code == 0, done.output
+    assert "= -242" in done.output
+    assert (f"too long for a CPU:\n  {log[12].title}" in done.output) == (device == "cpu")
+    small, _, refused = json.loads((tmp_path / "a.json").read_text())["results"][-3:]
+    assert small["gflops"] * small["milliseconds"] * 1e6 == pytest.approx(2 * 8**3 * 6**2 * 3**2)
+    assert (small["case"]["logged"], refused["gflops"]) == (0.000536, None)
+    assert "GFLOPS" in (tmp_path / "a.svg").read_text()
+
+
+@pytest.mark.parametrize(("place", "text"), [(16, "is wrong"), (21, "was not refused")])
+def test_a_wrong_convolution_fails_the_run(monkeypatch, place, text):
+    monkeypatch.setattr(convolutions, "LOG", [convolutions.LOG[place]])
+    monkeypatch.setattr(actop, "conv2d", lambda *_, out=None, **__: out is None or out.fill(0))
+    done = CliRunner().invoke(main, "bench conv --device cpu")
+    assert done.exit_code == 1
+    assert text in done.output
 
 
 @pytest.fixture

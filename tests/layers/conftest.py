@@ -1,8 +1,13 @@
+import sys
 from typing import Any, NamedTuple
 
 import pytest
+import torch
 
+from actop.layers import libraries
+from actop.layers.devices import entries
 from tests.kinds import KINDS, marked
+from tests.layers import simulated_cupy
 
 
 class Kind(NamedTuple):
@@ -14,3 +19,39 @@ class Kind(NamedTuple):
 @pytest.fixture(params=marked(KINDS))
 def kind(request):
     return Kind(request.param, *KINDS[request.param]())
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("there is a real one")
+    monkeypatch.setitem(sys.modules, "cupy", simulated_cupy)
+    monkeypatch.setitem(sys.modules, "cupy.cuda", simulated_cupy.cuda)
+    monkeypatch.setattr(entries, "gpu", int)
+    staging = libraries.load("devices.staging")
+    monkeypatch.setattr(staging, "CHUNK", 4096)
+    yield
+    assert not simulated_cupy.allocations
+    staging.idle.clear()
+
+
+def _entries(request):
+    if request.param != ["cpu"] * len(request.param) and not torch.cuda.is_available():
+        request.getfixturevalue("simulated")
+    return request.param
+
+
+def _on_both(*lists):
+    """Marked for a GPU if there is one, so that `-m gpu` runs them."""
+    marks = [pytest.mark.gpu] * torch.cuda.is_available()
+    return [pytest.param(each, marks=marks, id=str(each)) for each in lists]
+
+
+@pytest.fixture(params=_on_both(["cpu", "cpu"], [0], [0, "cpu", 0]))
+def devices(request):
+    return _entries(request)
+
+
+@pytest.fixture(params=_on_both([0, 0]))
+def gpus(request):
+    return _entries(request)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 import time
 import tracemalloc
@@ -21,42 +20,6 @@ from tests.layers.reference import FLOATS, SHAPES, assert_product, draw, silu, w
 from tests.support import script
 
 SMALL = 40_000  # bytes; cuts the results and the sums below
-
-
-@pytest.fixture
-def simulated(monkeypatch):
-    if torch.cuda.is_available():
-        pytest.skip("there is a real one")
-    monkeypatch.setitem(sys.modules, "cupy", simulated_cupy)
-    monkeypatch.setitem(sys.modules, "cupy.cuda", simulated_cupy.cuda)
-    monkeypatch.setattr(entries, "gpu", int)
-    staging = libraries.load("devices.staging")
-    monkeypatch.setattr(staging, "CHUNK", 4096)
-    yield
-    assert not simulated_cupy.allocations
-    staging.idle.clear()
-
-
-def _entries(request):
-    if request.param != ["cpu"] * len(request.param) and not torch.cuda.is_available():
-        request.getfixturevalue("simulated")
-    return request.param
-
-
-def _on_both(*lists):
-    """Marked for a GPU if there is one, so that `-m gpu` runs them."""
-    marks = [pytest.mark.gpu] * torch.cuda.is_available()
-    return [pytest.param(each, marks=marks, id=str(each)) for each in lists]
-
-
-@pytest.fixture(params=_on_both(["cpu", "cpu"], [0], [0, "cpu", 0]))
-def devices(request):
-    return _entries(request)
-
-
-@pytest.fixture(params=_on_both([0, 0]))
-def gpus(request):
-    return _entries(request)
 
 
 @pytest.mark.parametrize("memory", [None, 4096])

@@ -11,12 +11,12 @@ from actop.launch.cpu.limits import get_num_threads
 from actop.launch.cpu.processor import processor
 from actop.launch.job import ceil_div
 
-MOST_PATCH, MOST_SUMS = (
-    2**17,
-    2**17,
-)  # bytes; with the filters that pass by, they share the L2 cache
+# Bytes. With a panel of filters, they share the L2 cache. Half as much was 3% slower.
+MOST_PATCH, MOST_SUMS = 2**17, 2**18
+_PANEL_TERMS, _MOST_PANEL_TERMS = 600, 4096  # packed at a time
 # Cycles for a vector's worth of elements.
-_COPY, _TRANSPOSE, _EPILOGUE, _FILTER_FETCH = 2, 6, 12, 4
+_COPY, _TRANSPOSE, _EPILOGUE, _FETCH = 2, 6, 12, 4
+_LATENCY = 8  # multiply-adds that must be in flight
 _RUN, _TASK = 6, 500  # cycles to start a run of a copy or of the epilogue; a task
 
 
@@ -76,6 +76,10 @@ class Choice(NamedTuple):
         return self.result._replace(channel=self.result.channel // self.groups)
 
     @property
+    def terms(self) -> int:
+        return self.inputs * self.geometry.rows.taps * self.geometry.columns.taps
+
+    @property
     def vector(self) -> int:
         return processor().vector_bytes // self.size
 
@@ -93,52 +97,54 @@ class Choice(NamedTuple):
             return block.channel, ceil_div(run_length(self.geometry, block), self.vector)
         return block.image * block.row * block.column, ceil_div(block.channel, self.vector)
 
-    def task_cycles(self, block: Box) -> float:
-        (rows, vectors), slides = self.sums_shape(block), self.geometry.slides
-        terms, width = self.inputs * slides[0].taps * slides[1].taps, min(vectors, panel_vectors())
-        height = min(rows, 6)
-        # A cycle has two multiply-adds or two loads, and one of a vector across cache lines.
+    def _tile_cycles(self, block: Box) -> float:
+        """A cycle has two multiply-adds or two loads, but a vector across cache lines takes two."""
+        rows, vectors = self.sums_shape(block)
+        height, width = min(rows, 6), min(vectors, panel_vectors())
         loads = {
             Lanes.CHANNELS: height + width,
             Lanes.DEPTHWISE: height * width + width,
             Lanes.PIXELS: height + 2 * width,
         }[self.lanes]
-        cycles = terms * rows * vectors * max(height * width, loads + 2, 8) / (2 * height * width)
-        copied = patch_elements(self.geometry, block) * self._patch_channels(block, self.inputs)
-        cycles += copied / self.vector * (_COPY if self.patch_axis == self.x_axis else _TRANSPOSE)
-        cycles += (
-            copied
-            / (
-                block.column
-                if self.patch_axis == COLUMN
-                else self._patch_channels(block, self.inputs)
-            )
-            * _RUN
-        )
-        cycles += terms * block.channel / self.vector * _FILTER_FETCH
-        outputs, run = math.prod(block), block[self.result_axis]
-        cycles += outputs / run * (_RUN + ceil_div(run, self.vector) * _EPILOGUE)
-        cycles += outputs / self.vector * _TRANSPOSE * (self.sums_axis != self.result_axis)
-        return float(cycles + _TASK)
+        slots = max(height * width, loads + 2, _LATENCY)
+        return self.terms * rows * vectors * slots / (2 * height * width)
 
-    def _patch_channels(self, block: Box, inputs: int) -> int:
-        return int(block.channel if self.lanes is Lanes.DEPTHWISE else inputs)
+    def task_cycles(self, block: Box) -> float:
+        channels = block.channel if self.lanes is Lanes.DEPTHWISE else self.inputs
+        copied = patch_elements(self.geometry, block) * channels
+        outputs, run = math.prod(block), block[self.result_axis]
+        filters = _FETCH + _TRANSPOSE * (self.lanes is not Lanes.PIXELS)
+        moving = copied * (_COPY if self.patch_axis == self.x_axis else _TRANSPOSE)
+        moving += self.terms * block.channel * filters
+        moving += outputs * _TRANSPOSE * (self.sums_axis != self.result_axis)
+        runs = copied / (block.column if self.patch_axis == COLUMN else channels) + outputs / run
+        epilogue = outputs / run * ceil_div(run, self.vector) * _EPILOGUE
+        return float(
+            self._tile_cycles(block) + moving / self.vector + runs * _RUN + epilogue + _TASK
+        )
 
     def cycles(self, block: Box, threads: int) -> float:
-        """With threads that are not equally quick, the last task ends half its length late."""
+        """Threads are not equally quick, so a part of the last task is spent waiting."""
         tasks = self.groups * count_blocks(self.whole, block)
-        turns = ceil_div(tasks, threads) + (threads > 1) / 4
-        packed = 0 if self.lanes is Lanes.PIXELS else self.result.channel * self.inputs
-        packed *= self.geometry.rows.taps * self.geometry.columns.taps
-        return turns * self.task_cycles(block) + packed / self.vector * _TRANSPOSE / threads
+        return (ceil_div(tasks, threads) + (threads > 1) / 4) * self.task_cycles(block)
 
     def fits(self, block: Box) -> bool:
-        patch = patch_elements(self.geometry, block) * self._patch_channels(block, 1) * self.size
+        """A patch may always be a few times the filter."""
+        channels = block.channel if self.lanes is Lanes.DEPTHWISE else 1
+        most = max(MOST_PATCH // (channels * self.size), 4 * self.terms // self.inputs)
         sums = math.prod(self.sums_shape(block)) * processor().vector_bytes
-        least = self.geometry.rows.taps * self.geometry.columns.taps * self.size
-        return sums <= MOST_SUMS and patch <= max(
-            MOST_PATCH, 4 * least * self._patch_channels(block, 1)
-        )
+        return sums <= MOST_SUMS and patch_elements(self.geometry, block) <= most
+
+    def at_a_time(self, block: Box, needs_vectors: bool) -> int:
+        """Input channels, in whole vectors if there is room, as channels-last filters need."""
+        most = MOST_PATCH // (patch_elements(self.geometry, block) * self.size)
+        if self.lanes is not Lanes.PIXELS:
+            taps = self.terms // self.inputs
+            least = min(self.vector, _MOST_PANEL_TERMS // taps) * needs_vectors
+            most = min(most, max(_PANEL_TERMS // taps, least))
+        step = self.vector if most >= self.vector else 1
+        parts = ceil_div(self.inputs, max(most // step * step, 1))
+        return min(ceil_div(self.inputs, parts * step) * step, self.inputs)
 
     def block(self, threads: int) -> Box:
         is_flat = self.lanes is Lanes.PIXELS

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from actop.codegen.builder import Code, Int
 from actop.functor.precision import Precision
 from actop.kernels.convolution.cpu_copy import Call, Copy
+from actop.kernels.convolution.cpu_scratch import clear
 from actop.kernels.convolution.geometry import CHANNEL, COLUMN, Box, Geometry, Slide, unit_axis
 from actop.launch.cpu.processor import CACHE_LINE
 from actop.launch.layout import Layout
@@ -101,7 +102,7 @@ class Patch(NamedTuple):
         rows, columns, strides = self.rows, self.columns, self.source_strides
         is_padded = _is_padded(rows, first.row, block.row)
         with code.when(is_padded | _is_padded(columns, first.column, block.column)):
-            code.call_word("memset", patch, code.c_int(code.integer(0)), self.nbytes)
+            clear(code, patch, self.nbytes)
         steps = strides._replace(
             row=strides.row * rows.stride, column=strides.column * columns.stride
         )

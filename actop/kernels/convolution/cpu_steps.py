@@ -8,10 +8,11 @@ import numpy as np
 
 from actop.functor.program import Program
 from actop.kernels.convolution import cpu_blocks, cpu_forward, cpu_tiles, cpu_weights
-from actop.kernels.convolution.cpu_blocks import MOST_PATCH, Choice, count_blocks, patch_elements
+from actop.kernels.convolution.cpu_blocks import Choice, count_blocks, patch_elements
 from actop.kernels.convolution.cpu_copy import Copy
-from actop.kernels.convolution.cpu_forward import OUTER_AXES, Blocks, Forward, Packing, Scheme
+from actop.kernels.convolution.cpu_forward import OUTER_AXES, Forward, Scheme, Scratch
 from actop.kernels.convolution.cpu_patch import Patch, odd_lines
+from actop.kernels.convolution.cpu_scratch import Blocks
 from actop.kernels.convolution.cpu_tiles import Lanes, panel_vectors
 from actop.kernels.convolution.cpu_weights import Weights
 from actop.kernels.convolution.geometry import (
@@ -36,7 +37,6 @@ from actop.launch.plan import Step
 from actop.launch.planner import Buffer
 
 _CYCLE = 4e-10  # seconds
-_PACKED_TERMS = 256  # in a task
 # For the weight's gradient:
 _TERMS, _PIXELS = 576, 256  # in a block; enough to repay its copies
 _ENOUGH_TASKS, _LEAST_BLOCKS = 48, 4  # the blocks of pixels are those of a piece
@@ -49,77 +49,60 @@ def _axis(layout: Layout) -> int:
 class CpuSteps(Steps):
     def forward(self, epilogue: Program, buffers: Sequence[Buffer]) -> None:
         x, weight, *others = buffers
-        geometry, result = self.geometry, others[-1].layout
-        filters, size = geometry.filters(weight.layout), self.precision.bits // 8
-        choice, block = cpu_blocks.choose(
-            *(geometry, Box._make(result.shape), filters.shape.channel, size),
-            *(_axis(x.layout), _axis(result)),
-            is_depthwise=_is_depthwise(geometry, filters),
+        geometry, precision, result = self.geometry, self.precision, others[-1].layout
+        filters, axes = geometry.filters(weight.layout), (_axis(x.layout), _axis(result))
+        problem = (
+            geometry,
+            Box._make(result.shape),
+            filters.shape.channel,
+            precision.bits // 8,
+            *axes,
         )
-        inputs = filters.shape.channel
-        fitting = max(MOST_PATCH // (patch_elements(geometry, block) * size), 1)
-        at_a_time = ceil_div(inputs, ceil_div(inputs, fitting))
-        held = block if choice.lanes is Lanes.DEPTHWISE else block._replace(channel=at_a_time)
-        patch = Patch.of(x.layout, geometry, self.precision, held, choice.patch_axis)
-        tables = [patch.terms(geometry, at_a_time)]
-        if choice.lanes is Lanes.PIXELS:
+        choice, block = cpu_blocks.choose(*problem, is_depthwise=_is_depthwise(geometry, filters))
+        lanes, at_a_time = (
+            choice.lanes,
+            choice.at_a_time(block, filters.strides.channel == weight.layout.itemsize),
+        )
+        held = block if lanes is Lanes.DEPTHWISE else block._replace(channel=at_a_time)
+        patch = Patch.of(x.layout, geometry, precision, held, choice.patch_axis)
+        tables, pack = [patch.terms(geometry, at_a_time)], 0
+        if lanes is Lanes.PIXELS:
             weight = self.converted(weight)
             filters = geometry.filters(weight.layout)
             terms = Box._make(np.ix_([0], *map(range, (at_a_time, *filters.shape[2:]))))
             tables += [terms.dot(filters.strides), np.arange(block.channel) * filters.strides.image]
-            strides = Box(filters.group_stride, *filters.strides[:2], 0)
         else:
-            weight, strides = self._pack(
-                weight, _across_groups(filters, geometry, choice.lanes), choice.groups
-            )
+            filters = _across_groups(filters, geometry, lanes)
+            source = Layout(weight.layout.dtype, filters.shape, filters.strides)
+            pack = Copy(source.dtype, precision, unit_axis(source), IMAGE).address()
 
-        grid = grid_of([x, weight, *others], choice.result_axis, OUTER_AXES[choice.result_axis])
-        kernel = kernel_of(epilogue, self.precision, [x, weight, *others], grid)
+        buffers = x, weight, *others
+        grid = grid_of(buffers, choice.result_axis, OUTER_AXES[choice.result_axis])
+        kernel = kernel_of(epilogue, precision, buffers, grid)
         own = Forward(
-            Blocks(choice.whole, block, choice.groups),
-            patch,
-            cpu_tiles.address(choice.lanes, self.precision),
-            *(inputs, at_a_time, filters.shape.row * filters.shape.column, strides),
-            *self._sums(choice, block),
-            _joins_rows(choice, block, patch, grid),
+            blocks=Blocks(choice.whole, block, choice.groups),
+            patch=patch,
+            filters=filters,
+            at_a_time=at_a_time,
+            multiply=cpu_tiles.address(lanes, precision),
+            pack=pack,
+            sums=self._scratch(choice, block),
+            joins_rows=_joins_rows(choice, block, patch, grid),
         )
-        function = cpu_forward.address(kernel, Scheme(choice.lanes, choice.result_axis))
+        function = cpu_forward.address(kernel, Scheme(lanes, choice.result_axis))
         tasks = choice.groups * count_blocks(choice.whole, block)
         work = function, tasks, tasks * choice.task_cycles(block)
-        self._add(kernel, grid, [x, weight, *others], own, tables, *work)
+        self._add(kernel, grid, buffers, own, tables, *work)
 
-    def _sums(self, choice: Choice, block: Box) -> tuple[int, int, int, int]:
-        """(pitch, bytes, the function that transposes them, their pitch then)"""
+    def _scratch(self, choice: Choice, block: Box) -> Scratch:
         (rows, vectors), pixels = choice.sums_shape(block), math.prod(block) // block.channel
         pitch = odd_lines(vectors * processor().vector_bytes)
         if choice.sums_axis == choice.result_axis:
-            return pitch, rows * pitch, 0, 0
+            return Scratch(pitch, rows * pitch, 0, 0)
         turn = Copy(self.precision.name, self.precision, choice.sums_axis, choice.result_axis)
         lines, length = (pixels, block.channel)[:: 1 if choice.result_axis == CHANNEL else -1]
         turned = odd_lines(length * choice.size)
-        return pitch, max(rows * pitch, lines * turned), turn.address(), turned
-
-    def _pack(self, weight: Buffer, filters: Filters, groups: int) -> tuple[Buffer, Box]:
-        """The packed filters, and `Forward.filter_strides`."""
-        (outputs, inputs, rows, columns), size = filters.shape, self.precision.bits // 8
-        vector = processor().vector_bytes // size
-        width = min(ceil_div(outputs, vector), panel_vectors()) * vector
-        shape = groups, ceil_div(outputs, width), inputs, rows, columns, width
-        packed = self.planner.reserve(Layout.dense(self.precision.name, shape))
-        group, panel, *terms, _ = packed.layout.strides
-        block = Box(width, ceil_div(_PACKED_TERMS, rows * columns * vector) * vector, rows, columns)
-        source = Layout(weight.layout.dtype, filters.shape, filters.strides)
-        own = Packing(
-            Blocks(filters.shape, block, groups),
-            Copy(source.dtype, self.precision, unit_axis(source), IMAGE).address(),
-            *(filters.group_stride, filters.strides, group, panel, Box(size, *terms)),
-        )
-        kernel, grid = self.bare_kernel([weight, packed])
-        work = groups * count_blocks(filters.shape, block), packed.layout.size / 2
-        self._add(
-            kernel, grid, [weight, packed], own, [], cpu_forward.packing_address(kernel), *work
-        )
-        return packed, Box(group, panel // width, terms[0], terms[-1])
+        return Scratch(pitch, max(rows * pitch, lines * turned), turn.address(), turned)
 
     def weight_gradient(self, x: Buffer, dz: Buffer, result: Buffer) -> None:
         geometry, precision, size = self.geometry, self.precision, self.precision.bits // 8

@@ -38,7 +38,6 @@ class Product(NamedTuple):
     b: Int
     b_terms: Int  # the bytes from term to term, or the table
     column_count: Int  # whole vectors are read and written
-    panel_stride: Int
     sums: Int
     pitch: Int  # bytes in a row of the sums
     adds: Int  # whether the sums have a value already
@@ -74,7 +73,7 @@ class _Tiles:
         vectors = (given.column_count * self.size).ceil_div(self.vector_bytes)
         run = given.term_count.ceil_div(given.term_count.ceil_div(AT_A_TIME))
         with code.range(0, vectors, widest) as first, code.range(0, given.term_count, run) as term:
-            offset, b = first * self.vector_bytes, given.b + first // widest * given.panel_stride
+            offset, b = first * self.vector_bytes, given.b + first * self.vector_bytes
             has_table = self.lanes is Lanes.PIXELS
             part = given._replace(
                 a=given.a + offset if self.lanes is Lanes.DEPTHWISE else given.a,

@@ -9,16 +9,15 @@ weight for each piece.
 from functools import partial
 from typing import Any, NamedTuple
 
-from actop.codegen.builder import VOID, WORD, Code, Int
+from actop.codegen.builder import WORD, Code, Int
 from actop.kernels.convolution import words
 from actop.kernels.convolution.cpu_copy import Call
-from actop.kernels.convolution.cpu_forward import Blocks
 from actop.kernels.convolution.cpu_patch import Patch
-from actop.kernels.convolution.cpu_tiles import Product, panel_vectors
+from actop.kernels.convolution.cpu_scratch import Blocks, scratch
+from actop.kernels.convolution.cpu_tiles import Product
 from actop.kernels.convolution.geometry import Box
 from actop.launch import jit, job
 from actop.launch.cpu import loops
-from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.job import Field
 from actop.launch.kernel import Kernel
 
@@ -65,17 +64,11 @@ class _Weights:
         code, own = self.code, self.own
         pixels, filters = own.pixels.block, own.filters.block
         count = pixels.image * pixels.row * pixels.column
-        cleared = own.patch.nbytes + CACHE_LINE + count * own.pitch
-        sums_bytes = filters.channel * filters.row * filters.column * own.pitch
-        memory = code.call_word("malloc", cleared + sums_bytes + count * WORD + CACHE_LINE)
-        self.patch = memory + CACHE_LINE & -CACHE_LINE
-        self.packed, self.sums = self.patch + own.patch.nbytes + CACHE_LINE, self.patch + cleared
-        self.pixels = self.sums + sums_bytes
-        # Spare lanes would otherwise meet stray subnormals, which are slow.
-        code.call_word("memset", self.patch, code.c_int(code.integer(0)), cleared)
-        with code.range(*code.arguments[1:]) as number:
+        terms = filters.channel * filters.row * filters.column
+        sizes = own.patch.nbytes, count * own.pitch, terms * own.pitch, count * WORD
+        with scratch(code, sizes, cleared=2) as places, code.range(*code.arguments[1:]) as number:
+            self.patch, self.packed, self.sums, self.pixels = places
             self._task(*code.divmod(number, own.filter_blocks))
-        code.call("free", VOID, memory)
         code.builder.ret_void()
 
     def _task(self, piece: Int, number: Int) -> None:
@@ -104,9 +97,15 @@ class _Weights:
         source = self.dz + of_dz[0].dot(own.dz_strides)
         Call(source, self.packed, of_dz[1], own.dz_strides, strides).emit(code, own.pack)
         Product(
-            *(self.patch, self.terms, filters.channel * filters.row * filters.column),
-            *(self.pixels, block.image * block.row * block.column),
-            *(self.packed, own.pitch, filters.image),
-            code.integer(panel_vectors() * processor().vector_bytes),
-            *(self.sums, own.pitch, adds),
+            a=self.patch,
+            rows=self.terms,
+            row_count=filters.channel * filters.row * filters.column,
+            terms=self.pixels,
+            term_count=block.image * block.row * block.column,
+            b=self.packed,
+            b_terms=own.pitch,
+            column_count=filters.image,
+            sums=self.sums,
+            pitch=own.pitch,
+            adds=adds,
         ).emit(code, own.multiply)

@@ -77,7 +77,7 @@ class Filters(NamedTuple):
 
     shape: Box  # within a group
     strides: Box
-    group_stride: int
+    group_stride: Any
 
 
 class Geometry(NamedTuple):

@@ -88,8 +88,8 @@ class GpuSteps(Steps):
         group = Place(x.shape[CHANNEL] // geometry.groups * x.strides[CHANNEL], 0, 0, b_group)
         terms = sorted(terms, key=lambda run: run.extent > 1)
         origin = Place(corner.dot(x.strides), corner.row, corner.column, b)
-        runs = Runs(*rows), Runs(*terms), columns, Run(geometry.groups, group)
-        return Problem(origin, *x.shape[2:], *runs, piece_terms=0)
+        runs = Runs._make(rows), Runs._make(terms), columns, Run(geometry.groups, group)
+        return Problem(origin, x.shape[ROW], x.shape[COLUMN], *runs, piece_terms=0)
 
     def _multiply(
         self,
@@ -121,7 +121,7 @@ class GpuSteps(Steps):
         launch: Any = backend.launch_of(source, BLOCK)  # type: ignore[attr-defined]
         places = job.to_bytes([buffer.place for buffer in buffers])
         self.planner.steps.append(Step(launch, job.to_bytes(words), places))
-        if count > 1 and epilogue.outputs == (input_at(0),):
+        if count > 1 and epilogue.outputs[0] is input_at(0):
             self.copy(pieces, result)
         elif count > 1:
             self.copy(pieces, sums := self.planner.reserve(buffers[-1].layout))

@@ -111,8 +111,8 @@ class _Thread:
             done.value += DEPTH
             self._store(loaded, done.value)
             self._barrier()
-        with code.range(zero, self.count - done.value) as term:
-            self._multiply(done.value, term)
+        with code.range(zero, self.count - done.value) as extra:
+            self._multiply(done.value, extra)
         self._barrier()
         self._finish()
 
@@ -156,7 +156,7 @@ class _Thread:
         return [(j, i) for i, j in pairs] if along_terms else pairs
 
     def _loader(self) -> Callable[[Int], list[tuple[Int, ir.Value]]]:
-        """Gives, for the step from a term on, this thread's elements and their places in a stage."""
+        """For the step from a term on, it gives this thread's elements and their places."""
         work, scheme, columns = self.work, self.scheme, self.problem.columns
         of_a = self._spots(scheme.rows, along_terms=scheme.a_along_terms)
         of_b = self._spots(scheme.columns, along_terms=scheme.b_along_terms)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from actop.arrays.library import Array
+from actop.layers.algebra import Algebra
 from actop.layers.convolution import direct
 from actop.layers.convolution.checks import Convolution, batched, order_of
 from actop.layers.convolution.convolver import Convolver, empty, is_empty
@@ -22,10 +23,21 @@ def convolver_of(convolution: Convolution) -> Convolver:
 
 
 def forward(convolution: Convolution, out: Any) -> Array:
-    convolver = convolver_of(convolution)
+    convolver, algebra = convolver_of(convolution), convolution.algebra
     if type(convolver) is Direct and not is_empty(convolution.x, convolution.weight):
         return direct.fused(convolution, out)
+    if type(convolver) is Spectral and not is_empty(convolution.x, convolution.weight):
+        is_wide = out is not None and algebra.dtype(out) == convolver.summed_in == convolution.dtype
+        if is_wide and algebra.is_free(_in_memory_order(algebra, out), convolution.arrays):
+            convolver.convolve(
+                batched(convolution.x), convolution.weight, convolution.geometry, batched(out)
+            )
+            return _finish(convolution, out, out)
     return _finish(convolution, _sums(convolution, convolver), out)
+
+
+def _in_memory_order(algebra: Algebra, images: Array) -> Array:
+    return algebra.module.moveaxis(images, -3, -1) if order_of(algebra, images) else images
 
 
 def vjp(convolution: Convolution) -> tuple[Array, Backward]:

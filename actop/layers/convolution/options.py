@@ -5,6 +5,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from actop.kernels.convolution.geometry import Geometry, Slide
 from actop.launch.job import ceil_div
 from actop.layers.checks import Shape, check_further
@@ -83,7 +85,7 @@ class Options(NamedTuple):
             )
         if outputs < 1:
             raise ValueError(
-                f"conv2d: the output's {name} must be at least 1, but it is {arithmetic} = {outputs}"
+                f"conv2d: the output's {name} must be at least 1, not {arithmetic} = {outputs}"
             )
         return Slide(size, taps, outputs, stride, dilation, before)
 
@@ -99,7 +101,7 @@ def _whole(name: str, value: Any, least: int) -> int:
 
 
 def _pair(name: str, value: Any, least: int) -> tuple[int, ...]:
-    if type(value) is int or not (isinstance(value, tuple | list) or getattr(value, "ndim", 0)):
+    if type(value) is int or not (isinstance(value, tuple | list) or np.ndim(value) > 0):
         return (_whole(name, value, least),) * 2
     if len(value) not in (1, 2):
         raise ValueError(f"conv2d: {name} must be a number or a pair, not {value!r}")

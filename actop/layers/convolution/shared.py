@@ -24,7 +24,7 @@ from actop.layers.epilogue import Epilogue
 from actop.layers.libraries import algebra_of
 
 _LEAST_FLOPS = 2**26  # that a tile is cut to, for every entry to have some
-_TO_LAST, _FROM_LAST = (0, 2, 3, 1), (0, 3, 1, 2)
+_SAME, _TO_LAST, _FROM_LAST = (0, 1, 2, 3), (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def call(
@@ -59,7 +59,7 @@ class _Sharer:
             order_of(NUMPY_ALGEBRA, self._x),
             convolution.options.method == "fft",
         )
-        self._to, self._back = (_TO_LAST, _FROM_LAST) if is_last else (range(4),) * 2
+        self._to, self._back = (_TO_LAST, _FROM_LAST) if is_last else (_SAME, _SAME)
         inputs = [
             v
             if is_number(v)

@@ -40,7 +40,7 @@ class Spectral(OwnConvolver):
         cutter = Cutter(len(x), weight.shape, geometry)
         size = partial(scratch_bytes, cutter, self.summed_in)
         # A tile smaller than its filter would be nearly all halo.
-        least = size(Block(1, 1, 1, *_reaches(geometry), 1))
+        least = size(Block(1, 1, 1, _reach(geometry.rows), _reach(geometry.columns), 1))
         block = cutter.shrunk(cutter.whole, size, lambda block: size(block) <= max(most, least))
         transforms = _Transforms(self, x, weight, tuple(map(quick_length, cutter.spans(block))))
         with self.algebra.beside(x):
@@ -61,13 +61,13 @@ class Spectral(OwnConvolver):
         self.convolve(images, dz.swapaxes(0, 1), swapped, out.swapaxes(0, 1))
 
 
-def _reaches(geometry: Geometry) -> list[int]:
+def _reach(slide: Slide) -> int:
     """How many outputs a filter's length covers."""
-    return [min((s.taps - 1) * s.dilation // s.stride + 1, s.outputs) for s in geometry.slides]
+    return min((slide.taps - 1) * slide.dilation // slide.stride + 1, slide.outputs)
 
 
 class _Transforms:
-    """All of one length. A spectrum is (groups, frequencies, rows, columns), a batch of matrices."""
+    """All of one length. A spectrum is a batch of matrices, by group and frequency."""
 
     def __init__(self, owner: Spectral, x: Array, weight: Array, lengths: tuple[int, ...]) -> None:
         self._algebra, self._x, self._weight, self._lengths = owner.algebra, x, weight, lengths
@@ -116,6 +116,7 @@ class _Transforms:
 
     def _of_filters(self, weight: Array, geometry: Geometry) -> Array:
         spectrum = self._spectrum(weight, *(_run(0, s.taps, s.dilation) for s in geometry.slides))
+        spectrum *= math.prod(self._lengths)  # which both spectra together were divided by
         spectrum = spectrum.reshape(geometry.groups, -1, *spectrum.shape[1:])
         if geometry.is_transposed:
             return self._moved(spectrum, (0, 3, 1, 2))
@@ -127,7 +128,8 @@ class _Transforms:
         if math.prod(planes.shape[2:]) < math.prod(self._lengths):
             padded[...] = 0
         identity(planes, out=padded[..., rows, columns])
-        return self._fft.rfft2(padded).reshape(*planes.shape[:2], -1)
+        # Scaled, because NumPy makes an unscaled transform in float64.
+        return self._fft.rfft2(padded, norm="ortho").reshape(*planes.shape[:2], -1)
 
     def _moved(self, array: Array, axes: tuple[int, ...]) -> Array:
         """A C-ordered copy with its axes in this order."""

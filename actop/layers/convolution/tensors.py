@@ -72,7 +72,7 @@ class _Recorded(Convolver):
         self._own = own
 
     def sums(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-        return _Sums.apply(self, geometry, x, weight)
+        return _apply(self, geometry, x, weight)
 
     def _for(self, *tensors: Tensor) -> Convolver:
         is_followed = self.algebra.is_recorded(tensors) or private.is_legacy_batch(tensors[0])
@@ -102,3 +102,6 @@ class _Sums(torch.autograd.Function):
         pairs = zip(ways, ctx.needs_input_grad[2:], strict=True)
         operands = dz, *ctx.saved_tensors, ctx.geometry
         return None, None, *[way(*operands) if is_needed else None for way, is_needed in pairs]
+
+
+_apply = private.direct_apply(_Sums)

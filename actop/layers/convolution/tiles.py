@@ -66,7 +66,7 @@ class Cutter:
         return block
 
     def tiles(self, block: Block) -> Iterator[Tile]:
-        """A term has a piece of the weight and one of the image. Tiles that share filters adjoin."""
+        """A term is a piece of the weight and one of the image. Tiles of one filter adjoin."""
         whole, slides = self.whole, self._geometry.slides
         *parts, sums = (
             [range(start, min(start + step, extent)) for start in range(0, extent, step)]

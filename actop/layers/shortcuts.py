@@ -24,20 +24,27 @@ def take(epilogue: Epilogue, arrays: tuple[Any, ...], out: Any) -> Any:
         return None
     if learnt.plans and (y := short_path.call(learnt, arrays, out, False, None)) is not None:
         return y
-    if out is not None or (repeat := learnt.by_library.get(_key(algebra, arrays))) is None:
+    if out is not None or (repeat := learnt.by_library.get(key_of(algebra, arrays))) is None:
         return None
     if repeat.takes_bias:
         return repeat.multiply(*arrays)
     rest, alpha = (epilogue.unscaled, epilogue.scale) if epilogue.unscaled else (epilogue, 1.0)
     z = repeat.multiply(arrays[0], arrays[1], alpha)
-    if len(arrays) == 2 and rest.is_nothing:
+    return finish_in_place(algebra, rest, (z, *arrays[2:]))
+
+
+def finish_in_place(algebra: Algebra, epilogue: Epilogue, inputs: tuple[Any, ...]) -> Any:
+    """`inputs` are the sums and the epilogue's own. If something records the call, it allocates."""
+    z = inputs[0]
+    if len(inputs) == 1 and epilogue.is_nothing:
         return z
-    inputs = z, *arrays[2:]
-    y = short_path.call(rest.bound, inputs, z, False, None)
-    return run(rest.bound, inputs, None if algebra.is_recorded(inputs) else z) if y is None else y
+    y = short_path.call(epilogue.bound, inputs, z, False, None)
+    return (
+        run(epilogue.bound, inputs, None if algebra.is_recorded(inputs) else z) if y is None else y
+    )
 
 
-def _key(algebra: Algebra, arrays: Sequence[Any]) -> object:
+def key_of(algebra: Algebra, arrays: Sequence[Any]) -> object:
     try:
         return algebra.records(), *map(algebra.describe, arrays)
     except (AttributeError, RuntimeError):  # a number, or a nested tensor
@@ -59,6 +66,11 @@ def learn(product: Product, arrays: tuple[Any, ...]) -> None:
         return
     takes_bias = product.is_biased_only and algebra.adds_bias(a)
     if multiply := algebra.with_bias if takes_bias else algebra.repeater(product.title, a, b):
-        if len(learnt) >= _MOST_KEPT:
-            learnt.clear()
-        learnt[_key(algebra, arrays)] = _Repeat(multiply, takes_bias)
+        remember(learnt, key_of(algebra, arrays), _Repeat(multiply, takes_bias))
+
+
+def remember(table: dict[Any, Any], key: object, value: Any) -> Any:
+    """Gives what the table then has. A full one starts afresh."""
+    if len(table) >= _MOST_KEPT and key not in table:
+        table.clear()
+    return table.setdefault(key, value)

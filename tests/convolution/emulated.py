@@ -24,6 +24,9 @@ class _Code(HostCode):
             return Code.call(self, "pthread_barrier_wait", I32, self.arguments[3])
         return super().call(target, result, *args)
 
+    def assembly(self, text, constraints, result, args, **options):
+        return super().assembly(text, constraints, result, args, **options) if text else args[0]
+
 
 def _launch_of(source):
     def build(module, symbol):
@@ -64,4 +67,4 @@ def install(monkeypatch, launch_of=_launch_of, arithmetic=HostArithmetic):
     monkeypatch.setattr(gpu_work, "PtxArithmetic", arithmetic)
     monkeypatch.setattr(direct, "CpuSteps", direct.GpuSteps)
     monkeypatch.setattr(direct, "repeat", lambda *_: None)
-    monkeypatch.setattr(direct, "_kept", lambda table, key, value: value)
+    monkeypatch.setattr(direct, "remember", lambda table, key, value: value)

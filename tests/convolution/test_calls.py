@@ -76,7 +76,8 @@ def test_the_result_and_dx_follow_the_images_layout(device, rng, method):
         for own, other in [(last(x), weight), (last(x[0]), weight), (x, last(weight))]:
             arrays, options = (send(own), send(other)), SMALL.options | {"method": method}
             y, backward = actop.conv2d.vjp(*arrays, activation="tanh", **options)
-            for result in (y, actop.conv2d(*arrays, **options), backward(y, wrt="x")):
+            results = [actop.conv2d(*arrays, **options) for _ in range(2)]
+            for result in (y, *results, backward(y, wrt="x")):
                 result = torch.as_tensor(result).cpu().numpy()
                 assert result.flags.c_contiguous if own is x else is_last(result)
 

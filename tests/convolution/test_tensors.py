@@ -36,6 +36,20 @@ def test_on_the_cpu_training_runs_no_convolution_of_torchs():
     torch.testing.assert_close(found, torch.autograd.grad(F.conv2d(*leaves).relu().sum(), leaves))
 
 
+def test_a_call_that_is_repeated(device):
+    leaves = _leaves(device, (2, 3, 6, 7), (4, 3, 3, 2), (4,))
+    options = {"stride": (2, 1), "padding": (1, 0), "dilation": (1, 2)}
+    expected = F.conv2d(*leaves, **options).tanh()
+    gradients = torch.autograd.grad(expected.sum(), leaves)
+    for is_recorded in (False, True) * 2:
+        with torch.set_grad_enabled(is_recorded):
+            torch.testing.assert_close(
+                y := actop.conv2d(*leaves, activation="tanh", **options), expected
+            )
+        if is_recorded:
+            torch.testing.assert_close(torch.autograd.grad(y.sum(), leaves), gradients)
+
+
 def test_a_changed_input_is_noticed_and_out_is_refused():
     (weight,), x = _leaves("cpu", (4, 3, 3, 3)), torch.randn(1, 3, 5, 5).double()
     y = actop.conv2d(x, weight)

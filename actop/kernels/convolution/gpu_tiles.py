@@ -7,6 +7,7 @@ the last one is loaded again, and never used.
 """
 
 from collections.abc import Callable
+from itertools import product
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -54,6 +55,22 @@ def source(kernel: Kernel, scheme: Scheme) -> Source:
     return Source(repr((kernel.key, scheme)), word_count(kernel), emit, blocks=_BLOCKS)
 
 
+class _Spots(NamedTuple):
+    """The elements of an operand that a thread loads in a step."""
+
+    line: Int  # the first one's row of a, or column of b
+    term: Int
+    offsets: list[tuple[int, ...]]  # from those
+
+
+class _Share(NamedTuple):
+    """The rows or the columns that a thread has sums for, as vectors."""
+
+    first: Int
+    offsets: range
+    length: int
+
+
 class _Thread:
     def __init__(self, work: Work, scheme: Scheme) -> None:
         self.work, self.scheme, self.problem = work, scheme, work.problem
@@ -79,15 +96,19 @@ class _Thread:
         self.shared = shared_array(code, work.math.type, size)
         self.rows, self.terms = (shared_array(code, _ENTRY, n) for n in (scheme.rows, _RING))
         self.b_terms = shared_array(code, I64, _RING)
+        self.of_a = self._spots(scheme.rows, along_terms=scheme.a_along_terms)
+        self.of_b = self._spots(scheme.columns, along_terms=scheme.b_along_terms)
 
         # Shared memory serves 16 bytes to each thread in half the time if they pair up like this.
         lane, warp = self.member & WARP - 1, self.member >> WARP_SHIFT
         row = (lane >> 1 & 7) + warp // scheme.warps_across * _WARP_ROWS
         column = (lane & 1) + (lane >> 4) * 2 + (warp & scheme.warps_across - 1) * _WARP_COLUMNS
-        self.b_vector = min(scheme.vector, scheme.thread_columns)
-        self.own_rows = [row * scheme.vector + first for first in (0, scheme.rows // 2)]
-        spacing = self.b_vector * _WARP_COLUMNS * scheme.warps_across
-        self.own_columns = [column * self.b_vector + k for k in range(0, scheme.columns, spacing)]
+        length = min(scheme.vector, scheme.thread_columns)
+        spacing = length * _WARP_COLUMNS * scheme.warps_across
+        self.own_rows = _Share(
+            row * scheme.vector, range(0, scheme.rows, scheme.rows // 2), scheme.vector
+        )
+        self.own_columns = _Share(column * length, range(0, scheme.columns, spacing), length)
         self.totals = [
             [Variable(code, work.math.type(0)) for _ in range(2 * scheme.vector)]
             for _ in range(scheme.thread_columns)
@@ -99,20 +120,23 @@ class _Thread:
         self._list_terms(zero)
         self._barrier()
         load = self._loader()
-        self._store(load(zero), zero)
+        staged = [Variable(code, value) for value in load(zero)]
+        self._store(staged, zero)
         self._barrier()
         done = Variable(code, zero.ir)
         with code.loop_while(lambda: done.value + DEPTH <= self.count):
             with code.when(done.value & BLOCK - 1 == 0):
                 self._list_terms(done.value + BLOCK)
-            loaded = load(done.value + DEPTH)
-            for term in range(DEPTH):
-                self._multiply(done.value, zero + term)
+            # Without the branch, the assembler would put off these loads until they are needed.
+            with code.when(done.value + DEPTH < self.count):
+                for variable, value in zip(staged, load(done.value + DEPTH), strict=True):
+                    variable.set(value)
+            self._multiply(done.value, zero, DEPTH)
             done.value += DEPTH
-            self._store(loaded, done.value)
+            self._store(staged, done.value)
             self._barrier()
-        with code.range(zero, self.count - done.value) as extra:
-            self._multiply(done.value, extra)
+        with code.range(zero, self.count - done.value) as term:
+            self._multiply(done.value, term, 1)
         self._barrier()
         self._finish()
 
@@ -144,89 +168,99 @@ class _Thread:
         offset = self.code.integer(high) << 32 | self.code.integer(low)
         return offset, Int(builder, row), Int(builder, column)
 
-    def _spots(self, count: int, *, along_terms: bool) -> list[tuple[Int, Int]]:
-        """(row or column, term) of each element that this thread loads in a step."""
+    def _past(self, place: ir.Value, count: int) -> ir.Value:
+        """Kept apart from an index, a constant becomes part of the instruction."""
+        return self.builder.gep(place, [I32(count)])
+
+    def _spots(self, count: int, *, along_terms: bool) -> _Spots:
         near, far = (DEPTH, count) if along_terms else (count, DEPTH)
-        taken, member = min(near, BLOCK), self.member
-        pairs = [
-            ((member & taken - 1) + i, (member // taken & far - 1) + j)
-            for j in range(0, far, BLOCK // taken)
-            for i in range(0, near, BLOCK)
-        ]
-        return [(j, i) for i, j in pairs] if along_terms else pairs
+        taken, order = min(near, BLOCK), -1 if along_terms else 1
+        line, term = (self.member & taken - 1, self.member // taken & far - 1)[::order]
+        offsets = product(range(0, near, BLOCK), range(0, far, BLOCK // taken))
+        return _Spots(line, term, [pair[::order] for pair in offsets])
 
-    def _loader(self) -> Callable[[Int], list[tuple[Int, ir.Value]]]:
-        """For the step from a term on, it gives this thread's elements and their places."""
-        work, scheme, columns = self.work, self.scheme, self.problem.columns
-        of_a = self._spots(scheme.rows, along_terms=scheme.a_along_terms)
-        of_b = self._spots(scheme.columns, along_terms=scheme.b_along_terms)
-        held = [] if scheme.a_along_terms else [self._read(self.rows(row)) for row, _ in of_a]
-        numbers = (
-            (self.first_column + work.code.integer(n.ir)).min(columns.extent - 1) for n, _ in of_b
-        )
-        starts = [work.start(self.group).b + number * columns.step.b for number in numbers]
+    def _loader(self) -> Callable[[Int], list[ir.Value]]:
+        """For the step from a term on, it gives this thread's elements of a and then of b."""
+        work, of_a, of_b, columns = self.work, self.of_a, self.of_b, self.problem.columns
 
-        def load(first: Int) -> list[tuple[Int, ir.Value]]:
+        def row(offset: int) -> tuple[Int, Int, Int]:
+            return self._read(self._past(self.rows(of_a.line), offset))
+
+        def column(offset: int) -> Int:
+            number = self.first_column + self.code.integer(of_b.line.ir) + offset
+            address = work.start(self.group).b + number.min(columns.extent - 1) * columns.step.b
+            # An empty instruction keeps the compiler from computing it again in each step.
+            return Int(
+                self.builder, self.code.assembly("", "=l,0", I64, [address.ir], ordered=True)
+            )
+
+        held = {} if self.scheme.a_along_terms else {at: row(at) for at, _ in of_a.offsets}
+        starts = {at: column(at) for at in dict(of_b.offsets)}
+
+        def load(first: Int) -> list[ir.Value]:
             loaded, slot = [], first & _RING - 1
-            for place, (row, term) in enumerate(of_a):
-                own = held[place] if held else self._read(self.rows(row))
-                address, *where = map(Int.__add__, own, self._read(self.terms(slot + term)))
-                value = (
-                    work.load_or_zero(address, *where)
-                    if scheme.is_padded
-                    else work.load(A, address)
+            for line, term in of_a.offsets:
+                step = self._read(self._past(self.terms(slot + of_a.term), term))
+                address, *where = map(Int.__add__, held.get(line) or row(line), step)
+                is_padded = self.scheme.is_padded
+                loaded.append(
+                    work.load_or_zero(address, *where) if is_padded else work.load(A, address)
                 )
-                loaded.append((term * self.a_pitch + row, value))
-            for start, (column, term) in zip(starts, of_b, strict=True):
-                offset = Int(self.builder, self.builder.load(self.b_terms(slot + term)))
-                spot = term * self.b_pitch + column + DEPTH * self.a_pitch
-                loaded.append((spot, work.load(B, start + offset)))
+            for line, term in of_b.offsets:
+                offset = self.builder.load(self._past(self.b_terms(slot + of_b.term), term))
+                loaded.append(work.load(B, starts[line] + Int(self.builder, offset)))
             return loaded
 
         return load
 
-    def _stage_of(self, first: Int) -> Int:
-        return (first // DEPTH & 1) * self.stage
+    def _parts(self, first: Int) -> list[tuple[Int, int]]:
+        """(start, pitch) of a's and of b's part of the stage for the step from this term on."""
+        stage = (first // DEPTH & 1) * self.stage
+        return [(stage, self.a_pitch), (stage + DEPTH * self.a_pitch, self.b_pitch)]
 
-    def _store(self, loaded: list[tuple[Int, ir.Value]], first: Int) -> None:
-        for spot, value in loaded:
-            self.builder.store(value, self.shared(self._stage_of(first) + spot))
+    def _store(self, staged: list[Variable], first: Int) -> None:
+        remaining = iter(staged)
+        for (start, pitch), spots in zip(self._parts(first), (self.of_a, self.of_b), strict=True):
+            corner = self.shared(start + spots.term * pitch + spots.line)
+            for line, term in spots.offsets:
+                self.builder.store(next(remaining).get(), self._past(corner, term * pitch + line))
 
-    def _vector_at(self, spot: Int, count: int) -> tuple[ir.Value, int]:
-        """(a pointer, its alignment)"""
-        place, kind = self.shared(spot), ir.VectorType(self.work.math.type, count)
-        alignment = LOAD_BYTES * count // self.scheme.vector
-        return self.builder.bitcast(place, kind.as_pointer(place.type.addrspace)), alignment
+    def _vectors(self, corner: ir.Value, share: _Share) -> list[tuple[ir.Value, int]]:
+        """(a pointer, its alignment) for each of them."""
+        kind = ir.VectorType(self.work.math.type, share.length).as_pointer(corner.type.addrspace)
+        alignment = LOAD_BYTES * share.length // self.scheme.vector
+        return [
+            (self.builder.bitcast(self._past(corner, at), kind), alignment) for at in share.offsets
+        ]
 
-    def _elements(self, line: Int, starts: list[Int], count: int) -> list[ir.Value]:
-        places = (self._vector_at(line + start, count) for start in starts)
-        vectors = [self.builder.load(place, align=alignment) for place, alignment in places]
-        return [self.builder.extract_element(v, I32(k)) for v in vectors for k in range(count)]
+    def _elements(self, corner: ir.Value, share: _Share) -> list[ir.Value]:
+        vectors = [self.builder.load(at, align=size) for at, size in self._vectors(corner, share)]
+        lanes = list(map(I32, range(share.length)))
+        return [self.builder.extract_element(vector, lane) for vector in vectors for lane in lanes]
 
-    def _multiply(self, first: Int, term: Int) -> None:
-        stage = self._stage_of(first)
-        of_a = self._elements(stage + term * self.a_pitch, self.own_rows, self.scheme.vector)
-        line = stage + DEPTH * self.a_pitch + term * self.b_pitch
-        for b, totals in zip(
-            self._elements(line, self.own_columns, self.b_vector), self.totals, strict=True
-        ):
-            for a, total in zip(of_a, totals, strict=True):
-                self.work.add_product(a, b, total)
+    def _multiply(self, first: Int, term: Int, count: int) -> None:
+        """So many terms of a step, from this one on."""
+        parts = zip(self._parts(first), (self.own_rows, self.own_columns), strict=True)
+        corners = [
+            (self.shared(at + term * pitch + own.first), pitch, own) for (at, pitch), own in parts
+        ]
+        for k in range(count):
+            of_a, of_b = (
+                self._elements(self._past(at, k * pitch), own) for at, pitch, own in corners
+            )
+            for b, totals in zip(of_b, self.totals, strict=True):
+                for a, total in zip(of_a, totals, strict=True):
+                    self.work.add_product(a, b, total)
 
     def _finish(self) -> None:
         """Through shared memory, so that the formula is compiled once and stores are contiguous."""
-        code, builder, work, scheme, problem = (
-            self.code,
-            self.builder,
-            self.work,
-            self.scheme,
-            self.problem,
-        )
-        columns = [start + k for start in self.own_columns for k in range(self.b_vector)]
-        for column, totals in zip(columns, self.totals, strict=True):
-            remaining = iter(totals)
-            for row in self.own_rows:
-                place, alignment = self._vector_at(column * self.a_pitch + row, scheme.vector)
+        code, builder, work = self.code, self.builder, self.work
+        scheme, problem, columns = self.scheme, self.problem, self.own_columns
+        corner = self.shared(columns.first * self.a_pitch + self.own_rows.first)
+        offsets = [start + k for start in columns.offsets for k in range(columns.length)]
+        for offset, totals in zip(offsets, self.totals, strict=True):
+            remaining, line = iter(totals), self._past(corner, offset * self.a_pitch)
+            for place, alignment in self._vectors(line, self.own_rows):
                 vector = ir.VectorType(work.math.type, scheme.vector)(ir.Undefined)
                 for k in range(scheme.vector):
                     vector = builder.insert_element(vector, next(remaining).get(), I32(k))

@@ -19,8 +19,8 @@ from actop.layers.convolution.checks import Convolution, order_of
 from actop.layers.convolution.convolver import OwnConvolver
 from actop.layers.convolution.options import Options
 from actop.layers.epilogue import Epilogue, Shortcuts, epilogue_of
+from actop.layers.shortcuts import remember
 
-_MOST_KEPT = 1024  # choices of options, and plans for each
 AddSteps = Callable[[Planner, list[Buffer]], None]
 
 
@@ -106,7 +106,7 @@ def _run(
     """`key` is all that the steps depend on, beside the epilogue and the arrays' fingerprint."""
     arrays = tuple([library.admit("conv2d: each input", value) for value in given])
     staged = out if out is None else library.stage("conv2d: out", out)
-    plans = _kept(epilogue.shortcuts.by_library, key, {})
+    plans = remember(epilogue.shortcuts.by_library, key, {})
 
     def planner(_: bytes | None, exact: bytes) -> Plan:
         made = library.allocator(result, arrays[0]) if result and out is None else None
@@ -119,7 +119,7 @@ def _run(
         if not made:
             keep_apart(own, buffers, views, target, len(epilogue.bound.parameters), summed=2)
         add_steps(own, buffers)
-        return _kept(
+        return remember(
             plans, exact, whole_plan(library, own, arrays, made and made[1], made and result)
         )
 
@@ -129,9 +129,3 @@ def _run(
     if y is None:
         raise ValueError("conv2d: each array must have memory of its own")
     return y if out is None else library.deliver(out, y)
-
-
-def _kept(table: dict[Any, Any], key: object, value: Any) -> Any:
-    if len(table) >= _MOST_KEPT and key not in table:
-        table.clear()
-    return table.setdefault(key, value)

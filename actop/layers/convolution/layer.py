@@ -75,12 +75,23 @@ class _Convolutions(NamedTuple):
     options: Options
 
     def repeat(self, epilogue: Epilogue, arrays: tuple[Any, ...], out: Any) -> Any:
-        if type(arrays[0]) is not np.ndarray and algebra_of(arrays[:1]).has_mode():
-            return None
+        if type(arrays[0]) is not np.ndarray:
+            if algebra_of(arrays[:1]).has_mode():
+                return None
+            if self._is_for_cudnn(arrays[0], out):
+                return load("convolution.tensors").repeat(self.options, epilogue, arrays)
         return direct.repeat(self.options, epilogue, arrays, out)
 
+    def _is_for_cudnn(self, x: Any, out: Any) -> bool:
+        return getattr(x, "is_cuda", False) and out is None and self.options.method == "direct"
+
     def forward(self, algebra: Algebra, x: Any, weight: Any, epilogue: Epilogue, out: Any) -> Any:
-        return compute.forward(check(self.options, algebra, x, weight, epilogue, out), out)
+        y = compute.forward(
+            convolution := check(self.options, algebra, x, weight, epilogue, out), out
+        )
+        if self._is_for_cudnn(x, out):
+            load("convolution.tensors").learn(convolution)
+        return y
 
     def vjp(
         self, algebra: Algebra, x: Any, weight: Any, epilogue: Epilogue

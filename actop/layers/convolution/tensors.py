@@ -8,9 +8,13 @@ from torch import Tensor
 
 from actop.interop.torch import private
 from actop.kernels.convolution.geometry import Geometry
+from actop.layers import shortcuts
 from actop.layers.convolution.checks import Convolution, order_of
 from actop.layers.convolution.convolver import Convolver, OwnConvolver, is_empty
-from actop.layers.tensors import wants_gradient
+from actop.layers.convolution.options import Options
+from actop.layers.epilogue import Epilogue
+from actop.layers.shortcuts import remember
+from actop.layers.tensors import TENSORS, wants_gradient
 
 
 def convolver_of(convolution: Convolution, own: OwnConvolver) -> Convolver:
@@ -23,6 +27,50 @@ def convolver_of(convolution: Convolution, own: OwnConvolver) -> Convolver:
     return _Recorded(own) if wants_gradient(tensors) else own
 
 
+def _key(options: Options, arrays: tuple[Any, ...]) -> object:
+    key = shortcuts.key_of(TENSORS, arrays)
+    return key and (options, key, arrays[0].stride(), arrays[1].stride())
+
+
+def learn(convolution: Convolution) -> None:
+    """After a call to cuDNN, if the operands need no conversion, padding or change of layout."""
+    _, x, weight, epilogue, options, geometry, _, dtype = convolution
+    is_plain = set(map(type, convolution.arrays)) <= set(private.PLAIN_TYPES) and x.ndim == 4
+    if not is_plain or TENSORS.has_mode() or private.is_watched(convolution.arrays):
+        return
+    is_kept = x.is_contiguous() and weight.is_contiguous() and not order_of(TENSORS, weight)
+    is_kept = (
+        x.is_contiguous(memory_format=torch.channels_last) if order_of(TENSORS, x) else is_kept
+    )
+    is_even = all(slide.after <= slide.before for slide in geometry.slides)
+    if (
+        is_kept
+        and is_even
+        and not is_empty(x, weight)
+        and TENSORS.dtype(x) == TENSORS.dtype(weight) == dtype
+    ):
+        remember(
+            epilogue.shortcuts.by_library, _key(options, convolution.arrays), _options(geometry)
+        )
+
+
+def repeat(options: Options, epilogue: Epilogue, arrays: tuple[Any, ...]) -> Tensor | None:
+    """Such a call again, without the checks, which take as long as a small convolution."""
+    if (learnt := epilogue.shortcuts.by_library.get(_key(options, arrays))) is None:
+        return None
+    x, weight, *inputs = arrays
+    z = F.conv2d(x, weight, None, *learnt)
+    if "bias" in epilogue.addends:
+        inputs[0] = inputs[0].view(-1, 1, 1)
+    return shortcuts.finish_in_place(TENSORS, epilogue, (z, *inputs))
+
+
+def _options(geometry: Geometry) -> tuple[Any, ...]:
+    """(stride, padding, dilation, groups)"""
+    pairs = ((slide.stride, slide.before, slide.dilation) for slide in geometry.slides)
+    return *zip(*pairs, strict=True), geometry.groups
+
+
 class Torchs(Convolver):
     def _arguments(self, x: Tensor, weight: Tensor, geometry: Geometry) -> tuple[Any, ...]:
         """(x, weight, stride, padding, dilation, groups). torch pads both sides alike."""
@@ -30,12 +78,7 @@ class Torchs(Convolver):
         x, weight = self.algebra.convert(x, dtype), self.algebra.convert(weight, dtype)
         if any(odd := [max(slide.after - slide.before, 0) for slide in (columns, rows)]):
             x = F.pad(x, (0, odd[0], 0, odd[1]))
-        pairs = (
-            (rows.stride, columns.stride),
-            (rows.before, columns.before),
-            (rows.dilation, columns.dilation),
-        )
-        return x, weight, *pairs, geometry.groups
+        return x, weight, *_options(geometry)
 
     def _like(self, images: Tensor, x: Tensor) -> Tensor:
         if order_of(self.algebra, x):  # under vmap, contiguous() takes no other format
@@ -58,7 +101,7 @@ class Torchs(Convolver):
 
     def image_gradient(self, dz: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
         dx = self._gradient(0, dz, x, weight, geometry)
-        return dx if dx.shape == x.shape else dx[..., : x.shape[2], : x.shape[3]]
+        return self._like(dx if dx.shape == x.shape else dx[..., : x.shape[2], : x.shape[3]], x)
 
     def weight_gradient(self, dz: Tensor, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
         return self._gradient(1, dz, x, weight, geometry)

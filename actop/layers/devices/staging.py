@@ -35,7 +35,9 @@ class Staging:
     copy: Copy
 
     def __init__(self) -> None:
-        self.up, self.compute, self.down = (cupy.cuda.Stream(non_blocking=True) for _ in range(3))
+        self.up, self.compute = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+        # An epilogue runs on this one, and must not wait for all the blocks of the next tile.
+        self.down = cupy.cuda.Stream(non_blocking=True, priority=-1)
         self._buffers = deque([_Buffer(), _Buffer()])
 
     def _next_buffer(self) -> _Buffer:

@@ -7,7 +7,7 @@ from actop.functor.expression import input_at
 from actop.functor.program import Program
 from actop.kernels.convolution import gpu_plain, gpu_tiles
 from actop.kernels.convolution.geometry import CHANNEL, COLUMN, IMAGE, ROW, Box, is_channels_last
-from actop.kernels.convolution.gpu_tiles import DEPTH, Scheme
+from actop.kernels.convolution.gpu_tiles import Scheme
 from actop.kernels.convolution.gpu_work import Place, Problem, Run, Runs
 from actop.kernels.convolution.steps import Steps, grid_of, kernel_of
 from actop.kernels.convolution.words import flatten
@@ -20,7 +20,7 @@ from actop.launch.plan import Step
 from actop.launch.planner import Buffer, Loop
 
 # A sum is cut until there are so many blocks, if each piece keeps so many terms.
-_CUTS = ((512, 128), (1024, 1024))
+_CUTS = ((400, 128), (1024, 1024))
 _PLAIN_CUTS = ((2048, 64),)
 _MOST_TERMS = 2**30  # of a piece, which a kernel counts in 32 bits
 _WORTH_PACKING = 4096  # pixels
@@ -155,7 +155,7 @@ class GpuSteps(Steps):
         cuts = _CUTS if scheme else _PLAIN_CUTS
         count = max(min(enough // blocks, terms // least) for enough, least in cuts)
         count = min(count, self.scratch // (result.size * self.precision.bits // 8) - 1)
-        step = DEPTH if scheme else problem.terms.inner.extent
+        step = scheme.depth if scheme else problem.terms.inner.extent
         piece_terms = ceil_div(terms, max(count, ceil_div(terms, _MOST_TERMS)) * step) * step
         count = ceil_div(terms, piece_terms)
         return piece_terms, count, blocks * count

@@ -1,7 +1,7 @@
 """The GPU's tiled kernel, an implicit GEMM. A block has a tile of the result, and a thread some of
 that in registers.
 
-In each *step* the block multiplies DEPTH terms from shared memory while it loads the next. Places
+In each *step* the block multiplies some terms from shared memory while it loads the next. Places
 come from tables in shared memory, so the loop has no division. Past the last row, column or term,
 the last one is loaded again, and never used.
 """
@@ -18,7 +18,6 @@ from actop.launch.cuda.compiler import Source
 from actop.launch.cuda.units import LOAD_BYTES, WARP_SHIFT, shared_array
 from actop.launch.kernel import BLOCK, WARP, Kernel
 
-DEPTH = 8
 _RING = 2 * BLOCK  # terms in their table: one half is filled while the other is read
 _WARP_ROWS, _WARP_COLUMNS = 8, 4  # of threads
 _ENTRY = ir.VectorType(I32, 4)  # a place in the image: the offset's two halves, a row, a column
@@ -40,6 +39,11 @@ class Scheme(NamedTuple):
     @property
     def rows(self) -> int:
         return 2 * self.vector * _WARP_ROWS * (BLOCK // WARP // self.warps_across)
+
+    @property
+    def depth(self) -> int:
+        """Terms in a step. Twice as many gain 5%, where registers and shared memory allow."""
+        return 4 * self.vector if self.warps_across > 1 else 8
 
     @property
     def columns(self) -> int:
@@ -91,7 +95,7 @@ class _Thread:
 
         # A term has a line of a's rows and one of b's columns. The sums later lie in their place.
         self.a_pitch, self.b_pitch = scheme.rows + scheme.vector, scheme.columns + scheme.vector
-        self.stage = DEPTH * (self.a_pitch + self.b_pitch)
+        self.stage = self.scheme.depth * (self.a_pitch + self.b_pitch)
         size = max(2 * self.stage, scheme.columns * self.a_pitch)
         self.shared = shared_array(code, work.math.type, size)
         self.rows, self.terms = (shared_array(code, _ENTRY, n) for n in (scheme.rows, _RING))
@@ -124,15 +128,17 @@ class _Thread:
         self._store(staged, zero)
         self._barrier()
         done = Variable(code, zero.ir)
-        with code.loop_while(lambda: done.value + DEPTH <= self.count):
+        with code.loop_while(lambda: done.value + self.scheme.depth <= self.count):
             with code.when(done.value & BLOCK - 1 == 0):
                 self._list_terms(done.value + BLOCK)
             # Without the branch, the assembler would put off these loads until they are needed.
-            with code.when(done.value + DEPTH < self.count):
-                for variable, value in zip(staged, load(done.value + DEPTH), strict=True):
+            with code.when(done.value + self.scheme.depth < self.count):
+                for variable, value in zip(
+                    staged, load(done.value + self.scheme.depth), strict=True
+                ):
                     variable.set(value)
-            self._multiply(done.value, zero, DEPTH)
-            done.value += DEPTH
+            self._multiply(done.value, zero, self.scheme.depth)
+            done.value += self.scheme.depth
             self._store(staged, done.value)
             self._barrier()
         with code.range(zero, self.count - done.value) as term:
@@ -173,7 +179,7 @@ class _Thread:
         return self.builder.gep(place, [I32(count)])
 
     def _spots(self, count: int, *, along_terms: bool) -> _Spots:
-        near, far = (DEPTH, count) if along_terms else (count, DEPTH)
+        near, far = (self.scheme.depth, count) if along_terms else (count, self.scheme.depth)
         taken, order = min(near, BLOCK), -1 if along_terms else 1
         line, term = (self.member & taken - 1, self.member // taken & far - 1)[::order]
         offsets = product(range(0, near, BLOCK), range(0, far, BLOCK // taken))
@@ -195,7 +201,7 @@ class _Thread:
             )
 
         held = {} if self.scheme.a_along_terms else {at: row(at) for at, _ in of_a.offsets}
-        starts = {at: column(at) for at in dict(of_b.offsets)}
+        starts = {at: column(at) for at in sorted({at for at, _ in of_b.offsets})}
 
         def load(first: Int) -> list[ir.Value]:
             loaded, slot = [], first & _RING - 1
@@ -215,8 +221,8 @@ class _Thread:
 
     def _parts(self, first: Int) -> list[tuple[Int, int]]:
         """(start, pitch) of a's and of b's part of the stage for the step from this term on."""
-        stage = (first // DEPTH & 1) * self.stage
-        return [(stage, self.a_pitch), (stage + DEPTH * self.a_pitch, self.b_pitch)]
+        stage = (first // self.scheme.depth & 1) * self.stage
+        return [(stage, self.a_pitch), (stage + self.scheme.depth * self.a_pitch, self.b_pitch)]
 
     def _store(self, staged: list[Variable], first: Int) -> None:
         remaining = iter(staged)

@@ -14,6 +14,7 @@ from actop.launch.job import ceil_div
 # Bytes. With a panel of filters, they share the L2 cache. Half as much was 3% slower.
 MOST_PATCH, MOST_SUMS = 2**17, 2**18
 _PANEL_TERMS, _MOST_PANEL_TERMS = 600, 4096  # packed at a time
+_RUN_TERMS = 288
 # Cycles for a vector's worth of elements.
 _COPY, _TRANSPOSE, _EPILOGUE, _FETCH = 2, 6, 12, 4
 _LATENCY = 8  # multiply-adds that must be in flight
@@ -129,9 +130,14 @@ class Choice(NamedTuple):
         return (ceil_div(tasks, threads) + (threads > 1) / 4) * self.task_cycles(block)
 
     def fits(self, block: Box) -> bool:
-        """A patch may always be a few times the filter."""
-        channels = block.channel if self.lanes is Lanes.DEPTHWISE else 1
-        most = max(MOST_PATCH // (channels * self.size), 4 * self.terms // self.inputs)
+        """A patch may always be a few times the filter.
+
+        It must have room for long runs of a channels-last image, or memory would be read slowly.
+        """
+        taps = self.terms // self.inputs
+        channels = min(self.inputs, max(_RUN_TERMS // taps, 1)) if self.x_axis == CHANNEL else 1
+        channels = block.channel if self.lanes is Lanes.DEPTHWISE else channels
+        most = max(MOST_PATCH // (channels * self.size), 4 * taps)
         sums = math.prod(self.sums_shape(block)) * processor().vector_bytes
         return sums <= MOST_SUMS and patch_elements(self.geometry, block) <= most
 

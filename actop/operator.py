@@ -16,7 +16,7 @@ from actop.functor.element import Element, unwrap, wrap
 from actop.functor.expression import Value
 from actop.functor.functor import Formula, Functor, Role, Variant
 from actop.interop import pickling, tokens
-from actop.interop.route import load, route
+from actop.interop.route import has_proxy, load, route
 from actop.launch.native import call_slot
 from actop.launch.native.short_path import short_path
 
@@ -159,9 +159,13 @@ class Operator:
             if key and form.is_plain:
                 self._bounds[key] = form.bound
                 call_slot.install(Operator, "_bounds", "forward")
-        bound, arrays = form.bound, form.arrays(arrays, keywords)
-        y = short_path.call(bound, arrays, out, accumulate, None)  # new parameters need no new plan
-        y = route(bound, arrays, out, accumulate) if y is None else y
+        bound, inputs = form.bound, form.arrays(arrays, keywords)
+        y = short_path.call(bound, inputs, out, accumulate, None)  # new parameters need no new plan
+        if y is None and has_proxy(inputs):
+            keywords |= {} if out is None else {"out": out, "accumulate": accumulate}
+            function = self if method == "forward" else getattr(self, method)
+            return load("torch.fx").record(function, bound, inputs, (arrays, keywords))
+        y = route(bound, inputs, out, accumulate) if y is None else y
         return (y,) if form.wraps_result else y
 
     def _form(self, method: str, arrays: tuple[Any, ...], keywords: dict[str, Any]) -> Form:
@@ -249,6 +253,7 @@ def _forward_routine(variant: Variant) -> Routine:
     forward = Routine(
         functor.name, program, inputs, like, saves_output=functor.saves_output, along=along
     )
+    forward.variant = variant
     if functor.is_builtin and len(inputs) == 1:
         forward.approximate_in = ("float16", "bfloat16")
     if functor.gradients:

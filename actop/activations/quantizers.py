@@ -1,11 +1,13 @@
 """Fake quantizers for quantization-aware training, with the formulas and gradients of NNCF."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from actop.activations.catalogue import builtin
-from actop.functor.expression import Value, where
+from actop.functor.expression import Value, input_at, where
 from actop.functor.functions import LARGEST, clip, fma, rint, sign, unless_nan
 from actop.functor.functor import Rule
+from actop.functor.program import Program
+from actop.operator import functor_of
 
 _EPSILON = 1e-16
 BITS = Rule("bits from 2 to 16", lambda bits, **_: 2 <= bits <= 16)
@@ -24,6 +26,12 @@ class _Grid(NamedTuple):
         # level / rate, rounded as a division would be, but with the division out of the loop
         estimate = level * (1 / rate)
         return fma(fma(-estimate, rate, level), 1 / rate, estimate)
+
+    def program(self, inputs: int, first: int) -> tuple[Program, int, int]:
+        """`Functor.grid`, for whole numbers from `first` on."""
+        width = self.high - self.low
+        zero = rint(-self.low * (self.steps / width)) + first
+        return Program(inputs, 0, (width / self.steps, zero)), first, first + self.steps
 
     def slopes(self, x: Value, below: float) -> tuple[Value, Value, Value]:
         """The slopes for x (straight through), for the low end, and for the width."""
@@ -94,3 +102,16 @@ def _asymmetric_slopes(
 ) -> tuple[Value, Value, Value]:
     for_x, for_low, for_width = _asymmetric_grid(input_low, input_range, bits).slopes(x, below=0)
     return for_x, for_low, for_width * sign(input_range)
+
+
+def _symmetric_levels(*options: Any) -> tuple[Program, int, int]:
+    first, last = levels(*options)
+    return _symmetric_grid(input_at(0), first, last).program(1, first)
+
+
+def _asymmetric_levels(bits: int) -> tuple[Program, int, int]:
+    return _asymmetric_grid(input_at(0), input_at(1), bits).program(2, first=0)
+
+
+functor_of(fake_quantize_symmetric).grid = _symmetric_levels
+functor_of(fake_quantize_asymmetric).grid = _asymmetric_levels

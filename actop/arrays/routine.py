@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from actop.functor.axis import Along, Extent, skipping
 from actop.functor.expression import input_at, parameter_at, where
+from actop.functor.functor import Variant
 from actop.functor.lower import lower
 from actop.functor.precision import DOUBLE, SINGLE, Precision
 from actop.functor.program import Program
@@ -25,6 +26,7 @@ class Types(NamedTuple):
     # For a routine that reduces, from a caller that has moved or put back the axis:
     axis: int | None = None
     keepdims: bool = False
+    is_spelled: bool = False  # whether the arrays' own library computes it, an operation at a time
 
 
 @dataclass(eq=False)
@@ -45,6 +47,7 @@ class Routine:
     types: Types = field(default_factory=Types)
     along: Along | None = None  # if it reduces along an axis
     gradients: Program | None = None  # of all inputs, if they are written out and not derived
+    variant: Variant | None = None  # of the operator whose forward it is
 
     plans: dict[bytes, Plan] = field(default_factory=dict, init=False)  # by fingerprint
     _lowered: dict[tuple[str, bool], Program] = field(default_factory=dict, init=False)
@@ -78,6 +81,7 @@ class Routine:
             self,
             program=Program(program.inputs + 1, program.parameters, outputs),
             names=(*self.names, "mask"),
+            variant=None,
             along=self.along._replace(inputs=(*self.along.inputs, Extent.FULL)),
         )
 

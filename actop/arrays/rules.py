@@ -11,6 +11,7 @@ from actop.arrays.overlap import overlaps_itself
 from actop.arrays.routine import Routine
 from actop.codegen.storage import FLOATS, NUMBER
 from actop.functor.axis import Extent
+from actop.functor.signature import SYMBOLIC_FLOATS
 from actop.launch.layout import Layout, broadcast
 
 
@@ -40,7 +41,11 @@ def _out_names(routine: Routine) -> list[str]:
 def check_inputs(routine: Routine, library: Library, inputs: Sequence[Any]) -> None:
     """Beside a tensor or a GPU array, only a number may come from elsewhere."""
     for name, value in zip(routine.names, inputs, strict=True):
-        if not (library.owns(value) or isinstance(value, numbers.Real | np.bool_)):
+        if not (
+            library.owns(value)
+            or isinstance(value, numbers.Real | np.bool_)
+            or type(value) in SYMBOLIC_FLOATS
+        ):
             raise TypeError(
                 f"{routine.title}: {name} must be a {library.name} like the other inputs, "
                 f"or a number, not {type(value).__name__}"

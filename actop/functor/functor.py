@@ -55,6 +55,8 @@ class Functor:
         # Along an axis a gradient is not dy times a slope. A built-in may write these out whole:
         self.gradients: Functor | None = None  # of dy and the inputs
         self.from_output: Functor | None = None  # of dy and y
+        # Of a fake quantizer: from its options to (step and zero point, first level, last level).
+        self.grid: Callable[..., tuple[Program, int, int]] | None = None
         self.origin: tuple[Functor, int] | None = None  # for a slope: of what, and by which input
         self.variants: dict[tuple[Option, ...], Variant] = {}
 

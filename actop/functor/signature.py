@@ -13,6 +13,8 @@ from actop.functor.expression import Value
 RESERVED = ("dy", "out", "accumulate")
 Option = int | str | bool
 _KINDS: dict[str, type] = {"float": float, "int": int, "str": str, "bool": bool}
+SYMBOLIC_FLOATS: set[type] = {Value}
+"""A float parameter may be one of these, which stand for a number that is not known yet."""
 _ACCEPTED: dict[type, type] = {float: numbers.Real, int: numbers.Integral}
 _EXPECTED = {float: "a real number", int: "an integer", str: "a string", bool: "True or False"}
 
@@ -96,7 +98,7 @@ class Signature:
     def _convert(self, name: str, value: object) -> Any:
         kind = self.kinds[name]
         if type(value) is not kind:
-            if kind is float and isinstance(value, Value):
+            if kind is float and type(value) in SYMBOLIC_FLOATS:
                 return value
             if not _fits(value, kind):
                 expected, got = _EXPECTED[kind], type(value).__name__

@@ -38,6 +38,11 @@ def _instances(values: Sequence[Any], library: str, names: Sequence[str]) -> boo
     return any(isinstance(value, classes) for value in values)
 
 
+def has_proxy(values: Sequence[Any]) -> bool:
+    """Whether `torch.fx` is tracing the call."""
+    return _instances(values, "torch.fx", ("Proxy",))
+
+
 def route(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
     bound = bound.for_inputs(inputs)
     if _instances(inputs, "torch", ("Tensor",)):

@@ -1,33 +1,51 @@
-"""A program in NumPy's and SciPy's words, one call for each operation."""
+"""A program in another library's words, one call for each operation: here NumPy's and SciPy's."""
 
 import importlib
 import importlib.util
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from actop.arrays.routine import as_returned
-from actop.functor.expression import Value, rewrite, walk
-from actop.functor.precision import for_dtype
+from actop.functor.expression import Value, number, rewrite, walk
+from actop.functor.functions import LARGEST
+from actop.functor.precision import DOUBLE, SINGLE, Precision, for_dtype
 from actop.functor.program import Program
 from actop.functor.records import RECORDS, arguments
 
 
-def _plain(roots: tuple[Value, ...]) -> tuple[Value, ...]:
-    """Without the operations that have no name in a library, or a quicker spelling."""
+def plain(
+    roots: Sequence[Value], precision: Precision, is_kept: Callable[[Value], bool]
+) -> tuple[Value, ...]:
+    """Without the operations that a library has no name for, or a quicker spelling of."""
+
+    def is_replaced(value: Value) -> bool:
+        return value.op in RECORDS and bool(RECORDS[value.op].plain) and not is_kept(value)
 
     def replace(old: Value, args: tuple[Value, ...]) -> Value | None:
-        plain = RECORDS[old.op].plain if old.op in RECORDS else None
-        return plain(*arguments(args, old.payload)) if plain else None
+        if old is LARGEST:
+            return number(precision.largest)
+        own = RECORDS[old.op].plain if is_replaced(old) else None
+        return own(*arguments(args, old.payload)) if own else None
 
-    while any(value.op in RECORDS and RECORDS[value.op].plain for value in walk(roots)):
+    roots = rewrite(roots, replace)
+    while any(is_replaced(value) or value is LARGEST for value in walk(roots)):
         roots = rewrite(roots, replace)
     return roots
 
 
-def _function(value: Value) -> Callable[..., Any]:
+def needed(root: Value, is_whole: Callable[[Value], bool] = lambda _: True) -> list[Value]:
+    """The nodes under it, arguments first, without the bodies of the calls that are taken whole."""
+    order, wanted = walk([root]), {root}
+    for value in reversed(order):
+        if value in wanted:
+            wanted.update(value.args[value.op == "call" and is_whole(value) :])
+    return [value for value in order if value in wanted]
+
+
+def function_of(value: Value) -> Callable[..., Any]:
     record = RECORDS[value.op]
     if value.op == "narrow":
         return lambda x: x.astype(value.payload).astype(x.dtype)
@@ -41,10 +59,17 @@ def _function(value: Value) -> Callable[..., Any]:
     return getattr(importlib.import_module("scipy.special"), name)
 
 
+def _is_in_a_library(value: Value) -> bool:
+    """SciPy's expit and ndtr are slower than their parts."""
+    record = RECORDS[value.op]
+    return bool(record.numpy or record.scipy) and value.op not in ("expit", "ndtr")
+
+
 def in_numpy(program: Program, parameters: tuple[float, ...], dtype: str) -> Callable[..., Any]:
     """A function of the program's inputs, which computes in the type of the first."""
-    outputs = _plain(for_dtype(program.outputs, dtype))
-    steps = {value: _function(value) if value.args else None for value in walk(outputs)}
+    precision = DOUBLE if dtype == "float64" else SINGLE
+    outputs = plain(for_dtype(program.outputs, dtype), precision, _is_in_a_library)
+    steps = {value: function_of(value) if value.args else None for value in walk(outputs)}
 
     def run(*arrays: Any) -> Any:
         known: dict[Value, Any] = {}

@@ -28,6 +28,7 @@ class Algebra(ABC):
     # For `shortcuts`: all about an array that the checks and a `repeater` depend on.
     describe: Callable[[Array], object] = type
     has_mode: Callable[[], bool] = bool  # whether a setting changes what a call means just now
+    is_watched: Callable[[], bool] = bool  # whether a tool or a profiler must see each call
     records: Callable[[], bool] = bool  # whether gradients are on
 
     @abstractmethod

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 
 from actop.arrays.cuda_libraries import NUMBA
+from actop.interop.route import has_proxy
 from actop.layers.algebra import NUMPY_ALGEBRA, Algebra
 from actop.layers.epilogue import Epilogue, epilogue_of
 from actop.layers.libraries import algebra_of, has_instance, load
@@ -40,6 +41,9 @@ class Producer(Protocol):
         self, algebra: Algebra, a: Any, b: Any, epilogue: Epilogue, /
     ) -> tuple[Any, Pullback]: ...
 
+    def in_torch(self, title: str, /, *, is_optional: bool = False) -> Any:
+        """torch's own function for the sums. If optional, None where that would be much slower."""
+
     def lazily(self, a: Any, b: Any, epilogue: Epilogue, devices: Any, memory: Any, /) -> Any: ...
 
     def over_devices(
@@ -66,7 +70,16 @@ def call(
     torch = None if type(arrays[0]) is np.ndarray else modules.get("torch")
     if torch and torch.compiler.is_dynamo_compiling():
         from actop.interop.torch.dynamo import outside_graph
+        from actop.layers import in_torch
 
+        title, activation, names, *factors = given
+        is_plain = devices is None and device_memory is None and isinstance(arrays[0], torch.Tensor)
+        if (
+            is_plain
+            and in_torch.traceable(activation)
+            and (sums := producer.in_torch(title, is_optional=True))
+        ):
+            return in_torch.layer(sums, activation, names, arrays, out, *factors)
         return outside_graph(call, producer, given, arrays, out, devices, device_memory)
     epilogue = epilogue_of(*given)
     arrays += epilogue.inputs
@@ -75,7 +88,29 @@ def call(
         if y is not None:
             return y
     a, b, *inputs = arrays
-    epilogue, title = epilogue._replace(inputs=tuple(inputs)), epilogue.title
+    epilogue = epilogue._replace(inputs=tuple(inputs))
+    if not (has_instance(arrays, "torch", "Tensor") or has_proxy(arrays)):
+        return _route(producer, a, b, epilogue, out, devices, device_memory)
+    tensors = load("tensors")
+    if devices is None and device_memory is None and tensors.wants_torchs_own(*arrays):
+        (operator, parameters, further), names = epilogue.activation, epilogue.addends
+        activation = partial(operator, **parameters, **further) if epilogue.has_activation else None
+        rest = names, arrays[: 2 + len(names)], out, epilogue.scale, epilogue.out_scale
+        return load("in_torch").layer(producer.in_torch(epilogue.title), activation, *rest)
+    with tensors.in_profile(epilogue.title):
+        return _route(producer, a, b, epilogue, out, devices, device_memory)
+
+
+def _route(
+    producer: Producer,
+    a: Any,
+    b: Any,
+    epilogue: Epilogue,
+    out: Any,
+    devices: Any,
+    device_memory: Any,
+) -> Any:
+    arrays, title = (a, b, *epilogue.inputs), epilogue.title
     if devices is None and device_memory is not None:
         raise ValueError(f"{title}: device_memory is for a call with devices")
     if has_instance(arrays, "dask.array", "Array"):

@@ -14,8 +14,11 @@ from actop.launch.planner import Buffer, Planner
 from actop.layers.algebra import Algebra
 from actop.layers.checks import Product, result_shape
 from actop.layers.epilogue import epilogue_of
+from actop.layers.shortcuts import remember
 
-_MOST_PLANS = 4096
+
+class _LeftToTheLibraryError(Exception):
+    pass
 
 
 def compute(product: Product, out: Any = None) -> Any:
@@ -25,15 +28,16 @@ def compute(product: Product, out: Any = None) -> Any:
     given = [*arrays, *[out] * (out is not None)]
     if product.dtype not in FLOATS or algebra.device(a) != CPU or not algebra.is_plain(given):
         return None
-    if (plan := _plan(product, arrays, out)) is None:
-        return None
 
     def planner(_: bytes | None, exact: bytes) -> Plan:
-        if len(shortcuts.plans) >= _MOST_PLANS:
-            shortcuts.plans.clear()
-        return shortcuts.plans.setdefault(exact, plan)
+        if (plan := _plan(product, arrays, out)) is None:
+            raise _LeftToTheLibraryError
+        return remember(shortcuts.plans, exact, plan)
 
-    return short_path.call(shortcuts, arrays, out, False, planner)
+    try:
+        return short_path.call(shortcuts, arrays, out, False, planner)
+    except _LeftToTheLibraryError:
+        return None
 
 
 def multiply(algebra: Algebra, a: Array, b: Array, out: Any = None) -> Any:

@@ -2,6 +2,7 @@
 
 import cmath
 import numbers
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -142,6 +143,11 @@ class _Products:
         sums = sums_of(product)
         y = finish(product, sums, keeps_sums=epilogue.has_activation)
         return _as_returned(y), ProductBackward(product, sums)
+
+    def in_torch(self, title: str, *, is_optional: bool = False) -> Any:
+        from actop.layers import in_torch
+
+        return partial(in_torch.product, title)
 
     def lazily(self, *arguments: Any) -> Any:
         return load("dask_arrays").product(*arguments)

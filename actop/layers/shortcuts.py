@@ -24,7 +24,9 @@ def take(epilogue: Epilogue, arrays: tuple[Any, ...], out: Any) -> Any:
         return None
     if learnt.plans and (y := short_path.call(learnt, arrays, out, False, None)) is not None:
         return y
-    if out is not None or (repeat := learnt.by_library.get(key_of(algebra, arrays))) is None:
+    if out is not None or algebra.is_watched():
+        return None
+    if (repeat := learnt.by_library.get(key_of(algebra, arrays))) is None:
         return None
     if repeat.takes_bias:
         return repeat.multiply(*arrays)

@@ -16,6 +16,8 @@ from actop.arrays.numpy_library import as_number
 from actop.codegen.storage import ITEMSIZE
 from actop.interop.torch import autograd, private  # noqa: F401  (it opens the short path)
 from actop.interop.torch.library import TORCH
+from actop.interop.torch.private import in_profile as in_profile
+from actop.interop.torch.tools import wants_torchs_own as wants_torchs_own
 from actop.launch.layout import Layout
 from actop.layers.algebra import Algebra
 
@@ -28,6 +30,7 @@ class _Tensors(Algebra):
     describe = attrgetter("__class__", "shape", "dtype", "device", "layout", "requires_grad")
     records = staticmethod(torch.is_grad_enabled)
     has_mode = staticmethod(private.is_autocasting)
+    is_watched = staticmethod(private.has_observer)
 
     def admit(self, name: str, value: Any) -> Array:
         if not isinstance(value, Tensor):

@@ -8,6 +8,7 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from actop.nn.activation import Activation
+from actop.nn.calibration import calibrate
 from actop.nn.embedding import QuantizedEmbeddingBag
 from actop.nn.patching import patch
 from actop.nn.quantizers import AsymmetricQuantizer, SymmetricQuantizer
@@ -17,5 +18,6 @@ __all__ = [
     "AsymmetricQuantizer",
     "QuantizedEmbeddingBag",
     "SymmetricQuantizer",
+    "calibrate",
     "patch",
 ]

@@ -6,6 +6,7 @@ from torch import nn
 
 from actop.nn import replacements
 from actop.nn.activation import Activation
+from actop.nn.gated import GatedMLP, can_fuse, parts_of
 
 # The operator for each class, and the attributes that are its parameters.
 _TORCH: dict[type, tuple[str, ...]] = {
@@ -79,14 +80,28 @@ def _equivalent(old: nn.Module) -> Activation | None:
     return new
 
 
-def patch(model: nn.Module) -> list[str]:
+def _gated(old: nn.Module, equivalents: dict[nn.Module, Any]) -> GatedMLP | None:
+    if (parts := parts_of(old)) is None:
+        return None
+    act = old.get_submodule(parts[0])
+    if not can_fuse(equivalents[act] or act):
+        return None
+    new = GatedMLP()
+    vars(new).update(vars(old), parts=parts)
+    return new
+
+
+def patch(model: nn.Module, gated: bool = False) -> list[str]:
     """Replaces the activation modules that actop can match to rounding; returns their names.
 
-    Parameters, `state_dict` keys, hooks and in-place behaviour stay as they were.
+    Parameters, `state_dict` keys, hooks and in-place behaviour stay as they were. With `gated`, it
+    also replaces Hugging Face's gated MLPs, to fuse `act(gate) * up`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    equivalents = {module: _equivalent(module) for module in model.modules()}
+    equivalents: dict[nn.Module, Any] = {module: _equivalent(module) for module in model.modules()}
+    if gated:
+        equivalents |= {old: new for old in equivalents if (new := _gated(old, equivalents))}
     swapped = []
     for name, module in list(model.named_modules(remove_duplicate=False)):
         if name and (new := equivalents[module]) is not None:

@@ -1,20 +1,33 @@
 """Fake quantizers with learnable ranges."""
 
+import math
 import numbers
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from actop.activations.quantizers import fake_quantize_asymmetric, fake_quantize_symmetric, levels
+from actop.interop.torch.portable import grid_of
+from actop.nn.histogram import Histogram
 from actop.nn.options import WithOptions
 from actop.operator import Operator, functor_of
 
 _NUDGES = 8
+Setting = list[tuple[Tensor, Tensor]]  # parameters, each with its new value
 
 
-class _Quantizer(WithOptions):
+class Grid(NamedTuple):
+    """A quantizer's results are (q - zero_point) * step, for whole q from low to high."""
+
+    step: Tensor  # of its `scale_shape`
+    zero_point: Tensor  # int32, of that shape too
+    low: int
+    high: int
+
+
+class Quantizer(WithOptions):
     operator: ClassVar[Operator]
 
     def __init__(self, scale_shape: Sequence[int] | int, **options: Any) -> None:
@@ -30,7 +43,45 @@ class _Quantizer(WithOptions):
     def _owner(self) -> Operator | None:
         return self.operator if "options" in vars(self) else None
 
+    def _ranges(self) -> list[Tensor]:
+        """The operator's inputs after `x`."""
+        raise NotImplementedError
+
+    def fitted(self, seen: Histogram) -> Setting:
+        """What calibrating would set. It changes nothing."""
+        raise NotImplementedError
+
+    def calibrate(self, sample: Tensor | Iterable[Tensor], percentile: float = 100.0) -> Self:
+        """Sets the narrowest range around zero that holds this share of the sample, in percent.
+
+        The sample is a tensor, or an iterable of them that is read once.
+        """
+        seen = Histogram(percentile)
+        with torch.no_grad():
+            for batch in (
+                sample
+                if isinstance(sample, Iterable) and not isinstance(sample, Tensor)
+                else [sample]
+            ):
+                seen.add(self.by_channel(batch))
+            for parameter, value in self.fitted(seen):
+                parameter.copy_(value)
+        return self
+
+    def grid(self) -> Grid:
+        """The levels as they are now."""
+        wide = [
+            each.detach().to(torch.promote_types(each.dtype, torch.float32))
+            for each in self._ranges()
+        ]
+        step, zero_point, low, high = grid_of(
+            functor_of(self.operator).variant(self._parameters_with(self.options)), wide
+        )
+        return Grid(step, zero_point.int(), low, high)
+
     def _check(self, x: Tensor) -> None:
+        if not isinstance(x, Tensor) or torch.jit.is_tracing():  # which have no plain sizes
+            return
         pairs = zip(reversed(self.scale_shape), reversed(x.shape), strict=False)
         if len(self.scale_shape) > x.ndim or any(
             own != 1 and own != extent for own, extent in pairs
@@ -39,21 +90,23 @@ class _Quantizer(WithOptions):
                 f"scale_shape {self.scale_shape} does not broadcast to {tuple(x.shape)}"
             )
 
-    def _extremes(self, sample: Tensor) -> tuple[Tensor, Tensor]:
-        """The least and greatest values that share each scale, with zero among them."""
+    def by_channel(self, sample: Tensor) -> Tensor:
+        """With a row for each scale."""
+        if not isinstance(sample, Tensor):
+            raise TypeError(f"a sample must be a tensor or several, not {type(sample).__name__}")
         self._check(sample)
-        if not sample.numel() or not sample.isfinite().all():
-            raise ValueError("sample must hold at least one value, and no NaN or infinity")
-        padded = (1,) * (sample.ndim - len(self.scale_shape)) + self.scale_shape
-        axes = [axis for axis, extent in enumerate(padded) if extent == 1]
-        low, high = (sample.amin(axes), sample.amax(axes)) if axes else (sample, sample)
-        low, high = (extreme.reshape(self.scale_shape).double() for extreme in (low, high))
-        return low.clamp(max=0), high.clamp(min=0)
+        rank = len(self.scale_shape)
+        axes = [axis - rank for axis, extent in enumerate(self.scale_shape) if extent > 1]
+        rows = math.prod(self.scale_shape)
+        return sample.movedim(axes, list(range(len(axes)))).reshape(rows, sample.numel() // rows)
+
+    def _ends(self, seen: Histogram, cost: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
+        return [end.reshape(self.scale_shape) for end in seen.ends(cost)]
 
     def _cover(
         self, ends: Tensor, parameters: list[Tensor], choose: Callable[[float], list[Tensor]]
-    ) -> None:
-        """Sets the parameters so that both `ends` are inside their range, or raises.
+    ) -> Setting:
+        """Values for the parameters with both `ends` inside their range, or it raises.
 
         Rounding can leave an end just outside, where its gradient would be 0. So `choose` gives the
         parameters' exact values for a range that is wider by some share.
@@ -78,8 +131,7 @@ class _Quantizer(WithOptions):
                 f"a range from {ends.min().item():g} to {ends.max().item():g} is too wide for a "
                 f"{parameters[0].dtype} quantizer of {ends.dtype} values"
             )
-        for parameter, value in zip(parameters, values, strict=True):
-            parameter.copy_(value)
+        return list(zip(parameters, values, strict=True))
 
     def extra_repr(self) -> str:
         return ", ".join(
@@ -94,10 +146,12 @@ def _usable(size: Tensor, parameter: Tensor) -> Tensor:
 
 def _like(y: Tensor, x: Tensor) -> Tensor:
     """A float32 range must not widen a half-precision network."""
+    if not isinstance(x, Tensor):  # fx's stand-in
+        return y.to(x.dtype)
     return y.to(x.dtype) if y.dtype != x.dtype and x.is_floating_point() else y
 
 
-class SymmetricQuantizer(_Quantizer):
+class SymmetricQuantizer(Quantizer):
     """`fake_quantize_symmetric` with a learnable `scale`, which starts at 1."""
 
     operator = fake_quantize_symmetric
@@ -118,19 +172,23 @@ class SymmetricQuantizer(_Quantizer):
         self._check(x)
         return _like(fake_quantize_symmetric(x, self.scale, **self.options), x)
 
-    def calibrate(self, sample: Tensor) -> Self:
-        """Sets the scale to the least that clips nothing in `sample`, if its sign allows."""
+    def _ranges(self) -> list[Tensor]:
+        return [self.scale]
+
+    def fitted(self, seen: Histogram) -> Setting:
+        """Without a sign, it cannot hold what is negative, and does not try."""
         first, last = levels(**self.options)
-        with torch.no_grad():
-            low, high = self._extremes(sample)
-            low = low if first else torch.zeros_like(low)
-            scale = _usable(torch.maximum(high, low * last / first) if first else high, self.scale)
-            ends = torch.stack([low, high]).to(sample.dtype)
-            self._cover(ends, [self.scale], lambda wider: [scale * (1 + wider)])
-        return self
+
+        def needed(low: Tensor, high: Tensor) -> Tensor:
+            return torch.maximum(high, low * last / first) if first else high
+
+        low, high = self._ends(seen, needed)
+        scale = _usable(needed(low, high), self.scale)
+        ends = torch.stack([low * bool(first), high]).to(seen.dtype)
+        return self._cover(ends, [self.scale], lambda wider: [scale * (1 + wider)])
 
 
-class AsymmetricQuantizer(_Quantizer):
+class AsymmetricQuantizer(Quantizer):
     """`fake_quantize_asymmetric` with a learnable `input_low` and `input_range`, from 0 and 1."""
 
     operator = fake_quantize_asymmetric
@@ -146,14 +204,14 @@ class AsymmetricQuantizer(_Quantizer):
             fake_quantize_asymmetric(x, self.input_low, self.input_range, **self.options), x
         )
 
-    def calibrate(self, sample: Tensor) -> Self:
-        """Sets the range to that of `sample`, widened to hold zero."""
-        with torch.no_grad():
-            low, high = self._extremes(sample)
-            width = _usable(high - low, self.input_range)
-            self._cover(
-                torch.stack([low, high]).to(sample.dtype),
-                [self.input_low, self.input_range],
-                lambda wider: [low * (1 + wider), width * (1 + 2 * wider)],
-            )
-        return self
+    def _ranges(self) -> list[Tensor]:
+        return [self.input_low, self.input_range]
+
+    def fitted(self, seen: Histogram) -> Setting:
+        low, high = self._ends(seen, lambda low, high: high - low)
+        width = _usable(high - low, self.input_range)
+        return self._cover(
+            torch.stack([low, high]).to(seen.dtype),
+            self._ranges(),
+            lambda wider: [low * (1 + wider), width * (1 + 2 * wider)],
+        )

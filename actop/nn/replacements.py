@@ -1,9 +1,12 @@
 """The modules that `patch` puts in. Pickled models name these classes, so they stay here."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from actop.interop.torch import names
 from actop.interop.torch.in_place import overwrite
+from actop.interop.torch.tools import wants_torchs_own
 from actop.nn.activation import Activation
 from actop.operator import bind, functor_of
 
@@ -16,6 +19,8 @@ class InPlace(Activation):
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         if not self.inplace:
             return self.operator(x, **self.options)
+        if names.has_in_place_form(self.operator.__name__) and wants_torchs_own(x):
+            return getattr(F, self.operator.__name__)(x, **self.options, inplace=True)
         if torch.compiler.is_compiling():
             return x.copy_(super().forward(x.clone()))
         functor = functor_of(self.operator)
@@ -33,6 +38,8 @@ class Softplus(Activation):
     threshold: float
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        if wants_torchs_own(x):
+            return F.softplus(x, self.beta, self.threshold)
         widens = x.is_cuda and x.dtype.itemsize == 2 and torch.is_autocast_enabled("cuda")
         x = x.float() if widens else x
         y = self.operator(x, **self.options)
@@ -47,6 +54,8 @@ class PReLU(Activation):
     weight: Tensor
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        if wants_torchs_own(x):
+            return F.prelu(x, self.weight)
         weight, device = self.weight, x.device.type
         if not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(device):
             x, weight = (t.to(torch.get_autocast_dtype(device)) for t in (x, weight))
@@ -65,6 +74,8 @@ class GLU(Activation):
     dim: int
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        if wants_torchs_own(x):
+            return F.glu(x, self.dim)
         if x.shape[self.dim] % 2:
             raise ValueError(f"axis {self.dim} must have an even length, not {x.shape[self.dim]}")
         up, gate = x.chunk(2, self.dim)

@@ -5,7 +5,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import func
-from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -204,17 +203,12 @@ def test_meta_tensors():
         lambda: torch.eye(3).to_sparse().requires_grad_(),
         lambda: torch.ones(3, dtype=torch.complex64),
         lambda: torch.ones(3).to(torch.float8_e5m2),
-        lambda: torch.nested.nested_tensor([torch.ones(2)], layout=torch.jagged),
     ],
 )
 def test_unsupported_tensors(make):
-    with pytest.raises(TypeError, match="x must"):
-        actop.relu(make())
-
-
-def test_other_devices_are_refused():
-    with FakeTensorMode(), pytest.raises(TypeError, match="CPU or a CUDA GPU, not on mps"):
-        actop.relu(torch.empty(3, device="mps"))
+    for operator in (actop.gelu, actop.activation(lambda x: x + 1)):
+        with pytest.raises(TypeError, match="x must"):
+            operator(make())
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

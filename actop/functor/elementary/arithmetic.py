@@ -104,7 +104,7 @@ record(
     "quotient", slope=_quotient_slopes, approximation=approximate.divide, plain=Value.__truediv__
 )
 record("fma", slope=lambda y, a, b, c: (b, a, 1), plain=lambda a, b, c: a * b + c)
-record("largest", lowering=lambda p: number(p.largest), plain=lambda: number(math.inf))
+record("largest", lowering=lambda p: number(p.largest))
 record(
     "fitted",
     lowering=lambda p, x, name: p.polynomial(name, x),

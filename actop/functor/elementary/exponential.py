@@ -146,7 +146,12 @@ def _exprel_slope(y: Value, x: Value) -> Value:
     return where(abs(x) < 1, near, far)
 
 
-@elementary(scipy="exprel", slope=_exprel_slope, range=POSITIVE)
+@elementary(
+    scipy="exprel",
+    slope=_exprel_slope,
+    range=POSITIVE,
+    plain=lambda x: where((x == 0) | (x == math.inf), x + 1, f.expm1(x) / x),
+)
 def exprel(p: Precision, x: Value) -> Value:
     """expm1(x) / x. Both are scaled down, since expm1 overflows before the quotient does."""
     halvings = p.bias.bit_length() + 1

@@ -8,7 +8,7 @@ from actop.functor.elementary.exponential import split_gaussian, underflow_point
 from actop.functor.elementary.logarithm import log_of_sum
 from actop.functor.elementary.primitives import at_least, at_most, exact_sum
 from actop.functor.expression import Value, ValueLike, apply, number, where
-from actop.functor.functions import copysign, exp, fma, normal_pdf, quotient, series
+from actop.functor.functions import LARGEST, clip, copysign, exp, fma, normal_pdf, quotient, series
 from actop.functor.precision import DOUBLE, SINGLE, Precision
 from actop.functor.records import NEGATIVE, POSITIVE, UNIT, Range, elementary
 
@@ -138,7 +138,7 @@ def _short_gelu(x: Value) -> Value:
     return fma(-tail, approximate.gaussian(a), at_least(x, 0))
 
 
-@elementary(approximation=_short_gelu, plain=lambda x: x * apply("ndtr", x))
+@elementary(approximation=_short_gelu, plain=lambda x: clip(x, low=-LARGEST) * apply("ndtr", x))
 def gelu(p: Precision, x: Value) -> Value:
     """relu(x) - a cdf(-a), where a = |x| and a cdf(-a) = u P(u) exp(-a^2 / 2)."""
     # Four times u and a quarter of the exponential: u itself would underflow before x does.
@@ -172,7 +172,7 @@ def _short_gelu_slope(x: Value) -> Value:
 @elementary(
     slope=lambda y, x: 2 * normal_pdf(x) - x * (x * normal_pdf(x)),
     approximation=_short_gelu_slope,
-    plain=lambda x: apply("ndtr", x) + x * normal_pdf(x),
+    plain=lambda x: apply("ndtr", x) + clip(x, -LARGEST, LARGEST) * normal_pdf(x),
 )
 def gelu_slope(p: Precision, x: Value) -> Value:
     """cdf(x) + x pdf(x), with the exponential taken out so that both terms underflow together."""

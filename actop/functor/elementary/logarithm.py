@@ -138,7 +138,12 @@ def logaddexp2(p: Precision, a: Value, b: Value) -> Value:
     return where(a == b, a + 1, fma(share, 1 / math.log(2), larger))
 
 
-@elementary(scipy="log_expit", slope=lambda y, x: expit(-x), range=NEGATIVE)
+@elementary(
+    scipy="log_expit",
+    slope=lambda y, x: expit(-x),
+    range=NEGATIVE,
+    plain=lambda x: where(x < 0, x, 0) - apply("log1p", apply("exp", -abs(x))),
+)
 def log_expit(p: Precision, x: Value) -> Value:
     return where(x < 0, x, -0.0) - log1p_of_fraction(p, exp_without_overflow(p, -abs(x)))
 

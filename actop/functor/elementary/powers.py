@@ -62,7 +62,11 @@ record("sqrt", numpy="sqrt", torch="sqrt", slope=lambda y, x: over(0.5, y), rang
 record("rsqrt", torch="rsqrt", call=lambda x: 1 / sqrt(x))
 
 
-@elementary(numpy="cbrt", slope=lambda y, x: over(1 / 3, y * y))
+@elementary(
+    numpy="cbrt",
+    slope=lambda y, x: over(1 / 3, y * y),
+    plain=lambda x: where(x < 0, -((-x) ** (1 / 3)), x ** (1 / 3)),
+)
 def cbrt(p: Precision, x: Value) -> Value:
     """|x| = 8^n * 2^j * (1 + f). An estimate of the root of the last two, and one Newton step."""
     size = abs(x)

@@ -5,6 +5,7 @@ derivatives of any order, in either mode, each in one fused pass.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -14,30 +15,71 @@ from torch.autograd import forward_ad
 
 from actop.arrays import rules
 from actop.arrays.routine import Bound, as_returned, as_tuple
-from actop.interop.torch import ops, private
-from actop.interop.torch.library import TORCH, keeping, open_short_path, promote, with_tensors
+from actop.functor.signature import SYMBOLIC_FLOATS
+from actop.interop.torch import compiled, nested, ops, portable, private, tools
+from actop.interop.torch.library import (
+    TORCH,
+    check_dtypes,
+    keeping,
+    open_short_path,
+    promote,
+    with_tensors,
+)
+from actop.interop.torch.tools import Setting
 from actop.launch.native.short_path import short_path
 
 
 def call(bound: Bound, inputs: tuple[Any, ...], out: Any = None, accumulate: bool = False) -> Any:
-    routine = bound.routine
+    routine, setting = bound.routine, tools.setting_of(inputs)
     rules.check_inputs(routine, TORCH, inputs)
     tensors = [value for value in inputs if isinstance(value, Tensor)]
     outs = rules.outputs_of(routine, out, accumulate)
-    if given := [entry for entry in outs if entry is not None]:
-        if any(map(_has_derivative, (*tensors, *filter(TORCH.owns, given)))):
-            raise ValueError(
-                f"{routine.title}: out cannot be used with a tensor that requires grad or is being "
-                "transformed; leave out out, or detach the tensor"
-            )
+    given = [entry for entry in outs if entry is not None]
+    if given and any(map(_has_derivative, (*tensors, *filter(TORCH.owns, given)))):
+        raise ValueError(
+            f"{routine.title}: out cannot be used with a tensor that requires grad or is being "
+            "transformed; leave out out, or detach the tensor"
+        )
+    if setting is Setting.RECORDED:
+        return ops.written(bound, inputs, outs, accumulate, portable.call)
+    if setting is Setting.FOREIGN or any(map(tools.is_unusual, tensors)):
+        return ops.written(bound, inputs, outs, accumulate, _foreign)
+    if setting is Setting.COMPILED and compiled.is_fused(bound, inputs):
+        bound = _spelled(bound, inputs)
+    if given:
         return ops.compute(bound, inputs, out, accumulate)
+    with private.with_known_tangents(tensors * (setting is Setting.COMPILED)):
+        return _differentiably(bound, inputs, tensors)
+
+
+def _spelled(bound: Bound, inputs: Sequence[Any]) -> Bound:
+    check_dtypes(bound.routine, inputs)
+    return bound.with_types(is_spelled=True)
+
+
+def _foreign(bound: Bound, inputs: tuple[Any, ...]) -> Any:
+    """On tensors that actop's kernels cannot read."""
+    tensors = [value for value in inputs if isinstance(value, Tensor)]
+    if any(t.is_nested for t in tensors) and (y := nested.call(call, bound, inputs)) is not None:
+        return y
+    if any(map(tools.is_unusual, tensors)):
+        with suppress(RuntimeError):  # torch does not take it either
+            if portable.has_name(bound, inputs):
+                return portable.by_name(bound, inputs)
+        list(map(TORCH.admit, bound.routine.names, inputs))  # which says why not
+    if portable.has_name(bound, inputs):
+        return portable.by_name(bound, inputs)
+    return _differentiably(_spelled(bound, inputs), inputs, tensors)
+
+
+def _differentiably(bound: Bound, inputs: tuple[Any, ...], tensors: list[Tensor]) -> Any:
     if private.is_transformed(tensors):
         bound, inputs = with_tensors(bound, inputs)
         return _apply_transformable(bound, *inputs)
     if private.has_tangents() or (
         torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
     ):
-        return _apply_eagerly(bound, *inputs)
+        return _nodes[bound.routine.title](bound, *inputs)
     return ops.compute(bound, inputs)
 
 
@@ -200,27 +242,23 @@ class _Transformable(_Differentiable):
         return as_returned(shaped), as_returned([0] * len(shaped))
 
 
-_apply_eagerly = private.direct_apply(_Eager)
+class _Nodes(dict[str, Callable[..., Any]]):
+    """`_Eager.apply` by a routine's title. torch names a node, in profiles too, after its class."""
+
+    def __missing__(self, title: str) -> Callable[..., Any]:
+        kind = type(f"actop::{ops.name_of(title)}", (_Eager,), {})
+        return self.setdefault(title, private.direct_apply(kind))
+
+
+_nodes = _Nodes()
 _apply_transformable: Callable[..., Any] = _Transformable.apply
 
 
 def _record(bound: Bound, inputs: tuple[Any, ...]) -> Any:
     """The short path comes straight here with tensors that want a gradient, a layer's too."""
     is_whole = isinstance(bound, Bound) and len(inputs) == len(bound.routine.names)
-    return _apply_eagerly(bound, *inputs) if is_whole else None
+    return _nodes[bound.routine.title](bound, *inputs) if is_whole else None
 
 
-def _setup_traced(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.key, tensors, ctx.parameters = inputs
-    ctx.save_for_backward(*tensors)
-
-
-def _backward_traced(ctx: Any, dys: list[Tensor]) -> tuple[Any, ...]:
-    """For a graph that holds `actop::run` itself, as an exported one does."""
-    bound = ops.bound_of(ctx.key, ctx.parameters)
-    gradients = _gradients(bound, ctx.saved_tensors, dys, ctx.needs_input_grad[1])
-    return None, gradients, None if ctx.parameters else []
-
-
-ops.run.register_autograd(_backward_traced, setup_context=_setup_traced)
+SYMBOLIC_FLOATS.add(torch.SymFloat)
 open_short_path(_record)

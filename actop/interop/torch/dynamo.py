@@ -1,10 +1,11 @@
-"""Under torch.compile, a call enters the graph whole; autograd then traces it to `actop::run`."""
+"""Under torch.compile, a call enters the graph whole; `compiled` then decides what it becomes."""
 
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map
 
+from actop.interop.route import load
 from actop.interop.tokens import live
 
 
@@ -17,20 +18,19 @@ def traced_call(
     accumulate: bool,
     keywords: dict[str, Any],
 ) -> Any:
+    load("torch.autograd")
     arrays, keywords = tree_map(_plain, (arrays, keywords))
     return getattr(live[token], method)(*arrays, out=out, accumulate=accumulate, **keywords)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def outside_graph(function: Any, *args: Any) -> Any:
-    """For a layer, which ends the graph and runs as it does without the compiler."""
+    """Ends the graph, and runs as it does without the compiler."""
     return function(*args)
 
 
 def _plain(value: Any) -> Any:
-    """A number that the compiler has made symbolic, as it is now."""
-    if isinstance(value, torch.SymFloat):
-        return float(value)
+    """An int selects a variant, so if the compiler has made it symbolic, it is fixed again."""
     return int(value) if isinstance(value, torch.SymInt) else value
 
 

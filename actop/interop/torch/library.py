@@ -22,8 +22,8 @@ from actop.launch.native.allocate import tensor_like
 from actop.launch.native.arrays import TorchFunctions, register_tensors
 from actop.launch.plan import Allocator, Backend
 
-_DTYPES = {name: getattr(torch, name) for name in STORED}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+DTYPES = {name: getattr(torch, name) for name in STORED}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _HUGE_RESULT = 2**24  # bytes; malloc recycles smaller blocks, so their pages are already mapped
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 
@@ -35,8 +35,7 @@ def _check(name: str, tensor: Tensor) -> None:
         raise TypeError(f"{name} must be on the CPU or a CUDA GPU, not on {tensor.device}")
     if tensor.dtype not in _NAMES:
         raise unsupported(name, tensor.dtype)
-    # Under jit.trace, sizes are traced values. The operator that it records checks again.
-    if not private.is_jit_tracing() and private.has_own_memory(tensor):
+    if private.has_own_memory(tensor):
         _check_memory(name, tensor)
 
 
@@ -53,6 +52,12 @@ def _check_memory(name: str, tensor: Tensor) -> None:
 
 class InferenceTensorError(ValueError, RuntimeError):
     """A bad call is a ValueError here, and this one is a RuntimeError in torch."""
+
+
+def check_dtypes(routine: Routine, values: Sequence[Any]) -> None:
+    for name, value in zip(routine.names, values, strict=True):
+        if isinstance(value, Tensor) and value.dtype not in _NAMES:
+            raise unsupported(name, value.dtype)
 
 
 def promote(routine: Routine, values: Sequence[Any], batch_axes: int = 0) -> str:
@@ -75,21 +80,25 @@ def with_tensors(bound: Bound, values: Sequence[Any]) -> tuple[Bound, tuple[Tens
     values = list(map(TORCH.admit, bound.routine.names, values))
     dtype, device = promote(bound.routine, values), next(filter(TORCH.owns, values)).device
     # Only the result is rounded to a half, never an operand on its way in.
-    full = partial(
-        torch.full, (), dtype=_DTYPES[bound.routine.precision(dtype).name], device=device
+    ones = partial(torch.ones, (), dtype=DTYPES[bound.routine.precision(dtype).name], device=device)
+    tensors = tuple(
+        value if isinstance(value, Tensor) else ones() * _plain(value) for value in values
     )
-    tensors = tuple(value if isinstance(value, Tensor) else full(float(value)) for value in values)
     return keeping(dtype, bound, tensors), tensors
+
+
+def _plain(number: Any) -> Any:
+    return number if isinstance(number, torch.SymFloat) else float(number)
 
 
 def empty_result(result: Result, prototype: Tensor, **options: Any) -> Tensor:
     if result.follows_prototype:
-        return torch.empty_like(prototype, dtype=_DTYPES[result.dtype], **options)
+        return torch.empty_like(prototype, dtype=DTYPES[result.dtype], **options)
     if result.order:
         layout = Layout.dense(result.dtype, result.shape, result.order)
         strides = [stride // layout.itemsize for stride in layout.strides]
-        return prototype.new_empty_strided(result.shape, strides, dtype=_DTYPES[result.dtype])
-    return prototype.new_empty(result.shape, dtype=_DTYPES[result.dtype], **options)
+        return prototype.new_empty_strided(result.shape, strides, dtype=DTYPES[result.dtype])
+    return prototype.new_empty(result.shape, dtype=DTYPES[result.dtype], **options)
 
 
 def _on_huge_pages(allocate: Allocator, like: Tensor) -> Tensor:
@@ -110,7 +119,7 @@ class _Torch(Library):
 
     def admit(self, name: str, value: Any) -> Array:
         if not isinstance(value, Tensor):
-            return as_number(name, value)
+            return value if isinstance(value, torch.SymFloat) else as_number(name, value)
         _check(name, value)
         if private.is_lazy_zero(value):
             return value.clone()
@@ -132,7 +141,7 @@ class _Torch(Library):
 
     def allocator(self, result: Result, prototype: Array) -> tuple[Layout, Allocator]:
         layout = Layout.dense(result.dtype, result.shape, result.order)
-        dtype = _DTYPES[result.dtype]
+        dtype = DTYPES[result.dtype]
         is_like = result.follows_prototype and prototype.is_contiguous()
         if result.follows_prototype and not is_like:  # torch has its own rule for the strides
             layout = self.layout(empty_result(result, prototype, device="meta"))

@@ -1,14 +1,20 @@
 """Every private interface of torch that actop uses. The public ones cost microseconds a call."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 
-from actop.launch.native.arrays import StorageOffsets
+from actop.launch.native.arrays import Mode, StorageOffsets
 
 _C: Any = torch._C
 
@@ -20,13 +26,65 @@ is_legacy_batch: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batche
 is_autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
 _forward_ad_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level")
 
-# torch can watch a call in three ways. The short path asks about all of them through MODES.
+_in_profiler = partial(vars(torch.autograd.profiler).get, "_is_profiler_enabled")
+unseen: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
+
+
+def has_function_mode() -> bool:
+    """Other than that of a default device."""
+    places = range(_C._len_torch_function_stack() * _C._is_torch_function_mode_enabled())
+    return not all(type(_C._get_function_stack_at(place)) is DeviceContext for place in places)
+
+
+# The ways in which torch can watch a call, for the short path to ask about.
 MODES = (
-    (_C._len_torch_dispatch_stack, 0),
-    (_C._is_tracing, False),
-    (_C._are_functorch_transforms_active, False),
-    (_forward_ad_level, -1),
+    Mode(_C._len_torch_dispatch_stack, None, 0),
+    Mode(_C._len_torch_function_stack, None, 0, has_function_mode),
+    Mode(_C._is_tracing, None, False),
+    Mode(_C._are_functorch_transforms_active, None, False),
+    Mode(vars(forward_ad), "_current_level", -1),
+    Mode(vars(torch.autograd.profiler), "_is_profiler_enabled", False),
 )
+
+
+def has_observer() -> bool:
+    """Whether a call must take the path that tools and profilers see."""
+    has_mode = _C._len_torch_function_stack() and has_function_mode()
+    return bool(has_mode or _in_profiler() or _C._is_tracing())
+
+
+def in_profile(name: str) -> AbstractContextManager[object]:
+    return _C._profiler._RecordFunctionFast(f"actop::{name}") if _in_profiler() else nullcontext()
+
+
+def on_behalf_of(operator: object) -> AbstractContextManager[object]:
+    """Inductor names a fused kernel after the operators that its work came from."""
+    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return tracing.set_original_aten_op(operator) if tracing else nullcontext()
+
+
+def is_compiling(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether torch.compile is running a graph on stand-ins for these."""
+    return TracingContext.try_get() is not None and any(map(is_fake, tensors))
+
+
+def is_functionalizing() -> bool:
+    levels = _C._functorch.get_interpreter_stack() or ()
+    return any(level.key() == _C._functorch.TransformType.Functionalize for level in levels)
+
+
+def has_unknown_sizes(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether a size depends on data, so that not even a guard can compare it."""
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+    return has_free_unbacked_symbols([tensor.shape for tensor in tensors])
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass with rules of its own for each operator, as a DTensor is."""
+    while is_func_wrapper(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return _has_own_dispatch(tensor) and not isinstance(tensor, FakeTensor | FunctionalTensor)
 
 
 def is_traced(values: Sequence[Any]) -> bool:
@@ -44,8 +102,21 @@ def has_tangents() -> bool:
     return _forward_ad_level() >= 0
 
 
+@contextmanager
+def with_known_tangents(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """A compiled graph enters a dual level without telling `forward_ad`, so this looks for one."""
+    if has_tangents() or all(torch._unpack_dual(each, 0).tangent is None for each in tensors):
+        yield
+        return
+    vars(forward_ad)["_current_level"] = 0
+    try:
+        yield
+    finally:
+        vars(forward_ad)["_current_level"] = -1
+
+
 def is_watched(tensors: Sequence[torch.Tensor]) -> bool:
-    return is_traced(tensors) or is_transformed(tensors) or has_tangents()
+    return is_traced(tensors) or is_transformed(tensors) or has_tangents() or has_function_mode()
 
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:

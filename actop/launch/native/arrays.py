@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from ctypes import c_char, c_int, c_int32, c_uint8, c_uint16, c_void_p, py_object
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,10 +70,19 @@ class StorageOffsets(NamedTuple):
     to_size: int
 
 
+class Mode(NamedTuple):
+    """A way in which torch can watch a call."""
+
+    question: Any  # a function, or a dict that holds the answer
+    key: str | None  # in that dict
+    when_off: object  # the very object that the answer is then
+    matters: Callable[[], bool] = partial(bool, True)  # asked after any other answer
+
+
 class TorchFunctions(NamedTuple):
     """What generated code calls to ask about a tensor."""
 
-    modes: tuple[tuple[Callable[[], object], object], ...]  # each with its answer when it is off
+    modes: tuple[Mode, ...]
     grad_enabled: Callable[[], bool]
     inference_enabled: Callable[[], bool]
     default_dtype: Callable[[], object]

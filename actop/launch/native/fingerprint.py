@@ -14,6 +14,7 @@ from actop.functor.precision import DOUBLE, SINGLE
 from actop.launch.native.arrays import (
     MOST_AXES,
     Header,
+    Mode,
     read_array,
     reader_of,
     registered,
@@ -206,14 +207,23 @@ class Fingerprint:
             self._has_tensor.value = code.integer(1)
             modes = registered(py, "modes")
             with code.range(0, py.length(modes)) as index:
-                question, when_off = (py.item(py.item(modes, index), place) for place in range(2))
-                self._decline_if(self._borrow(py.call(question)) != when_off)
+                self._check_mode(py.fields(py.item(modes, index), Mode))
         requires_grad = py.attribute(tensor, registered(py, "requires_grad"))
         with code.when(self._borrow(requires_grad) == py["True"]):
             self.wants_gradient.value = code.flag(self._ask("grad_enabled") == py["True"])
         self._decline_if(self._ask("is_negated", tensor) == py["True"])
         with code.when(is_output), code.when(self._ask("is_inference", tensor) == py["True"]):
             self._decline_if(self._ask("inference_enabled") != py["True"])
+
+    def _check_mode(self, mode: dict[str, Int]) -> None:
+        py, code, answer = self._py, self._code, self._code.variable(0)
+        with code.either(mode["key"] == py["None"]) as (called, looked_up):
+            with called:
+                answer.value = py.call(mode["question"])
+            with looked_up:
+                answer.value = py.lookup(mode["question"], mode["key"])
+        with code.when(self._borrow(answer.value) != mode["when_off"], likely=False):
+            self._decline_if(self._borrow(py.call(mode["matters"])) == py["True"])
 
     def _add_geometry(self, header: Header) -> tuple[Int, Int]:
         """Notes shape and strides, last axis first. Gives the span of addresses, empty or not."""

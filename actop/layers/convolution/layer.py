@@ -1,5 +1,6 @@
 """`conv2d`, as users call it."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,14 +77,16 @@ class _Convolutions(NamedTuple):
 
     def repeat(self, epilogue: Epilogue, arrays: tuple[Any, ...], out: Any) -> Any:
         if type(arrays[0]) is not np.ndarray:
-            if algebra_of(arrays[:1]).has_mode():
+            if (algebra := algebra_of(arrays[:1])).has_mode():
                 return None
-            if self._is_for_cudnn(arrays[0], out):
+            if self._is_for_cudnn(arrays[0], out) and not algebra.is_watched():
                 return load("convolution.tensors").repeat(self.options, epilogue, arrays)
         return direct.repeat(self.options, epilogue, arrays, out)
 
     def _is_for_cudnn(self, x: Any, out: Any) -> bool:
-        return getattr(x, "is_cuda", False) and out is None and self.options.method == "direct"
+        return (
+            getattr(x, "is_cuda", False) is True and out is None and self.options.method == "direct"
+        )
 
     def forward(self, algebra: Algebra, x: Any, weight: Any, epilogue: Epilogue, out: Any) -> Any:
         y = compute.forward(
@@ -97,6 +100,12 @@ class _Convolutions(NamedTuple):
         self, algebra: Algebra, x: Any, weight: Any, epilogue: Epilogue
     ) -> tuple[Any, Pullback]:
         return compute.vjp(check(self.options, algebra, x, weight, epilogue, None))
+
+    def in_torch(self, title: str, *, is_optional: bool = False) -> Any:
+        from actop.layers import in_torch
+
+        is_kept = is_optional and self.options.method == "fft"
+        return None if is_kept else partial(in_torch.convolution, self.options)
 
     def lazily(self, *arguments: Any) -> Any:
         return load("dask_arrays").convolution(self.options, *arguments)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from contextlib import nullcontext
 from sys import modules
 from typing import Any
 
@@ -18,6 +19,7 @@ from actop.launch.plan import Plan
 from actop.layers.embedding import checks
 from actop.layers.embedding.planning import LookupPlanner, Options, Source
 from actop.layers.epilogue import ActivationLike, epilogue_of
+from actop.layers.libraries import load
 
 _MOST_KEPT = 4096  # choices of options
 
@@ -65,7 +67,11 @@ class Lookup:
         call = _Call(bound.parameters, planner.plans)
         try:
             y = short_path.call(call, inputs, out, False, None)
-            return planner.plan_and_run(call, inputs, out) if y is None else y
+            if y is not None:
+                return y
+            is_tensor = torch and isinstance(indices, torch.Tensor)
+            with load("tensors").in_profile(self._source.title) if is_tensor else nullcontext():
+                return planner.plan_and_run(call, inputs, out)
         except (BadOffsetError, BadIndexError) as error:
             raise planner.explained(error, inputs) from None
 

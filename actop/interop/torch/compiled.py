@@ -1,0 +1,42 @@
+"""What a call becomes under torch.compile: a kernel of actop's, or operations that may be fused."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actop.arrays.routine import Bound
+from actop.functor.program import Program
+from actop.functor.records import RECORDS
+from actop.interop.torch import private
+
+# On the CPU, Inductor's own code is quick for what is an instruction or a few, and for one of these.
+_AFFORDABLE = ("exp", "expit")
+_CHEAP = ("clip", "maximum", "minimum", "sign", "sqrt", "detach", "fold", "nonpositive", "largest")
+_CHEAP += ("call", "narrow", "widen", "fitted", "series")
+
+
+def is_fused(bound: Bound, inputs: Sequence[Any]) -> bool:
+    """Whether to spell it out, for the compiler to fuse it with its neighbours."""
+    tensors = [value for value in inputs if isinstance(value, Tensor)]
+    if not all(tensor.is_cpu for tensor in tensors) or private.has_unknown_sizes(tensors):
+        return True
+    return not bound.routine.along and _is_cheap(bound.routine.program)
+
+
+def _is_cheap(program: Program) -> bool:
+    costly = [
+        value.op
+        for value in program.nodes()
+        if value.op in RECORDS and RECORDS[value.op].lowering and value.op not in _CHEAP
+        if not (value.op == "power" and value.args[1].is_constant(2))
+    ]
+    return not costly or (len(costly) == 1 and costly[0] in _AFFORDABLE)
+
+
+def as_tensor(number: Any, like: Tensor, dtype: torch.dtype) -> Any:
+    """A float that the compiler has made symbolic, in the one form that it keeps so."""
+    if not isinstance(number, torch.SymFloat):
+        return number
+    return torch.ones((), dtype=dtype, device=like.device) * number

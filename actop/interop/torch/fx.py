@@ -1,0 +1,35 @@
+"""Calls under `torch.fx.symbolic_trace`, which knows no shapes or dtypes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Proxy
+
+from actop.arrays.routine import Bound
+from actop.interop.torch import names
+
+
+def record(
+    method: Callable[..., Any],
+    bound: Bound,
+    inputs: tuple[Any, ...],
+    written: tuple[tuple[Any, ...], dict[str, Any]],
+) -> Any:
+    """torch's own operator if it has one, and otherwise a node for the call as it was `written`."""
+    arrays, keywords = written
+    if (
+        names.has_name(variant := bound.routine.variant)
+        and isinstance(inputs[0], Proxy)
+        and variant
+        and "out" not in keywords
+    ):
+        return names.call(variant, inputs, bound.parameters)
+
+    def formula(*args: Any, **options: Any) -> Any:
+        return method(*args, **options)
+
+    tracer = next(value for value in inputs if isinstance(value, Proxy)).tracer
+    target = method if method.__name__.isidentifier() else formula  # fx cannot name a lambda
+    y = tracer.create_proxy("call_function", target, arrays, keywords)
+    count = len(bound.routine.like)
+    return y if count == 1 else tuple(y[place] for place in range(count))

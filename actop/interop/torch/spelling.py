@@ -1,0 +1,218 @@
+"""A routine in torch's words, one call for each operation.
+
+It never branches on a size, so a traced graph serves them all.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actop.arrays import rules
+from actop.arrays.routine import Bound, Routine
+from actop.functor.axis import COUNT, Extent, is_reduction
+from actop.functor.expression import Value, walk
+from actop.functor.precision import Precision, for_dtype
+from actop.functor.records import RECORDS
+from actop.interop import spelling
+from actop.interop.torch import names
+from actop.interop.torch.library import DTYPES, TORCH
+
+
+def _clip(x: Tensor, low: Any, high: Any) -> Tensor:
+    low, high = (
+        None if _is_number(b) and b == idle else b
+        for b, idle in [(low, -math.inf), (high, math.inf)]
+    )
+    if isinstance(low, Tensor) == isinstance(high, Tensor) and (
+        low is not None or high is not None
+    ):
+        return x.clamp(low, high)
+    x = x if low is None else x.clamp(min=low)
+    return x if high is None else x.clamp(max=high)
+
+
+def _mean_error(x: Tensor, dim: int, keepdim: bool) -> Tensor:
+    return (x - x.mean(dim, keepdim)).mean(dim, keepdim)
+
+
+# These take numbers as well as tensors, though a clip only as its bounds.
+_WITH_NUMBERS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "power": operator.pow,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "and": operator.and_,
+    "or": operator.or_,
+    "where": torch.where,
+    "clip": _clip,
+}
+_OTHERS: dict[str, Callable[..., Any]] = {"rint": torch.round, "detach": Tensor.detach}
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "amax": torch.amax,
+    "mean_error": _mean_error,
+}
+
+
+def _is_number(value: Any) -> bool:
+    return not isinstance(value, Tensor)
+
+
+def is_named(value: Value) -> bool:
+    """Whether it calls a built-in that torch has, with parameters that are plain numbers."""
+    if value.op != "call" or not names.has_name(value.payload):
+        return False
+    floats = value.args[1 + len(value.payload.functor.signature.inputs) :]
+    return all(each.op in ("constant", "parameter") for each in floats)
+
+
+def _has_own_function(value: Value) -> bool:
+    """torch's ndtr loses the left tail."""
+    return value.op in _OTHERS or (bool(RECORDS[value.op].torch) and value.op != "ndtr")
+
+
+def spell(
+    bound: Bound, inputs: Sequence[Any], outputs: Sequence[Value] = (), *, by_name: bool = False
+) -> list[Tensor]:
+    """The results, from the routine's own graph or from `outputs`.
+
+    Inputs and parameters are tensors or numbers. With `by_name`, built-ins become torch's own.
+    """
+    routine = bound.routine
+    dtype, gradient_dtypes = TORCH.dtypes(routine, inputs)
+    precision = routine.precision(dtype)
+
+    def is_kept(value: Value) -> bool:
+        return _has_own_function(value) or (by_name and is_named(value))
+
+    graph = spelling.plain(for_dtype(outputs or routine.program.outputs, dtype), precision, is_kept)
+    speller = _Speller(routine, precision, inputs, bound.parameters)
+    results = []
+    for place, (output, like) in enumerate(zip(graph, routine.like, strict=True)):
+        own = dtype if like is None else gradient_dtypes[like]
+        y = speller.result(place, output, None if like is None else inputs[like])
+        y = y if place in routine.types.unrounded else _to(y, DTYPES[own])
+        results.append(y.clone() if any(y is each for each in (*inputs, *results)) else y)
+    return results
+
+
+def _to(value: Any, dtype: torch.dtype) -> Any:
+    return value.to(dtype) if isinstance(value, Tensor) and value.dtype is not dtype else value
+
+
+class _Speller:
+    def __init__(
+        self, routine: Routine, precision: Precision, inputs: Sequence[Any], floats: Sequence[Any]
+    ) -> None:
+        self._routine, self._dtype = routine, DTYPES[precision.name]
+        self._inputs = [_to(v, self._dtype) if isinstance(v, Tensor) else float(v) for v in inputs]
+        self._floats = [_to(value, self._dtype) for value in floats]
+        self._like = next(value for value in self._inputs if isinstance(value, Tensor))
+        self._known: dict[Value, Any] = {}
+        rank = max(getattr(value, "ndim", 0) for value in inputs[routine.leading :])
+        self._axis = None if (axis := rules.axis_of(routine, rank)) is None else axis - rank
+        if self._axis is not None:
+            for place, extent in enumerate(rules.extents(routine)[0]):
+                if extent is Extent.DROPPED and getattr(inputs[place], "ndim", None) == rank - 1:
+                    self._inputs[place] = self._inputs[place].unsqueeze(self._axis)
+
+    def result(self, place: int, output: Value, like: Any) -> Tensor:
+        """`like` is the input that it is the gradient of, if any."""
+        y, extent = self._tensor(self._value(output)), rules.extents(self._routine)[1][place]
+        is_per_row = like is None and extent is not Extent.FULL
+        if not self._covers(output, self._reaches_rows if is_per_row else self._reaches_elements):
+            y = self._broadcast(y)
+        elif is_per_row and not self._reaches_elements(output):
+            return y.squeeze(self._axis) if extent is Extent.DROPPED else y
+        else:
+            return y if like is None else self._summed(y, like, extent)
+        if is_per_row:
+            y = y.narrow(self._axis, 0, 1)
+            y = y.squeeze(self._axis) if extent is Extent.DROPPED else y
+        return (y if like is None else self._summed(y, like, extent)).clone()
+
+    def _summed(self, y: Tensor, like: Any, extent: Extent) -> Tensor:
+        if extent is Extent.DROPPED and getattr(like, "ndim", 0):
+            y = y.sum(self._axis)
+        return y.sum_to_size(getattr(like, "shape", ()))
+
+    def _reaches_elements(self, value: Value) -> set[int]:
+        """The inputs that it depends on, other than through a reduction."""
+        return {each.payload for each in walk([value], is_reduction) if each.op == "input"}
+
+    def _reaches_rows(self, value: Value) -> set[int]:
+        """All inputs, if it is nothing but reductions, which have been broadcast. Else none."""
+        is_reduced = any(map(is_reduction, walk([value]))) and not self._reaches_elements(value)
+        return set(range(len(self._inputs))) if is_reduced else set()
+
+    def _covers(self, value: Value, reached: Callable[[Value], set[int]]) -> bool:
+        """Whether it has the inputs' broadcast shape already."""
+        places = range(self._routine.leading, len(self._inputs))
+        return {i for i in places if getattr(self._inputs[i], "ndim", 0)} <= reached(value)
+
+    def _broadcast(self, tensor: Tensor) -> Tensor:
+        shaped = [each for each in self._inputs if getattr(each, "ndim", 0)]
+        return torch.broadcast_tensors(tensor, *shaped)[0]
+
+    def _tensor(self, value: Any) -> Tensor:
+        if isinstance(value, Tensor):
+            return value
+        return self._like.new_full((), value, dtype=torch.bool if type(value) is bool else None)
+
+    def _value(self, root: Value) -> Any:
+        known = self._known
+        for value in spelling.needed(root):
+            if value not in known:
+                args = value.args[1:] if value.op == "call" else value.args
+                known[value] = self._operate(value, [known[arg] for arg in args])
+        return known[root]
+
+    def _operate(self, value: Value, args: list[Any]) -> Any:
+        op = value.op
+        if op in ("input", "parameter"):
+            return (self._inputs if op == "input" else self._floats)[value.payload]
+        if op in ("constant", "truth"):
+            return value.payload
+        if value is COUNT:
+            return self._broadcast(self._tensor(1.0)).sum(self._axis, keepdim=True)
+        if is_reduction(value):
+            x, is_whole = self._tensor(args[0]), self._covers(value.args[0], self._reaches_elements)
+            return _REDUCTIONS[op](x if is_whole else self._broadcast(x), self._axis, True)
+        if op == "where" and _is_number(args[0]):
+            chosen, other = args[1:] if args[0] else args[:0:-1]
+            return chosen if _is_number(other) else torch.where(self._tensor(True), chosen, other)
+        if all(map(_is_number, args)) and RECORDS[op].numpy:
+            with np.errstate(all="ignore"):
+                return spelling.function_of(value)(*map(np.asarray, args)).item()
+        return self._call(value, args)
+
+    def _call(self, value: Value, args: list[Any]) -> Tensor:
+        op = value.op
+        if op == "call":
+            count = len(value.payload.functor.signature.inputs)
+            return names.call(value.payload, [self._tensor(args[0]), *args[1:count]], args[count:])
+        if op == "narrow":
+            return _to(_to(self._tensor(args[0]), DTYPES[value.payload]), self._dtype)
+        if op == "polygamma":
+            return torch.polygamma(int(args[0]), self._tensor(args[1]))
+        if op == "nextafter":
+            pair = (_to(self._tensor(each), DTYPES[value.payload]) for each in args)
+            return _to(torch.nextafter(*pair), self._dtype)
+        if op not in _WITH_NUMBERS:
+            name = RECORDS[op].torch.partition(" ")[0]
+            function = _OTHERS.get(op) or getattr(torch, name, None) or getattr(torch.special, name)
+            return function(*map(self._tensor, args))
+        if op == "clip" or (op == "where" and all(map(_is_number, args[1:]))):
+            args[op == "where"] = self._tensor(args[op == "where"])
+        return _WITH_NUMBERS[op](*args)

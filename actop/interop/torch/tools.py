@@ -1,0 +1,53 @@
+"""Tells whether actop's kernels can run a call on tensors, and whether anything must see it."""
+
+import sys
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actop.interop.torch import private
+
+
+class Setting(Enum):
+    PLAIN = "actop's kernels run, directly or as an operator of torch's dispatcher"
+    RECORDED = "a tool makes a graph or matches names, and knows only torch's own operators"
+    COMPILED = "torch.compile is tracing"
+    FOREIGN = "actop has no kernels for one of the tensors"
+
+
+def setting_of(values: Sequence[Any]) -> Setting:
+    if torch.compiler.is_exporting() or private.is_jit_tracing() or private.is_functionalizing():
+        return Setting.RECORDED
+    with private.unseen():
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        is_foreign, is_compiled = any(map(_is_foreign, tensors)), private.is_compiling(tensors)
+    if not is_compiled and private.has_function_mode():
+        return Setting.RECORDED
+    return Setting.FOREIGN if is_foreign else Setting.COMPILED if is_compiled else Setting.PLAIN
+
+
+def _is_foreign(tensor: Tensor) -> bool:
+    has_kernels = tensor.is_cpu or tensor.is_cuda or tensor.is_meta
+    return not has_kernels or tensor.is_nested or private.is_wrapper(tensor)
+
+
+def is_unusual(tensor: Tensor) -> bool:
+    """Whether it is of a kind that only some of torch's own operators take."""
+    is_dense = tensor.layout in (torch.strided, torch.jagged)
+    return not is_dense or tensor.is_quantized or tensor.dtype.is_complex
+
+
+def is_exporting_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def wants_torchs_own(*values: Any) -> bool:
+    """For a module or a layer, which then makes the very calls that a stock model would."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.is_exporting()
+    if any(isinstance(value, torch.fx.Proxy) for value in values):
+        return True
+    return setting_of(values) in (Setting.RECORDED, Setting.FOREIGN)

@@ -1,0 +1,99 @@
+"""Hugging Face's gated MLPs, with `act(gate) * up` as one operator. Pickled models name the class."""
+
+import copy
+import operator
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from actop.activations.gated import geglu, glu, reglu, swiglu
+from actop.nn.activation import Activation
+from actop.operator import functor_of
+
+_FUSED = {"silu": swiglu, "gelu": geglu, "relu": reglu, "sigmoid": glu}
+
+
+def can_fuse(module: Any) -> bool:
+    """Whether it is one of those activations, with no hook that would miss its call."""
+    if not isinstance(module, Activation) or getattr(module, "inplace", False):
+        return False
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
+    functor = functor_of(module.operator)
+    return functor.is_builtin and functor.name in _FUSED and not any(map(len, hooks))
+
+
+class GatedMLP(nn.Module):
+    """down(act(gate(x)) * up(x)), on the children of the module that it replaces."""
+
+    # Their names: the activation, down, and then gate and up, or one that gives both side by side.
+    parts: tuple[str, ...]
+
+    def forward(self, x: Tensor) -> Any:
+        act, down, *projections = [getattr(self, name) for name in self.parts]
+        halves = [projection(x) for projection in projections]
+        gate, up = halves if len(halves) == 2 else halves[0].chunk(2, dim=-1)
+        if not can_fuse(act):
+            return down(act(gate) * up)
+        return down(_FUSED[act.operator.__name__](gate, up, **act.options))
+
+
+class _ChildrenAsLeaves(fx.Tracer):
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        return True
+
+
+def parts_of(module: nn.Module) -> tuple[str, ...] | None:
+    """`GatedMLP.parts`, if its `forward` does just that, in training and outside it."""
+    is_candidate = type(module).__module__.startswith("transformers") and "forward" not in vars(
+        module
+    )
+    if not is_candidate or not 3 <= len(list(module.children())) <= 4:
+        return None
+    found = {_traced_parts(module, training=training) for training in (True, False)}
+    return found.pop() if len(found) == 1 else None
+
+
+def _traced_parts(module: nn.Module, *, training: bool) -> tuple[str, ...] | None:
+    stand_in = copy.copy(module)
+    stand_in.training, before = training, dict(vars(stand_in))
+    try:
+        nodes = list(_ChildrenAsLeaves().trace(stand_in).nodes)
+    except Exception:  # whatever a forward does that a trace cannot follow
+        return None
+    has_changed = any(before.get(k) is not v for k, v in vars(stand_in).items() if k != "training")
+    return None if has_changed else _match(nodes)
+
+
+def _input_of(node: Any) -> Any:
+    """Of a child that was called with one argument."""
+    is_call = isinstance(node, fx.Node) and node.op == "call_module" and "." not in str(node.target)
+    return node.args[0] if is_call and len(node.args) == 1 and not node.kwargs else None
+
+
+def _match(nodes: list[Any]) -> tuple[str, ...] | None:
+    x, (down,) = nodes[0], nodes[-1].args
+    if getattr(product := _input_of(down), "target", None) is not operator.mul:
+        return None
+    for act, up in (product.args, product.args[::-1]):
+        gate = _input_of(act)
+        if len(nodes) == 7 and _input_of(gate) is x and _input_of(up) is x:
+            return act.target, down.target, gate.target, up.target
+        if len(nodes) == 9 and (both := _halved(gate, up)) and _input_of(both) is x:
+            return act.target, down.target, both.target
+    return None
+
+
+def _halved(gate: Any, up: Any) -> Any:
+    """What these are the two halves of, along the last axis."""
+    if any(getattr(each, "target", None) is not operator.getitem for each in (gate, up)):
+        return None
+    chunk = gate.args[0]
+    is_pair = (gate.args, up.args) == ((chunk, 0), (chunk, 1)) and chunk.target == "chunk"
+    return (
+        chunk.args[0] if is_pair and (*chunk.args[1:], *chunk.kwargs.values()) == (2, -1) else None
+    )

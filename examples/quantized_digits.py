@@ -1,7 +1,11 @@
-"""Quantization-aware training on scikit-learn's digits, with 4-bit weights and activations."""
+"""Quantization-aware training on scikit-learn's digits, with 4-bit weights and activations.
+
+It ends in ONNX Runtime, so it needs the packages onnxscript and onnxruntime.
+"""
 
 import copy
 
+import onnxruntime
 import torch
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
@@ -22,17 +26,25 @@ def train(model, images, labels, rate, epochs):
             optimizer.step()
 
 
-def quantized(model, sample):
+def quantized(model, batches):
     """A copy that quantizes each linear layer's input, and its weights channel by channel."""
     layers = []
     for layer in copy.deepcopy(model):
         if isinstance(layer, nn.Linear):
-            layers.append(actop.nn.AsymmetricQuantizer(BITS).calibrate(sample))
+            layers.append(actop.nn.AsymmetricQuantizer(BITS))
             for_weights = actop.nn.SymmetricQuantizer(BITS, (layer.out_features, 1))
-            register_parametrization(layer, "weight", for_weights.calibrate(layer.weight))
+            register_parametrization(layer, "weight", for_weights)
         layers.append(layer)
-        sample = layer(sample)
-    return nn.Sequential(*layers)
+    small = nn.Sequential(*layers)
+    actop.nn.calibrate(small, batches, percentile=99.9)
+    return small
+
+
+def in_onnx_runtime(model, sample):
+    any_batch = [{0: torch.export.Dim("batch")}]
+    exported = torch.onnx.export(model.eval(), (sample,), dynamic_shapes=any_batch, verbose=False)
+    session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString())
+    return lambda x: torch.from_numpy(session.run(None, {"input": x.numpy()})[0])
 
 
 def main():
@@ -48,10 +60,11 @@ def main():
     model = nn.Sequential(nn.Linear(64, 32), actop.nn.Activation("relu"), nn.Linear(32, 10))
     train(model, seen, seen_labels, rate=1e-2, epochs=30)
     report("float32", model)
-    small = quantized(model, seen)
+    small = quantized(model, seen.split(256))
     report(f"{BITS} bits, calibrated", small)
     train(small, seen, seen_labels, rate=1e-3, epochs=15)
     report(f"{BITS} bits, trained", small)
+    report(f"{BITS} bits, in ONNX Runtime", in_onnx_runtime(small, seen))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from perf import (
     gpu,
     gpu_convolutions,
     gpu_products,
+    models,
     products,
     quantize,
     rows,
@@ -38,6 +39,8 @@ ON_EITHER = [
     rows.attention,
     products.tile_memory,
     embedding.uneven_bags,
+    models.compiled,
+    models.llama,
 ]
 ON_GPU = [gpu.gpu_calls, gpu.gpu_bandwidth, gpu.gpu_views, calls.gpu_arrays, rows.gpu_rows]
 ON_GPU += [gpu_products.through_gpu, gpu_products.gpu_products, embedding.gpu_embedding]

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from actop.activations.catalogue import get
+from actop.interop.torch import private
+from actop.interop.torch.library import common_float
 from actop.layers.convolution.options import Options
 from actop.operator import Operator
 
@@ -31,7 +33,7 @@ def layer(
     scale: complex = 1.0,
     out_scale: complex = 0.0,
 ) -> Any:
-    """`sums` takes the operands and any bias. `names` are those of the arrays after the operands."""
+    """`sums` takes the operands and any bias. `names` are those of the other arrays."""
     addends = dict(zip(names, arrays[2:], strict=True))
     z = sums(*_promoted([*arrays[:2], addends.get("bias")]))
     if scale != 1:
@@ -47,12 +49,12 @@ def layer(
 
 def _promoted(operands: list[Any]) -> list[Any]:
     tensors = [each for each in operands if isinstance(each, Tensor)]
-    if not tensors:
+    if not tensors or private.is_autocasting():
         return operands
-    dtype = tensors[0].dtype
-    for tensor in tensors[1:]:
-        dtype = dtype if tensor.dtype == dtype else torch.promote_types(dtype, tensor.dtype)
-    dtype = dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()
+    if any(tensor.dtype.is_complex for tensor in tensors):
+        dtype = torch.promote_types(tensors[0].dtype, tensors[-1].dtype)
+    else:
+        dtype = common_float([each.dtype for each in tensors if each.dtype.is_floating_point])
     return [v.to(dtype) if isinstance(v, Tensor) and v.dtype != dtype else v for v in operands]
 
 

@@ -1,6 +1,5 @@
 """`matmul` and `linear`, as users call them."""
 
-import cmath
 import numbers
 from functools import partial
 from typing import Any
@@ -120,7 +119,7 @@ def _factor(name: str, value: Any) -> complex:
         if not isinstance(value, numbers.Complex):
             raise TypeError(f"matmul: {name} must be a number, not {type(value).__name__}")
         value = complex(value) if value.imag else float(as_number(f"matmul: {name}", value.real))
-    if cmath.isnan(value):
+    if value != value:
         raise ValueError(f"matmul: {name} must not be NaN")
     return value
 

@@ -59,7 +59,7 @@ def _named(name: str, step: Any, *args: Any) -> Any:
 def _observe(
     name: str, seen: Histogram, quantizer: Quantizer, args: Any, keywords: Any, _: Any
 ) -> Any:
-    (x,) = (*args, *keywords.values())
+    x = args[0] if args else keywords["x"]
     _named(name, seen.add, quantizer.by_channel(x))
     return x
 

@@ -1,4 +1,4 @@
-"""Hugging Face's gated MLPs, with `act(gate) * up` as one operator. Pickled models name the class."""
+"""Hugging Face's gated MLPs, with `act(gate) * up` as one operator. Pickles name the class."""
 
 import copy
 import operator

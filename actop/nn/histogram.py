@@ -13,14 +13,15 @@ _CHUNK = 2**22  # values at a time
 
 
 class Histogram:
-    """For each channel, its extremes, and below the 100th percentile a count for each bin in use."""
+    """Each channel's extremes, and below the 100th percentile a count for each bin in use."""
 
     def __init__(self, percentile: float) -> None:
         if isinstance(percentile, bool) or not isinstance(percentile, numbers.Real):
             raise TypeError(f"percentile must be a number, not {type(percentile).__name__}")
         if not 0 < percentile <= 100:
             raise ValueError(f"percentile must be above 0 and at most 100, not {percentile}")
-        self._outside, self.count = (100 - float(percentile)) / 100, 0  # values in each channel
+        self._outside: float = (100 - float(percentile)) / 100
+        self.count: int = 0  # of values in each channel
 
     def add(self, rows: Tensor) -> None:
         """A row of values for each channel."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from actop.activations.quantizers import fake_quantize_asymmetric, fake_quantize_symmetric, levels
+from actop.interop.torch import private
 from actop.interop.torch.portable import grid_of
 from actop.nn.histogram import Histogram
 from actop.nn.options import WithOptions
@@ -80,7 +81,8 @@ class Quantizer(WithOptions):
         return Grid(step, zero_point.int(), low, high)
 
     def _check(self, x: Tensor) -> None:
-        if not isinstance(x, Tensor) or torch.jit.is_tracing():  # which have no plain sizes
+        is_traced = not torch.compiler.is_dynamo_compiling() and private.is_jit_tracing()
+        if is_traced or not isinstance(x, Tensor):  # neither jit nor fx has plain sizes
             return
         pairs = zip(reversed(self.scale_shape), reversed(x.shape), strict=False)
         if len(self.scale_shape) > x.ndim or any(

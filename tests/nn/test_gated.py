@@ -30,7 +30,8 @@ def _step(model, tokens):
 def test_it_fuses_with_the_same_state_and_results(family, device):
     stock, tokens = model_of(family).to(device), torch.randint(20, (2, 7), device=device)
     assert "model.layers.0.mlp" not in actop.nn.patch(copy.deepcopy(stock))
-    assert "model.layers.0.mlp" in actop.nn.patch(patched := copy.deepcopy(stock), gated=True)
+    patched = copy.deepcopy(stock)
+    assert "model.layers.0.mlp" in actop.nn.patch(patched, gated=True)
     assert list(patched.state_dict()) == list(stock.state_dict())
     assert_close(_step(patched, tokens), _step(stock, tokens))
     assert_close(_step(pickle.loads(pickle.dumps(patched)), tokens), _step(stock, tokens))

@@ -62,7 +62,8 @@ def stock():
 
 
 def patched():
-    assert len(actop.nn.patch(model := stock())) == 10
+    model = stock()
+    assert len(actop.nn.patch(model)) == 10
     return model
 
 

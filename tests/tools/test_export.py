@@ -27,11 +27,16 @@ def test_an_exported_program_trains_alike(subject, strict, device):
     assert_trains_alike(program.module(), module, images(5, device))
 
 
-class _Chosen(nn.Module):
+class _Whole(nn.Module):
     def __init__(self, inner):
         super().__init__()
         self.inner = inner
 
+    def forward(self, x):
+        return self.inner(x)
+
+
+class _Chosen(_Whole):
     def forward(self, x):
         chosen = x[x[:, 0, 0, 0] > 0]
         torch._check(chosen.shape[0] > 1)  # torch's own convolution asks
@@ -103,7 +108,7 @@ def test_onnx_has_no_slopes_and_the_stock_models_operators():
             in_onnx(patched, images(), dynamo=dynamo)[0]
             == in_onnx(stock, images(), dynamo=dynamo)[0]
         )
-    assert in_onnx(actop.nn.Activation(subjects.straight_through), images())[0] == ["Round"]
+    assert in_onnx(Calls(subjects.straight_through), images())[0] == ["Round"]
 
 
 @pytest.mark.parametrize(
@@ -121,17 +126,11 @@ def test_onnx_has_no_slopes_and_the_stock_models_operators():
 def test_quantizers_become_quantize_and_dequantize(kind, bits, shape, options, pairs):
     module = getattr(actop.nn, f"{kind}Quantizer")(bits, shape, **options).calibrate(images() + 0.3)
     x = images(50) * 2
-    for dynamo in (True, False):
-        operators, run = in_onnx(module, images(), dynamo=dynamo)
-        assert operators.count("QuantizeLinear") == operators.count("DequantizeLinear") == pairs
-        assert not (pairs and dynamo) or set(operators) <= {
-            "QuantizeLinear",
-            "DequantizeLinear",
-            "Max",
-            "Min",
-            "Clip",
-        }
-        levels = (run(x) - module(x)).abs() / module.grid().step  # a near tie may go either way
+    operators, run = in_onnx(module, images())
+    assert operators.count("QuantizeLinear") == operators.count("DequantizeLinear") == pairs
+    assert not pairs or set(operators) <= {"QuantizeLinear", "Clip", "DequantizeLinear"}
+    for own in (run, in_onnx(module, images(), dynamo=False)[1]):
+        levels = (own(x) - module(x)).abs() / module.grid().step  # a near tie may go either way
         assert levels.max() < 1.01
         assert (levels > 0.01).float().mean() < 1e-3
 
@@ -153,7 +152,7 @@ def test_fx_sees_torchs_operators_and_keeps_formulas_whole():
     assert list(traced.graph.nodes)[1].target is torch.nn.functional.gelu
     x = images()
     assert_close(traced(x), torch.nn.functional.gelu(x).sin())
-    named = torch.fx.symbolic_trace(actop.nn.Activation(subjects.straight_through))
+    named = torch.fx.symbolic_trace(Calls(subjects.straight_through))
     assert_trains_alike(pickle.loads(pickle.dumps(named)), named, x)
 
 
@@ -167,11 +166,12 @@ def test_functionalize(subject):
     assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
-def test_nncf_quantizes_a_patched_model_as_the_stock_one():
+def test_nncf_quantizes_a_patched_model_as_the_stock_one(monkeypatch):
     nncf = pytest.importorskip("nncf")
     from nncf.torch.function_hook.nncf_graph.nncf_graph_builder import build_nncf_graph
 
-    stock, batches = subjects.stock(), [images() for _ in range(3)]
+    monkeypatch.setattr("torch.utils.cpp_extension.load", None)  # so it compiles no extension
+    stock, batches = _Whole(subjects.stock()), [images() for _ in range(3)]
     actop.nn.patch(patched := copy.deepcopy(stock))
     patched(batches[0])  # so that the short path knows the calls
     both = [nncf.quantize(each, nncf.Dataset(batches), subset_size=3) for each in (stock, patched)]

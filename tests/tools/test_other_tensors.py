@@ -11,53 +11,13 @@ from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 
 import actop
-from tests.support import python
+from tests.support import ROOT, python
 from tests.tools import subjects
 from tests.tools.subjects import guarded, images, pair, straight_through
 
-ON_TWO_PROCESSES = """
-import sys, torch, torch.distributed as dist
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.distributed.tensor import distribute_tensor, init_device_mesh
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.testing import assert_close
-import actop
-from tests.tools.subjects import guarded, rounded_weights, straight_through
-
-def work(rank):
-    dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=2)
-    mesh = init_device_mesh("cpu", (2,))
-    torch.manual_seed(0)
-    x, w = torch.randn(5, 6, requires_grad=True), torch.randn(6, requires_grad=True)
-    kept = [lambda x, w: actop.gelu(x) * w, lambda x, w: straight_through(x * w), guarded, actop.snake]
-    others = [rounded_weights, actop.layer_norm]
-    others += [lambda x, w: actop.linear(x, w[None], w[:1], activation=guarded)]
-    for placement in (Shard(0), Shard(1), Replicate()):
-        for function in kept + others:
-            leaves = [distribute_tensor(t.detach(), mesh, [p]).requires_grad_() for t, p in [(x, placement), (w, Replicate())]]
-            y, whole = function(*leaves), function(x, w)
-            assert function in others or y.placements == (placement,), y.placements
-            found = y, *torch.autograd.grad(y.full_tensor().square().sum(), leaves)
-            expected = whole, *torch.autograd.grad(whole.square().sum(), (x, w))
-            assert_close([t.full_tensor() for t in found], expected, rtol=1e-4, atol=1e-4)
-    halves = DTensor.from_local(x.detach() / 2, mesh, [Partial()])
-    assert_close(guarded(halves).full_tensor(), guarded(x))
-
-    model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.SiLU(True), torch.nn.Linear(8, 6))
-    expected = model(x)
-    actop.nn.patch(model)
-    parallelize_module(model, mesh, {"0": ColwiseParallel(use_local_output=False), "2": RowwiseParallel()})
-    assert_close(model(x), expected)
-    dist.destroy_process_group()
-
-if __name__ == "__main__":
-    torch.multiprocessing.spawn(work, nprocs=2)
-"""
-
 
 def test_distributed_tensors(tmp_path):
-    (tmp_path / "work.py").write_text(ON_TWO_PROCESSES)
-    python(tmp_path / "work.py", tmp_path / "store")
+    python(ROOT / "tests/tools/on_two_processes.py", tmp_path / "store")
 
 
 @pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
@@ -92,7 +52,7 @@ def test_a_jagged_result_still_adds_to_its_input():
 def test_a_padded_transformer_encoder_in_inference(kind, device):
     layer = nn.TransformerEncoderLayer(8, 2, 16, activation=kind(), batch_first=True)
     stock = nn.TransformerEncoder(layer, 2).to(device).eval()
-    assert actop.nn.patch(patched := copy.deepcopy(stock))
+    actop.nn.patch(patched := copy.deepcopy(stock))
     x = torch.randn(3, 5, 8, device=device)
     padding = (torch.arange(5) >= torch.tensor([[5], [2], [3]])).to(device)
     for _ in range(2):  # a hook turns off the layer's own fused path, and the activation runs

@@ -68,7 +68,7 @@ def test_built_ins(in_torch, name):
     assert_close(in_torch(call, *inputs), _with_gradients(call, *inputs))
 
 
-@pytest.mark.parametrize("function", FUNCTIONS, ids=str)
+@pytest.mark.parametrize("function", FUNCTIONS.values(), ids=str)
 def test_the_vocabulary(in_torch, function):
     inputs = torch.randn(function.inputs, 40).double() * 2
     both = in_torch(function.operator, *inputs), _with_gradients(function.operator, *inputs)

@@ -48,8 +48,7 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any = None, accumulate: boo
         bound = _spelled(bound, inputs)
     if given:
         return ops.compute(bound, inputs, out, accumulate)
-    with private.with_known_tangents(tensors * (setting is Setting.COMPILED)):
-        return _differentiably(bound, inputs, tensors)
+    return _differentiably(bound, inputs, tensors)
 
 
 def _spelled(bound: Bound, inputs: Sequence[Any]) -> Bound:
@@ -96,8 +95,8 @@ def _has_derivative(tensor: Tensor) -> bool:
     )
 
 
-def _save(ctx: Any, bound: Bound, inputs: Sequence[Any], output: Any) -> None:
-    routine, has_tangents = bound.routine, private.has_tangents()
+def _save(ctx: Any, bound: Bound, inputs: Sequence[Any], output: Any, has_tangents: bool) -> None:
+    routine = bound.routine
     # Along an axis, the gradient from the output is not also the tangent.
     ctx.from_output = routine.saves_output and not (routine.along and has_tangents)
     ctx.bound, ctx.numbers, saved = bound, None, (output,) if ctx.from_output else inputs
@@ -201,7 +200,7 @@ class _Eager(_Differentiable):
         if y is None:
             rules.check_inputs(bound.routine, TORCH, inputs)
             y = ops.compute(bound, inputs)
-        _save(ctx, bound, inputs, y)
+        _save(ctx, bound, inputs, y, private.has_tangents())
         return y
 
 
@@ -212,7 +211,8 @@ class _Transformable(_Differentiable):
 
     @staticmethod
     def setup_context(ctx: Any, arguments: tuple[Any, ...], output: Any) -> None:
-        _save(ctx, arguments[0], arguments[1:], output)
+        # Within a compiled `hessian`, nothing says that there are tangents.
+        _save(ctx, arguments[0], arguments[1:], output, has_tangents=True)
 
     @staticmethod
     def vmap(

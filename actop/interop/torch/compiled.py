@@ -11,10 +11,12 @@ from actop.functor.program import Program
 from actop.functor.records import RECORDS
 from actop.interop.torch import private
 
-# On the CPU, Inductor's own code is quick for what is an instruction or a few, and for one of these.
+# On the CPU, Inductor's code is quick for what takes a few instructions, and for one of these.
 _AFFORDABLE = ("exp", "expit")
-_CHEAP = ("clip", "maximum", "minimum", "sign", "sqrt", "detach", "fold", "nonpositive", "largest")
-_CHEAP += ("call", "narrow", "widen", "fitted", "series")
+_CHEAP = (
+    *("clip", "maximum", "minimum", "sign", "detach", "fold", "nonpositive", "largest"),
+    *("call", "narrow", "widen", "fitted", "series"),
+)
 
 
 def is_fused(bound: Bound, inputs: Sequence[Any]) -> bool:
@@ -39,4 +41,4 @@ def as_tensor(number: Any, like: Tensor, dtype: torch.dtype) -> Any:
     """A float that the compiler has made symbolic, in the one form that it keeps so."""
     if not isinstance(number, torch.SymFloat):
         return number
-    return torch.ones((), dtype=dtype, device=like.device) * number
+    return torch.ones((), dtype=dtype, device=like.device) * number  # type: ignore[operator]

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from actop.interop.route import load
 from actop.interop.tokens import live
+from actop.interop.torch import private
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -20,7 +21,11 @@ def traced_call(
 ) -> Any:
     load("torch.autograd")
     arrays, keywords = tree_map(_plain, (arrays, keywords))
-    return getattr(live[token], method)(*arrays, out=out, accumulate=accumulate, **keywords)
+    tensors = [
+        value for value in tree_leaves((arrays, keywords)) if isinstance(value, torch.Tensor)
+    ]
+    with private.with_known_tangents(tensors):
+        return getattr(live[token], method)(*arrays, out=out, accumulate=accumulate, **keywords)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -30,6 +30,6 @@ def record(
 
     tracer = next(value for value in inputs if isinstance(value, Proxy)).tracer
     target = method if method.__name__.isidentifier() else formula  # fx cannot name a lambda
-    y = tracer.create_proxy("call_function", target, arrays, keywords)
+    y: Any = tracer.create_proxy("call_function", target, arrays, keywords)
     count = len(bound.routine.like)
     return y if count == 1 else tuple(y[place] for place in range(count))

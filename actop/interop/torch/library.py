@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,8 +66,14 @@ def promote(routine: Routine, values: Sequence[Any], batch_axes: int = 0) -> str
         v for v in values[routine.leading :] if isinstance(v, Tensor) and v.is_floating_point()
     ]
     deciding = [t.dtype for t in floats if t.ndim > batch_axes] or [t.dtype for t in floats]
-    dtype = reduce(torch.promote_types, deciding) if deciding else torch.get_default_dtype()
-    return routine.types.dtype or _NAMES[dtype]
+    return routine.types.dtype or _NAMES[common_float(deciding)]
+
+
+def common_float(dtypes: Sequence[torch.dtype]) -> torch.dtype:
+    """An exported graph would keep a call to `torch.promote_types`."""
+    if all(dtype == dtypes[0] for dtype in dtypes):
+        return dtypes[0] if dtypes else torch.get_default_dtype()
+    return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
 def keeping(dtype: str, bound: Bound, tensors: Sequence[Tensor]) -> Bound:

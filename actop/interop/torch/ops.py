@@ -3,7 +3,7 @@
 import keyword
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -117,8 +117,8 @@ def compute(
 
 
 def _as_operator(bound: Bound, tensors: Sequence[Tensor]) -> Any:
-    one = torch.ones((), dtype=torch.float64, device="cpu") if bound.parameters else None
-    parameters = [one * value for value in bound.parameters]
+    one = partial(torch.ones, (), dtype=torch.float64, device="cpu")
+    parameters = [one() * value for value in bound.parameters]
     return as_returned(_operator(bound.routine)(_key(bound.routine), list(tensors), parameters))
 
 

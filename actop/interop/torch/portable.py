@@ -1,7 +1,8 @@
-"""A call as torch's own operators alone, for a graph that may outlive actop or be matched by name."""
+"""A call as torch's own operators alone, for a graph that outlives actop or is matched by name."""
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -119,30 +120,30 @@ def grid_of(variant: Variant, ranges: Sequence[Tensor]) -> tuple[Tensor, Tensor,
 def _quantized(bound: Bound, inputs: Sequence[Any]) -> Tensor | None:
     """A fake quantizer as QuantizeLinear and DequantizeLinear, or None if those cannot hold it.
 
-    They work on bytes, so fewer bits take a clip before them.
+    They work on bytes, so fewer bits take a clip between them.
     """
     assert bound.routine.variant
     (x, *ranges), dtype = inputs, promote(bound.routine, inputs)
-    if dtype == "float64" or not isinstance(x, Tensor):
+    if dtype == "float64" or not isinstance(x, Tensor) or private.is_jit_tracing():
         return None
     ranges = [
         v if isinstance(v, Tensor) else x.new_full((), v, dtype=torch.float32) for v in ranges
     ]
-    step, zero, first, last = grid_of(bound.routine.variant, [each.float() for each in ranges])
+    step, zero, first, last = grid_of(
+        bound.routine.variant, [each.detach().float() for each in ranges]
+    )
     if last - first >= 2**_ONNX_BITS:
         return None
     axes = [x.ndim - step.ndim + axis for axis, extent in enumerate(step.shape) if extent != 1]
     if len(axes) > 1 or step.ndim > x.ndim or (axes and x.shape[axes[0]] != step.numel()):
         return None
-    y, limits = x.float(), (-128, 127) if first < 0 else (0, 255)
-    if (first, last) != limits:
-        y = torch.minimum(torch.maximum(y, (first - zero) * step), (last - zero) * step)
-    if axes:
-        y = torch.fake_quantize_per_channel_affine(
-            y, step.flatten(), zero.flatten().int(), *axes, *limits
+    shape, kind = step.numel() if axes else (), torch.int8 if first < 0 else torch.uint8
+    grid = step.reshape(shape), zero.reshape(shape).to(kind)
+    node = partial(torch.onnx.ops.symbolic, shape=x.shape)
+    options: dict[str, Any] = {"axis": axes[0]} if axes else {}
+    levels = node("QuantizeLinear", (x.float(), *grid), options, dtype=kind)
+    if last - first < 2**_ONNX_BITS - 1:
+        levels = node(
+            "Clip", (levels, *(levels.new_full((), end) for end in (first, last))), dtype=kind
         )
-    else:
-        y = torch.fake_quantize_per_tensor_affine(
-            y, step.reshape(()), zero.reshape(()).int(), *limits
-        )
-    return y.to(DTYPES[dtype])
+    return node("DequantizeLinear", (levels, *grid), options, dtype=torch.float32).to(DTYPES[dtype])

@@ -98,7 +98,7 @@ def spell(
 
     graph = spelling.plain(for_dtype(outputs or routine.program.outputs, dtype), precision, is_kept)
     speller = _Speller(routine, precision, inputs, bound.parameters)
-    results = []
+    results: list[Tensor] = []
     for place, (output, like) in enumerate(zip(graph, routine.like, strict=True)):
         own = dtype if like is None else gradient_dtypes[like]
         y = speller.result(place, output, None if like is None else inputs[like])
@@ -111,17 +111,24 @@ def _to(value: Any, dtype: torch.dtype) -> Any:
     return value.to(dtype) if isinstance(value, Tensor) and value.dtype is not dtype else value
 
 
+def _elements_in(value: Value) -> set[int]:
+    """The inputs that it depends on, other than through a reduction."""
+    return {each.payload for each in walk([value], is_reduction) if each.op == "input"}
+
+
 class _Speller:
     def __init__(
         self, routine: Routine, precision: Precision, inputs: Sequence[Any], floats: Sequence[Any]
     ) -> None:
         self._routine, self._dtype = routine, DTYPES[precision.name]
-        self._inputs = [_to(v, self._dtype) if isinstance(v, Tensor) else float(v) for v in inputs]
+        self._inputs: list[Any] = [
+            _to(v, self._dtype) if isinstance(v, Tensor) else float(v) for v in inputs
+        ]
         self._floats = [_to(value, self._dtype) for value in floats]
         self._like = next(value for value in self._inputs if isinstance(value, Tensor))
         self._known: dict[Value, Any] = {}
         rank = max(getattr(value, "ndim", 0) for value in inputs[routine.leading :])
-        self._axis = None if (axis := rules.axis_of(routine, rank)) is None else axis - rank
+        self._axis: Any = None if (axis := rules.axis_of(routine, rank)) is None else axis - rank
         if self._axis is not None:
             for place, extent in enumerate(rules.extents(routine)[0]):
                 if extent is Extent.DROPPED and getattr(inputs[place], "ndim", None) == rank - 1:
@@ -131,35 +138,24 @@ class _Speller:
         """`like` is the input that it is the gradient of, if any."""
         y, extent = self._tensor(self._value(output)), rules.extents(self._routine)[1][place]
         is_per_row = like is None and extent is not Extent.FULL
-        if not self._covers(output, self._reaches_rows if is_per_row else self._reaches_elements):
-            y = self._broadcast(y)
-        elif is_per_row and not self._reaches_elements(output):
-            return y.squeeze(self._axis) if extent is Extent.DROPPED else y
-        else:
-            return y if like is None else self._summed(y, like, extent)
+        is_shaped = self._is_reduced(output) if is_per_row else self._is_whole(output)
+        y = y if is_shaped else self._broadcast(y)
         if is_per_row:
-            y = y.narrow(self._axis, 0, 1)
+            y = y if is_shaped else y.narrow(self._axis, 0, 1)
             y = y.squeeze(self._axis) if extent is Extent.DROPPED else y
-        return (y if like is None else self._summed(y, like, extent)).clone()
+        elif like is not None:
+            shape = getattr(like, "shape", ())
+            y = (y.sum(self._axis) if extent is Extent.DROPPED and shape else y).sum_to_size(shape)
+        return y if is_shaped else y.clone()
 
-    def _summed(self, y: Tensor, like: Any, extent: Extent) -> Tensor:
-        if extent is Extent.DROPPED and getattr(like, "ndim", 0):
-            y = y.sum(self._axis)
-        return y.sum_to_size(getattr(like, "shape", ()))
-
-    def _reaches_elements(self, value: Value) -> set[int]:
-        """The inputs that it depends on, other than through a reduction."""
-        return {each.payload for each in walk([value], is_reduction) if each.op == "input"}
-
-    def _reaches_rows(self, value: Value) -> set[int]:
-        """All inputs, if it is nothing but reductions, which have been broadcast. Else none."""
-        is_reduced = any(map(is_reduction, walk([value]))) and not self._reaches_elements(value)
-        return set(range(len(self._inputs))) if is_reduced else set()
-
-    def _covers(self, value: Value, reached: Callable[[Value], set[int]]) -> bool:
+    def _is_whole(self, value: Value) -> bool:
         """Whether it has the inputs' broadcast shape already."""
         places = range(self._routine.leading, len(self._inputs))
-        return {i for i in places if getattr(self._inputs[i], "ndim", 0)} <= reached(value)
+        return {i for i in places if getattr(self._inputs[i], "ndim", 0)} <= _elements_in(value)
+
+    def _is_reduced(self, value: Value) -> bool:
+        """Whether it has that shape with one element in a row."""
+        return any(map(is_reduction, walk([value]))) and not _elements_in(value)
 
     def _broadcast(self, tensor: Tensor) -> Tensor:
         shaped = [each for each in self._inputs if getattr(each, "ndim", 0)]
@@ -187,7 +183,7 @@ class _Speller:
         if value is COUNT:
             return self._broadcast(self._tensor(1.0)).sum(self._axis, keepdim=True)
         if is_reduction(value):
-            x, is_whole = self._tensor(args[0]), self._covers(value.args[0], self._reaches_elements)
+            x, is_whole = self._tensor(args[0]), self._is_whole(value.args[0])
             return _REDUCTIONS[op](x if is_whole else self._broadcast(x), self._axis, True)
         if op == "where" and _is_number(args[0]):
             chosen, other = args[1:] if args[0] else args[:0:-1]

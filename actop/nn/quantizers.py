@@ -16,7 +16,7 @@ from actop.nn.options import WithOptions
 from actop.operator import Operator, functor_of
 
 _NUDGES = 8
-Setting = list[tuple[Tensor, Tensor]]  # parameters, each with its new value
+Fit = list[tuple[Tensor, Tensor]]  # parameters, each with its new value
 
 
 class Grid(NamedTuple):
@@ -48,7 +48,7 @@ class Quantizer(WithOptions):
         """The operator's inputs after `x`."""
         raise NotImplementedError
 
-    def fitted(self, seen: Histogram) -> Setting:
+    def fitted(self, seen: Histogram) -> Fit:
         """What calibrating would set. It changes nothing."""
         raise NotImplementedError
 
@@ -84,6 +84,8 @@ class Quantizer(WithOptions):
         is_traced = not torch.compiler.is_dynamo_compiling() and private.is_jit_tracing()
         if is_traced or not isinstance(x, Tensor):  # neither jit nor fx has plain sizes
             return
+        if self.scale_shape == (1,) and x.ndim:
+            return
         pairs = zip(reversed(self.scale_shape), reversed(x.shape), strict=False)
         if len(self.scale_shape) > x.ndim or any(
             own != 1 and own != extent for own, extent in pairs
@@ -107,7 +109,7 @@ class Quantizer(WithOptions):
 
     def _cover(
         self, ends: Tensor, parameters: list[Tensor], choose: Callable[[float], list[Tensor]]
-    ) -> Setting:
+    ) -> Fit:
         """Values for the parameters with both `ends` inside their range, or it raises.
 
         Rounding can leave an end just outside, where its gradient would be 0. So `choose` gives the
@@ -177,7 +179,7 @@ class SymmetricQuantizer(Quantizer):
     def _ranges(self) -> list[Tensor]:
         return [self.scale]
 
-    def fitted(self, seen: Histogram) -> Setting:
+    def fitted(self, seen: Histogram) -> Fit:
         """Without a sign, it cannot hold what is negative, and does not try."""
         first, last = levels(**self.options)
 
@@ -209,7 +211,7 @@ class AsymmetricQuantizer(Quantizer):
     def _ranges(self) -> list[Tensor]:
         return [self.input_low, self.input_range]
 
-    def fitted(self, seen: Histogram) -> Setting:
+    def fitted(self, seen: Histogram) -> Fit:
         low, high = self._ends(seen, lambda low, high: high - low)
         width = _usable(high - low, self.input_range)
         return self._cover(

@@ -12,10 +12,11 @@ from actop.functor.records import RECORDS
 from actop.interop.torch import private
 
 # On the CPU, Inductor's code is quick for what takes a few instructions, and for one of these.
-_AFFORDABLE = ("exp", "expit")
+# Such a formula is 1.1 to 1.9 times as quick fused with a neighbour; gelu and tanh are slower.
+_AFFORDABLE = ("exp", "expm1", "expit")
 _CHEAP = (
     *("clip", "maximum", "minimum", "sign", "detach", "fold", "nonpositive", "largest"),
-    *("call", "narrow", "widen", "fitted", "series"),
+    *("call", "narrow", "widen", "fitted", "series", "mean_error"),
 )
 
 
@@ -24,7 +25,7 @@ def is_fused(bound: Bound, inputs: Sequence[Any]) -> bool:
     tensors = [value for value in inputs if isinstance(value, Tensor)]
     if not all(tensor.is_cpu for tensor in tensors) or private.has_unknown_sizes(tensors):
         return True
-    return not bound.routine.along and _is_cheap(bound.routine.program)
+    return _is_cheap(bound.routine.program)
 
 
 def _is_cheap(program: Program) -> bool:

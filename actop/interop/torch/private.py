@@ -31,9 +31,10 @@ unseen: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
 
 
 def has_function_mode() -> bool:
-    """Other than that of a default device."""
-    places = range(_C._len_torch_function_stack() * _C._is_torch_function_mode_enabled())
-    return not all(type(_C._get_function_stack_at(place)) is DeviceContext for place in places)
+    """Other than that of a default device, of which torch keeps only one on the stack."""
+    count = _C._len_torch_function_stack()
+    is_other = count > 1 or (count == 1 and type(_C._get_function_stack_at(0)) is not DeviceContext)
+    return is_other and _C._is_torch_function_mode_enabled()
 
 
 # The ways in which torch can watch a call, for the short path to ask about.

@@ -44,10 +44,16 @@ def is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-def wants_torchs_own(*values: Any) -> bool:
+def wants_torchs_own(x: Any, *others: Any) -> bool:
     """For a module or a layer, which then makes the very calls that a stock model would."""
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.is_exporting()
-    if any(isinstance(value, torch.fx.Proxy) for value in values):
+    if (
+        type(x) is Tensor
+        and not (others or private.has_observer() or x.is_nested)
+        and (x.is_cpu or x.is_cuda)
+    ):
+        return False
+    if any(isinstance(value, torch.fx.Proxy) for value in (x, *others)):
         return True
-    return setting_of(values) in (Setting.RECORDED, Setting.FOREIGN)
+    return setting_of((x, *others)) in (Setting.RECORDED, Setting.FOREIGN)

@@ -14,6 +14,7 @@ from perf import (
     gpu_products,
     models,
     products,
+    programs,
     quantize,
     rows,
     steady,
@@ -29,6 +30,7 @@ ON_CPU = [
     *(rows.rows, rows.first_axis, products.linear),
     *(embedding.embedding, embedding.embedding_memory),
     *(convolutions.conv, convolutions.conv_gradients, convolutions.conv_memory),
+    *(programs.encoder, programs.first_sentence, programs.training),
 ]
 ON_EITHER = [
     fused.gated,
@@ -44,7 +46,7 @@ ON_EITHER = [
 ]
 ON_GPU = [gpu.gpu_calls, gpu.gpu_bandwidth, gpu.gpu_views, calls.gpu_arrays, rows.gpu_rows]
 ON_GPU += [gpu_products.through_gpu, gpu_products.gpu_products, embedding.gpu_embedding]
-ON_GPU += [gpu_convolutions.conv_through_gpu, gpu_convolutions.gpu_conv]
+ON_GPU += [gpu_convolutions.conv_through_gpu, gpu_convolutions.gpu_conv, models.patched]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in ON_CPU + ON_EITHER + ON_GPU}
 
 

@@ -92,3 +92,36 @@ def llama(run):
                 ours, theirs = map(_peak_bytes, steps.values())
                 note = f"{ours >> 20} against {theirs >> 20} MB"
                 show("  its peak memory over the stock's", ours / theirs, most=1, note=note)
+
+
+def _families(run):
+    import transformers
+
+    layers, shared = run.size(4, 1), {"vocab_size": 1000, "use_cache": False}
+    sizes = {"hidden_size": 768, "num_attention_heads": 12, "num_hidden_layers": layers}
+    return {
+        "GPT-2": transformers.GPT2Config(n_layer=layers, **shared),
+        "BERT": transformers.BertConfig(**sizes, **shared),
+        "Llama": transformers.LlamaConfig(intermediate_size=2048, **sizes, **shared),
+    }
+
+
+def patched(run):
+    """A training step of four layers in bfloat16, on 32 × 512 tokens, against the stock model."""
+    import transformers
+
+    tokens = torch.randint(1000, run.size((32, 512), (1, 8)), device="cuda")
+    for name, config in _families(run).items():
+        stock = transformers.AutoModel.from_config(config).to("cuda", torch.bfloat16).eval()
+        stock.pooler = None  # BERT's, whose weights get no gradient
+        actop.nn.patch(own := copy.deepcopy(stock), gated=True)
+        for mode, wrap in {
+            "eager": lambda model: model,
+            "compiled": partial(_compiled, run),
+        }.items():
+            steps = {
+                k: partial(_step, wrap(m), tokens) for k, m in [("actop", own), ("stock", stock)]
+            }
+            assert_close(steps["actop"]()[0], steps["stock"]()[0], 0.05)
+            times = run.race(steps, "cuda", rounds=9, duration=0.06)
+            show_ratio(f"{name}, {mode}", times, "stock", least=0.98)

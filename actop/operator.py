@@ -34,7 +34,11 @@ def _public_method(method: str, doc: str) -> Callable[..., Any]:
         self: Operator, /, *arrays: Any, out: Any = None, accumulate: bool = False, **keywords: Any
     ) -> Any:
         is_numpy = arrays and type(arrays[0]) is np.ndarray
-        if not is_numpy and "torch" in modules and modules["torch"].compiler.is_dynamo_compiling():
+        if (
+            not is_numpy
+            and (torch := modules.get("torch"))
+            and torch.compiler.is_dynamo_compiling()
+        ):
             from actop.interop.torch.dynamo import traced_call
 
             return traced_call(self._token, method, arrays, out, accumulate, keywords)
@@ -97,7 +101,7 @@ class Operator:
 
         `wrt` is the name or the position of an input.
         """
-        if "torch" in modules and modules["torch"].compiler.is_dynamo_compiling():
+        if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():
             from actop.interop.torch.dynamo import made_slope
 
             return getattr(self, made_slope(self._token, wrt))

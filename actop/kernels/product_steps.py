@@ -23,6 +23,7 @@ _MOST_ROWS = 384  # of a task, whose sums wait in scratch
 _MOST_TERMS = 768  # of a sum at a time, which keeps a packed panel within the L2 cache
 _LARGE = 2**20  # elements of a matrix, which has then left the L2 cache
 _WIDE = 512  # rows and columns, from which BLAS repays its packing of both operands
+_BRIEF = 2**23  # multiply-adds, too few to wake BLAS's threads for: they would go on spinning
 _FEW_ROWS = 16  # that are not worth packing b for
 _LEAST_ROWS = 48  # of a task, when rows are cut to give each thread work
 _LANE_SECONDS = 3e-10  # for a vector's multiply-add, or for an operation of the epilogue
@@ -68,9 +69,8 @@ def wins(sizes: Sizes, precision: Precision) -> bool:
     narrow, wide = sorted((rows, columns))
     is_vector = narrow == 1 and wide * terms > _LARGE
     is_a_scattered = sizes.depth.strides[0] > precision.bits // 8 and rows * terms > _LARGE // 4
-    is_long = terms > _MOST_TERMS and (
-        narrow >= _WIDE or (terms > 4 * _MOST_TERMS and wide < _WIDE)
-    )
+    is_deep = terms > 4 * _MOST_TERMS and wide < _WIDE and sizes.results * terms > _BRIEF
+    is_long = terms > _MOST_TERMS and (narrow >= _WIDE or is_deep)
     has_vectors = processor().is_x86 and processor().has_fma
     return has_vectors and not (is_vector or is_a_scattered or is_long)
 

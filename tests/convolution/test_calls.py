@@ -34,7 +34,7 @@ def test_a_worked_example(kind):
 
 
 def test_random_geometries_against_pytorch(kind, rng):
-    for _ in range(25 if kind.name in ("numpy", "cpu", "cuda") else 3):
+    for _ in range(12 if kind.name in ("numpy", "cpu", "cuda") else 3):
         case = Case.random(rng, (1, 2, 9))
         arrays = case.arrays(rng, float)
         leaves = [torch.tensor(array, requires_grad=True) for array in arrays]

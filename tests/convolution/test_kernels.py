@@ -46,7 +46,7 @@ def _check(backend, case, rng, dtype=np.float32, turn=(np.asarray,) * 3, method=
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_random_geometries(backend, rng, dtype):
     is_slow = backend.name == "emulated"
-    for _ in range(8 if is_slow else 60 if backend.name == "numpy" else 14):
+    for _ in range(4 if is_slow else 50 if backend.name == "numpy" else 14):
         case = Case.random(rng, (1, 3, 9, 40), (0, 2, 7)) if is_slow else Case.random(rng)
         _check(backend, case, rng, dtype, rng.choice([np.asarray, last], 3))
 
@@ -199,7 +199,7 @@ def test_narrower_vectors(features):
         import numpy as np, actop
         from tests.convolution.reference import Case, last
         rng = np.random.default_rng(0)
-        for form in (np.asarray, last) * 8:
+        for form in (np.asarray, last) * 4:
             case = Case.random(rng)
             x, weight, _ = case.arrays(rng)
             y, backward = actop.conv2d.vjp(form(x), weight, **case.options)

@@ -51,7 +51,9 @@ MODES = (
 def has_observer() -> bool:
     """Whether a call must take the path that tools and profilers see."""
     has_mode = _C._len_torch_function_stack() and has_function_mode()
-    return bool(has_mode or _in_profiler() or _C._is_tracing())
+    return bool(
+        has_mode or _in_profiler() or _C._is_tracing() or _C._are_functorch_transforms_active()
+    )
 
 
 def in_profile(name: str) -> AbstractContextManager[object]:

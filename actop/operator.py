@@ -6,6 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from sys import modules
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
@@ -22,6 +23,7 @@ from actop.launch.native.short_path import short_path
 
 F = TypeVar("F", bound=Formula)
 P = ParamSpec("P")
+_METHODS = "forward", "backward", "backward_from_output"
 _MOST_FORMS = 256
 _SYMBOLS = frozenset({Element, Value})  # what the formulas of users and of the catalogue run on
 _KEYABLE = frozenset({float, str, int, bool, *(np.dtype(code).type for code in "?bhilqBHILQefdU")})
@@ -52,7 +54,26 @@ def _public_method(method: str, doc: str) -> Callable[..., Any]:
     return call
 
 
-class Operator:
+class _Method(call_slot.QuickCall):
+    """A bound method of an operator, with a call slot of its own."""
+
+    def __init__(self, operator: Operator, method: str) -> None:
+        self._bounds, self._method = operator._bounds, method
+        self._general = MethodType(getattr(Operator, method), operator)
+        self.__self__ = operator
+        functools.update_wrapper(self, self._general)
+
+    def __call__(self, /, *arrays: Any, **keywords: Any) -> Any:
+        return self._general(*arrays, **keywords)
+
+    def __reduce__(self) -> Any:
+        return getattr, (self.__self__, self._method)
+
+    def __repr__(self) -> str:
+        return repr(self._general)
+
+
+class Operator(call_slot.QuickCall):
     """A formula and its gradients, on any array that actop knows.
 
     Make one with `actop.activation`. All three methods take the operator's parameters as keywords,
@@ -82,6 +103,9 @@ class Operator:
         self._routines: dict[Variant, Routine] = {}  # the forward ones
         self._forms: dict[object, Form] = {}  # by method, keywords and the number of arguments
         self._bounds: dict[object, Bound] = {}  # of the plain ones, by method and keywords
+        self._method, self._general = "forward", MethodType(Operator.forward, self)
+        if type(self) is Operator:  # a subclass may have methods of its own
+            vars(self).update({method: _Method(self, method) for method in _METHODS})
         self._origin: tuple[Operator, int] | None = None  # for a slope: of what, and by which input
         signature = self._functor.signature
         self._array_names = {"dy", "y", *signature.inputs} - signature.kinds.keys()
@@ -162,7 +186,7 @@ class Operator:
                 self._forms[key, len(arrays)] = form
             if key and form.is_plain:
                 self._bounds[key] = form.bound
-                call_slot.install(Operator, "_bounds", "forward")
+                call_slot.install(Operator, _Method)
         bound, inputs = form.bound, form.arrays(arrays, keywords)
         y = short_path.call(bound, inputs, out, accumulate, None)  # new parameters need no new plan
         if y is None and has_proxy(inputs):

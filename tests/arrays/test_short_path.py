@@ -1,5 +1,9 @@
 """Ordinary calls are planned once, and a plan never serves a call that it does not fit."""
 
+import copy
+import inspect
+import pickle
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -151,6 +155,33 @@ def test_a_numpy_number_as_a_parameter():
     for slope in (np.float32(0.5), np.float64(0.25), np.int8(2)):
         assert actop.leaky_relu(x, negative_slope=slope).tolist() == [-slope] * 3
         assert is_short(lambda slope=slope: actop.leaky_relu(x, negative_slope=slope))
+
+
+@pytest.mark.parametrize("name", ["forward", "backward", "backward_from_output"])
+def test_a_method_enters_no_python_frame_and_is_still_a_method(name, rng):
+    method, x = getattr(actop.tanh, name), rng.normal(size=9)
+    arrays, out = (x,) if name == "forward" else (x, x), np.empty(9)
+    expected = getattr(actop.Operator, name)(actop.tanh, *arrays)
+    for _ in range(2):
+        assert_same_bits(method(*arrays), expected)
+        assert method(*arrays, out=out) is out
+        assert_same_bits(out, expected)
+    assert set(python_frames(lambda: (method(*arrays), method(*arrays, out=out)))) <= {"<lambda>"}
+    assert (method.__self__, method.__name__) == (actop.tanh, name)
+    assert method.__doc__ == getattr(actop.Operator, name).__doc__
+    assert list(inspect.signature(method).parameters) == ["arrays", "out", "accumulate", "keywords"]
+    assert pickle.loads(pickle.dumps(method)) == copy.deepcopy(method) == method
+
+
+def test_a_subclass_keeps_its_own_methods():
+    class Doubled(actop.Operator):
+        def backward(self, *arrays, **keywords):
+            return 2 * super().backward(*arrays, **keywords)
+
+    square, x = Doubled(lambda x: x * x), np.arange(3.0)
+    for _ in range(3):
+        assert square(x).tolist() == [0, 1, 4]
+        assert square.backward(np.ones(3), x).tolist() == [0, 4, 8]
 
 
 def test_the_limit_on_operands():

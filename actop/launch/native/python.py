@@ -74,10 +74,14 @@ class Builtin:
         self.call = self.bind()
         return self.call(*args)
 
+    def address(self) -> int:
+        """Of the C function `(self, arguments, their count)`."""
+        return jit.function(self._name, self._build)
+
     def bind(self, owner: object = None) -> Callable[..., Any]:
         if self._definition is None:
-            address = jit.function(self._name, self._build)
-            self._definition = keep_forever(_MethodDef(self._name.encode(), address, _FASTCALL))
+            definition = _MethodDef(self._name.encode(), self.address(), _FASTCALL)
+            self._definition = keep_forever(definition)
         builtin: Callable[..., Any] = _new_builtin(self._definition, owner, None)
         return builtin
 

@@ -72,7 +72,7 @@ def race_peers(run, workers, cell, rounds=9):
 
 def sweep(run):
     """The sweep in float32."""
-    compare(run, Suite(CORE, SHAPES, "float32", *((1.7, 0.95) if threads() <= 2 else (1.5, 0.8))))
+    compare(run, Suite(CORE, SHAPES, "float32", 2.4, 0.95))
 
 
 def sweep64(run):

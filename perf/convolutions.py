@@ -92,11 +92,9 @@ def in_jax(cell, arrays):
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     (x, weight, bias), names = arrays, ("NCHW", "OIHW", "NCHW")
     if cell.is_last:
-        x, weight, names = (
-            x.transpose(0, 2, 3, 1),
-            weight.transpose(2, 3, 1, 0),
-            ("NHWC", "HWIO", "NHWC"),
-        )
+        x = x.transpose(0, 2, 3, 1)
+        weight = weight.transpose(2, 3, 1, 0)
+        names = ("NHWC", "HWIO", "NHWC")
 
     def function(x, weight, bias):
         geometry = [cell.stride] * 2, [(cell.padding,) * 2] * 2, None, None, names, cell.groups

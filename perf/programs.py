@@ -161,10 +161,8 @@ def _step_in_actop(_, arrays):
     def step(x, labels, *parameters):
         backwards, gradients = [], []
         for place in range(0, len(parameters), 2):
-            own, activation = (
-                parameters[place : place + 2],
-                actop.gelu if parameters[place + 2 :] else None,
-            )
+            own = parameters[place : place + 2]
+            activation = actop.gelu if parameters[place + 2 :] else None
             if own[0].ndim == 4:
                 y, backward = actop.conv2d.vjp(
                     x, *own, stride=1 + bool(place), padding=1, activation=activation

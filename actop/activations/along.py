@@ -43,10 +43,8 @@ def _log_softmax_from_output(gradient: Value, y: Value, *, axis: int) -> Value:
 @builtin()
 def logsumexp(x: Value, *, axis: int = -1, keepdims: bool = False) -> Value:
     """log(sum(exp(x))), with one value for each row."""
-    top, total = (
-        detach(row_max(x, axis, keepdims)),
-        row_sum(exp(_below_top(x, axis)), axis, keepdims),
-    )
+    top = detach(row_max(x, axis, keepdims))
+    total = row_sum(exp(_below_top(x, axis)), axis, keepdims)
     return where(abs(top) == math.inf, top, top + log(total))
 
 

@@ -15,6 +15,8 @@ Array: TypeAlias = Any
 CPU = -1
 """The device number of host memory; GPUs count from 0."""
 
+COMPLEX = "complex64", "complex128"  # which only `matmul` takes
+
 
 class View(NamedTuple):
     address: int
@@ -35,6 +37,10 @@ class Result(NamedTuple):
 def is_number(value: object) -> bool:
     """Whether an admitted input is passed by value."""
     return readers.get(type(value), True) is None
+
+
+def device_name(device: int) -> str:
+    return "the CPU" if device == CPU else f"GPU {device}"
 
 
 def unsupported(name: str, dtype: object) -> TypeError:

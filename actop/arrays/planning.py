@@ -12,7 +12,7 @@ from actop.functor.axis import Extent
 from actop.functor.precision import DOUBLE
 from actop.functor.program import Program
 from actop.launch.layout import Layout
-from actop.launch.plan import Allocator, Plan
+from actop.launch.plan import Plan
 from actop.launch.planner import Buffer, Loop, Planner
 from actop.launch.reducing import plan_rows
 
@@ -43,13 +43,11 @@ def plan_call(
         len(written) == len(outs) == 1 and not accumulate and _is_streamable(views, *written)
     )
     planner = Planner(backend, len(inputs) + len(outs), may_stream)
-    axis, (input_extents, output_extents) = (
-        rules.axis_of(routine, len(shape)),
-        rules.extents(routine),
-    )
+    axis = rules.axis_of(routine, len(shape))
+    input_extents, output_extents = rules.extents(routine)
     sources = _buffers(layouts, input_extents, axis, len(shape), start=0)
     for place, view in enumerate(views):
-        if _is_at_risk(view, written, shape):
+        if is_at_risk(view, written, shape):
             sources[place] = copy_step(planner, sources[place], routine.program.parameters)
 
     new = [None if target else result for target, result in zip(targets, results, strict=True)]
@@ -95,15 +93,13 @@ def _buffers(
     for place, (layout, extent) in enumerate(zip(layouts, extents, strict=True), start):
         dtype, shape, strides = layout
         if extent is Extent.DROPPED and len(shape) == rank - 1:
-            shape, strides = (
-                (*shape[:axis], 1, *shape[axis:]),
-                (*strides[:axis], 0, *strides[axis:]),
-            )
+            shape = (*shape[:axis], 1, *shape[axis:])
+            strides = (*strides[:axis], 0, *strides[axis:])
         buffers.append(Buffer(place, Layout(dtype, shape, strides)))
     return buffers
 
 
-def _is_at_risk(read: View, written: Sequence[View], shape: tuple[int, ...]) -> bool:
+def is_at_risk(read: View, written: Sequence[View], shape: tuple[int, ...]) -> bool:
     """Whether a write could change an input before its last read. In place, it cannot."""
     is_read_once = read.layout.shape == shape
     return read.device is not None and any(
@@ -121,37 +117,6 @@ def copy_step(
     copy = planner.reserve(Layout.dense(dtype, layout.shape))
     planner.add(Loop(Program.identity(1, parameters), DOUBLE, layout.shape, [source], [copy]))
     return copy
-
-
-def keep_apart(
-    planner: Planner,
-    buffers: list[Buffer],
-    inputs: Sequence[View],
-    out: View,
-    parameters: int,
-    summed: int,
-) -> None:
-    """Replaces by a copy each input that writing `out` could change before its last read.
-
-    The first `summed` inputs make a kernel's sums, so they cannot be `out` itself either.
-    """
-    for place, view in enumerate(inputs):
-        if _is_at_risk(view, [out], out.layout.shape if place >= summed else (-1,)):
-            buffers[place] = copy_step(planner, buffers[place], parameters)
-
-
-def whole_plan(
-    library: Library,
-    planner: Planner,
-    arrays: Sequence[Array],
-    allocate: Allocator | None,
-    result: Result | None,
-) -> Plan:
-    """For one result, which is new unless the last two are None. All is made beside input 0."""
-    scratch = [Result(each.shape, each.dtype, 0, False) for each in planner.scratch]
-    allocators = [(library.allocator(each, arrays[0])[1], 0) for each in scratch]
-    before, after = None if allocate else library.before_writing, library.after(arrays, [result])
-    return Plan(tuple(planner.steps), (allocate and (allocate, 0), *allocators), 1, before, after)
 
 
 def _is_streamable(inputs: Sequence[View], target: View) -> bool:

@@ -1,12 +1,12 @@
 """What a call's results are, and what makes a call wrong."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from actop.arrays.library import CPU, Array, Library, Result, View
+from actop.arrays.library import COMPLEX, Array, Library, Result, View, device_name
 from actop.arrays.overlap import overlaps_itself
 from actop.arrays.routine import Routine
 from actop.codegen.storage import FLOATS, NUMBER
@@ -34,7 +34,7 @@ def refuse_out(routine: Routine, out: Any, what: str) -> None:
         raise TypeError(f"{routine.title}: out cannot be used with {what}")
 
 
-def _out_names(routine: Routine) -> list[str]:
+def out_names(routine: Routine) -> list[str]:
     return ["out"] if len(routine.like) == 1 else [f"out[{j}]" for j in range(len(routine.like))]
 
 
@@ -62,7 +62,7 @@ def staged(routine: Routine, library: Library, outs: Sequence[Any]) -> tuple[Arr
             )
         return library.stage(f"{routine.title}: {name}", out)
 
-    pairs = zip(_out_names(routine), outs, strict=True)
+    pairs = zip(out_names(routine), outs, strict=True)
     return tuple([None if out is None else stage(name, out) for name, out in pairs])
 
 
@@ -149,25 +149,30 @@ def results(
 def check_outs(
     routine: Routine, layouts: Sequence[Layout | None], results: Sequence[Result]
 ) -> None:
-    for name, layout, result in zip(_out_names(routine), layouts, results, strict=True):
-        if layout is None:
-            continue
-        what = f"{routine.title}: {name}"
-        if layout.dtype not in FLOATS:
-            raise TypeError(
-                f"{what} must have a float dtype, such as {result.dtype}, not {layout.dtype}"
-            )
-        if layout.shape != result.shape:
-            raise ValueError(f"{what} must have shape {result.shape}, not {layout.shape}")
-        if overlaps_itself(layout):
-            raise ValueError(f"{what} must not have several elements at one address")
+    for name, layout, result in zip(out_names(routine), layouts, results, strict=True):
+        if layout is not None:
+            check_out(f"{routine.title}: {name}", layout, result.shape, result.dtype)
+
+
+def check_out(name: str, layout: Layout, shape: tuple[int, ...], dtype: str) -> None:
+    """For a result of this shape and dtype."""
+    kind, allowed = ("complex", COMPLEX) if dtype in COMPLEX else ("float", FLOATS)
+    if layout.dtype not in allowed:
+        raise TypeError(f"{name} must have a {kind} dtype, such as {dtype}, not {layout.dtype}")
+    if layout.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {layout.shape}")
+    if overlaps_itself(layout):
+        raise ValueError(f"{name} must not have several elements at one address")
 
 
 def check_devices(routine: Routine, views: Sequence[View | None]) -> None:
-    named = zip((*routine.names, *_out_names(routine)), views, strict=True)
-    devices = {view.device: name for name, view in named if view and view.device is not None}
-    if len(devices) > 1:
-        listed = (
-            f"{name} on {'the CPU' if d == CPU else f'GPU {d}'}" for d, name in devices.items()
-        )
-        raise ValueError(f"{routine.title}: arrays must share a device; got {', '.join(listed)}")
+    named = zip((*routine.names, *out_names(routine)), views, strict=True)
+    check_one_device(routine.title, {name: view.device for name, view in named if view})
+
+
+def check_one_device(title: str, devices: Mapping[str, int | None]) -> None:
+    """By the name of each array. A number has None."""
+    names = {device: name for name, device in devices.items() if device is not None}
+    if len(names) > 1:
+        listed = (f"{name} on {device_name(device)}" for device, name in names.items())
+        raise ValueError(f"{title}: arrays must share a device; got {', '.join(listed)}")

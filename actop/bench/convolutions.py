@@ -1,11 +1,9 @@
 """The table of `actop bench conv`: a published log of convolutions over four RTX 3090s, rerun."""
 
 import math
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +11,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import actop
 from actop.bench.sweep import WrongResultError
+from actop.bench.timing import first_and_later
 
 MOST_FOR_THE_CPU = 2e10  # operations
-_LATER_CALLS = 3
 _CHECKED_PIXELS = 8  # in each image
 
 
@@ -55,10 +53,8 @@ class Case(NamedTuple):
         return "{1}×{2}×{3}×{4}, {5} of {6}×{6}".format(*self) + "".join(others)
 
     def operands(self) -> tuple[Any, Any]:
-        rng, shapes = (
-            np.random.default_rng(0),
-            (self[1:5], (self.outputs, self.inputs, *[self.taps] * 2)),
-        )
+        rng = np.random.default_rng(0)
+        shapes = (self[1:5], (self.outputs, self.inputs, *[self.taps] * 2))
         x, weight = (rng.random(shape, np.float32) - 0.5 for shape in shapes)
         return x, weight
 
@@ -136,7 +132,7 @@ def checker(case: Case, x: Any, weight: Any) -> Callable[[Any], None]:
 
 def measure(case: Case, devices: Any) -> Rerun:
     x, weight = case.operands()
-    call, times = partial(actop.conv2d, x, weight, devices=devices, **case.options), []
+    call = partial(actop.conv2d, x, weight, devices=devices, **case.options)
     row = partial(Rerun, case.title, case._asdict(), devices)
     if not case.operations:
         try:
@@ -145,11 +141,5 @@ def measure(case: Case, devices: Any) -> Rerun:
             return row(str(error))
         raise WrongResultError(f"{case.title} has no output, and was not refused")
     check, out = checker(case, x, weight), np.empty((case.batch, case.outputs, *case.plane), "f4")
-    for _ in range(1 + _LATER_CALLS):
-        out.fill(np.nan)
-        start = perf_counter()
-        call(out=out)
-        times.append(perf_counter() - start)
-        check(out)
-    later = statistics.median(times[1:])
-    return row(None, times[0] * 1e3, later * 1e3, case.operations / later / 1e9)
+    first, later = first_and_later(call, out, check)
+    return row(None, first * 1e3, later * 1e3, case.operations / later / 1e9)

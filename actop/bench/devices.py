@@ -9,6 +9,7 @@ import numpy as np
 
 from actop.launch.cuda import compiler
 from actop.launch.cuda.backend import gpu
+from actop.layers.devices import entries
 
 
 class GpuArrays(NamedTuple):
@@ -24,6 +25,15 @@ def gpu_problem() -> str | None:
         gpu(0)
     except RuntimeError as error:
         return str(error)
+    return None
+
+
+def entries_problem(devices: Any = "all") -> str | None:
+    """What is missing for a layer with these `devices=`, if anything."""
+    try:
+        entries.find("matmul", devices, None)
+    except RuntimeError as error:
+        return str(error).removeprefix("matmul: ")
     return None
 
 

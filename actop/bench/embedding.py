@@ -83,11 +83,9 @@ def measure(case: Case, gpu: GpuArrays | None) -> Bandwidth:
     packed, (requests, offsets) = case.packed(), case.requests()
     tables, first = actop.EmbeddingTables.from_packed(packed, case.bits), requests[0]
     if gpu:
-        tables, requests, offsets = (
-            tables.to("cuda:0"),
-            [*map(gpu.send, requests)],
-            gpu.send(offsets),
-        )
+        tables = tables.to("cuda:0")
+        requests = [*map(gpu.send, requests)]
+        offsets = gpu.send(offsets)
     call = in_turn(lambda own: tables(own, offsets, dtype="float16", check=not gpu), requests)
     case.check(packed, first, gpu.fetch(call()) if gpu else call())
     seconds = race({"actop": call}, duration=0.05, wait=gpu.wait if gpu else bool)["actop"]

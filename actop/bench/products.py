@@ -1,23 +1,20 @@
 """The table of `actop bench matmul`: products of host arrays, each checked."""
 
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 import actop
 from actop.bench.sweep import WrongResultError
-from actop.layers.devices import entries
+from actop.bench.timing import first_and_later
 
 Shape = tuple[int, int, int]  # M, K, N
 FOR_GPUS = ((4096, 4096, 4096), (12288, 12288, 12288), (64, 512, 285_000))
 FOR_THE_CPU = ((512, 512, 512), (2048, 2048, 2048), (64, 512, 28_500))
 DTYPES = ("float32", "float64")
-_LATER_CALLS = 3
 _CHECKED_ROWS = 64
 
 
@@ -29,15 +26,6 @@ class Rate:
     first_milliseconds: float
     milliseconds: float  # the median of the later calls
     gflops: float  # of those
-
-
-def gpu_problem(devices: Any = "all") -> str | None:
-    """What is missing for a product on these devices, if anything."""
-    try:
-        entries.find("matmul", devices, None)
-    except RuntimeError as error:
-        return str(error).removeprefix("matmul: ")
-    return None
 
 
 def operands(shape: Shape, dtype: str) -> tuple[Any, Any]:
@@ -64,14 +52,6 @@ def checker(a: Any, b: Any) -> Callable[[Any], None]:
 def measure(shape: Shape, dtype: str, devices: Any) -> Rate:
     a, b = operands(shape, dtype)
     check, out = checker(a, b), np.empty((len(a), b.shape[1]), dtype)
-    call, times = partial(actop.matmul, a, b, out=out, devices=devices), []
-    for _ in range(1 + _LATER_CALLS):
-        out.fill(np.nan)
-        start = perf_counter()
-        call()
-        times.append(perf_counter() - start)
-        check(out)
-    later = statistics.median(times[1:])
-    return Rate(
-        shape, dtype, devices, times[0] * 1e3, later * 1e3, 2 * a.size * b.shape[1] / later / 1e9
-    )
+    first, later = first_and_later(partial(actop.matmul, a, b, devices=devices), out, check)
+    rate = 2 * a.size * b.shape[1] / later / 1e9
+    return Rate(shape, dtype, devices, first * 1e3, later * 1e3, rate)

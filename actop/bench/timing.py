@@ -1,8 +1,10 @@
 """Timing that holds up on a noisy machine."""
 
+import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
+from typing import Any
 
 
 def _nothing() -> None:
@@ -29,6 +31,20 @@ def seconds_per_call(
     while (each := batch(count)) * count < duration / 4:
         count *= 2
     return batch(max(1, round(duration / each)))
+
+
+def first_and_later(
+    call: Callable[..., object], out: Any, check: Callable[[Any], None], later_calls: int = 3
+) -> tuple[float, float]:
+    """The seconds of the first `call(out=out)`, and the median of later ones. Each is checked."""
+    times = []
+    for _ in range(1 + later_calls):
+        out.fill(math.nan)
+        start = perf_counter()
+        call(out=out)
+        times.append(perf_counter() - start)
+        check(out)
+    return times[0], statistics.median(times[1:])
 
 
 def race(

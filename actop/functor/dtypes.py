@@ -48,11 +48,9 @@ def over_dtypes(trace: Callable[[], tuple[Value, ...]]) -> tuple[Value, ...]:
 
 def names_torch(frame: FrameType) -> bool:
     """Whether a running function refers to the module torch."""
-    scope, code, torch = (
-        {**frame.f_globals, **frame.f_locals},
-        frame.f_code,
-        sys.modules.get("torch"),
-    )
+    scope = {**frame.f_globals, **frame.f_locals}
+    code = frame.f_code
+    torch = sys.modules.get("torch")
     names = (*code.co_names, *code.co_varnames, *code.co_freevars)
     return torch is not None and any(scope.get(name) is torch for name in names)
 

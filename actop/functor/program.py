@@ -26,11 +26,6 @@ class Program:
     def identity(cls, count: int, parameters: int) -> Program:
         return cls(count, parameters, tuple(map(input_at, range(count))))
 
-    def with_unused_inputs(self, count: int) -> Program:
-        """With so many after its first, for the operands that a kernel makes that one from."""
-        moved = {input_at(i): input_at(i + count) for i in range(1, self.inputs)}
-        return Program(self.inputs + count, self.parameters, substitute(self.outputs, moved))
-
     def only(self, outputs: Sequence[int]) -> Program:
         return Program(self.inputs, self.parameters, tuple(self.outputs[i] for i in outputs))
 

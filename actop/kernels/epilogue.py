@@ -1,12 +1,13 @@
 """A program applied to finished sums, on their way to the result."""
 
-from functools import partial
+from functools import lru_cache, partial
 
 from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import Int
-from actop.functor.expression import Value, input_at
+from actop.functor.expression import Value, input_at, substitute
+from actop.functor.program import Program
 from actop.launch.cpu.loops import evaluate_together
 from actop.launch.cpu.vectors import Vectors, load_scalar
 from actop.launch.cuda.units import Elements
@@ -14,6 +15,14 @@ from actop.launch.job import Job
 from actop.launch.kernel import Access
 
 _VECTORS = 4  # in flight
+
+
+@lru_cache(maxsize=256)
+def after_operands(epilogue: Program, count: int) -> Program:
+    """With its further inputs moved behind the operands that a kernel makes the sum from."""
+    moved = {input_at(i): input_at(i + count - 1) for i in range(1, epilogue.inputs)}
+    outputs = substitute(epilogue.outputs, moved)
+    return Program(epilogue.inputs + count - 1, epilogue.parameters, outputs)
 
 
 def emit_row(job: Job, math: Arithmetic, sums: Int, row: list[Int], begin: Int, end: Int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from actop.arrays.library import CPU, Array, Library, unsupported
+from actop.arrays.library import COMPLEX, CPU, Array, Library, Result, unsupported
 from actop.arrays.numpy_library import NUMBERS, NUMPY, as_number, float_name, numpy_dtype
 from actop.codegen.storage import FLOATS
 from actop.interop.containers import subclasses
@@ -17,7 +17,7 @@ from actop.launch.native.allocate import ndarray_allocator
 from actop.launch.plan import Allocator
 from actop.layers.epilogue import identity
 
-HALVES, COMPLEX = ("float16", "bfloat16"), ("complex64", "complex128")
+HALVES = "float16", "bfloat16"
 
 
 class Algebra(ABC):
@@ -25,7 +25,7 @@ class Algebra(ABC):
     module: Any  # numpy, or its like
     has_alpha = True  # whether `multiply` takes a scale
     plain_types: tuple[type, ...]
-    # For `shortcuts`: all about an array that the checks and a `repeater` depend on.
+    # For `key_of`: all about an array that the checks and a `repeater` depend on.
     describe: Callable[[Array], object] = type
     has_mode: Callable[[], bool] = bool  # whether a setting changes what a call means just now
     is_watched: Callable[[], bool] = bool  # whether a tool or a profiler must see each call
@@ -61,6 +61,22 @@ class Algebra(ABC):
     @abstractmethod
     def is_free(self, out: Array, inputs: Sequence[Array]) -> bool:
         """Whether `multiply` can write here, and not change the inputs."""
+
+    def ordered(
+        self, shape: Sequence[int], dtype: str, like: Array, order: tuple[int, ...] = ()
+    ) -> Array:
+        """`empty`, with the axes in the `order` of a `Result`."""
+        if not order:
+            return self.empty(tuple(shape), dtype, like)
+        result = Result(tuple(shape), dtype, 0, follows_prototype=False, order=order)
+        return self.library.allocator(result, like)[1](like)
+
+    def key_of(self, arrays: Sequence[Any]) -> object:
+        """Equal for two calls if the second may repeat the first without its checks."""
+        try:
+            return self.records(), *map(self.describe, arrays)
+        except (AttributeError, RuntimeError):  # a number, or a nested tensor
+            return None
 
     def layout(self, array: Array) -> Layout:
         return self.library.layout(array)

@@ -9,10 +9,11 @@ import numpy as np
 from dask.array.utils import meta_from_array
 
 from actop.arrays.numpy_library import NUMBERS
-from actop.layers.checks import check_bias, result_shape, shape_of
+from actop.layers.checks import shape_of
 from actop.layers.convolution.options import Options
 from actop.layers.devices import entries
 from actop.layers.epilogue import Epilogue
+from actop.layers.product.checks import check_bias, result_shape
 
 
 def _block(title: str, epilogue: Any, options: dict[str, Any], a: Any, b: Any, *inputs: Any) -> Any:

@@ -120,12 +120,7 @@ def _route(
     if devices is not None:
         return producer.over_devices(a, b, epilogue, out, devices, device_memory)
     if (algebra := algebra_of(arrays)) is NUMPY_ALGEBRA and any(map(NUMBA.owns, arrays)):
-        bridge = load("numba_arrays").Bridge([*arrays, out])
-        own, a, b, *inputs = map(bridge.to_cupy, (out, *arrays))
-        epilogue = epilogue._replace(inputs=tuple(inputs))
-        with bridge.ordered():
-            y = producer.forward(algebra_of([a, b, *inputs]), a, b, epilogue, own)
-        return bridge.to_numba(y) if out is None else out
+        return load("numba_arrays").forward(producer, a, b, epilogue, out)
     return producer.forward(algebra, a, b, epilogue, out)
 
 
@@ -138,20 +133,7 @@ def vjp(
         raise TypeError(
             f"{epilogue.title}: gradients take no Dask arrays; map them over the blocks"
         )
+    epilogue = epilogue._replace(inputs=tuple(inputs))
     if (algebra := algebra_of(arrays)) is NUMPY_ALGEBRA and any(map(NUMBA.owns, arrays)):
-        bridge = load("numba_arrays").Bridge(arrays)
-        a, b, *inputs = map(bridge.to_cupy, arrays)
-        epilogue = epilogue._replace(inputs=tuple(inputs))
-        with bridge.ordered():
-            y, backward = producer.vjp(algebra_of([a, b, *inputs]), a, b, epilogue)
-        return bridge.to_numba(y), partial(_through_bridge, backward, arrays)
-    return producer.vjp(algebra, a, b, epilogue._replace(inputs=tuple(inputs)))
-
-
-def _through_bridge(backward: Any, values: tuple[Any, ...], dy: Any, *, wrt: Any = None) -> Any:
-    bridge = load("numba_arrays").Bridge([*values, dy])
-    with bridge.ordered():
-        found = backward(bridge.to_cupy(dy), wrt=wrt)
-    if isinstance(found, tuple):
-        return tuple(map(bridge.to_numba, found))
-    return bridge.to_numba(found)
+        return load("numba_arrays").vjp(producer, a, b, epilogue)
+    return producer.vjp(algebra, a, b, epilogue)

@@ -14,6 +14,7 @@ from actop.functor.expression import input_at, parameter_at, substitute
 from actop.functor.precision import SINGLE
 from actop.functor.program import Program
 from actop.interop.route import route
+from actop.launch.memo import remember
 from actop.launch.native.short_path import Runnable, short_path
 from actop.operator import Operator, activation, bind, functor_of
 
@@ -31,7 +32,7 @@ def run(bound: Bound, inputs: tuple[Any, ...], out: Any = None) -> Any:
     return route(bound, inputs, out, False) if results is None else results
 
 
-class Activation(NamedTuple):
+class Applied(NamedTuple):
     """A layer's `activation`, taken apart."""
 
     operator: Operator
@@ -39,7 +40,7 @@ class Activation(NamedTuple):
     inputs: dict[str, Any]  # after the first, which is the sum
 
     @classmethod
-    def of(cls, title: str, given: ActivationLike) -> Activation:
+    def of(cls, title: str, given: ActivationLike) -> Applied:
         keywords: dict[str, Any] = {}
         if isinstance(given, partial) and _has_signature(given.func):
             if given.args:
@@ -84,7 +85,7 @@ class Shortcuts(Runnable):
     __slots__ = ("by_library",)
 
     def __init__(self, parameters: tuple[float, ...], plans: Any, by_library: Any) -> None:
-        self.parameters, self.plans = parameters, plans
+        super().__init__(parameters, plans)
         self.by_library: dict[object, Any] = by_library
 
 
@@ -94,7 +95,7 @@ class Epilogue(NamedTuple):
     bound: Bound  # of the sum, and then of `inputs`
     shortcuts: Shortcuts
     inputs: tuple[Any, ...]  # the addends once they are known, then the activation's further inputs
-    activation: Activation
+    activation: Applied
     addends: tuple[str, ...]  # of "out", "bias" and "residual"
     scale: complex
     out_scale: complex
@@ -144,12 +145,12 @@ def epilogue_of(
 ) -> Epilogue:
     if given is None or type(given) in (str, Operator):
         return _fixed(title, given, addends, scale, out_scale)
-    return _fuse(title, Activation.of(title, given), addends, scale, out_scale)
+    return _fuse(title, Applied.of(title, given), addends, scale, out_scale)
 
 
 @lru_cache(_MOST_KEPT)
 def _fixed(title: str, given: Operator | str | None, *rest: Any) -> Epilogue:
-    return _fuse(title, Activation.of(title, given), *rest)
+    return _fuse(title, Applied.of(title, given), *rest)
 
 
 # Equal graphs are one object, which an entry keeps alive so that its id stays its own.
@@ -158,7 +159,7 @@ _learnt: WeakKeyDictionary[Routine, tuple[dict[Any, Any], dict[Any, Any]]] = Wea
 
 
 def _fuse(
-    title: str, own: Activation, addends: tuple[str, ...], scale: complex, out_scale: complex
+    title: str, own: Applied, addends: tuple[str, ...], scale: complex, out_scale: complex
 ) -> Epilogue:
     bound = bind(own.operator, "forward", own.parameters)
     program = bound.routine.program
@@ -168,20 +169,12 @@ def _fuse(
             f"{title}: the activation must be element-wise with one output, "
             f"and {bound.routine.title} is not: call it on the layer's result"
         )
-    key: tuple[object, ...] = (
-        title,
-        names,
-        len(addends),
-        id(program.outputs[0]),
-        program.parameters,
-        scale == 1,
-    )
-    key += (bool(scale.imag or out_scale.imag),)  # which no real call may be taken for
+    is_complex = bool(scale.imag or out_scale.imag)  # which no real call may be taken for
+    graph = id(program.outputs[0]), program.parameters
+    key = title, names, len(addends), graph, scale == 1, is_complex
     if (entry := _fused.get(key)) is None:
-        if len(_fused) >= _MOST_KEPT:
-            _fused.clear()
         fused = _after_sum(program, addends, is_scaled=scale != 1)
-        entry = _fused[key] = program, Routine(title, fused, names)
+        entry = remember(_fused, key, (program, Routine(title, fused, names)), _MOST_KEPT)
     parameters = (*bound.parameters, scale.real, out_scale.real)  # complex sums never come here
     routine, inputs = entry[1].for_parameters(parameters), tuple(own.inputs.values())
     shortcuts = Shortcuts(parameters, *_learnt.setdefault(routine, ({}, {})))

@@ -14,6 +14,12 @@ MISSING_EXTRA = (
     "actop needs CuPy for this, with cuBLAS: install actop with its extra "
     "[cupy13] or [cupy12], whichever matches the driver"
 )
+_WITH_CUPY = (
+    "cublas",
+    "numba_arrays",
+    "devices.gpu",
+    "devices.staging",
+)
 
 
 @cache
@@ -22,6 +28,8 @@ def load(name: str) -> Any:
         with jit.indivisible():  # a fork in the middle of an import would hang the child
             return importlib.import_module(f"actop.layers.{name}")
     except ImportError as error:
+        if name not in _WITH_CUPY:
+            raise
         raise RuntimeError(f"{MISSING_EXTRA} ({error})") from error
 
 

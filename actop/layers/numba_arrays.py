@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import cupy
@@ -12,9 +13,37 @@ from actop.arrays.cuda_libraries import NUMBA, streams_of
 from actop.arrays.library import Array
 from actop.launch.cuda import compiler
 from actop.launch.cuda.backend import gpu
+from actop.layers.cublas import CUPY_ALGEBRA
+from actop.layers.dispatch import Producer, Pullback
+from actop.layers.epilogue import Epilogue
 
 
-class Bridge:
+def forward(producer: Producer, a: Any, b: Any, epilogue: Epilogue, out: Any) -> Any:
+    bridge = _Bridge([a, b, *epilogue.inputs, out])
+    arguments = *bridge.arguments(a, b, epilogue), bridge.to_cupy(out)
+    with bridge.ordered():
+        y = producer.forward(CUPY_ALGEBRA, *arguments)
+    return bridge.to_numba(y) if out is None else out
+
+
+def vjp(producer: Producer, a: Any, b: Any, epilogue: Epilogue) -> tuple[Any, Pullback]:
+    bridge = _Bridge(values := (a, b, *epilogue.inputs))
+    arguments = bridge.arguments(a, b, epilogue)
+    with bridge.ordered():
+        y, backward = producer.vjp(CUPY_ALGEBRA, *arguments)
+    return bridge.to_numba(y), partial(_backward, backward, values)
+
+
+def _backward(backward: Pullback, values: tuple[Any, ...], dy: Any, *, wrt: Any = None) -> Any:
+    bridge = _Bridge([*values, dy])
+    with bridge.ordered():
+        found = backward(bridge.to_cupy(dy), wrt=wrt)
+    if isinstance(found, tuple):
+        return tuple(map(bridge.to_numba, found))
+    return bridge.to_numba(found)
+
+
+class _Bridge:
     def __init__(self, values: Sequence[Any]) -> None:
         arrays = list(filter(NUMBA.owns, values))
         self._ordinal, self._stream = NUMBA.location(arrays[0])[1], arrays[0].stream
@@ -32,6 +61,10 @@ class Bridge:
             yield
             if self._others:
                 gpu(self._ordinal).order([self._first], self._others)
+
+    def arguments(self, a: Any, b: Any, epilogue: Epilogue) -> tuple[Any, Any, Epilogue]:
+        a, b, *inputs = map(self.to_cupy, (a, b, *epilogue.inputs))
+        return a, b, epilogue._replace(inputs=tuple(inputs))
 
     def to_cupy(self, value: Any) -> Any:
         if value is None or isinstance(value, numbers.Real | np.bool_):

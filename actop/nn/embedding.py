@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from actop.interop.torch.library import TORCH
 from actop.kernels.embedding.gpu_steps import MOST_ROWS
-from actop.kernels.embedding.work import Form, Mode, Table
+from actop.kernels.embedding.work import Coding, Mode, Table
 from actop.layers.embedding.given import given
 from actop.layers.embedding.gpu_rows import padded_bytes
 from actop.layers.embedding.lookup import Lookup
-from actop.layers.embedding.planning import Source
+from actop.layers.embedding.planning import TableSet
 from actop.layers.embedding.quantizing import quantized_parts
 from actop.layers.embedding.rows import affine_bytes, check_width
 
@@ -90,7 +90,9 @@ class QuantizedEmbeddingBag(nn.Module):
 
     @property
     def _row_bytes(self) -> tuple[int, int]:
-        return padded_bytes(self.embedding_dim, self.bits), affine_bytes(Form(self.bits, "float16"))
+        return padded_bytes(self.embedding_dim, self.bits), affine_bytes(
+            Coding(self.bits, "float16")
+        )
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -122,17 +124,15 @@ class QuantizedEmbeddingBag(nn.Module):
             vars(self)["_lookups"] = key, (lookups := {})
         if has_last_offset not in lookups:
             tables, device = [self._table()], codes.get_device()
-            source = Source(_TITLE, tables, device, self.padding_idx, has_last_offset)
+            source = TableSet(_TITLE, tables, device, self.padding_idx, has_last_offset)
             lookups[has_last_offset] = Lookup(source)
         return lookups[has_last_offset]
 
     def _table(self) -> Table:
         places: list[int] = []
         for name, size in zip(("codes", "scale_bias"), self._row_bytes, strict=True):
-            buffer, shape = (
-                TORCH.admit(f"{_TITLE}: {name}", getattr(self, name)),
-                (self.num_embeddings, size),
-            )
+            buffer = TORCH.admit(f"{_TITLE}: {name}", getattr(self, name))
+            shape = (self.num_embeddings, size)
             address = buffer.data_ptr()
             is_placed = address and buffer.device == self.codes.device
             is_dense = buffer.is_contiguous() and not (buffer.is_cuda and address % _ALIGNMENT)
@@ -141,7 +141,7 @@ class QuantizedEmbeddingBag(nn.Module):
                     f"{_TITLE}: {name} must hold contiguous, aligned uint8 data of shape {shape}"
                 )
             places += address, size
-        return Table(Form(self.bits, "float16"), self.num_embeddings, self.embedding_dim, *places)
+        return Table(Coding(self.bits, "float16"), self.num_embeddings, self.embedding_dim, *places)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         *_, errors = args

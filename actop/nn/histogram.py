@@ -33,14 +33,10 @@ class Histogram:
         if not self.count:
             self.dtype, self._low, self._high = rows.dtype, low, high
             self._keys = self._counts = rows.new_empty(0, dtype=torch.int64)
-        self.dtype, self.count = (
-            torch.promote_types(self.dtype, rows.dtype),
-            self.count + rows.shape[1],
-        )
-        self._low, self._high = (
-            self._low.minimum(low.to(self._low)),
-            self._high.maximum(high.to(self._high)),
-        )
+        self.dtype = torch.promote_types(self.dtype, rows.dtype)
+        self.count = self.count + rows.shape[1]
+        self._low = self._low.minimum(low.to(self._low))
+        self._high = self._high.maximum(high.to(self._high))
         if self._outside:
             for part in rows.split(max(_CHUNK // len(rows), 1), dim=1):
                 self._count(part.to(self._low))

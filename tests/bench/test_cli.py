@@ -213,7 +213,7 @@ def test_matmul(small_products, tmp_path, options):
     assert "first call" in done.output
     single, double = json.loads((tmp_path / "a.json").read_text())["results"]
     assert (single["dtype"], double["dtype"]) == ("float32", "float64")
-    assert single["shape"] == [70 if options or products.gpu_problem() else 80, 30, 90]
+    assert single["shape"] == [70 if options or devices.entries_problem() else 80, 30, 90]
     operations = single["gflops"] * single["milliseconds"] * 1e6
     assert operations == pytest.approx(2 * np.prod(single["shape"]))
     assert "GFLOPS" in (tmp_path / "a.svg").read_text()

@@ -86,7 +86,7 @@ def test_tensors_and_empty_arrays(devices):
 
 
 def test_a_failed_tile_reaches_the_caller(monkeypatch):
-    monkeypatch.setattr(entries.CpuLane, "finish", lambda *_: 1 / 0)
+    monkeypatch.setattr(entries.CpuSlot, "finish", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         actop.conv2d(np.ones((9, 1, 40, 40)), np.ones((1, 1, 3, 3)), devices=["cpu"] * 2)
 

@@ -7,6 +7,7 @@ import scipy.special
 import torch
 
 import actop
+from actop.layers.embedding.planning import LookupPlanner
 from tests.embedding.reference import Model, assert_close
 from tests.support import assert_same_bits, python_frames
 
@@ -173,3 +174,22 @@ def test_a_new_count_of_indices_is_not_planned_again(rng):
     tables(np.zeros(1000, int), offsets, np.ones(1000))
     with pytest.raises(ValueError, match="one per index"):
         tables(np.zeros(1001, int), offsets, np.ones(1000))
+
+
+def test_two_calls_that_plan_at_once_each_get_their_own_plan(monkeypatch, rng):
+    """Their counts of indices differ so little that one plan, stretched, will serve both later."""
+    tables = actop.EmbeddingTables.quantize([rng.normal(size=(50, 4))], bits=8)
+    rows, plan = tables.dequantize(0), LookupPlanner._plan
+
+    def check(count):
+        indices = np.arange(count)
+        y = tables(indices, np.array([0, count]), mode="none")
+        np.testing.assert_allclose(y, rows[indices], atol=1e-6)
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(LookupPlanner, "_plan", plan)
+        check(41)
+        return plan(*arguments)
+
+    monkeypatch.setattr(LookupPlanner, "_plan", overtaken)
+    check(44)

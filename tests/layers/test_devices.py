@@ -181,10 +181,10 @@ def test_a_missing_extra_is_named():
 
 def _in_use():
     """Threads, and bytes of the GPU."""
-    lanes = [thread for thread in threading.enumerate() if thread.name == "actop-entry"]
+    slots = [thread for thread in threading.enumerate() if thread.name == "actop-entry"]
     if not torch.cuda.is_available():
-        return lanes, len(simulated_cupy.allocations)
-    return lanes, sum(_in_use.sizes.values())
+        return slots, len(simulated_cupy.allocations)
+    return slots, sum(_in_use.sizes.values())
 
 
 @pytest.fixture
@@ -214,7 +214,7 @@ def _interrupt():
 @pytest.mark.parametrize(("fault", "error"), [(_fail, OSError), (_interrupt, KeyboardInterrupt)])
 def test_a_fault_stops_everything(devices, counted, monkeypatch, fault, error):
     a, calls = np.ones((400, 400), "f4"), []
-    lanes = [entries.CpuLane, *([libraries.load("devices.gpu").GpuLane] if 0 in devices else [])]
+    slots = [entries.CpuSlot, *([libraries.load("devices.gpu").GpuSlot] if 0 in devices else [])]
 
     def faulty(add, *args, **keywords):
         calls.append(token := object())
@@ -224,8 +224,8 @@ def test_a_fault_stops_everything(devices, counted, monkeypatch, fault, error):
         add(*args, **keywords)
 
     with monkeypatch.context() as patch:
-        for lane in lanes:
-            patch.setattr(lane, "add", lambda *a, add=lane.add, **k: faulty(add, *a, **k))
+        for slot in slots:
+            patch.setattr(slot, "add", lambda *a, add=slot.add, **k: faulty(add, *a, **k))
         with pytest.raises(error):
             actop.matmul(a, a, devices=devices, device_memory=SMALL)
     assert len(calls) < 500  # of thousands

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import actop
-from actop.layers import forward, gradients
-from actop.layers.forward import multiply
+from actop.layers.product import compute, gradients
+from actop.layers.product.compute import multiply
 from tests.layers.reference import FLOATS, SHAPES, draw, eps, wide
 
 
@@ -76,7 +76,7 @@ def test_the_result_may_be_overwritten(rng):
 
 def test_three_products_and_one_pass_each_way(monkeypatch, kernels):
     products = []
-    for module in (forward, gradients):
+    for module in (compute, gradients):
         monkeypatch.setattr(module, "multiply", lambda *xs: products.append(1) or multiply(*xs))
     x, w = np.ones((30, 60)), np.ones((60, 60))
     actop.linear.backward(x, x, w, w[0], activation=lambda z: np.tanh(z / 61))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import actop
-from actop.kernels import product, product_steps
+from actop.kernels.product import cpu_steps, cpu_tiles
 from actop.launch.cpu.processor import processor
 from tests.layers.reference import assert_product, draw
 from tests.support import assert_same_bits, script
@@ -18,8 +18,8 @@ pytestmark = pytest.mark.skipif(not processor().has_fma, reason="BLAS makes all 
 @pytest.fixture
 def schemes(monkeypatch):
     """Those of the products planned from now on."""
-    schemes, address = [], product.address
-    monkeypatch.setattr(product, "address", lambda k, s: schemes.append(s) or address(k, s))
+    schemes, address = [], cpu_tiles.address
+    monkeypatch.setattr(cpu_tiles, "address", lambda k, s: schemes.append(s) or address(k, s))
     return schemes
 
 
@@ -48,7 +48,7 @@ def test_edges(rng, dtype, schemes):
         )
         actop.linear(x, own, bias, out=out)
         assert_product(out, x, w.T, lambda z, bias=bias: z + bias)
-    assert {scheme.method for scheme in schemes} == set(product.Method)
+    assert {scheme.packing for scheme in schemes} == set(cpu_tiles.Packing)
 
 
 def test_bits_do_not_depend_on_the_threads_or_on_vjp(rng, parallel_launches):
@@ -69,7 +69,7 @@ def test_special_values_stay_in_their_rows_and_columns():
 
 
 def test_blas_gives_the_same(rng, monkeypatch, schemes):
-    monkeypatch.setattr(product_steps, "wins", lambda *_: False)
+    monkeypatch.setattr(cpu_steps, "wins", lambda *_: False)
     for dtype in (np.float16, np.float32):
         x, w, bias, out = draw(rng, dtype, (2, 41, 43), (47, 43), (47,), (2, 41, 47))
         for given in (None, out):

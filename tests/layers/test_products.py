@@ -175,7 +175,7 @@ def test_a_lambda_in_a_loop_is_planned_once():
 
     def is_planned():
         frames = python_frames(lambda: actop.linear(x, x, activation=lambda z: z * np.cos(z + 0.1)))
-        return "planner" in frames
+        return "new_plan" in frames
 
     assert [is_planned() for _ in range(3)] == [True, False, False]
 

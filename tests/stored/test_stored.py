@@ -13,10 +13,11 @@ from click.testing import CliRunner
 
 import actop
 from actop.cli import main
-from tests.stored import write, write_embedding
+from tests.stored import write, write_embedding, write_gated
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/model.pt"))
 EMBEDDINGS = sorted(path.parent for path in Path(__file__).parent.glob("*/tables.pickle"))
+GATED = sorted(path.parent for path in Path(__file__).parent.glob("*/gated.pt"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -55,6 +56,13 @@ def test_embedding_tables_and_bags(stored):
     bag.load_state_dict(torch.load(stored / "bag_state_dict.pt"))
     for each in (bag, torch.load(stored / "bag.pt", weights_only=False)):
         assert_as_stored(write_embedding.results(tables, each), stored / "embedding.npz", 1e-6)
+
+
+@pytest.mark.parametrize("stored", GATED, ids=lambda folder: folder.name)
+def test_a_gated_mlp(stored):
+    model = torch.load(stored / "gated.pt", weights_only=False)
+    assert type(model[0]).__name__ == "GatedMLP"
+    assert_as_stored(write_gated.results(model), stored / "gated.npz", 1e-5)
 
 
 def test_public_names(folder):

@@ -92,3 +92,9 @@ def test_what_only_the_stock_module_takes(kind, make):
     x = make(torch.randn(3, 3))
     dense = (y.dequantize() if y.is_quantized else y.to_dense() for y in (model(x), kind()(x)))
     assert torch.equal(*dense)
+
+
+@pytest.mark.parametrize("out", [torch.zeros(3, dtype=torch.int64), [0.0] * 3])
+def test_out_is_checked_when_torch_computes(out):
+    with pytest.raises(TypeError, match="out must be a float tensor"):
+        actop.tanh(TwoTensor(torch.ones(3), torch.ones(3)), out=out)

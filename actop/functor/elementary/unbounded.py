@@ -100,8 +100,6 @@ def power_of_size(p: Precision, x: Unbounded, y: Value) -> Unbounded:
 
 
 def choose(condition: Value, a: Unbounded, b: Unbounded) -> Unbounded:
-    fraction, exponent = (
-        where(condition, a.fraction, b.fraction),
-        where(condition, a.exponent, b.exponent),
-    )
+    fraction = where(condition, a.fraction, b.fraction)
+    exponent = where(condition, a.exponent, b.exponent)
     return Unbounded(fraction, exponent, max(a.drift, b.drift))

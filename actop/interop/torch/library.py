@@ -188,7 +188,7 @@ TORCH = _Torch()
 def open_short_path(record: Callable[..., Any]) -> None:
     """`record` takes the calls that autograd must see."""
     functions = TorchFunctions(
-        modes=private.MODES,
+        modes=private.WATCHERS,
         grad_enabled=torch.is_grad_enabled,
         inference_enabled=torch.is_inference_mode_enabled,
         default_dtype=torch.get_default_dtype,

@@ -143,6 +143,10 @@ def written(
     """What `run(bound, inputs)` gives, put into those of `outs` that are given."""
     if all(target is None for target in outs):
         return run(bound, inputs)
+    for name, target in zip(rules.out_names(bound.routine), outs, strict=True):
+        if target is not None and not (TORCH.owns(target) and target.is_floating_point()):
+            kind = target.dtype if TORCH.owns(target) else type(target).__name__
+            raise TypeError(f"{bound.routine.title}: {name} must be a float tensor, not {kind}")
     # A kernel rounds only once, to the type of `out` and after any addition, and so must this.
     given = [place for place, target in enumerate(outs) if target is not None]
     dtypes = {promote(bound.routine, inputs), *TORCH.dtypes(bound.routine, inputs)[1]}

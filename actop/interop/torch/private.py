@@ -14,7 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
-from actop.launch.native.arrays import Mode, StorageOffsets
+from actop.launch.native.arrays import StorageOffsets, Watcher
 
 _C: Any = torch._C
 
@@ -38,13 +38,13 @@ def has_function_mode() -> bool:
 
 
 # The ways in which torch can watch a call, for the short path to ask about.
-MODES = (
-    Mode(_C._len_torch_dispatch_stack, None, 0),
-    Mode(_C._len_torch_function_stack, None, 0, has_function_mode),
-    Mode(_C._is_tracing, None, False),
-    Mode(_C._are_functorch_transforms_active, None, False),
-    Mode(vars(forward_ad), "_current_level", -1),
-    Mode(vars(torch.autograd.profiler), "_is_profiler_enabled", False),
+WATCHERS = (
+    Watcher(_C._len_torch_dispatch_stack, None, 0),
+    Watcher(_C._len_torch_function_stack, None, 0, has_function_mode),
+    Watcher(_C._is_tracing, None, False),
+    Watcher(_C._are_functorch_transforms_active, None, False),
+    Watcher(vars(forward_ad), "_current_level", -1),
+    Watcher(vars(torch.autograd.profiler), "_is_profiler_enabled", False),
 )
 
 

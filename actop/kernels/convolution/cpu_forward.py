@@ -15,7 +15,7 @@ from actop.kernels.convolution import words
 from actop.kernels.convolution.cpu_copy import Call
 from actop.kernels.convolution.cpu_patch import Patch
 from actop.kernels.convolution.cpu_scratch import Blocks, scratch
-from actop.kernels.convolution.cpu_tiles import Lanes, Product, panel_vectors
+from actop.kernels.convolution.cpu_tiles import Factors, Lanes, panel_vectors
 from actop.kernels.convolution.geometry import CHANNEL, COLUMN, IMAGE, ROW, Box, Filters
 from actop.kernels.epilogue import emit_row
 from actop.launch import jit, job
@@ -121,7 +121,7 @@ class _Forward:
             own_shape = shape._replace(image=self.width.min(block.channel - first), channel=count)
             source, offset = filters + first * strides.image, first * self.size
             Call(source, self.panel, own_shape, strides, packed).emit(code, own.pack)
-            Product(
+            Factors(
                 a=self.patch + offset * (self.lanes is Lanes.DEPTHWISE),
                 rows=self.pixels,
                 row_count=block.image * block.row * block.column,
@@ -138,7 +138,7 @@ class _Forward:
     def _along_pixels(self, filters: Int, block: Box, count: Int, adds: Int) -> None:
         """The lanes run on through the halo, from row to row. What they sum there is never used."""
         own, table_bytes = self.own, self.own.at_a_time * self.taps * WORD
-        Product(
+        Factors(
             a=filters,
             rows=self.terms + table_bytes * 2,
             row_count=block.channel,

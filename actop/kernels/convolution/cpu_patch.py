@@ -32,10 +32,8 @@ class Phases(NamedTuple):
     @classmethod
     def of(cls, slide: Slide, outputs: int) -> "Phases":
         """If the taps lie so far apart that most of a halo would go unused, each has a phase."""
-        shared, rest = (
-            math.gcd(slide.stride, slide.dilation),
-            (slide.stride, slide.size, slide.before),
-        )
+        shared = math.gcd(slide.stride, slide.dilation)
+        rest = (slide.stride, slide.size, slide.before)
         number, halo = slide.stride // shared, (slide.taps - 1) * slide.dilation // slide.stride
         if slide.taps * outputs <= number * (outputs + halo):
             return cls(slide.taps, slide.dilation, 0, *rest)

@@ -59,10 +59,8 @@ class CpuSteps(Steps):
             *axes,
         )
         choice, block = cpu_blocks.choose(*problem, is_depthwise=_is_depthwise(geometry, filters))
-        lanes, at_a_time = (
-            choice.lanes,
-            choice.at_a_time(block, filters.strides.channel == weight.layout.itemsize),
-        )
+        lanes = choice.lanes
+        at_a_time = choice.at_a_time(block, filters.strides.channel == weight.layout.itemsize)
         held = block if lanes is Lanes.DEPTHWISE else block._replace(channel=at_a_time)
         patch = Patch.of(x.layout, geometry, precision, held, choice.patch_axis)
         tables, pack = [patch.terms(geometry, at_a_time)], 0

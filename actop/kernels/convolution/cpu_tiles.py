@@ -29,7 +29,7 @@ class Lanes(Enum):
     PIXELS = "pixels: a is the filters, and b the image, with a table of terms of its own"
 
 
-class Product(NamedTuple):
+class Factors(NamedTuple):
     a: Int
     rows: Int
     row_count: Int
@@ -64,7 +64,7 @@ def address(lanes: Lanes, precision: Precision) -> int:
 class _Tiles:
     def __init__(self, code: Code, lanes: Lanes, precision: Precision) -> None:
         self.code, self.builder, self.lanes = code, code.builder, lanes
-        self.given = words.read(Product, partial(code.word, code.arguments[0]), 0)
+        self.given = words.read(Factors, partial(code.word, code.arguments[0]), 0)
         self.size, self.vector_bytes = precision.bits // 8, processor().vector_bytes
         self.math = Arithmetic(code, precision, self.vector_bytes // self.size)
 
@@ -88,7 +88,7 @@ class _Tiles:
                 with code.when((vectors - first).min(widest) == width):
                     self._panel(part, width)
 
-    def _panel(self, part: Product, width: int) -> None:
+    def _panel(self, part: Factors, width: int) -> None:
         code, row = self.code, self.code.variable(0)
         for height in (6 if width == panel_vectors() else 8, 4, 2, 1):
             with code.loop_while(lambda: row.value + height <= part.row_count):  # noqa: B023
@@ -98,7 +98,7 @@ class _Tiles:
     def _vector(self, address: Int, number: int, offset: IntLike = 0) -> ir.Value:
         return self.code.pointer(address + number * self.vector_bytes, self.math.type, offset)
 
-    def _tile(self, part: Product, row: Int, height: int, width: int) -> None:
+    def _tile(self, part: Factors, row: Int, height: int, width: int) -> None:
         code, builder, kind = self.code, self.builder, self.math.type
         sources = [part.a + code.word(part.rows, row + r) for r in range(height)]
         totals = [[Variable(code, kind(None)) for _ in range(width)] for _ in sources]

@@ -14,7 +14,7 @@ from actop.kernels.convolution import words
 from actop.kernels.convolution.cpu_copy import Call
 from actop.kernels.convolution.cpu_patch import Patch
 from actop.kernels.convolution.cpu_scratch import Blocks, scratch
-from actop.kernels.convolution.cpu_tiles import Product
+from actop.kernels.convolution.cpu_tiles import Factors
 from actop.kernels.convolution.geometry import Box
 from actop.launch import jit, job
 from actop.launch.cpu import loops
@@ -52,10 +52,8 @@ def address(kernel: Kernel, *, is_depthwise: bool) -> int:
 class _Weights:
     def __init__(self, code: Code, kernel: Kernel, is_depthwise: bool) -> None:
         self.code, self.is_depthwise = code, is_depthwise
-        word, self.size = (
-            partial(code.word, code.arguments[0]),
-            code.integer(kernel.precision.bits // 8),
-        )
+        word = partial(code.word, code.arguments[0])
+        self.size = code.integer(kernel.precision.bits // 8)
         self.own = words.read(Weights, word, job.length(kernel))
         self.x, self.dz, self.result = (word(Field.ADDRESSES + place) for place in range(3))
         self.terms = code.arguments[0] + (job.length(kernel) + words.length(Weights)) * WORD
@@ -96,7 +94,7 @@ class _Weights:
         strides = Box(block.row * row, self.size, row, own.pitch)
         source = self.dz + of_dz[0].dot(own.dz_strides)
         Call(source, self.packed, of_dz[1], own.dz_strides, strides).emit(code, own.pack)
-        Product(
+        Factors(
             a=self.patch,
             rows=self.terms,
             row_count=filters.channel * filters.row * filters.column,

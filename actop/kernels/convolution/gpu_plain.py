@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from actop.codegen.builder import Code, Int, Variable
-from actop.kernels.convolution.gpu_work import B, Work, word_count
+from actop.kernels.convolution.gpu_work import B, GpuWork, word_count
 from actop.launch.cuda.compiler import Source
 from actop.launch.kernel import BLOCK, Kernel
 
@@ -15,7 +15,7 @@ def source(kernel: Kernel, *, runs_across: bool) -> Source:
     """
 
     def emit(code: Code, word: Callable[[int], Int], capability: tuple[int, int]) -> None:
-        work = Work(code, kernel, word, capability)
+        work = GpuWork(code, kernel, word, capability)
         problem, number = work.problem, work.block * BLOCK + work.member
         near, far = (problem.groups.extent, problem.rows.size)[:: 1 if runs_across else -1]
         line = number // near
@@ -27,7 +27,7 @@ def source(kernel: Kernel, *, runs_across: bool) -> Source:
     return Source(repr((kernel.key, "plain", runs_across)), word_count(kernel), emit)
 
 
-def _sum(work: Work, group: Int, row: Int, piece: Int) -> None:
+def _sum(work: GpuWork, group: Int, row: Int, piece: Int) -> None:
     code, problem, terms = work.code, work.problem, work.problem.terms
     indices, total = problem.rows.indices(row), Variable(code, work.math.type(0))
     start, begin = problem.rows.place(work.start(group), indices), piece * problem.piece_terms

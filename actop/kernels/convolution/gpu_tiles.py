@@ -13,7 +13,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from actop.codegen.builder import I32, I64, VOID, Code, Int, Variable
-from actop.kernels.convolution.gpu_work import A, B, Place, Work, word_count
+from actop.kernels.convolution.gpu_work import A, B, GpuWork, Place, word_count
 from actop.launch.cuda.compiler import Source
 from actop.launch.cuda.units import LOAD_BYTES, WARP_SHIFT, shared_array
 from actop.launch.kernel import BLOCK, WARP, Kernel
@@ -54,7 +54,7 @@ def source(kernel: Kernel, scheme: Scheme) -> Source:
     """Its tasks are blocks."""
 
     def emit(code: Code, word: Callable[[int], Int], capability: tuple[int, int]) -> None:
-        _Thread(Work(code, kernel, word, capability), scheme).emit()
+        _Thread(GpuWork(code, kernel, word, capability), scheme).emit()
 
     return Source(repr((kernel.key, scheme)), word_count(kernel), emit, blocks=_BLOCKS)
 
@@ -76,7 +76,7 @@ class _Share(NamedTuple):
 
 
 class _Thread:
-    def __init__(self, work: Work, scheme: Scheme) -> None:
+    def __init__(self, work: GpuWork, scheme: Scheme) -> None:
         self.work, self.scheme, self.problem = work, scheme, work.problem
         self.code, self.builder = code, _ = work.code, work.code.builder
         problem, self.member = work.problem, work.narrow(work.member)

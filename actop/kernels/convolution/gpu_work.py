@@ -80,7 +80,7 @@ def word_count(kernel: Kernel) -> int:
     return job.length(kernel) + words.length(Problem)
 
 
-class Work:
+class GpuWork:
     """A job and its `Problem`, as one thread's code sees them."""
 
     def __init__(

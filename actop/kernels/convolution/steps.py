@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 from actop.functor.precision import DOUBLE, Precision
 from actop.functor.program import Program
 from actop.kernels.convolution.geometry import Geometry
+from actop.kernels.epilogue import after_operands
 from actop.launch.job import Grid
 from actop.launch.kernel import Access, Kernel, Operand, Sums
 from actop.launch.layout import Axis, Layout
@@ -75,11 +75,6 @@ def grid_of(buffers: Sequence[Buffer], inner: int, outer: Sequence[int]) -> Grid
     return Grid(axes[inner], [axes[axis] for axis in outer])
 
 
-@lru_cache(maxsize=256)
-def _with_room_for_filters(program: Program) -> Program:
-    return program.with_unused_inputs(1)
-
-
 def kernel_of(
     epilogue: Program, precision: Precision, buffers: Sequence[Buffer], grid: Grid
 ) -> Kernel:
@@ -87,4 +82,4 @@ def kernel_of(
         Operand(buffer.layout.dtype, Access.CONSTANT).at_stride(stride)
         for buffer, stride in zip(buffers, grid.inner.strides, strict=True)
     )
-    return Kernel(_with_room_for_filters(epilogue), precision, operands, Sums.NONE, *grid.room)
+    return Kernel(after_operands(epilogue, 2), precision, operands, Sums.NONE, *grid.room)

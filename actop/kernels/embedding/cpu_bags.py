@@ -11,7 +11,7 @@ from typing import Any
 from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import WORD, Code, Int
 from actop.kernels.embedding.cpu_sums import AHEAD, Run
-from actop.kernels.embedding.work import INDICES, WEIGHTS, Pooling, Work
+from actop.kernels.embedding.work import INDICES, WEIGHTS, BagWork, Pooling
 from actop.kernels.epilogue import emit_row
 from actop.launch import jit
 from actop.launch.cpu import loops
@@ -47,7 +47,7 @@ def address(kernel: Kernel, pooling: Pooling, role: str) -> int:
 class _Bags:
     def __init__(self, code: Code, kernel: Kernel, pooling: Pooling) -> None:
         self.code, self.builder, self.pooling = code, code.builder, pooling
-        self.work = work = Work(code, kernel, partial(code.word, code.arguments[0]))
+        self.work = work = BagWork(code, kernel, partial(code.word, code.arguments[0]))
         self.job, self.bags = work.job, work.bags
         self.itemsize = kernel.precision.bits // 8
         self.lanes = processor().vector_bytes // self.itemsize

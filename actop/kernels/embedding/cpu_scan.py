@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from actop.codegen.builder import Code, Int
-from actop.kernels.embedding.work import Work
+from actop.kernels.embedding.work import BagWork
 from actop.launch import jit
 from actop.launch.cpu import loops
 from actop.launch.kernel import Kernel
@@ -18,7 +18,7 @@ def address(kernel: Kernel, *, checks: bool) -> int:
 
     def emit(code: Code) -> None:
         words, *tasks = code.arguments
-        work = Work(code, kernel, partial(code.word, words))
+        work = BagWork(code, kernel, partial(code.word, words))
         first, last = (task * PER_TASK for task in tasks)
         _measure_bags(work, first, last)
         if checks:
@@ -28,7 +28,7 @@ def address(kernel: Kernel, *, checks: bool) -> int:
     return jit.function((kernel.key, "scan", checks), partial(loops.define, emit))
 
 
-def _measure_bags(work: Work, first: Int, last: Int) -> None:
+def _measure_bags(work: BagWork, first: Int, last: Int) -> None:
     code, given = work.code, (work.bags.offset_count - 1).max(0)  # bags with both their offsets
     total = code.variable(0)
 
@@ -42,7 +42,7 @@ def _measure_bags(work: Work, first: Int, last: Int) -> None:
     work.note("long_bags", total.value, "sub")
 
 
-def _check(work: Work, first: Int, last: Int) -> None:
+def _check(work: BagWork, first: Int, last: Int) -> None:
     code, bags = work.code, work.bags
 
     def find(

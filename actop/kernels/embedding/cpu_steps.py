@@ -29,7 +29,7 @@ class CpuSteps(Steps):
         super().__init__(*args, checks=checks)
         kernel, pooling = self.kernel, self.pooling
         fixed = kernel.precision, kernel.operands[INDICES], kernel.operands[WEIGHTS], pooling
-        own = [cpu_sums.Reader(table.form, table.width, *fixed) for table in self.features.tables]
+        own = [cpu_sums.Reader(table.coding, table.width, *fixed) for table in self.features.tables]
         readers = list(map(cache(cpu_sums.address), own))
         self._words = np.array(self.features.words(readers), np.int64)
         self.address = self._words.ctypes.data

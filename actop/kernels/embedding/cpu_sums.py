@@ -12,7 +12,14 @@ from actop.codegen.arithmetic import Arithmetic, type_suffix
 from actop.codegen.builder import I8, I32, I64, Code, Int, Variable
 from actop.codegen.storage import STORED
 from actop.functor.precision import Precision
-from actop.kernels.embedding.work import Form, Pooling, integer_at, is_row, read_feature, stride_of
+from actop.kernels.embedding.work import (
+    Coding,
+    Pooling,
+    integer_at,
+    is_row,
+    read_feature,
+    stride_of,
+)
 from actop.launch import jit
 from actop.launch.cpu.loops import use_whole_vectors
 from actop.launch.cpu.processor import CACHE_LINE, processor
@@ -27,7 +34,7 @@ _TOTALS = 8  # vectors of sums at a time, which leaves half of AVX2's registers 
 class Reader(NamedTuple):
     """What is fixed when the function is compiled."""
 
-    form: Form
+    coding: Coding
     width: int
     precision: Precision
     indices: Operand
@@ -80,7 +87,7 @@ class _Sums:
 
     def _pass(self, column: Int, columns: int, *, is_last: bool) -> None:
         """So many columns of every row. The biases are the same for all, and summed once."""
-        code, builder, run, bits = self.code, self.builder, self.run, self.reader.form.bits
+        code, builder, run, bits = self.code, self.builder, self.run, self.reader.coding.bits
         codes, size = self.feature.codes + (column * bits >> 3), columns * bits // 8
         vectors = ceil_div(size, self.lanes) * 8 // bits
         totals = [Variable(code, self.math.type(None)) for _ in range(vectors)]
@@ -115,7 +122,7 @@ class _Sums:
 
     def _affine(self, index: Int, position: Int) -> list[ir.Value]:
         """A row's scale and bias, times its weight."""
-        code, builder, dtype = self.code, self.builder, self.reader.form.affine
+        code, builder, dtype = self.code, self.builder, self.reader.coding.affine
         both = Arithmetic(code, self.reader.precision, 2)
         start = self.feature.affine + index * self.feature.affine_stride
         stored = builder.load(code.pointer(start, both.of(STORED[dtype])), align=1)
@@ -136,14 +143,14 @@ class _Sums:
             padded = math.of(I32)([min(lane, count) for lane in range(self.lanes)])
             codes = builder.shuffle_vector(stored, stored.type(None), padded)
             parts = [builder.zext(codes, math.of(I32))]
-            if self.reader.form.bits == 4:
+            if self.reader.coding.bits == 4:
                 low = builder.and_(parts[0], math.constant(I32, 15))
                 parts = [low, builder.lshr(parts[0], math.constant(I32, 4))]
             vectors += [builder.sitofp(part, math.type) for part in parts]
         return vectors
 
     def _in_order(self, sums: list[ir.Value]) -> list[ir.Value]:
-        if self.reader.form.bits == 8:
+        if self.reader.coding.bits == 8:
             return sums
         order = [column // 2 + column % 2 * self.lanes for column in range(2 * self.lanes)]
         halves = [self.math.of(I32)(half) for half in (order[: self.lanes], order[self.lanes :])]

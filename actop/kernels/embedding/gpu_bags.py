@@ -16,8 +16,8 @@ from actop.codegen.builder import I32, VOID, WORD, Code, Int, Variable
 from actop.codegen.ptx import PtxArithmetic
 from actop.functor.expression import input_at
 from actop.functor.precision import Precision
-from actop.kernels.embedding.gpu_sums import Scheme, Sums
-from actop.kernels.embedding.work import FURTHER, Feature, Work, word_count
+from actop.kernels.embedding.gpu_sums import BagSums, Scheme
+from actop.kernels.embedding.work import FURTHER, BagWork, Feature, word_count
 from actop.kernels.epilogue import finish_element
 from actop.launch.cuda.compiler import Source
 from actop.launch.cuda.units import Elements, RaggedUnit, lanes_of, shared_array
@@ -44,7 +44,7 @@ def source(kernel: Kernel, scheme: Scheme, role: str) -> Source:
     """
 
     def emit(code: Code, word: Callable[[int], Int], capability: tuple[int, int]) -> None:
-        getattr(_Thread(Work(code, kernel, word), scheme, capability), role)()
+        getattr(_Thread(BagWork(code, kernel, word), scheme, capability), role)()
 
     key = repr((kernel.key, scheme, role))
     return Source(key, word_count(kernel) + 2, emit, blocks=scheme.blocks)
@@ -54,7 +54,7 @@ def scan_source(kernel: Kernel) -> Source:
     """A thread checks an offset and an index. The extra word is the address of a `Report`."""
 
     def emit(code: Code, word: Callable[[int], Int], _: tuple[int, int]) -> None:
-        work, (block, member) = Work(code, kernel, word), _place(code)
+        work, (block, member) = BagWork(code, kernel, word), _place(code)
         position, count = block * BLOCK + member, work.bags.feature_count
         with code.when(position < work.bags.offset_count), code.when(work.is_bad_offset(position)):
             work.note("bad_offset", position)
@@ -79,13 +79,13 @@ def _divmod(code: Code, dividend: Int, divisor: Int) -> tuple[Int, Int]:
 
 
 class _Thread:
-    def __init__(self, work: Work, scheme: Scheme, capability: tuple[int, int]) -> None:
+    def __init__(self, work: BagWork, scheme: Scheme, capability: tuple[int, int]) -> None:
         self.work, self.job, self.bags, self.scheme = work, work.job, work.bags, scheme
         self.code, self.builder, self.kernel = work.code, work.code.builder, work.job.kernel
         self.math = PtxArithmetic(self.code, self.kernel.precision, capability)
         self.elements = Elements(self.math)
         self.block, self.member = _place(self.code)
-        self.sums = Sums(work, scheme, self.elements)
+        self.sums = BagSums(work, scheme, self.elements)
         self.piece_shift, self.pieces = work.extra(0), work.extra(1)
 
     def pool(self) -> None:

@@ -28,19 +28,19 @@ class GpuSteps(Steps):
     def __init__(self, backend: Cuda, *args: Any, checks: bool) -> None:
         super().__init__(*args, checks=checks)
         features, tables, self._backend = self.features, self.features.tables, backend
-        forms = tuple(sorted({table.form for table in tables}))
+        codings = tuple(sorted({table.coding for table in tables}))
         # A captured graph holds this address, so the words outlive any plan.
         if "words" not in features.kept:
-            words = np.array(features.words([forms.index(t.form) for t in tables]), np.int64)
+            words = np.array(features.words([codings.index(t.coding) for t in tables]), np.int64)
             memory = backend.allocate(words.nbytes)
             memory.write(words)
             features.kept.setdefault("words", memory)
         self.address = features.kept["words"].address
-        is_wide = all(t.form.bits == 4 and t.width % _WIDE_UNIT == 0 for t in tables)
+        is_wide = all(t.coding.bits == 4 and t.width % _WIDE_UNIT == 0 for t in tables)
         unit = _WIDE_UNIT if is_wide and self.kernel.precision is SINGLE else UNIT
         in_flight, blocks = _DEPTHS[unit * self.kernel.precision.bits // SINGLE.bits]
         in_flight = 1 if self.pooling.mode == "none" else in_flight
-        self._scheme = Scheme(self.pooling, forms, unit, in_flight, blocks)
+        self._scheme = Scheme(self.pooling, codings, unit, in_flight, blocks)
         self._main = self._launch("unpool" if self.pooling.mode == "none" else "pool")
         self._piece_bytes = gpu_bags.piece_bytes(
             features.widest, self._scheme, self.kernel.precision

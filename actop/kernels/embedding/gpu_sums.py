@@ -1,6 +1,6 @@
 """A GPU thread's sums, for a *unit* of neighbouring columns.
 
-Rows are padded to whole units, and aligned to them.
+PackedRows are padded to whole units, and aligned to them.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from actop.codegen.builder import F32, I32, Code, Int, Variable
 from actop.codegen.storage import ITEMSIZE, STORED
-from actop.kernels.embedding.work import WEIGHTS, Feature, Form, Pooling, Work, is_row
+from actop.kernels.embedding.work import WEIGHTS, BagWork, Coding, Feature, Pooling, is_row
 from actop.launch.cuda.units import LOAD_BYTES, Elements
 
 _AND_OR = "lop3.b32 $0, $1, $2, $3, 0xEA;"
@@ -20,7 +20,7 @@ class Scheme(NamedTuple):
     """What is fixed when a kernel is compiled, beside its `Kernel`."""
 
     pooling: Pooling
-    forms: tuple[Form, ...]  # `Feature.reader` is a place in this
+    codings: tuple[Coding, ...]  # `Feature.reader` is a place in this
     unit: int  # columns
     in_flight: int  # rows that a thread loads before it uses the first
     # That a multiprocessor must have registers for. Left to itself, the assembler saves registers
@@ -38,8 +38,8 @@ def _assign(variables: list[Variable], values: list[ir.Value]) -> None:
         variable.set(value)
 
 
-class Sums:
-    def __init__(self, work: Work, scheme: Scheme, elements: Elements) -> None:
+class BagSums:
+    def __init__(self, work: BagWork, scheme: Scheme, elements: Elements) -> None:
         self.work, self.job, self.scheme, self.elements = work, work.job, scheme, elements
         self.code, self.builder, self.kernel = work.code, work.code.builder, work.job.kernel
         self.math = elements.math
@@ -68,16 +68,20 @@ class Sums:
 
     def add_rows(self, feature: Feature, unit: Int, begin: Int, end: Int) -> None:
         """For a short run of indices. The rows' biases are the same for each column."""
-        code, forms, biases = self.code, self.scheme.forms, Variable(self.code, self.math.type(0))
-        for reader, form in enumerate(forms):
-            with code.when(((feature.reader == reader) | (len(forms) == 1)) & (begin < end)):
-                codes = feature.codes + unit * (self.scheme.unit * form.bits // 8)
-                self._sum_rows(feature._replace(codes=codes), form, begin, end, biases)
+        code, codings, biases = (
+            self.code,
+            self.scheme.codings,
+            Variable(self.code, self.math.type(0)),
+        )
+        for reader, coding in enumerate(codings):
+            with code.when(((feature.reader == reader) | (len(codings) == 1)) & (begin < end)):
+                codes = feature.codes + unit * (self.scheme.unit * coding.bits // 8)
+                self._sum_rows(feature._replace(codes=codes), coding, begin, end, biases)
         for total in self._totals:
             total.set(self.builder.fadd(total.get(), biases.get()))
 
     def _sum_rows(
-        self, feature: Feature, form: Form, begin: Int, end: Int, biases: Variable
+        self, feature: Feature, coding: Coding, begin: Int, end: Int, biases: Variable
     ) -> None:
         """A turn of the loop uses the rows that the turn before loaded, from indices older still.
 
@@ -95,7 +99,7 @@ class Sums:
         def load_rows() -> list[list[ir.Value]]:
             steps = [done.value + k for k in group]
             rows = [
-                self._load(feature, form, index.value, position(step), step < count)
+                self._load(feature, coding, index.value, position(step), step < count)
                 for index, step in zip(indices, steps, strict=True)
             ]
             _assign(indices, read_indices(done.value + len(group)))
@@ -105,14 +109,14 @@ class Sums:
         held = [[Variable(code, value) for value in row] for row in load_rows()]
         with code.loop_while(lambda: done.value < count):
             for row in held:
-                self._add([variable.get() for variable in row], form, biases)
+                self._add([variable.get() for variable in row], coding, biases)
             done.value += len(group)
             with code.when(done.value < count):
                 for row, values in zip(held, load_rows(), strict=True):
                     _assign(row, values)
 
     def _load(
-        self, feature: Feature, form: Form, index: Int, position: Int, is_in_bag: Int
+        self, feature: Feature, coding: Coding, index: Int, position: Int, is_in_bag: Int
     ) -> list[ir.Value]:
         """[whether it counts, its weight, words of scale and bias, words of codes], as stored.
 
@@ -127,21 +131,21 @@ class Sums:
             kind = STORED[self.kernel.operands[WEIGHTS].dtype]
             weight = self.builder.load(code.pointer(place, kind))
         row = code.integer(self.builder.select(counts.ir, code.c_int(index), I32(0)))
-        pair, size = 2 * ITEMSIZE[form.affine], self.scheme.unit * form.bits // 8
+        pair, size = 2 * ITEMSIZE[coding.affine], self.scheme.unit * coding.bits // 8
         affine = self._words(feature.affine + row * pair, pair)
         codes = self._words(feature.codes + row * _low(code, feature.codes_stride), size)
         return [counts.ir, weight, *affine, *codes]
 
-    def _add(self, row: list[ir.Value], form: Form, biases: Variable) -> None:
-        builder, (counts, weight, *words), split = self.builder, row, ITEMSIZE[form.affine] // 2
+    def _add(self, row: list[ir.Value], coding: Coding, biases: Variable) -> None:
+        builder, (counts, weight, *words), split = self.builder, row, ITEMSIZE[coding.affine] // 2
         affine = [builder.select(counts, word, I32(0)) for word in words[:split]]
-        scale, bias = self.elements.from_words(affine, form.affine)
+        scale, bias = self.elements.from_words(affine, coding.affine)
         if self.scheme.pooling.is_weighted:
             given = self.elements.widen(weight, self.kernel.operands[WEIGHTS].dtype)
             factor = builder.select(counts, given, self.math.type(0))
             scale, bias = builder.fmul(scale, factor), builder.fmul(bias, factor)
         biases.set(builder.fadd(biases.get(), bias))
-        for total, value in zip(self._totals, self._decoded(words[split:], form), strict=True):
+        for total, value in zip(self._totals, self._decoded(words[split:], coding), strict=True):
             total.set(self._multiply_add(scale, value, total.get()))
 
     def _words(self, start: Int, size: int) -> list[ir.Value]:
@@ -149,14 +153,14 @@ class Sums:
         vector = self.builder.load(self.code.pointer(start, kind), align=size)
         return [self.builder.extract_element(vector, I32(k)) for k in range(kind.count)]
 
-    def _decoded(self, words: list[ir.Value], form: Form) -> list[ir.Value]:
+    def _decoded(self, words: list[ir.Value], coding: Coding) -> list[ir.Value]:
         """A GPU converts integers slowly. So a code is masked where it lies, under the exponent
         that makes its lowest bit worth 1, and the power of two that this adds is subtracted.
         """
         builder, values = self.builder, []
         for half in (part for word in words for part in (word, builder.lshr(word, I32(16)))):
-            for shift in range(0, 16, form.bits):
-                mask, power = (1 << form.bits) - 1 << shift, _FRACTION_BITS - shift
+            for shift in range(0, 16, coding.bits):
+                mask, power = (1 << coding.bits) - 1 << shift, _FRACTION_BITS - shift
                 operands = [half, I32(mask), I32(_ONE + power << _FRACTION_BITS)]
                 raised = builder.bitcast(
                     self.code.assembly(_AND_OR, "=r,r,r,r", I32, operands), F32

@@ -18,6 +18,7 @@ from actop.kernels.embedding.work import (
     Report,
     Table,
 )
+from actop.kernels.epilogue import after_operands
 from actop.launch import job
 from actop.launch.job import Grid, Tiling, ceil_div
 from actop.launch.kernel import Access, Kernel, Operand, Sums
@@ -94,7 +95,7 @@ class Steps(ABC):
         *,
         checks: bool,
     ) -> None:
-        program = epilogue.with_unused_inputs(FURTHER - 1)
+        program = after_operands(epilogue, FURTHER)
         self.kernel = Kernel(program, precision, operands, Sums.NONE, kept_axes=1, summed_axes=0)
         self.features, self.pooling, self.checks = features, pooling, checks
 

@@ -25,7 +25,7 @@ MOST_COLUMNS = 2**16  # of a table; on a CPU, a bag's sums lie on the stack
 NOTHING_FOUND = 0x7F7F7F7F7F7F7F7F  # in a `Report`; a GPU fills it in a byte at a time
 
 
-class Form(NamedTuple):
+class Coding(NamedTuple):
     """How a row is coded."""
 
     bits: int
@@ -35,7 +35,7 @@ class Form(NamedTuple):
 class Table(NamedTuple):
     """Where a table lies. Strides are bytes from row to row."""
 
-    form: Form
+    coding: Coding
     rows: int
     width: int
     codes: int
@@ -45,7 +45,7 @@ class Table(NamedTuple):
 
     @property
     def code_bytes(self) -> int:
-        return self.width * self.form.bits // 8
+        return self.width * self.coding.bits // 8
 
 
 class Pooling(NamedTuple):
@@ -109,7 +109,7 @@ def read_feature(code: Code, address: Int) -> Feature:
     return Feature(*(code.word(address, place) for place in range(len(Feature._fields))))
 
 
-class Work:
+class BagWork:
     """A job and its `Bags`, as generated code sees them. `word` emits a read of one word."""
 
     def __init__(self, code: Code, kernel: Kernel, word: Callable[[int], Int]) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from actop.codegen.builder import I32, VOID, Int
 from actop.launch.cpu import feedback
 from actop.launch.cpu.feedback import Contest
-from actop.launch.cpu.team import Layer, Work, nanoseconds, run_shared
+from actop.launch.cpu.team import Tasks, ThreadingLayer, nanoseconds, run_shared
 from actop.launch.native.python import Builtin, Fields, Python, c_api, share
 
 _RECHECK = 50_000_000  # nanoseconds between readings of the limits, for the CPU affinity's sake
@@ -26,7 +26,7 @@ class Gate(ctypes.Structure):
         ("lock", ctypes.c_void_p),  # held by the launch that is using them
         ("choose_pool", ctypes.py_object),  # may change `chosen_pool`; sets `choose_at`
         *((name, ctypes.c_int64) for name in ("limit", "refresh_at", "choose_at")),
-        ("layer", ctypes.c_int64),  # the address of numba's Layer, once it has started
+        ("layer", ctypes.c_int64),  # the address of numba's ThreadingLayer, once it has started
         ("chosen_pool", ctypes.c_int64),  # that of a Pool, or NUMBAS_POOL
     )
 
@@ -51,12 +51,12 @@ class Threaded(NamedTuple):
 NUMBAS_POOL, CHOSEN_POOL = 0, 1
 
 
-def _work(py: Python, function: Int, arguments: Int) -> Work:
+def _work(py: Python, function: Int, arguments: Int) -> Tasks:
     words, tasks = (py.code.word(arguments, index) for index in range(2))
-    return Work(py.as_int(function), py.content(words), py.as_int(tasks))
+    return Tasks(py.as_int(function), py.content(words), py.as_int(tasks))
 
 
-def _run_alone(py: Python, work: Work) -> None:
+def _run_alone(py: Python, work: Tasks) -> None:
     with py.without_gil():
         py.code.call(work.function, VOID, work.words, 0, work.tasks)
 
@@ -75,10 +75,8 @@ def _serial(py: Python, function: Int, arguments: Int) -> None:
 def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
     code, own = py.code, py.fields(bound_to, Threaded)
     gate = Fields(code, Gate, code.symbol("actop_gate"))
-    work, contest = (
-        _work(py, own["function"], arguments),
-        Fields(code, Contest, py.as_int(own["contest"])),
-    )
+    work = _work(py, own["function"], arguments)
+    contest = Fields(code, Contest, py.as_int(own["contest"]))
     pool, start = code.variable(py.as_int(own["pool"])), code.variable(nanoseconds(code))
 
     with code.when(pool.value == CHOSEN_POOL):
@@ -115,7 +113,7 @@ def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
         _run_alone(py, work)
         py.give_none()
 
-    layer = Fields(code, Layer, gate["layer"])
+    layer = Fields(code, ThreadingLayer, gate["layer"])
     chunks = py.as_int(own["chunks"])
     with py.without_gil():
         gain = run_shared(code, layer, pool.value, work, threads, shares, chunks)

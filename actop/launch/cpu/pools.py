@@ -15,7 +15,7 @@ from numba.np.ufunc import parallel
 from actop.launch import jit
 from actop.launch.cpu import sleepers
 from actop.launch.cpu.driver import gate
-from actop.launch.cpu.team import Layer, Pool
+from actop.launch.cpu.team import Pool, ThreadingLayer
 from actop.launch.native.python import keep_forever
 
 WORKQUEUE_NOTE = (
@@ -96,7 +96,7 @@ def layer() -> str:
         module = importlib.import_module(f"numba.np.ufunc.{_MODULES[name]}")
         functions = module.parallel_for, module.get_num_threads, module.set_num_threads
         # Resizing an OpenMP team costs half a millisecond.
-        gate.layer = keep_forever(Layer(*functions, keeps_team=name == "omp"))
+        gate.layer = keep_forever(ThreadingLayer(*functions, keeps_team=name == "omp"))
         if name == "workqueue":
             gate.permit = is_available
     return name

@@ -20,7 +20,7 @@ _SHARE_BYTES = (
 _WIDE_ENOUGH = 32  # threads; OpenBLAS stops at 64, however many cores there are
 
 
-class Layer(ctypes.Structure):
+class ThreadingLayer(ctypes.Structure):
     """The C functions of numba's threading layer, and whether to wake its idle threads too."""
 
     _fields_ = tuple(
@@ -46,7 +46,7 @@ def is_wide_enough(pool: int, threads: int) -> bool:
     )
 
 
-class Work(NamedTuple):
+class Tasks(NamedTuple):
     function: Int
     words: Int
     tasks: Int
@@ -118,7 +118,7 @@ def _define_ufunc_loop(module: ir.Module, worker: ir.Function) -> ir.Function:
 
 
 def run_shared(
-    code: Code, layer: Fields, pool: Int, work: Work, threads: Int, shares: Int, chunks: Int
+    code: Code, layer: Fields, pool: Int, work: Tasks, threads: Int, shares: Int, chunks: Int
 ) -> Int:
     """On a Pool, or on numba's if `pool` is zero. Gives the nanoseconds gained over one thread."""
     allowed = code.call_int(layer["get_num_threads"])  # the user's limit, on whichever pool

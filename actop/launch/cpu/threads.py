@@ -60,10 +60,8 @@ def launcher(
     """
     if seconds <= 2 * tuning.LEAST_OVERHEAD and not always:
         return driver.serial.bind(function)
-    chunks, shares = (
-        min(int(seconds / _CHUNK), _MOST_CHUNKS),
-        _Shares(math.inf if always else seconds),
-    )
+    chunks = min(int(seconds / _CHUNK), _MOST_CHUNKS)
+    shares = _Shares(math.inf if always else seconds)
     contest = ctypes.addressof(shares.contest)
     return driver.threaded.bind(
         driver.Threaded(function, chunks, shares.__getitem__, contest, limit, pool)

@@ -148,10 +148,8 @@ class Gpu:
         """For a loaded kernel, which takes its argument words by value. `block` is in threads."""
         context = self._context()
         with self.current():
-            function, generation = (
-                call("cuKernelGetFunction", kernel),
-                call("cuCtxGetId", context),
-            )
+            function = call("cuKernelGetFunction", kernel)
+            generation = call("cuCtxGetId", context)
         handles = kernel, int(function), generation, int(context)
         return _launch.bind(_Configuration(*handles, block, threads_per_task, shared_bytes, stream))
 

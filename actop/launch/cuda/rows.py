@@ -145,11 +145,9 @@ class RowThread:
 
     def _pieces(self, first: Int) -> list[_Piece]:
         team, lanes = self.scheme.team, self.scheme.lanes
-        count, length, start = (
-            self.scheme.pieces,
-            self.job[Field.COLUMNS],
-            first + self.member * lanes,
-        )
+        count = self.scheme.pieces
+        length = self.job[Field.COLUMNS]
+        start = first + self.member * lanes
         inside = count - 1 if self.scheme.is_held else 0  # a held row has no more than it needs
         return [
             _Piece(start + k * team * lanes, None if k < inside else length, lanes)

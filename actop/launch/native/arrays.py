@@ -70,7 +70,7 @@ class StorageOffsets(NamedTuple):
     to_size: int
 
 
-class Mode(NamedTuple):
+class Watcher(NamedTuple):
     """A way in which torch can watch a call."""
 
     question: Any  # a function, or a dict that holds the answer
@@ -82,7 +82,7 @@ class Mode(NamedTuple):
 class TorchFunctions(NamedTuple):
     """What generated code calls to ask about a tensor."""
 
-    modes: tuple[Mode, ...]
+    modes: tuple[Watcher, ...]
     grad_enabled: Callable[[], bool]
     inference_enabled: Callable[[], bool]
     default_dtype: Callable[[], object]

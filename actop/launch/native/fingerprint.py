@@ -14,7 +14,7 @@ from actop.functor.precision import DOUBLE, SINGLE
 from actop.launch.native.arrays import (
     MOST_AXES,
     Header,
-    Mode,
+    Watcher,
     read_array,
     reader_of,
     registered,
@@ -207,7 +207,7 @@ class Fingerprint:
             self._has_tensor.value = code.integer(1)
             modes = registered(py, "modes")
             with code.range(0, py.length(modes)) as index:
-                self._check_mode(py.fields(py.item(modes, index), Mode))
+                self._check_mode(py.fields(py.item(modes, index), Watcher))
         requires_grad = py.attribute(tensor, registered(py, "requires_grad"))
         with code.when(self._borrow(requires_grad) == py["True"]):
             self.wants_gradient.value = code.flag(self._ask("grad_enabled") == py["True"])

@@ -20,6 +20,9 @@ class Runnable:
     parameters: tuple[float, ...]
     plans: dict[bytes, Plan]  # by fingerprint
 
+    def __init__(self, parameters: tuple[float, ...], plans: dict[bytes, Plan]) -> None:
+        self.parameters, self.plans = parameters, plans
+
 
 def _short_path(py: Python, _: Int, arguments: Int) -> None:
     code = py.code

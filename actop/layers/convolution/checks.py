@@ -30,6 +30,11 @@ class Convolution(NamedTuple):
         return self.x, self.weight, *self.epilogue.inputs
 
     @property
+    def order(self) -> tuple[int, ...]:
+        """Of a new result."""
+        return order_of(self.algebra, self.x)
+
+    @property
     def aligned(self) -> Epilogue:
         """With the bias shaped to broadcast against the result."""
         if "bias" not in self.epilogue.addends:
@@ -51,7 +56,8 @@ def check(
     options: Options, algebra: Algebra, x: Any, weight: Any, epilogue: Epilogue, out: Any
 ) -> Convolution:
     x, weight, epilogue = checks.admitted(algebra, x, weight, epilogue, out)
-    further = dict(zip(epilogue.names, map(shape_of, epilogue.inputs), strict=True))
-    geometry, shape = options.geometry(shape_of(x), shape_of(weight), further)
+    geometry, shape = options.geometry(
+        shape_of(x), shape_of(weight), checks.further_shapes(epilogue)
+    )
     dtype = checks.checked_dtype(algebra, x, weight, epilogue, out, shape)
     return Convolution(algebra, x, weight, epilogue, options, geometry, shape, dtype)

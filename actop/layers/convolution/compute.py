@@ -6,10 +6,10 @@ from actop.arrays.library import Array
 from actop.layers.algebra import Algebra
 from actop.layers.convolution import direct
 from actop.layers.convolution.checks import Convolution, batched, order_of
-from actop.layers.convolution.convolver import Convolver, empty, is_empty
+from actop.layers.convolution.convolver import Convolver, is_empty
 from actop.layers.convolution.direct import Direct
 from actop.layers.convolution.spectral import Spectral
-from actop.layers.epilogue import run
+from actop.layers.finishing import finish
 from actop.layers.gradients import Backward
 from actop.layers.libraries import has_instance, load
 
@@ -54,16 +54,7 @@ def _sums(convolution: Convolution, convolver: Convolver) -> Array:
 
 def _finish(convolution: Convolution, z: Array, out: Any = None, keeps_sums: bool = False) -> Array:
     algebra, epilogue, dtype = convolution.algebra, convolution.aligned, convolution.dtype
-    is_final, inputs = out is None and algebra.dtype(z) == dtype, (z, *epilogue.inputs)
-    if is_final and epilogue.is_nothing:
-        return z
-    if out is None and algebra.is_recorded(inputs):
-        return run(epilogue.bound.with_types(dtype=dtype), inputs)
-    if is_final and not keeps_sums:
-        out = z
-    elif out is None:
-        out = empty(algebra, convolution.shape, dtype, z, order_of(algebra, convolution.x))
-    return run(epilogue.bound, inputs, out)
+    return finish(algebra, epilogue, z, dtype, out, keeps_sums=keeps_sums, order=convolution.order)
 
 
 class _Backward(Backward):

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from itertools import product
 
-from actop.arrays.library import Array, Result
+from actop.arrays.library import Array
 from actop.kernels.convolution.geometry import Geometry
 from actop.layers.algebra import HALVES, Algebra
 from actop.layers.convolution.checks import order_of
@@ -31,13 +31,6 @@ def is_empty(*arrays: Array) -> bool:
     return any(0 in array.shape for array in arrays)
 
 
-def empty(
-    algebra: Algebra, shape: tuple[int, ...], dtype: str, like: Array, order: tuple[int, ...] = ()
-) -> Array:
-    result = Result(tuple(shape), dtype, 0, follows_prototype=False, order=order)
-    return algebra.library.allocator(result, like)[1](like)
-
-
 class OwnConvolver(Convolver):
     """One of actop's, which needs only to fill in arrays that are not empty."""
 
@@ -56,18 +49,15 @@ class OwnConvolver(Convolver):
 
     def sums(self, x: Array, weight: Array, geometry: Geometry) -> Array:
         shape = geometry.result_shape(len(x), weight.shape)
-        z = empty(self.algebra, shape, self.summed_in, x, order_of(self.algebra, x))
+        z = self.algebra.ordered(shape, self.summed_in, x, order_of(self.algebra, x))
         self._clear(z) if is_empty(x, weight) else self.convolve(x, weight, geometry, z)
         return z
 
     def image_gradient(self, dz: Array, x: Array, weight: Array, geometry: Geometry) -> Array:
         """A convolution of `dz` for each remainder by the stride, so that none meets zeros."""
-        dx = empty(
-            self.algebra, x.shape, self.algebra.gradient_dtype(x), x, order_of(self.algebra, x)
-        )
-        phases = (
-            [] if is_empty(x, weight) else list(product(*(s.phases() for s in geometry.slides)))
-        )
+        algebra, slides = self.algebra, geometry.slides
+        dx = algebra.ordered(x.shape, algebra.gradient_dtype(x), x, order_of(algebra, x))
+        phases = [] if is_empty(x, weight) else list(product(*(s.phases() for s in slides)))
         if len(phases) < geometry.rows.stride * geometry.columns.stride:
             self._clear(dx)
         for (rows, row_taps, down), (columns, column_taps, across) in phases:
@@ -76,7 +66,7 @@ class OwnConvolver(Convolver):
         return dx
 
     def weight_gradient(self, dz: Array, x: Array, weight: Array, geometry: Geometry) -> Array:
-        dweight = empty(self.algebra, weight.shape, self.algebra.gradient_dtype(weight), x)
+        dweight = self.algebra.ordered(weight.shape, self.algebra.gradient_dtype(weight), x)
         self._clear(dweight) if is_empty(x, weight) else self.correlate(x, dz, geometry, dweight)
         return dweight
 

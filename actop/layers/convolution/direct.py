@@ -4,22 +4,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from actop.arrays.library import CPU, Array, Library, Result, View
-from actop.arrays.planning import keep_apart, whole_plan
+from actop.arrays.library import CPU, Array, Library, Result
 from actop.arrays.routine import Bound
 from actop.kernels.convolution.cpu_steps import CpuSteps
 from actop.kernels.convolution.geometry import Geometry
 from actop.kernels.convolution.gpu_steps import GpuSteps
 from actop.kernels.convolution.steps import MOST_SCRATCH, Steps
 from actop.launch.layout import Layout
-from actop.launch.native.short_path import short_path
+from actop.launch.memo import remember
+from actop.launch.native.short_path import Runnable, short_path
 from actop.launch.plan import Plan
 from actop.launch.planner import Buffer, Planner
-from actop.layers.convolution.checks import Convolution, order_of
+from actop.layers.convolution.checks import Convolution
 from actop.layers.convolution.convolver import OwnConvolver
 from actop.layers.convolution.options import Options
-from actop.layers.epilogue import Epilogue, Shortcuts, epilogue_of
-from actop.layers.shortcuts import remember
+from actop.layers.epilogue import Epilogue, epilogue_of
+from actop.layers.planning import Draft, run_planned
 
 AddSteps = Callable[[Planner, list[Buffer]], None]
 
@@ -28,9 +28,7 @@ def repeat(options: Options, epilogue: Epilogue, arrays: tuple[Any, ...], out: A
     """None for a call that needs a closer look."""
     if (plans := epilogue.shortcuts.by_library.get(options)) is None:
         return None
-    return short_path.call(
-        Shortcuts(epilogue.bound.parameters, plans, None), arrays, out, False, None
-    )
+    return short_path.call(Runnable(epilogue.bound.parameters, plans), arrays, out, False, None)
 
 
 def fused(convolution: Convolution, out: Any) -> Array:
@@ -45,7 +43,7 @@ def fused(convolution: Convolution, out: Any) -> Array:
         steps = _steps(planner, algebra.device(convolution.x), convolution.geometry, bound, dtype)
         steps.forward(bound.routine.lowered(dtype), list(map(_with_four_axes, buffers)))
 
-    result = Result(convolution.shape, dtype, 0, False, order_of(algebra, convolution.x))
+    result = Result(convolution.shape, dtype, 0, False, convolution.order)
     key = convolution.options if bound is epilogue.bound else (convolution.options, "in float64")
     return _run(algebra.library, epilogue, key, convolution.arrays, out, add_steps, result)
 
@@ -104,28 +102,13 @@ def _run(
     result: Result | None = None,
 ) -> Array:
     """`key` is all that the steps depend on, beside the epilogue and the arrays' fingerprint."""
-    arrays = tuple([library.admit("conv2d: each input", value) for value in given])
-    staged = out if out is None else library.stage("conv2d: out", out)
-    plans = remember(epilogue.shortcuts.by_library, key, {})
+    arrays = [library.admit("conv2d: each input", value) for value in given]
+    parameters, plans = epilogue.bound.parameters, remember(epilogue.shortcuts.by_library, key, {})
 
-    def planner(_: bytes | None, exact: bytes) -> Plan:
-        made = library.allocator(result, arrays[0]) if result and out is None else None
-        views, target = (
-            list(map(library.view, arrays)),
-            View(0, made[0], None) if made else library.view(staged),
-        )
-        buffers = [Buffer(place, view.layout) for place, view in enumerate([*views, target])]
-        own = Planner(library.backend(arrays), len(buffers))
-        if not made:
-            keep_apart(own, buffers, views, target, len(epilogue.bound.parameters), summed=2)
-        add_steps(own, buffers)
-        return remember(
-            plans, exact, whole_plan(library, own, arrays, made and made[1], made and result)
-        )
+    def planner(staged: Any) -> tuple[Plan, bool]:
+        draft = Draft(library, arrays, staged, result)
+        draft.keep_apart(len(parameters), summed=2)
+        add_steps(draft.planner, draft.buffers)
+        return draft.plan(), False
 
-    y = short_path.call(
-        Shortcuts(epilogue.bound.parameters, plans, None), arrays, staged, False, planner
-    )
-    if y is None:
-        raise ValueError("conv2d: each array must have memory of its own")
-    return y if out is None else library.deliver(out, y)
+    return run_planned("conv2d", library, Runnable(parameters, plans), arrays, out, planner)

@@ -89,9 +89,8 @@ class _Convolutions(NamedTuple):
         )
 
     def forward(self, algebra: Algebra, x: Any, weight: Any, epilogue: Epilogue, out: Any) -> Any:
-        y = compute.forward(
-            convolution := check(self.options, algebra, x, weight, epilogue, out), out
-        )
+        convolution = check(self.options, algebra, x, weight, epilogue, out)
+        y = compute.forward(convolution, out)
         if self._is_for_cudnn(x, out):
             load("convolution.tensors").learn(convolution)
         return y

@@ -5,48 +5,26 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from actop.arrays.library import CPU, Array, is_number
 from actop.codegen.storage import ITEMSIZE
 from actop.kernels.convolution.steps import MOST_SCRATCH
 from actop.layers.algebra import NUMPY_ALGEBRA
 from actop.layers.convolution import compute, spectral
 from actop.layers.convolution.checks import Convolution, batched, check, order_of
-from actop.layers.convolution.convolver import empty, is_empty
 from actop.layers.convolution.direct import Direct
 from actop.layers.convolution.options import Options
 from actop.layers.convolution.spectral import Spectral
 from actop.layers.convolution.tiles import Block, Cutter
-from actop.layers.devices import entries, hosts
-from actop.layers.devices.work import Box, Ending, Operand, Tile, Work, room, with_rank
-from actop.layers.epilogue import Epilogue
+from actop.layers.devices import entries, hosts, sharing
+from actop.layers.devices.work import Box, Ending, HostOperand, Tile, Work, room, with_rank
 from actop.layers.libraries import algebra_of
 
 _LEAST_FLOPS = 2**26  # that a tile is cut to, for every entry to have some
 _SAME, _TO_LAST, _FROM_LAST = (0, 1, 2, 3), (0, 2, 3, 1), (0, 3, 1, 2)
 
 
-def call(
-    options: Options, x: Any, weight: Any, epilogue: Epilogue, out: Any, devices: Any, memory: Any
-) -> Any:
-    found = entries.find("conv2d", devices, memory)
-    view = hosts.Views("conv2d", (x, weight, *epilogue.inputs))
-    epilogue = epilogue._replace(inputs=tuple(map(view.of, epilogue.inputs)))
-    target = view.of_out(out)
-    own = check(options, NUMPY_ALGEBRA, view.of(x), view.of(weight), epilogue, target)
-    own = own._replace(dtype=view.dtype() or own.dtype)
-    if target is None:
-        target = empty(NUMPY_ALGEBRA, own.shape, own.dtype, own.x, order_of(NUMPY_ALGEBRA, own.x))
-    if is_empty(own.x, own.weight):
-        compute.forward(own, target)
-    else:
-        sharer = _Sharer(own, np.asarray(target))
-        found = entries.worthwhile(found, *sharer.cost())
-        work = sharer.work(found)
-        view.note_writing(out)
-        entries.run(work, found)
-    return view.returned(target) if out is None else out
+def call(options: Options, *arguments: Any) -> Any:
+    return sharing.call(partial(check, options), compute.forward, _Sharer, *arguments)
 
 
 class _Sharer:
@@ -55,10 +33,8 @@ class _Sharer:
     def __init__(self, convolution: Convolution, out: Array) -> None:
         out, epilogue, self._dtype = batched(out), convolution.aligned, convolution.dtype
         self._x, self._weight = (hosts.apart(batched(each), out) for each in convolution.arrays[:2])
-        is_last, self._is_spectral = (
-            order_of(NUMPY_ALGEBRA, self._x),
-            convolution.options.method == "fft",
-        )
+        self._is_spectral = convolution.options.method == "fft"
+        is_last = order_of(NUMPY_ALGEBRA, self._x)
         self._to, self._back = (_TO_LAST, _FROM_LAST) if is_last else (_SAME, _SAME)
         inputs = [
             v
@@ -122,8 +98,8 @@ class _Sharer:
         counts, rooms = self._cutter.counts(block), self._rooms(block)
         images = counts.images * counts.rows * counts.columns * counts.inputs
         operands = [
-            Operand(self._weight, rooms[0], counts.inputs),
-            Operand(self._x.transpose(self._to), rooms[1], images * (counts.outputs > 1)),
+            HostOperand(self._weight, rooms[0], counts.inputs),
+            HostOperand(self._x.transpose(self._to), rooms[1], images * (counts.outputs > 1)),
         ]
         shape = self._turned(block.result)
         held = sum(rooms) + sum(self._ending.rooms(shape))

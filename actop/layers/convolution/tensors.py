@@ -8,12 +8,12 @@ from torch import Tensor
 
 from actop.interop.torch import private
 from actop.kernels.convolution.geometry import Geometry
-from actop.layers import shortcuts
+from actop.launch.memo import remember
 from actop.layers.convolution.checks import Convolution, order_of
 from actop.layers.convolution.convolver import Convolver, OwnConvolver, is_empty
 from actop.layers.convolution.options import Options
 from actop.layers.epilogue import Epilogue
-from actop.layers.shortcuts import remember
+from actop.layers.finishing import finish_again
 from actop.layers.tensors import TENSORS, wants_gradient
 
 
@@ -28,7 +28,7 @@ def convolver_of(convolution: Convolution, own: OwnConvolver) -> Convolver:
 
 
 def _key(options: Options, arrays: tuple[Any, ...]) -> object:
-    key = shortcuts.key_of(TENSORS, arrays)
+    key = TENSORS.key_of(arrays)
     return key and (options, key, arrays[0].stride(), arrays[1].stride())
 
 
@@ -62,7 +62,7 @@ def repeat(options: Options, epilogue: Epilogue, arrays: tuple[Any, ...]) -> Ten
     z = F.conv2d(x, weight, None, *learnt)
     if "bias" in epilogue.addends:
         inputs[0] = inputs[0].view(-1, 1, 1)
-    return shortcuts.finish_in_place(TENSORS, epilogue, (z, *inputs))
+    return finish_again(TENSORS, epilogue, (z, *inputs))
 
 
 def _options(geometry: Geometry) -> tuple[Any, ...]:
@@ -132,7 +132,7 @@ class _Recorded(Convolver):
         return self._for(dz, x, weight).weight_gradient(dz, x, weight, geometry)
 
 
-class _Sums(torch.autograd.Function):
+class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, owner: _Recorded, geometry: Geometry, x: Tensor, weight: Tensor) -> Any:
         ctx.owner, ctx.geometry = owner, geometry
@@ -147,4 +147,4 @@ class _Sums(torch.autograd.Function):
         return None, None, *[way(*operands) if is_needed else None for way, is_needed in pairs]
 
 
-_apply = private.direct_apply(_Sums)
+_apply = private.direct_apply(_Convolve)

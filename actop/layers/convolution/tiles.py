@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from actop.kernels.convolution.geometry import Geometry
 from actop.launch.job import ceil_div
-from actop.layers.devices.work import Box, Tile
+from actop.layers.devices.work import Box, Tile, cut
 
 
 class Block(NamedTuple):
@@ -68,10 +68,7 @@ class Cutter:
     def tiles(self, block: Block) -> Iterator[Tile]:
         """A term is a piece of the weight and one of the image. Tiles of one filter adjoin."""
         whole, slides = self.whole, self._geometry.slides
-        *parts, sums = (
-            [range(start, min(start + step, extent)) for start in range(0, extent, step)]
-            for extent, step in zip(whole, block, strict=True)
-        )
+        *parts, sums = map(cut, whole, block)
         taps = [range(slide.taps) for slide in slides]
         for groups, outputs, images, *plane in itertools.product(*parts):
             halo = [slide.part(own)[0] for slide, own in zip(slides, plane, strict=True)]

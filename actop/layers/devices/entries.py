@@ -12,7 +12,7 @@ from actop.launch.cpu.processor import processor
 from actop.launch.cuda.backend import gpu
 from actop.layers.devices import scheduler
 from actop.layers.devices.copies import copy_for
-from actop.layers.devices.work import LANES, Box, Lane, Work, piece_of
+from actop.layers.devices.work import SLOTS, Box, Slot, Work, piece_of
 from actop.layers.libraries import load
 
 TILES = 8  # for each entry, so that they can end together
@@ -86,7 +86,7 @@ def worthwhile(entries: list[Entry], flops: float, moved: float, itemsize: int) 
 def tile_bytes(entries: Sequence[Entry]) -> int:
     """What a tile should take at most. A CPU's are smaller, so that it can soon be called off."""
     most = _CPU_TILE if entries[0].device == CPU else _GPU_TILE
-    return min(most, *(entry.memory // LANES for entry in entries))
+    return min(most, *(entry.memory // SLOTS for entry in entries))
 
 
 def check_room(title: str, smallest_tile: int, entries: Sequence[Entry]) -> None:
@@ -97,7 +97,7 @@ def check_room(title: str, smallest_tile: int, entries: Sequence[Entry]) -> None
         )
 
 
-class CpuLane:
+class CpuSlot:
     def __init__(self, work: Work) -> None:
         self._work = work
         self._sums: Array = None
@@ -122,10 +122,10 @@ def run(work: Work, entries: Sequence[Entry]) -> None:
     """Every GPU has its memory before any tile starts, and gives it back whatever happens."""
     copy = copy_for([entry.device for entry in entries])
     with ExitStack() as stack:
-        lanes: list[Sequence[Lane]] = [
-            [CpuLane(work)]
+        slots: list[Sequence[Slot]] = [
+            [CpuSlot(work)]
             if entry.device == CPU
-            else stack.enter_context(load("devices.gpu").lanes(work, *entry, copy))
+            else stack.enter_context(load("devices.gpu").slots(work, *entry, copy))
             for entry in entries
         ]
-        scheduler.share(work.tiles, lanes)
+        scheduler.share(work.tiles, slots)

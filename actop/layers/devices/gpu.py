@@ -17,7 +17,7 @@ from actop.layers.algebra import runs_down
 from actop.layers.devices import staging
 from actop.layers.devices.copies import Copy
 from actop.layers.devices.staging import Staging
-from actop.layers.devices.work import LANES, Box, Operand, Work, piece_of
+from actop.layers.devices.work import SLOTS, Box, HostOperand, Work, piece_of
 
 _QUEUED = 3  # terms; more could not be called off, and fewer would let the GPU run dry
 _HEADROOM = 2**28  # bytes left free for cuBLAS, and for kernels that are yet to be loaded
@@ -67,8 +67,8 @@ class _Piece:
 class _Shelf:
     """An operand's pieces on the GPU. The one that has been unused longest makes room."""
 
-    def __init__(self, operand: Operand, dtype: str, slots: list[Any]) -> None:
-        self._host, self._dtype, self._free = operand.array, numpy_dtype(dtype), slots
+    def __init__(self, operand: HostOperand, dtype: str, pointers: list[Any]) -> None:
+        self._host, self._dtype, self._free = operand.array, numpy_dtype(dtype), pointers
         self._pieces: dict[Box, _Piece] = {}
 
     def get(self, box: Box, link: Staging) -> _Piece:
@@ -89,8 +89,8 @@ class _Shelf:
 
 
 @dataclass
-class _Entry:
-    """What the lanes share."""
+class _Shared:
+    """What the slots share."""
 
     work: Work
     ordinal: int
@@ -100,8 +100,8 @@ class _Entry:
     pool: Any  # for a term's scratch
 
 
-class GpuLane:
-    def __init__(self, entry: _Entry, arena: _Arena) -> None:
+class GpuSlot:
+    def __init__(self, entry: _Shared, arena: _Arena) -> None:
         self._entry, self._work, self._link = entry, entry.work, entry.link
         self._z, self._y, *self._inputs = map(arena.take, self._work.ending.rooms(self._work.block))
         self._summed: Any = None  # an event
@@ -139,20 +139,20 @@ class GpuLane:
                 ending.apply(z, inputs, y)
             link.download(y, piece_of(ending.out, tile))
 
-    def _upload(self, host: Any, slot: Any) -> Any:
+    def _upload(self, host: Any, pointer: Any) -> Any:
         if is_number(host):
             return host
         self._link.upload(
-            host, array := cupy.ndarray(host.shape, host.dtype.newbyteorder("="), slot)
+            host, array := cupy.ndarray(host.shape, host.dtype.newbyteorder("="), pointer)
         )
         return array
 
 
 @contextmanager
-def lanes(work: Work, ordinal: int, memory: int, copy: Copy) -> Iterator[list[GpuLane]]:
-    """Each lane can hold a tile, and what `memory` leaves over keeps pieces for later ones."""
+def slots(work: Work, ordinal: int, memory: int, copy: Copy) -> Iterator[list[GpuSlot]]:
+    """Each slot can hold a tile, and what `memory` leaves over keeps pieces for later ones."""
     memory -= work.scratch
-    number = min(LANES, memory // work.tile_bytes)
+    number = min(SLOTS, memory // work.tile_bytes)
     size, counts = number * work.tile_bytes, []
     for operand in work.operands:
         more = min(max(operand.kept - number, 0), (memory - size) // operand.room)
@@ -166,11 +166,11 @@ def lanes(work: Work, ordinal: int, memory: int, copy: Copy) -> Iterator[list[Gp
             undo.callback((pool := cupy.cuda.MemoryPool()).free_all_blocks)
             link = undo.enter_context(staging.borrowed(ordinal, copy))
         shelves = [
-            _Shelf(operand, work.dtype, [arena.take(operand.room) for _ in range(slots)])
-            for operand, slots in zip(work.operands, counts, strict=True)
+            _Shelf(operand, work.dtype, [arena.take(operand.room) for _ in range(kept)])
+            for operand, kept in zip(work.operands, counts, strict=True)
         ]
-        entry = _Entry(work, ordinal, link, shelves, deque(), pool)
-        yield [GpuLane(entry, arena) for _ in range(number)]
+        entry = _Shared(work, ordinal, link, shelves, deque(), pool)
+        yield [GpuSlot(entry, arena) for _ in range(number)]
     finally:
         with interrupts.postponed():
             undo.close()

@@ -1,4 +1,4 @@
-"""Hands tiles to entries as they become free. Each entry has a thread, and a lane or two.
+"""Hands tiles to entries as they become free. Each entry has a thread, and a slot or two.
 
 When none is left, an entry repeats any tile that another is slow to finish. The first to have the
 sums delivers them, and the other stops at its next term.
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from actop.launch import interrupts
-from actop.layers.devices.work import Lane, Tile
+from actop.layers.devices.work import Slot, Tile
 
 _PATIENCE = 2  # a tile is overdue after this many times what an entry took for its last
 
@@ -36,24 +36,24 @@ class _Board:
             self._open.clear()
             self._changed.notify_all()
 
-    def work(self, entry: int, lanes: Sequence[Lane]) -> None:
-        """With a second lane, the next tile is started before the last is waited for."""
-        free, pace = list(lanes), math.inf
-        busy: deque[tuple[Lane, _Ticket, float]] = deque()
+    def work(self, entry: int, slots: Sequence[Slot]) -> None:
+        """With a second slot, the next tile is started before the last is waited for."""
+        free, pace = list(slots), math.inf
+        busy: deque[tuple[Slot, _Ticket, float]] = deque()
         while True:
             if free and (ticket := self._take(entry, math.inf if busy else pace)):
-                busy.append((lane := free.pop(), ticket, perf_counter()))
+                busy.append((slot := free.pop(), ticket, perf_counter()))
                 for place, term in enumerate(ticket.tile.terms):
                     if ticket not in self._open:
                         break
-                    lane.add(ticket.tile.box, term, is_first=place == 0)
+                    slot.add(ticket.tile.box, term, is_first=place == 0)
             elif busy:
-                lane, ticket, start = busy.popleft()
-                lane.wait()
+                slot, ticket, start = busy.popleft()
+                slot.wait()
                 pace = perf_counter() - start
                 if self._claim(ticket):
-                    lane.finish(ticket.tile.box)
-                free.append(lane)
+                    slot.finish(ticket.tile.box)
+                free.append(slot)
             else:
                 return
 
@@ -80,7 +80,7 @@ class _Board:
             return is_first
 
 
-def share(tiles: Iterator[Tile], entries: Sequence[Sequence[Lane]]) -> None:
+def share(tiles: Iterator[Tile], entries: Sequence[Sequence[Slot]]) -> None:
     """Returns or raises only when every entry has stopped.
 
     The first runs on the caller's thread, which has the pools and the limits that the user set up.

@@ -20,7 +20,7 @@ def event() -> Any:
     return cupy.cuda.Event(disable_timing=True)
 
 
-class _Buffer:
+class _Pinned:
     def __init__(self) -> None:
         self.memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(CHUNK), 0)
         self.moved = event()  # when the bus has done with it
@@ -38,9 +38,9 @@ class Staging:
         self.up, self.compute = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
         # An epilogue runs on this one, and must not wait for all the blocks of the next tile.
         self.down = cupy.cuda.Stream(non_blocking=True, priority=-1)
-        self._buffers = deque([_Buffer(), _Buffer()])
+        self._buffers = deque([_Pinned(), _Pinned()])
 
-    def _next_buffer(self) -> _Buffer:
+    def _next_buffer(self) -> _Pinned:
         self._buffers.rotate()
         self._buffers[0].moved.synchronize()
         return self._buffers[0]
@@ -69,7 +69,7 @@ class Staging:
             earlier = buffer, stage, chunk
         self._copy_out(buffer, stage, chunk)
 
-    def _copy_out(self, buffer: _Buffer, stage: Array, chunk: Array) -> None:
+    def _copy_out(self, buffer: _Pinned, stage: Array, chunk: Array) -> None:
         buffer.moved.synchronize()
         self.copy(stage, chunk)
 

@@ -4,17 +4,20 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from actop.arrays.library import Array, is_number
+from actop.arrays.library import COMPLEX, Array, is_number
 from actop.codegen.storage import ITEMSIZE
-from actop.layers.algebra import COMPLEX
 from actop.layers.epilogue import Epilogue, run
-from actop.layers.forward import finish_complex
+from actop.layers.finishing import finish_complex
 
 Box: TypeAlias = tuple[range, ...]
 """A part of an array, with a range for each axis."""
 
-LANES = 2  # tiles that a GPU has under way, if its memory allows: one is summed, one comes back
+SLOTS = 2  # tiles that a GPU has under way, if its memory allows: one is summed, one comes back
 _ALIGNMENT = 256  # bytes
+
+
+def cut(extent: int, step: int) -> list[range]:
+    return [range(start, min(start + step, extent)) for start in range(0, extent, step)]
 
 
 def piece_of(array: Array, box: Box) -> Array:
@@ -35,7 +38,7 @@ def room(shape: Sequence[int], block: Sequence[int], itemsize: int) -> int:
     return -(-math.prod(map(min, shape, block)) * itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
-class Operand(NamedTuple):
+class HostOperand(NamedTuple):
     array: Array
     room: int  # bytes for its largest piece
     kept: int  # how many pieces are worth keeping on a GPU, for later tiles
@@ -76,7 +79,7 @@ class Ending(NamedTuple):
 
 
 class Work(NamedTuple):
-    operands: Sequence[Operand]
+    operands: Sequence[HostOperand]
     dtype: str  # that they are multiplied in on a GPU
     tiles: Iterator[Tile]
     block: tuple[int, ...]  # the shape of the largest tile
@@ -90,7 +93,7 @@ class Work(NamedTuple):
         return sum(operand.room for operand in self.operands) + sum(self.ending.rooms(self.block))
 
 
-class Lane(Protocol):
+class Slot(Protocol):
     """Holds the sums of one tile."""
 
     def add(self, tile: Box, term: tuple[Box, ...], *, is_first: bool) -> None:

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from actop.arrays import rules
 from actop.arrays.cuda_libraries import NUMBA
-from actop.arrays.library import CPU, Array, Library, View, unsupported
+from actop.arrays.library import Array, Library, View, device_name, unsupported
 from actop.arrays.numpy_library import NUMPY
-from actop.arrays.overlap import overlaps, overlaps_itself
+from actop.arrays.overlap import overlaps
 from actop.codegen.storage import FLOATS, NUMBER, STORED
-from actop.kernels.embedding.work import FURTHER, INDICES, OFFSETS, WEIGHTS
-from actop.launch.layout import Layout, broadcast
+from actop.kernels.embedding.work import INDICES, OFFSETS, WEIGHTS
+from actop.launch.layout import Layout
 from actop.layers.algebra import NUMPY_ALGEBRA
 from actop.layers.libraries import algebra_of
 
@@ -68,9 +69,9 @@ def _as_integers_if_empty(value: Any) -> Any:
 def check_inputs(title: str, names: Sequence[str], views: Sequence[View], device: int) -> None:
     """With `out` last among them, if there is one."""
     for name, view in zip(names, views, strict=False):
-        if view.device not in (None, device):
-            where = ("the CPU" if d == CPU else f"GPU {d}" for d in (view.device, device))
-            raise ValueError("{}: {} is on {}, and the tables on {}".format(title, name, *where))
+        if view.device is not None and view.device != device:
+            own, theirs = map(device_name, (view.device, device))
+            raise ValueError(f"{title}: {name} is on {own}, and the tables on {theirs}")
         if view.layout.dtype not in (*STORED, NUMBER):
             raise unsupported(f"{title}: {name}", view.layout.dtype)
     for place in (INDICES, OFFSETS):
@@ -98,20 +99,9 @@ def batch_of(title: str, offsets: Layout, features: int, *, has_last: bool) -> i
     return batch
 
 
-def check_further(
-    title: str, names: Sequence[str], views: Sequence[View], shape: tuple[int, int]
+def check_out(
+    title: str, out: View, inputs: Sequence[View], shape: tuple[int, int], dtype: str
 ) -> None:
-    for name, view in list(zip(names, views, strict=True))[FURTHER:]:
-        if broadcast([shape, own := view.layout.shape]) != shape:
-            raise ValueError(f"{title}: {name} {own} does not broadcast to the result's {shape}")
-
-
-def check_out(title: str, out: View, inputs: Sequence[View], shape: tuple[int, int]) -> None:
-    if out.layout.dtype not in FLOATS:
-        raise TypeError(f"{title}: out must have a float dtype, not {out.layout.dtype}")
-    if out.layout.shape != shape:
-        raise ValueError(f"{title}: out must have shape {shape}, not {out.layout.shape}")
-    if overlaps_itself(out.layout):
-        raise ValueError(f"{title}: out must not have several elements at one address")
+    rules.check_out(f"{title}: out", out.layout, shape, dtype)
     if any(overlaps(view, out) for view in inputs[:WEIGHTS]):
         raise ValueError(f"{title}: out must not share memory with the indices or the offsets")

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from actop.arrays.cuda_libraries import CUPY, NUMBA
-from actop.arrays.library import unsupported
-from actop.layers.algebra import COMPLEX
+from actop.arrays.library import COMPLEX, unsupported
 from actop.layers.libraries import algebra_of, has_instance
 
 

@@ -3,11 +3,11 @@
 import numpy as np
 
 from actop.kernels.embedding.gpu_steps import MOST_ROWS, UNIT
-from actop.kernels.embedding.work import Form, Table
+from actop.kernels.embedding.work import Coding, Table
 from actop.launch.cuda.backend import gpu
 from actop.launch.cuda.memory import Memory
 from actop.launch.job import ceil_div
-from actop.layers.embedding.rows import Rows, affine_bytes
+from actop.layers.embedding.rows import PackedRows, affine_bytes
 
 
 def padded_bytes(width: int, bits: int) -> int:
@@ -16,27 +16,27 @@ def padded_bytes(width: int, bits: int) -> int:
 
 
 class GpuRows:
-    """It has the methods of `Rows` that copy rows in and out."""
+    """It has the methods of `PackedRows` that copy rows in and out."""
 
-    def __init__(self, form: Form, rows: int, width: int, device: int) -> None:
+    def __init__(self, coding: Coding, rows: int, width: int, device: int) -> None:
         if rows > MOST_ROWS:
             raise ValueError(f"on a GPU a table may have {MOST_ROWS} rows, not {rows}")
-        self.form, self.shape, self.device = form, (rows, width), device
-        self._strides = size, pair = padded_bytes(width, form.bits), affine_bytes(form)
+        self.coding, self.shape, self.device = coding, (rows, width), device
+        self._strides = size, pair = padded_bytes(width, coding.bits), affine_bytes(coding)
         self.nbytes, held = rows * (size + pair), max(rows, 1)  # a bad index reads the first row
         self._memory, self._starts = Memory(gpu(device), held * (size + pair)), (0, held * size)
         codes, affine = (self._memory.address + start for start in self._starts)
-        self.table = Table(form, rows, width, codes, size, affine, pair)
+        self.table = Table(coding, rows, width, codes, size, affine, pair)
 
-    def part(self, rows: slice) -> Rows:
+    def part(self, rows: slice) -> PackedRows:
         codes, affine = arrays = [
             np.empty((rows.stop - rows.start, n), "u1") for n in self._strides
         ]
         for array, start, stride in zip(arrays, self._starts, self._strides, strict=True):
             self._memory.read(array, start + rows.start * stride)
-        return Rows(self.form, codes[:, : self.table.code_bytes], affine)
+        return PackedRows(self.coding, codes[:, : self.table.code_bytes], affine)
 
-    def put(self, rows: slice, part: Rows) -> None:
+    def put(self, rows: slice, part: PackedRows) -> None:
         for array, start, stride in zip(part[1:], self._starts, self._strides, strict=True):
             padded = np.zeros((len(array), stride), np.uint8)
             padded[:, : array.shape[1]] = array

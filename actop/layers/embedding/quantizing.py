@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from actop.kernels.embedding.work import Form
+from actop.kernels.embedding.work import Coding
 from actop.layers.embedding.given import Given
-from actop.layers.embedding.rows import Rows, chunks
+from actop.layers.embedding.rows import PackedRows, chunks
 
 Floats = NDArray[np.floating[Any]]
 
 
-def quantized_parts(name: str, matrix: Given, bits: int) -> Iterator[tuple[slice, Rows]]:
+def quantized_parts(name: str, matrix: Given, bits: int) -> Iterator[tuple[slice, PackedRows]]:
     """A few rows at a time."""
     dtype = np.float32 if matrix.dtype in ("float16", "bfloat16", "float32") else np.float64
     for part in chunks(*matrix.shape):
@@ -22,7 +22,7 @@ def quantized_parts(name: str, matrix: Given, bits: int) -> Iterator[tuple[slice
 
 
 @np.errstate(all="ignore")  # a row that overflows is refused
-def _quantize(name: str, first: int, x: Floats, bits: int) -> Rows:
+def _quantize(name: str, first: int, x: Floats, bits: int) -> PackedRows:
     """`x` is float32 or float64, and starts at row `first` of the table with this name."""
     top, low, high = 2**bits - 1, x.min(axis=1), x.max(axis=1)
     bias = low.astype(np.float16)
@@ -45,7 +45,9 @@ def _quantize(name: str, first: int, x: Floats, bits: int) -> Rows:
     codes = np.rint(levels, out=levels).clip(0, top, out=levels).astype(np.uint8)
     if bits == 4:
         codes = codes[:, ::2] | codes[:, 1::2] << 4
-    return Rows(Form(bits, "float16"), codes, np.stack([scale, bias], axis=1).view(np.uint8))
+    return PackedRows(
+        Coding(bits, "float16"), codes, np.stack([scale, bias], axis=1).view(np.uint8)
+    )
 
 
 def _are_held(low: Floats, high: Floats, scale: Floats, bias: Floats, top: int) -> Any:
@@ -56,15 +58,15 @@ def _are_held(low: Floats, high: Floats, scale: Floats, bias: Floats, top: int) 
 
 
 @np.errstate(all="ignore")
-def converted(name: str, first: int, rows: Rows, form: Form) -> Rows:
+def converted(name: str, first: int, rows: PackedRows, coding: Coding) -> PackedRows:
     """With this dtype of scale and bias. A row that rounding would move a level is coded anew."""
-    if rows.form == form:
+    if rows.coding == coding:
         return rows
     given = rows.scale_and_bias()
-    rounded = given.astype(form.affine)
+    rounded = given.astype(coding.affine)
     codes, affine = rows.codes.copy(), rounded.view(np.uint8)
-    shift, level = abs(rounded - given) @ [2**form.bits - 1, 1], abs(given[:, 0])
+    shift, level = abs(rounded - given) @ [2**coding.bits - 1, 1], abs(given[:, 0])
     if (is_moved := ~(np.isfinite(shift) & ((shift <= level) | (level == 0)))).any():
-        anew = _quantize(name, first, np.where(is_moved[:, None], rows.values(), 0), form.bits)
+        anew = _quantize(name, first, np.where(is_moved[:, None], rows.values(), 0), coding.bits)
         codes[is_moved], affine[is_moved] = anew.codes[is_moved], anew.affine[is_moved]
-    return Rows(form, codes, affine)
+    return PackedRows(coding, codes, affine)

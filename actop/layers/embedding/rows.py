@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from actop.arrays.library import CPU
-from actop.kernels.embedding.work import MOST_COLUMNS, Form, Table
+from actop.kernels.embedding.work import MOST_COLUMNS, Coding, Table
 
 Bytes: TypeAlias = NDArray[np.uint8]
 PackedLayout: TypeAlias = Literal["fbgemm", "torch"]
@@ -21,14 +21,14 @@ def chunks(rows: int, width: int) -> Iterator[slice]:
     return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
 
 
-def form_in(layout: PackedLayout, bits: int) -> Form:
+def coding_in(layout: PackedLayout, bits: int) -> Coding:
     if layout not in ("fbgemm", "torch"):
         raise ValueError(f'layout must be "fbgemm" or "torch", not {layout!r}')
-    return Form(bits, "float32" if (layout, bits) == ("torch", 8) else "float16")
+    return Coding(bits, "float32" if (layout, bits) == ("torch", 8) else "float16")
 
 
-def affine_bytes(form: Form) -> int:
-    return 2 * np.dtype(form.affine).itemsize
+def affine_bytes(coding: Coding) -> int:
+    return 2 * np.dtype(coding.affine).itemsize
 
 
 def check_width(name: str, width: int, bits: int) -> None:
@@ -38,32 +38,32 @@ def check_width(name: str, width: int, bits: int) -> None:
         raise ValueError(f"{name} has {width} columns, and 4-bit codes need an even number")
 
 
-class Rows(NamedTuple):
+class PackedRows(NamedTuple):
     """Each array has a row of bytes for each of the table's, at any stride."""
 
-    form: Form
+    coding: Coding
     codes: Bytes
     affine: Bytes  # the scale and then the bias
 
     @classmethod
-    def empty(cls, form: Form, rows: int, width: int) -> Rows:
+    def empty(cls, coding: Coding, rows: int, width: int) -> PackedRows:
         """Scales stay beside their codes: apart, lookups took up to a third longer."""
-        pair = affine_bytes(form)
-        packed = np.empty((rows, pair + width * form.bits // 8), np.uint8)
-        return cls(form, packed[:, pair:], packed[:, :pair])
+        pair = affine_bytes(coding)
+        packed = np.empty((rows, pair + width * coding.bits // 8), np.uint8)
+        return cls(coding, packed[:, pair:], packed[:, :pair])
 
     @classmethod
-    def within(cls, packed: Bytes, bits: int, layout: PackedLayout) -> Rows:
+    def within(cls, packed: Bytes, bits: int, layout: PackedLayout) -> PackedRows:
         """Views of packed rows."""
-        form = form_in(layout, bits)
-        pair = affine_bytes(form)
+        coding = coding_in(layout, bits)
+        pair = affine_bytes(coding)
         if layout == "fbgemm":
-            return cls(form, packed[:, pair:], packed[:, :pair])
-        return cls(form, packed[:, :-pair], packed[:, -pair:])
+            return cls(coding, packed[:, pair:], packed[:, :pair])
+        return cls(coding, packed[:, :-pair], packed[:, -pair:])
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.codes), self.codes.shape[1] * 8 // self.form.bits
+        return len(self.codes), self.codes.shape[1] * 8 // self.coding.bits
 
     @property
     def nbytes(self) -> int:
@@ -76,21 +76,21 @@ class Rows(NamedTuple):
     @property
     def table(self) -> Table:
         places = (n for a in (self.codes, self.affine) for n in (a.ctypes.data, a.strides[0]))
-        return Table(self.form, *self.shape, *places)
+        return Table(self.coding, *self.shape, *places)
 
-    def part(self, rows: slice) -> Rows:
-        return Rows(self.form, self.codes[rows], self.affine[rows])
+    def part(self, rows: slice) -> PackedRows:
+        return PackedRows(self.coding, self.codes[rows], self.affine[rows])
 
-    def put(self, rows: slice, part: Rows) -> None:
+    def put(self, rows: slice, part: PackedRows) -> None:
         self.codes[rows], self.affine[rows] = part.codes, part.affine
 
     def scale_and_bias(self) -> NDArray[Any]:
         """(rows, 2)"""
-        return np.ascontiguousarray(self.affine).view(self.form.affine)
+        return np.ascontiguousarray(self.affine).view(self.coding.affine)
 
     def values(self) -> NDArray[np.float32]:
         codes = self.codes
-        if self.form.bits == 4:
+        if self.coding.bits == 4:
             codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(self.shape)
         scale, bias = np.hsplit(self.scale_and_bias().astype(np.float32), 2)
         return codes * scale + bias

@@ -9,25 +9,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from actop.arrays.library import CPU
-from actop.kernels.embedding.work import Form, Mode
+from actop.kernels.embedding.work import Coding, Mode
 from actop.layers.embedding import quantizing
 from actop.layers.embedding.given import Given, given
 from actop.layers.embedding.gpu_rows import GpuRows
 from actop.layers.embedding.lookup import Lookup
-from actop.layers.embedding.planning import Source
+from actop.layers.embedding.planning import TableSet
 from actop.layers.embedding.rows import (
     Bytes,
     PackedLayout,
-    Rows,
+    PackedRows,
     affine_bytes,
     check_width,
     chunks,
-    form_in,
+    coding_in,
 )
 from actop.layers.epilogue import ActivationLike
 
 FORMAT_VERSION = 1
-Held: TypeAlias = Rows | GpuRows
+Held: TypeAlias = PackedRows | GpuRows
 
 
 class EmbeddingTables:
@@ -37,11 +37,11 @@ class EmbeddingTables:
     """
 
     def __init__(self, _held: Sequence[Held] = ()) -> None:
-        if not _held or not all(isinstance(rows, Rows | GpuRows) for rows in _held):
+        if not _held or not all(isinstance(rows, PackedRows | GpuRows) for rows in _held):
             raise TypeError("make EmbeddingTables with its quantize or its from_packed")
         self._held = tuple(_held)
         tables = [rows.table for rows in _held]
-        self._lookup = Lookup(Source("EmbeddingTables", tables, _held[0].device))
+        self._lookup = Lookup(TableSet("EmbeddingTables", tables, _held[0].device))
 
     @classmethod
     def quantize(cls, tables: Iterable[Any], bits: int | Sequence[int] = 4) -> Self:
@@ -49,7 +49,7 @@ class EmbeddingTables:
         held = []
         for name, matrix, own in _each_given(tables, bits):
             check_width(name, matrix.shape[1], own)
-            rows = _empty(Form(own, "float16"), matrix.shape, matrix.device)
+            rows = _empty(Coding(own, "float16"), matrix.shape, matrix.device)
             for part, quantized in quantizing.quantized_parts(name, matrix, own):
                 rows.put(part, quantized)
             held.append(rows)
@@ -97,7 +97,7 @@ class EmbeddingTables:
 
     @property
     def bits(self) -> tuple[int, ...]:
-        return tuple(rows.form.bits for rows in self._held)
+        return tuple(rows.coding.bits for rows in self._held)
 
     @property
     def nbytes(self) -> int:
@@ -119,12 +119,12 @@ class EmbeddingTables:
     def packed(self, table: int, layout: PackedLayout = "fbgemm") -> Bytes:
         """A copy of one table as FBGEMM or PyTorch packs it, as a NumPy array."""
         rows = self._table(table)
-        form = form_in(layout, rows.form.bits)
-        packed = np.empty((rows.shape[0], rows.table.code_bytes + affine_bytes(form)), np.uint8)
-        target = Rows.within(packed, form.bits, layout)
+        coding = coding_in(layout, rows.coding.bits)
+        packed = np.empty((rows.shape[0], rows.table.code_bytes + affine_bytes(coding)), np.uint8)
+        target = PackedRows.within(packed, coding.bits, layout)
         for part in chunks(*rows.shape):
             own = rows.part(part)
-            target.put(part, quantizing.converted(f"table {table}", part.start, own, form))
+            target.put(part, quantizing.converted(f"table {table}", part.start, own, coding))
         return packed
 
     def to(self, device: Any) -> Self:
@@ -140,7 +140,7 @@ class EmbeddingTables:
     def __getstate__(self) -> dict[str, Any]:
         """Each table in a layout that holds it exactly."""
         layouts: list[PackedLayout] = [
-            "fbgemm" if rows.form.affine == "float16" else "torch" for rows in self._held
+            "fbgemm" if rows.coding.affine == "float16" else "torch" for rows in self._held
         ]
         tables = [
             {"bits": self.bits[i], "layout": layout, "rows": self.packed(i, layout)}
@@ -152,7 +152,7 @@ class EmbeddingTables:
         if (version := state["format_version"]) != FORMAT_VERSION:
             raise ValueError(f"these tables have format {version}, and need a later actop")
         device = _device_number(state["device"])
-        stored = (Rows.within(t["rows"], t["bits"], t["layout"]) for t in state["tables"])
+        stored = (PackedRows.within(t["rows"], t["bits"], t["layout"]) for t in state["tables"])
         EmbeddingTables.__init__(self, [_copy(rows, device) for rows in stored])
 
 
@@ -174,27 +174,31 @@ def _each_given(tables: Iterable[Any], bits: Any) -> list[tuple[str, Given, int]
 
 
 def _unpacked(name: str, matrix: Given, bits: int, layout: PackedLayout) -> Held:
-    form, (count, size) = form_in(layout, bits), matrix.shape
+    coding, (count, size) = coding_in(layout, bits), matrix.shape
     if matrix.dtype != "uint8":
         raise TypeError(f"{name} must be packed as uint8, not {matrix.dtype}")
-    if size <= affine_bytes(form):
+    if size <= affine_bytes(coding):
         raise ValueError(f"{name} has {size} bytes in a row: no more than its scale and bias take")
-    check_width(name, width := (size - affine_bytes(form)) * 8 // bits, bits)
+    check_width(name, width := (size - affine_bytes(coding)) * 8 // bits, bits)
     if matrix.device == CPU and (packed := matrix.read(slice(None))).strides[1] == 1:
-        return Rows.within(packed, bits, layout)
-    rows = _empty(form, (count, width), matrix.device)
+        return PackedRows.within(packed, bits, layout)
+    rows = _empty(coding, (count, width), matrix.device)
     for part in chunks(count, width):
-        rows.put(part, Rows.within(matrix.read(part), bits, layout))
+        rows.put(part, PackedRows.within(matrix.read(part), bits, layout))
     return rows
 
 
-def _empty(form: Form, shape: tuple[int, ...], device: int) -> Held:
+def _empty(coding: Coding, shape: tuple[int, ...], device: int) -> Held:
     rows, width = shape
-    return Rows.empty(form, rows, width) if device == CPU else GpuRows(form, rows, width, device)
+    return (
+        PackedRows.empty(coding, rows, width)
+        if device == CPU
+        else GpuRows(coding, rows, width, device)
+    )
 
 
 def _copy(rows: Held, device: int) -> Held:
-    copy = _empty(rows.form, rows.shape, device)
+    copy = _empty(rows.coding, rows.shape, device)
     for part in chunks(rows.shape[0], rows.shape[1] // 16 + 1):  # bytes alone need no conversion
         copy.put(part, rows.part(part))
     return copy

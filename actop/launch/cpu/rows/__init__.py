@@ -5,11 +5,13 @@ and a value per row is a vector too.
 """
 
 from actop.codegen.builder import Code
-from actop.launch.cpu.rows.across import Across
-from actop.launch.cpu.rows.along import Along
+from actop.launch.cpu.rows.across import AcrossRows
+from actop.launch.cpu.rows.along import AlongRows
 from actop.launch.kernel import Kernel
 
 
 def emit(code: Code, kernel: Kernel) -> None:
     assert kernel.scheme
-    (Across if kernel.scheme.lanes_cross_rows else Along)(code, kernel, kernel.scheme).emit()
+    (AcrossRows if kernel.scheme.lanes_cross_rows else AlongRows)(
+        code, kernel, kernel.scheme
+    ).emit()

@@ -16,7 +16,7 @@ from actop.launch.kernel import Access, Kernel, RowScheme
 _AHEAD = 4096  # bytes to prefetch, where short rows lie end to end
 
 
-class Across(Passes):
+class AcrossRows(Passes):
     """The job's columns are neighbouring rows, and its one summed axis runs along them.
 
     Inputs are first copied to buffers: their lines lie far apart, often in one set of the cache.
@@ -104,10 +104,8 @@ class Across(Passes):
 
     def _load(self, index: int, position: Int, mask: Vectors | None) -> ir.Value:
         """Only an input that all rows share has no copy."""
-        scalar, dtype = (
-            Arithmetic(self.code, self.kernel.precision),
-            self.kernel.operands[index].dtype,
-        )
+        scalar = Arithmetic(self.code, self.kernel.precision)
+        dtype = self.kernel.operands[index].dtype
         return self.math.spread(load_scalar(scalar, self._address(index, position), dtype))
 
     def _store(self, index: int, position: Int, mask: Vectors | None, value: ir.Value) -> None:

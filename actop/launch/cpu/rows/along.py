@@ -23,7 +23,7 @@ _AT_ONCE = 2048  # elements, in the rows that take a pass together
 _BUSY = 10  # operations for each element
 
 
-class Along(Passes):
+class AlongRows(Passes):
     """The job's columns are the row."""
 
     def __init__(self, code: Code, kernel: Kernel, scheme: RowScheme) -> None:

@@ -1,57 +1,37 @@
-"""Cuts a product of host arrays into tiles, and a long sum into terms."""
+"""A product of host arrays, shared among devices: cut into tiles, and a long sum into terms."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from actop.arrays.library import Array, is_number
+from actop.arrays.library import COMPLEX, Array, is_number
 from actop.codegen.storage import ITEMSIZE
 from actop.launch.job import ceil_div
-from actop.layers.algebra import COMPLEX, NUMPY_ALGEBRA
-from actop.layers.checks import Product, check
-from actop.layers.devices import entries, hosts
+from actop.layers.algebra import NUMPY_ALGEBRA
+from actop.layers.devices import entries, hosts, sharing
 from actop.layers.devices.work import (
     Box,
     Ending,
-    Operand,
+    HostOperand,
     Tile,
     Work,
     broadcast_box,
+    cut,
     room,
     with_rank,
 )
-from actop.layers.epilogue import Epilogue
-from actop.layers.forward import forward, multiply
 from actop.layers.libraries import load
+from actop.layers.product.checks import Product, check
+from actop.layers.product.compute import forward, multiply
 
 _EDGE = 8  # blocks are multiples of this, as tensor cores like, and no smaller
 
 
-def call(a: Any, b: Any, epilogue: Epilogue, out: Any, devices: Any, device_memory: Any) -> Any:
-    title = epilogue.title
-    found = entries.find(title, devices, device_memory)
-    view = hosts.Views(title, (a, b, *epilogue.inputs))
-    epilogue = epilogue._replace(inputs=tuple(map(view.of, epilogue.inputs)))
-    target = view.of_out(out)
-    product = check(NUMPY_ALGEBRA, view.of(a), view.of(b), epilogue, target)
-    product = product._replace(dtype=view.dtype() or product.dtype)
-    if target is None:
-        target = NUMPY_ALGEBRA.empty(product.shape, product.dtype, None)
-    if product.a.size and product.b.size:
-        cutter = _Cutter(product, np.asarray(target))
-        found = entries.worthwhile(found, *cutter.cost())
-        work = cutter.work(found)
-        view.note_writing(out)
-        entries.run(work, found)
-    else:
-        forward(product, target)
-    return view.returned(target) if out is None else out
-
-
-class _Cutter:
+class _Sharer:
     """A block has an extent for each axis of the result, and last for the sum."""
 
     def __init__(self, product: Product, out: Array) -> None:
@@ -132,7 +112,9 @@ class _Cutter:
         kept = [terms * (band > 1), band * terms]
         is_shared = math.prod(batch) > 1 and math.prod((self._a, self._b)[keeps_b].shape[:-2]) == 1
         kept[1] *= outer > 1 or is_shared
-        operands = list(map(Operand, (self._a, self._b), rooms, kept if keeps_b else kept[::-1]))
+        operands = list(
+            map(HostOperand, (self._a, self._b), rooms, kept if keeps_b else kept[::-1])
+        )
         return Work(
             operands,
             self._dtype,
@@ -144,10 +126,7 @@ class _Cutter:
         )
 
     def _tiles(self, block: Sequence[int], band: int, *, keeps_b: bool) -> Iterator[Tile]:
-        *batches, rows, columns, sums = (
-            [range(start, min(start + step, extent)) for start in range(0, extent, step)]
-            for extent, step in zip(self._whole, block, strict=True)
-        )
+        *batches, rows, columns, sums = map(cut, self._whole, block)
         outer, inner = (rows, columns) if keeps_b else (columns, rows)
         for first in range(0, len(inner), band):
             for *batch, far, near in itertools.product(
@@ -160,3 +139,6 @@ class _Cutter:
 
 def _on_gpu(_: Box, a: Array, b: Array, sums: Array, *, beta: float) -> None:
     load("cublas").gemm(a, b, sums, beta=beta)
+
+
+call = partial(sharing.call, check, forward, _Sharer)

@@ -25,7 +25,7 @@ _UNROLLED = 4  # terms
 _AHEAD = 12  # rows of b, which lie too far apart for the processor to foresee
 
 
-class Method(Enum):
+class Packing(Enum):
     # The panel of b is packed, and a tile adds an element of a times a row of that. b's memory:
     ALONG_ROWS = "runs along its rows"
     ALONG_COLUMNS = "runs down its columns"
@@ -35,7 +35,7 @@ class Method(Enum):
 
 
 class Scheme(NamedTuple):
-    method: Method
+    packing: Packing
     rows: int  # of the register tile
     vectors: int  # across a panel
     is_a_dense: bool  # whether a's memory runs along the sum
@@ -80,7 +80,7 @@ class _Product:
         code, job = self.code, self.job
         # Not on the stack, which may be small on the caller's thread.
         sums_bytes = (job[Field.PART_ROWS] + self.scheme.rows) * self.pitch
-        panel_bytes = 0 if self.scheme.method is Method.DOTS else self.at_a_time * self.pitch
+        panel_bytes = 0 if self.scheme.packing is Packing.DOTS else self.at_a_time * self.pitch
         memory = code.call_word("malloc", sums_bytes + panel_bytes + CACHE_LINE)
         self.sums = (memory + CACHE_LINE) & -CACHE_LINE
         self.panel = self.sums + sums_bytes
@@ -88,7 +88,7 @@ class _Product:
             task = Task(job, index)
             self.addresses, (self.first, self.last) = task.addresses, task.row_range()
             self.column = task.columns()[0]
-            if self.scheme.method is Method.DOTS:
+            if self.scheme.packing is Packing.DOTS:
                 self._dots()
             else:
                 self._tiles()
@@ -177,13 +177,13 @@ class _Product:
 
     def _pack(self, start: Int, count: Int) -> None:
         """Copies terms of the panel's columns to scratch, in the type of the sums."""
-        code, job, method = self.code, self.job, self.scheme.method
-        if method is Method.ALONG_ROWS:
+        code, job, packing = self.code, self.job, self.scheme.packing
+        if packing is Packing.ALONG_ROWS:
             self._pack_rows(start, count)
             return
-        whole = count & -self.lanes if method is Method.ALONG_COLUMNS else code.integer(0)
+        whole = count & -self.lanes if packing is Packing.ALONG_COLUMNS else code.integer(0)
         with code.range(0, self.width, self.lanes) as offset:
-            if method is Method.ALONG_COLUMNS:
+            if packing is Packing.ALONG_COLUMNS:
                 self._pack_squares(offset, start, whole)
             with code.range(offset, offset + self.lanes) as own, code.range(whole, count) as term:
                 source = self._column_of_b(own) + (start + term) * self.b_stride

@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from actop.arrays.library import COMPLEX
 from actop.arrays.numpy_library import as_number
-from actop.layers import dispatch, shortcuts
-from actop.layers.algebra import COMPLEX, Algebra
-from actop.layers.checks import check
+from actop.layers import dispatch
+from actop.layers.algebra import Algebra
 from actop.layers.dispatch import Devices, Layer, Pullback, Wrt, with_addends
 from actop.layers.epilogue import ActivationLike, Epilogue
-from actop.layers.forward import finish, forward, sums_of
-from actop.layers.gradients import ProductBackward, wanted_by
+from actop.layers.finishing import finish
+from actop.layers.gradients import wanted_by
 from actop.layers.libraries import load
+from actop.layers.product import repeats
+from actop.layers.product.checks import check
+from actop.layers.product.compute import forward, sums_of
+from actop.layers.product.gradients import ProductBackward
 
 
 class Matmul(Layer):
@@ -127,12 +131,12 @@ def _factor(name: str, value: Any) -> complex:
 class _Products:
     """A `dispatch.Producer`."""
 
-    repeat = staticmethod(shortcuts.take)
+    repeat = staticmethod(repeats.repeat)
 
     def forward(self, algebra: Algebra, a: Any, b: Any, epilogue: Epilogue, out: Any) -> Any:
         product = check(algebra, a, b, epilogue, out)
         y = forward(product, out)
-        shortcuts.learn(product, (a, b, *epilogue.inputs))
+        repeats.learn(product, (a, b, *epilogue.inputs))
         return y if out is not None else _as_returned(y)
 
     def vjp(self, algebra: Algebra, a: Any, b: Any, epilogue: Epilogue) -> tuple[Any, Pullback]:
@@ -140,7 +144,9 @@ class _Products:
         if product.dtype in COMPLEX:
             raise TypeError(f"{product.title}: gradients are for real numbers")
         sums = sums_of(product)
-        y = finish(product, sums, keeps_sums=epilogue.has_activation)
+        y = finish(
+            algebra, sums.epilogue, sums.z, product.dtype, keeps_sums=epilogue.has_activation
+        )
         return _as_returned(y), ProductBackward(product, sums)
 
     def in_torch(self, title: str, *, is_optional: bool = False) -> Any:
@@ -152,7 +158,7 @@ class _Products:
         return load("dask_arrays").product(*arguments)
 
     def over_devices(self, *arguments: Any) -> Any:
-        return load("devices.products").call(*arguments)
+        return load("product.shared").call(*arguments)
 
 
 def _as_returned(y: Any) -> Any:

@@ -1,17 +1,17 @@
 """A product where its arrays are: the library multiplies, and one pass does the rest in place."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from actop.arrays.library import Array
-from actop.layers import own_kernel
-from actop.layers.algebra import COMPLEX, Algebra
-from actop.layers.checks import Product
-from actop.layers.epilogue import Epilogue, run
+from actop.layers.algebra import Algebra
+from actop.layers.epilogue import Epilogue
+from actop.layers.finishing import finish
+from actop.layers.product import direct
+from actop.layers.product.checks import Product
 
 
-class Sums(NamedTuple):
+class Unfinished(NamedTuple):
     """z = alpha * a @ b, and what is still to be done to it."""
 
     z: Array
@@ -24,7 +24,7 @@ def multiply(
 ) -> Array:
     """Of matrices or batches of them, in `dtype`. A batch that shares `b` is one tall matrix."""
     a, b = algebra.convert(a, dtype), algebra.convert(b, dtype)
-    if alpha == 1 and (z := own_kernel.multiply(algebra, a, b, out)) is not None:
+    if alpha == 1 and (z := direct.multiply(algebra, a, b, out)) is not None:
         return z
     if a.ndim == 2 or b.ndim > 2:
         return algebra.multiply(a, b, out, alpha)
@@ -37,7 +37,7 @@ def rows_of(array: Array) -> Array:
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
-def sums_of(product: Product, out: Any = None) -> Sums:
+def sums_of(product: Product, out: Any = None) -> Unfinished:
     """In `out` if that is harmless."""
     algebra, epilogue = product.algebra, product.epilogue
     alpha: complex = 1.0
@@ -51,42 +51,15 @@ def sums_of(product: Product, out: Any = None) -> Sums:
         out = None
     z = multiply(algebra, a, b, dtype, alpha, out)
     z = z.reshape(product.shape) if has_vector else z
-    return Sums(z if out is None else out, alpha, epilogue)
-
-
-def finish(product: Product, sums: Sums, out: Any = None, *, keeps_sums: bool = False) -> Array:
-    algebra, (z, _, epilogue) = product.algebra, sums
-    if product.dtype in COMPLEX:
-        return finish_complex(epilogue, z, [out], out)
-    is_final = z is out or (out is None and algebra.dtype(z) == product.dtype)
-    if is_final and epilogue.is_nothing:
-        return z
-    bound, inputs = epilogue.bound, (z, *epilogue.inputs)
-    if out is None and algebra.is_recorded(inputs):
-        return run(bound.with_types(dtype=product.dtype), inputs)
-    if out is None:
-        out = z if is_final and not keeps_sums else algebra.empty(product.shape, product.dtype, z)
-    return run(bound, inputs, out)
-
-
-def finish_complex(epilogue: Epilogue, z: Array, inputs: Sequence[Array], out: Any) -> Array:
-    """actop's kernels are real, so this is the library's arithmetic, without temporaries."""
-    if epilogue.scale != 1:
-        z *= epilogue.scale
-    if out is None or out is z:
-        return z
-    out[...] = inputs[0] if epilogue.out_scale else z
-    if epilogue.out_scale:
-        out *= epilogue.out_scale
-        out += z
-    return out
+    return Unfinished(z if out is None else out, alpha, epilogue)
 
 
 def forward(product: Product, out: Any = None) -> Array:
     algebra, epilogue = product.algebra, product.epilogue
-    if (y := own_kernel.compute(product, out)) is not None:
+    if (y := direct.fused(product, out)) is not None:
         return y
     if product.is_biased_only and out is None and algebra.adds_bias(product.a):
         arrays = product.a, product.b.T, *epilogue.inputs
         return algebra.with_bias(*[algebra.convert(array, product.dtype) for array in arrays])
-    return finish(product, sums_of(product, out), out)
+    z, _, rest = sums_of(product, out)
+    return finish(algebra, rest, z, product.dtype, out)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from actop.functor.precision import Precision
 from actop.functor.program import Program
-from actop.kernels import product
-from actop.kernels.product import Depth, Method, Scheme
+from actop.kernels.epilogue import after_operands
+from actop.kernels.product import cpu_tiles
+from actop.kernels.product.cpu_tiles import Depth, Packing, Scheme
 from actop.launch import job
 from actop.launch.cpu.backend import Cpu
 from actop.launch.cpu.limits import get_num_threads
@@ -83,19 +83,14 @@ def _scheme(sizes: Sizes, precision: Precision, b_itemsize: int) -> Scheme:
     is_thin = rows <= _FEW_ROWS or sizes.columns.extent <= lanes // 4
     if is_a_dense and b_term == b_itemsize and is_thin and sizes.depth.extent >= 8 * lanes:
         return Scheme(
-            Method.DOTS, min(1 << rows.bit_length() - 1, 4 if has_32 else 2), vectors, True
+            Packing.DOTS, min(1 << rows.bit_length() - 1, 4 if has_32 else 2), vectors, True
         )
-    method = Method.ALONG_COLUMNS if b_term == b_itemsize else Method.STRIDED
+    packing = Packing.ALONG_COLUMNS if b_term == b_itemsize else Packing.STRIDED
     if sizes.columns.strides[1] == b_itemsize:
-        method = Method.ALONG_ROWS
+        packing = Packing.ALONG_ROWS
     return Scheme(
-        method, 6 if vectors == 4 or (vectors == 2 and not has_32) else 8, vectors, is_a_dense
+        packing, 6 if vectors == 4 or (vectors == 2 and not has_32) else 8, vectors, is_a_dense
     )
-
-
-@lru_cache(maxsize=256)
-def _with_room_for_b(program: Program) -> Program:
-    return program.with_unused_inputs(1)
 
 
 def step(
@@ -110,7 +105,7 @@ def step(
     if operands[-1].access is Access.CONSTANT:  # a single column
         operands[-1] = operands[-1]._replace(access=Access.CONTIGUOUS)
     kernel = Kernel(
-        _with_room_for_b(epilogue), precision, tuple(operands), Sums.COLUMNS, *grid.room
+        after_operands(epilogue, 2), precision, tuple(operands), Sums.COLUMNS, *grid.room
     )
     scheme = _scheme(sizes, precision, operands[1].itemsize)
     lanes, rows, terms = processor().vector_bytes // size, sizes.rows.extent, sizes.depth.extent
@@ -127,7 +122,7 @@ def step(
     vectors = sizes.results / grid.columns * ceil_div(grid.columns, lanes)
     seconds = vectors * (terms + len(epilogue.nodes()) + 8) * _LANE_SECONDS
     seconds += sum(b.layout.size * b.layout.itemsize for b in buffers) * _BYTE_SECONDS
-    launch = backend.launch_of(product.address(kernel, scheme), seconds)
+    launch = backend.launch_of(cpu_tiles.address(kernel, scheme), seconds)
     return Step(launch, job.to_bytes(words), job.to_bytes([buffer.place for buffer in buffers]))
 
 

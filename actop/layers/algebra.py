@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, reduce
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ class Algebra(ABC):
     has_alpha = True  # whether `multiply` takes a scale
     plain_types: tuple[type, ...]
     # For `key_of`: all about an array that the checks and a `repeater` depend on.
-    describe: Callable[[Array], object] = type
+    describe: Callable[[Array], object]
     has_mode: Callable[[], bool] = bool  # whether a setting changes what a call means just now
     is_watched: Callable[[], bool] = bool  # whether a tool or a profiler must see each call
     records: Callable[[], bool] = bool  # whether gradients are on
@@ -116,7 +117,7 @@ class NumpyLikeAlgebra(Algebra):
     """For a library with NumPy's dtypes and flags."""
 
     def dtype(self, array: Array) -> str:
-        return float_name(array.dtype) or array.dtype.name
+        return _name_of(array.dtype)
 
     def promote(self, values: Sequence[Array]) -> str:
         return _promoted(*[value.dtype for value in values if type(value) not in NUMBERS])
@@ -138,6 +139,11 @@ class NumpyLikeAlgebra(Algebra):
         else:
             identity(source, out=copy)  # several times NumPy's speed on halves
         return copy.swapaxes(-1, -2) if is_transposed else copy
+
+
+@lru_cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return float_name(dtype) or dtype.name
 
 
 def _is_complex(array: Array) -> bool:
@@ -176,6 +182,7 @@ def leading_dimension(array: Array) -> int:
 
 class _Numpy(NumpyLikeAlgebra):
     library, module, has_alpha, plain_types = NUMPY, np, False, (np.ndarray,)
+    describe = attrgetter("__class__", "shape", "dtype")
 
     def admit(self, name: str, value: Any) -> Array:
         if type(value) is np.ndarray:

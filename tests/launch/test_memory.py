@@ -1,4 +1,4 @@
-"""What a process keeps for each kernel that it has compiled."""
+"""What a process keeps of each kernel that it has compiled, and of freed results."""
 
 import sys
 
@@ -23,3 +23,30 @@ def test_a_kernel_keeps_little_memory(tmp_path):
         ACTOP_CACHE_DIR=str(tmp_path),
     )
     assert int(done.stdout) < 150_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_freed_results_serve_a_repeated_step_and_never_pile_up():
+    done = script(
+        """
+        import mmap, pathlib, numpy as np, actop
+        def megabytes():
+            pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+            return pages * mmap.PAGESIZE / 2**20
+        x = np.ones(2**21, np.float32)
+        def step(sizes):
+            ys = [actop.leaky_relu(-x[:n], negative_slope=1.0 + i) for i, n in enumerate(sizes)]
+            assert all((y == -1 - i).all() for i, y in enumerate(ys))
+            return {y.ctypes.data for y in ys}
+        sizes = [2**17, 2**18, 2**17, 2**19]
+        step(sizes)
+        addresses, others = step(sizes), [np.ones(n, np.float32) for n in sizes]
+        assert step(sizes) == addresses
+        before = megabytes()
+        for _ in range(3):
+            step([2**21] * 20), step([2**17] * 40)
+        print(megabytes() - before)
+        """,
+        MALLOC_MMAP_THRESHOLD_="65536",  # so that whatever is freed leaves the process
+    )
+    assert float(done.stdout) < 64 + 8

@@ -51,6 +51,21 @@ def test_edges(rng, dtype, schemes):
     assert {scheme.packing for scheme in schemes} == set(cpu_tiles.Packing)
 
 
+@pytest.mark.skipif(platform.system() == "Windows", reason="needs mprotect")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_several_panels_and_a_transposed_a(rng, dtype, schemes):
+    for _ in range(40):
+        m, k, n = (rng.choice(each) for each in ([7, 48, 101, 803], [3, 385, 1601], [5, 70, 701]))
+        a, b, residual, out = map(_fenced, draw(rng, dtype, (k, m), (k, n), (m, n), (m, n)))
+        own = rng.choice([np.asarray, lambda b: _fenced(b.T).T])(b)
+        actop.set_num_threads(rng.choice([1, 2**20]))
+        actop.linear(a.T, own.T, residual=residual, out=out)
+        assert_product(out, a.T, b, lambda z, residual=residual: z + residual)
+        if m > 16 and n > 5:  # thinner ones may be summed in another order
+            assert_same_bits(actop.linear(a.T.copy(), own.T, residual=residual), out)
+    assert {(each.packs_a, each.has_panels) for each in schemes} >= {(1, 1), (1, 0), (0, 1)}
+
+
 def test_bits_do_not_depend_on_the_threads_or_on_vjp(rng, parallel_launches):
     x, w, bias = draw(rng, np.float32, (500, 900), (200, 900), (200,))
     y = actop.linear(x, w, bias, activation="silu")

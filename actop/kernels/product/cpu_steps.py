@@ -19,11 +19,13 @@ from actop.launch.layout import Axis, Layout
 from actop.launch.plan import Step
 from actop.launch.planner import Buffer
 
-_MOST_ROWS = 384  # of a task, whose sums wait in scratch
-_MOST_TERMS = 768  # of a sum at a time, which keeps a packed panel within the L2 cache
+# On Zen 3, large products stay within 5% from half to twice each of the next three.
+_MOST_ROWS = 768  # of a task, whose sums wait in scratch
+_MOST_TERMS = 768  # of a sum at a time
+_PANEL_BYTES = 2**18  # of a task's packed columns of b, which should stay in the L2 cache
+_IN_L1 = 2**15  # bytes
 _LARGE = 2**20  # elements of a matrix, which has then left the L2 cache
-_WIDE = 512  # rows and columns, from which BLAS repays its packing of both operands
-_BRIEF = 2**23  # multiply-adds, too few to wake BLAS's threads for: they would go on spinning
+_HUGE = 2048  # rows, columns and terms, from which BLAS is 5 to 10% quicker
 _FEW_ROWS = 16  # that are not worth packing b for
 _LEAST_ROWS = 48  # of a task, when rows are cut to give each thread work
 _LANE_SECONDS = 3e-10  # for a vector's multiply-add, or for an operation of the epilogue
@@ -64,15 +66,17 @@ class Sizes(NamedTuple):
 
 
 def wins(sizes: Sizes, precision: Precision) -> bool:
-    """Whether it is quicker than BLAS and a pass."""
+    """Whether it is about as quick as BLAS and a pass, or quicker.
+
+    A tie counts, because BLAS's threads go on spinning, and may take the cores of the next call.
+    """
     rows, columns, terms = (axis.extent for axis in sizes[1:])
     narrow, wide = sorted((rows, columns))
     is_vector = narrow == 1 and wide * terms > _LARGE
-    is_a_scattered = sizes.depth.strides[0] > precision.bits // 8 and rows * terms > _LARGE // 4
-    is_deep = terms > 4 * _MOST_TERMS and wide < _WIDE and sizes.results * terms > _BRIEF
-    is_long = terms > _MOST_TERMS and (narrow >= _WIDE or is_deep)
+    steps_in_a = sizes.rows.strides[0], sizes.depth.strides[0]
+    is_a_scattered = precision.bits // 8 not in steps_in_a and rows * terms > _LARGE // 4
     has_vectors = processor().is_x86 and processor().has_fma
-    return has_vectors and not (is_vector or is_a_scattered or is_long)
+    return has_vectors and not (is_vector or is_a_scattered or min(narrow, terms) >= _HUGE)
 
 
 def _scheme(sizes: Sizes, precision: Precision, b_itemsize: int) -> Scheme:
@@ -88,9 +92,43 @@ def _scheme(sizes: Sizes, precision: Precision, b_itemsize: int) -> Scheme:
     packing = Packing.ALONG_COLUMNS if b_term == b_itemsize else Packing.STRIDED
     if sizes.columns.strides[1] == b_itemsize:
         packing = Packing.ALONG_ROWS
-    return Scheme(
-        packing, 6 if vectors == 4 or (vectors == 2 and not has_32) else 8, vectors, is_a_dense
-    )
+    height = 6 if vectors == 4 or (vectors == 2 and not has_32) else 8
+    is_a_far = abs(a_term) * sizes.depth.extent > _IN_L1
+    packs_a = not is_a_dense and sizes.rows.strides[0] == size and is_a_far
+    return Scheme(packing, height, vectors, is_a_dense, packs_a)
+
+
+def _tiling(grid: Grid, scheme: Scheme, lanes: int, most_panels: int) -> Tiling:
+    """The largest tasks that keep all the threads busy. Each one packs its operands again."""
+    width, threads = scheme.vectors * lanes, get_num_threads()
+    # To bring in an element of each operand, in multiply-adds of one element:
+    of_a, of_b = lanes * (2 if scheme.packs_a else 0.25), lanes * 1.5
+
+    def tiling(across: int, down: int) -> Tiling:
+        columns = ceil_div(grid.columns, across * width) * width
+        return Tiling(columns, ceil_div(grid.rows, down * scheme.rows) * scheme.rows)
+
+    def cost(each: Tiling) -> float:
+        columns, rows, _ = each
+        tasks = ceil_div(grid.columns, columns) * ceil_div(grid.rows, rows) * grid.groups
+        turns = ceil_div(tasks, threads) + 0.1 * (threads > 1)  # a late thread delays by a part
+        return turns * (rows * columns + of_a * rows + of_b * columns)
+
+    across, down = ceil_div(grid.columns, most_panels * width), ceil_div(grid.rows, _MOST_ROWS)
+    choices = [tiling(across, down)]
+    while across * down * grid.groups < 8 * threads:
+        can_cut_columns = across * width < grid.columns
+        can_cut_rows = (down + 1) * _LEAST_ROWS <= grid.rows
+        if not (can_cut_columns or can_cut_rows):
+            break
+        # Another cut of the rows packs all of b again, and one of the columns all of a.
+        prefers_rows = of_b * grid.columns * down < of_a * grid.rows * across
+        if can_cut_rows and (prefers_rows or not can_cut_columns):
+            down += 1
+        else:
+            across += 1
+        choices.append(tiling(across, down))
+    return min(choices, key=cost)
 
 
 def step(
@@ -108,15 +146,14 @@ def step(
         after_operands(epilogue, 2), precision, tuple(operands), Sums.COLUMNS, *grid.room
     )
     scheme = _scheme(sizes, precision, operands[1].itemsize)
-    lanes, rows, terms = processor().vector_bytes // size, sizes.rows.extent, sizes.depth.extent
-
-    panels = ceil_div(grid.columns, scheme.vectors * lanes) * grid.groups
-    parts = ceil_div(rows, _MOST_ROWS)
-    threads = get_num_threads()
-    while rows // (parts + 1) >= _LEAST_ROWS and _idle(panels * parts, threads) > 0.1:
-        parts += 1
-    tiling = Tiling(scheme.vectors * lanes, ceil_div(rows, parts * scheme.rows) * scheme.rows)
-    at_a_time = ceil_div(terms, ceil_div(terms, _MOST_TERMS) * lanes) * lanes
+    lanes, terms = processor().vector_bytes // size, sizes.depth.extent
+    wider = 1 + scheme.packs_a  # more columns repay the packing of a
+    at_a_time = ceil_div(terms, ceil_div(terms, _MOST_TERMS // wider) * lanes) * lanes
+    most_panels = _PANEL_BYTES * wider // (at_a_time * scheme.vectors * lanes * size)
+    is_small = sizes.rows.extent * (terms + sizes.columns.extent) * size <= _IN_L1
+    is_single = scheme.packing is Packing.DOTS or is_small
+    tiling = _tiling(grid, scheme, lanes, 1 if is_single else most_panels)
+    scheme = scheme._replace(has_panels=tiling.tile > scheme.vectors * lanes)
     words = job.pack(kernel, grid, tiling) + list(Depth(terms, at_a_time, *sizes.depth.strides))
 
     vectors = sizes.results / grid.columns * ceil_div(grid.columns, lanes)
@@ -124,8 +161,3 @@ def step(
     seconds += sum(b.layout.size * b.layout.itemsize for b in buffers) * _BYTE_SECONDS
     launch = backend.launch_of(cpu_tiles.address(kernel, scheme), seconds)
     return Step(launch, job.to_bytes(words), job.to_bytes([buffer.place for buffer in buffers]))
-
-
-def _idle(tasks: int, threads: int) -> float:
-    """The share of the threads' time that equal tasks leave unused."""
-    return 1 - tasks / (ceil_div(tasks, threads) * threads)

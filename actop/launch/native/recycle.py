@@ -1,15 +1,16 @@
-"""Keeps the memory of the last NumPy result that was freed, for the next of the same size.
+"""Keeps the memory of freed NumPy results, for later ones of the same sizes.
 
 glibc gives freed memory back to the system once there is twice the largest array's worth of it. A
-loop of `gelu(x @ w)` frees two such arrays at a time, and so would fault in every page of both
-again, which can take longer than the product. NumPy lets an array carry its own allocator, so only
+training step frees several such arrays at a time, and so would fault in every page of them again,
+which can take longer than its products. NumPy lets an array carry its own allocator, so only
 actop's results are affected.
 """
 
 import ctypes
 import functools
-from collections.abc import Callable
-from ctypes import c_void_p, py_object
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from ctypes import c_int64, c_void_p, py_object
 
 import numpy as np
 from llvmlite import ir
@@ -19,7 +20,8 @@ from actop.launch import jit
 from actop.launch.native.arrays import NdArray, numpy_api
 from actop.launch.native.python import Fields, Python, c_api, capsule_address, keep_forever, share
 
-_LEAST_BYTES, _MOST_BYTES = 2**18, 2**26  # glibc recycles smaller blocks; more is too much to hold
+_LEAST_BYTES = 2**18  # of a block; glibc recycles smaller ones
+_MOST_BYTES, _MOST_BLOCKS = 2**26, 32  # in all
 _GET_HANDLER, _DEFAULT_HANDLER = 305, 306  # places in NumPy's table of C functions
 _OWNS_DATA = 0x4
 
@@ -35,24 +37,81 @@ class _Handler(ctypes.Structure):
 
 class _State(ctypes.Structure):
     _fields_ = (
-        ("kept", c_void_p),  # a block, whose first word holds its size
+        *((name, c_int64) for name in ("lock", "count", "bytes", "misses")),
+        ("kept", c_int64 * _MOST_BLOCKS),  # the oldest first. A block's first word holds its size.
+        ("missed", c_int64 * _MOST_BLOCKS),  # a ring of the sizes that were last asked for in vain
         *((name, c_void_p) for name in ("context", "malloc", "free", "get_handler")),  # NumPy's
         *((name, py_object) for name in ("default", "handler")),  # capsules
     )
 
 
-def _state(code: Code) -> Fields:
-    return Fields(code, _State, code.symbol("actop_recycling"))
+class _Blocks:
+    """Emits the work on the kept blocks."""
 
+    def __init__(self, code: Code) -> None:
+        self._code, self._start = code, code.symbol("actop_recycling")
+        self.state, self._kept = Fields(code, _State, self._start), self._start + _State.kept.offset
 
-def _swap_kept(code: Code, block: Int | int) -> Int:
-    place = code.pointer(code.symbol("actop_recycling"), I64, _State.kept.offset)
-    return code.integer(code.builder.atomic_rmw("xchg", place, code.integer(block).ir, "acq_rel"))
+    @contextmanager
+    def if_free(self) -> Iterator[None]:
+        """Nobody waits for the lock: a thread that finds it taken goes to NumPy's allocator."""
+        lock = self._code.pointer(self._start, I64, _State.lock.offset)
+        exchange = functools.partial(self._code.builder.atomic_rmw, "xchg", lock)
+        with self._code.when(self._code.integer(exchange(I64(1), "acquire")) == 0):
+            yield
+            exchange(I64(0), "release")
 
+    def keep(self, block: Int, size: Int) -> None:
+        code, state = self._code, self.state
+        self._free_while(
+            lambda: (state["count"] == _MOST_BLOCKS) | (state["bytes"] + size > _MOST_BYTES)
+        )
+        code.set_word(block, 0, size)
+        code.set_word(self._kept, state["count"], block)
+        state["count"] += 1
+        state["bytes"] += size
 
-def _free_kept(code: Code, block: Int) -> None:
-    with code.when(block != 0):
-        code.call(_state(code)["free"], VOID, _state(code)["context"], block, code.word(block, 0))
+    def take(self, size: Int) -> Int:
+        """The last one kept of this size, which is the likeliest to be in a cache, or zero."""
+        code, found, block = self._code, self._code.variable(-1), self._code.variable(0)
+        with (
+            code.range(0, self.state["count"]) as place,
+            code.when(code.word(code.word(self._kept, place), 0) == size),
+        ):
+            found.value = place
+        with code.either(found.value >= 0) as (hit, miss):
+            with hit:
+                block.value = self._remove(found.value)
+            with miss:
+                self._note_miss(size)
+        return block.value
+
+    def _note_miss(self, size: Int) -> None:
+        """A new size frees them all: where sizes keep changing, they would only pile up."""
+        code, state, missed = self._code, self.state, self._start + _State.missed.offset
+        times = code.variable(0)
+        with code.range(0, _MOST_BLOCKS) as place:
+            times.value += code.flag(code.word(missed, place) == size)
+        with code.when(times.value == 0):
+            code.set_word(missed, state["misses"] & (_MOST_BLOCKS - 1), size)
+            state["misses"] += 1
+            self._free_while(lambda: state["count"] > 0)
+
+    def _remove(self, place: Int) -> Int:
+        code, state, block = self._code, self.state, self._code.word(self._kept, place)
+        state["count"] -= 1
+        state["bytes"] -= code.word(block, 0)
+        with code.range(place, state["count"]) as later:
+            code.set_word(self._kept, later, code.word(self._kept, later + 1))
+        return block
+
+    def _free_while(self, condition: Callable[[], Int]) -> None:
+        with self._code.loop_while(condition):
+            oldest = self._remove(self._code.integer(0))
+            self.free(oldest, self._code.word(oldest, 0))
+
+    def free(self, block: Int, size: Int) -> None:
+        self._code.call(self.state["free"], VOID, self.state["context"], block, size)
 
 
 def _is_in_range(size: Int) -> Int:
@@ -61,34 +120,31 @@ def _is_in_range(size: Int) -> Int:
 
 def _build_free(module: ir.Module, symbol: str) -> None:
     code = Code.define(module, symbol, VOID, arguments=3)
-    context, block, size = code.arguments
-    with code.either(_is_in_range(size)) as (in_range, resized):
-        with in_range:
-            code.set_word(block, 0, size)
-            _free_kept(code, _swap_kept(code, block))
-        with resized:
-            code.call(_state(code)["free"], VOID, context, block, size)
+    (_, block, size), blocks, is_kept = code.arguments, _Blocks(code), code.variable(0)
+    with code.when(_is_in_range(size)), blocks.if_free():  # it may have been resized
+        blocks.keep(block, size)
+        is_kept.value = code.integer(1)
+    with code.when(is_kept.value == 0):
+        blocks.free(block, size)
     code.builder.ret_void()
 
 
 def allocate(py: Python, size: Int, create: Callable[[Int], Int]) -> Int:
     """Emits the making of an ndarray of `size` bytes. `create` gets its memory, or else zero."""
-    code, state = py.code, _state(py.code)
-    block = code.variable(0)
+    code, blocks = py.code, _Blocks(py.code)
+    state, block = blocks.state, code.variable(0)
     with code.when(_is_in_range(size)):
         current = code.call_word(state["get_handler"])
         py.release(current)
         with code.when(current == state["default"]):  # a user's own allocator is left to work
-            block.value = _swap_kept(code, 0)
-            with code.when(block.value != 0), code.when(code.word(block.value, 0) != size):
-                _free_kept(code, block.value)
-                block.value = code.integer(0)
+            with blocks.if_free():
+                block.value = blocks.take(size)
             with code.when(block.value == 0):
                 block.value = code.call_word(state["malloc"], state["context"], size)
     array = create(block.value)
     with code.when(block.value != 0), code.either(array == 0) as (failed, made):
         with failed:
-            code.call(state["free"], VOID, state["context"], block.value, size)
+            blocks.free(block.value, size)
         with made:  # PyDataMem_SetHandler would do all this, in a microsecond more
             flags = code.read(array, NdArray.flags.offset, I32) | _OWNS_DATA
             code.builder.store(code.c_int(flags), code.pointer(array, I32, NdArray.flags.offset))
@@ -107,6 +163,7 @@ def install() -> None:
     )
     name = c_api("PyCapsule_GetName", c_void_p, py_object)(default)  # a capsule does not copy it
     capsule = c_api("PyCapsule_New", py_object, *[c_void_p] * 3)(keep_forever(handler), name, None)
-    numpys = handler.context, handler.malloc, handler.free, numpy_api(_GET_HANDLER)
-    share("actop_recycling", _State(None, *numpys, default, capsule))
+    state = _State(default=default, handler=capsule, get_handler=numpy_api(_GET_HANDLER))
+    state.context, state.malloc, state.free = handler.context, handler.malloc, handler.free
+    share("actop_recycling", state)
     handler.name, handler.free = b"actop", jit.function("recycling free", _build_free)

@@ -23,6 +23,8 @@ def multiply(
     algebra: Algebra, a: Array, b: Array, dtype: str, alpha: complex = 1.0, out: Any = None
 ) -> Array:
     """Of matrices or batches of them, in `dtype`. A batch that shares `b` is one tall matrix."""
+    if alpha == 1 and (z := direct.repeat(algebra, a, b, dtype, out)) is not None:
+        return z
     a, b = algebra.convert(a, dtype), algebra.convert(b, dtype)
     if alpha == 1 and (z := direct.multiply(algebra, a, b, out)) is not None:
         return z

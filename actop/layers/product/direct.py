@@ -17,6 +17,8 @@ from actop.layers.epilogue import epilogue_of
 from actop.layers.planning import Draft, run_planned
 from actop.layers.product.checks import Product, result_shape
 
+_bare = partial(epilogue_of, "sums", None)  # whose plans are apart from those of a user's matmul
+
 
 class _LeftToTheLibraryError(Exception):
     pass
@@ -36,15 +38,21 @@ def fused(product: Product, out: Any = None) -> Any:
         return None
 
 
+def repeat(algebra: Algebra, a: Array, b: Array, dtype: str, out: Any) -> Any:
+    """`multiply` without its checks, if it has had such operands before, and else None."""
+    shortcuts = _bare().shortcuts
+    is_due = shortcuts.plans and algebra.dtype(a) == dtype == algebra.dtype(b)
+    if not is_due or algebra.has_mode() or type(a) not in algebra.plain_types:
+        return None
+    return short_path.call(shortcuts, (a, b), out, False, None)
+
+
 def multiply(algebra: Algebra, a: Array, b: Array, out: Any = None) -> Any:
     """`fused` for the bare sums of matrices, or batches of them, that have one dtype."""
     if algebra.device(a) != CPU or algebra.dtype(a) not in FLOATS or not algebra.is_plain((a, b)):
         return None
-    bare = epilogue_of("matmul", None)
-    if (z := short_path.call(bare.shortcuts, (a, b), out, False, None)) is not None:
-        return z
     shape = result_shape("matmul", tuple(a.shape), tuple(b.shape), {})
-    return fused(Product("matmul", algebra, a, b, bare, shape, algebra.dtype(a)), out)
+    return fused(Product("matmul", algebra, a, b, _bare(), shape, algebra.dtype(a)), out)
 
 
 def _plan(product: Product, arrays: tuple[Any, ...], out: Any) -> tuple[Plan, bool]:

@@ -140,7 +140,7 @@ class _Products:
         return y if out is not None else _as_returned(y)
 
     def vjp(self, algebra: Algebra, a: Any, b: Any, epilogue: Epilogue) -> tuple[Any, Pullback]:
-        product = check(algebra, a, b, epilogue, None)
+        product = repeats.checked(algebra, a, b, epilogue)
         if product.dtype in COMPLEX:
             raise TypeError(f"{product.title}: gradients are for real numbers")
         sums = sums_of(product)

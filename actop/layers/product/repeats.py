@@ -9,7 +9,7 @@ from actop.launch.native.short_path import short_path
 from actop.layers.algebra import Algebra
 from actop.layers.epilogue import Epilogue
 from actop.layers.finishing import finish_again
-from actop.layers.product.checks import Product
+from actop.layers.product.checks import Product, check
 
 _algebras: dict[type, Algebra] = {}  # by the type of an array that one has multiplied
 
@@ -35,6 +35,20 @@ def repeat(epilogue: Epilogue, arrays: tuple[Any, ...], out: Any) -> Any:
     rest, alpha = (epilogue.unscaled, epilogue.scale) if epilogue.unscaled else (epilogue, 1.0)
     z = earlier.multiply(arrays[0], arrays[1], alpha)
     return finish_again(algebra, rest, (z, *arrays[2:]))
+
+
+def checked(algebra: Algebra, a: Any, b: Any, epilogue: Epilogue) -> Product:
+    """`check` for a call without `out`, unless arrays like these have passed it."""
+    arrays, learnt = (a, b, *epilogue.inputs), epilogue.shortcuts.by_library
+    key = None if algebra.has_mode() else algebra.key_of(arrays)
+    if key and (known := learnt.get(("checked", key))):
+        b = b.T if epilogue.title == "linear" else b
+        return Product(epilogue.title, algebra, a, b, epilogue, *known)
+    product = check(algebra, a, b, epilogue, None)
+    is_plain = set(map(type, arrays)) <= set(algebra.plain_types)
+    if key and is_plain and algebra.dtype(a) == product.dtype:
+        remember(learnt, ("checked", key), (product.shape, product.dtype))
+    return product
 
 
 def learn(product: Product, arrays: tuple[Any, ...]) -> None:

@@ -10,9 +10,10 @@ import actop
 from actop.codegen.ptx import PtxArithmetic
 from actop.kernels.convolution import cpu_blocks, cpu_forward
 from actop.kernels.convolution.cpu_tiles import Lanes
+from actop.kernels.convolution.geometry import Phase
 from actop.launch.cpu.processor import processor
 from actop.launch.cuda import compiler
-from actop.layers.convolution import spectral
+from actop.layers.convolution import direct, spectral
 from tests.convolution import emulated
 from tests.convolution.reference import Case, last
 from tests.embedding.reference import fenced
@@ -70,6 +71,18 @@ def test_long_sums_and_many_tiles(backend, rng, form):
         cases += [Case((2, 40, 60, 60), (300, 40, 2, 2)), Case((700, 5, 3, 3), (20, 5, 3, 3))]
     for case in cases:
         _check(backend, case, rng, turn=(form, np.asarray, form))
+
+
+def test_the_images_gradient_in_bands(backend, rng, monkeypatch):
+    cut, bands = [], Phase.bands
+    monkeypatch.setattr(Phase, "bands", lambda *given: cut.append(given) or bands(*given))
+    monkeypatch.setattr(direct, "_LEAST_PART", 0)
+    monkeypatch.setattr(direct, "_BANDS", (1, 3))
+    cases = [Case((2, 3, 6, 9), (4, 3, 4, 8))]
+    cases += [Case.random(rng) for _ in range({"numpy": 25, "emulated": 0}.get(backend.name, 4))]
+    for case in cases:
+        _check(backend, case, rng, turn=rng.choice([np.asarray, last], 3))
+    assert len(cut) > len(cases) / 2
 
 
 def test_every_way_through_the_cpus_kernel(rng, monkeypatch):

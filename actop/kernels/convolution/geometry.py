@@ -56,11 +56,8 @@ class Slide(NamedTuple):
         needed = range(first, max(min(start + own.span, self.size), first + 1))
         return needed, own._replace(size=len(needed), before=first - start)
 
-    def phases(self) -> Iterator[tuple[slice, slice, "Slide"]]:
-        """For the image's gradient: (places in the image, the taps that reach them, their slide).
-
-        Each slide runs over the outputs with a stride of 1, and takes its taps in reverse.
-        """
+    def phases(self) -> Iterator["Phase"]:
+        """For the image's gradient: one for each remainder by the stride that a tap reaches."""
         shared = math.gcd(self.stride, self.dilation)
         step, dilation = self.stride // shared, self.dilation // shared
         for first in range(min(step, self.taps)):
@@ -69,7 +66,31 @@ class Slide(NamedTuple):
             before = (len(taps) - 1) * dilation + ahead
             if places:
                 slide = Slide(self.outputs, len(taps), len(places), 1, dilation, before)
-                yield slice(start, None, self.stride), slice(first, None, step), slide
+                yield Phase(places, taps, slide)
+
+
+class Phase(NamedTuple):
+    """A part of the image's gradient, along one axis."""
+
+    places: range  # in the image
+    taps: range  # that reach them
+    slide: Slide  # over the outputs, with a stride of 1. It takes those taps in reverse.
+
+    def bands(self, length: int) -> Iterator["Phase"]:
+        """Cut into so many places at a time, each without the taps that meet only zeros there."""
+        size, taps, _, _, dilation, before = self.slide
+        for start in range(0, len(self.places), length):
+            places = self.places[start : start + length]
+            first = min(max(-((start + len(places) - 1 - before) // dilation), 0), taps - 1)
+            end = max(min((size - 1 + before - start) // dilation + 1, taps), first + 1)
+            slide = Slide(
+                size, end - first, len(places), 1, dilation, before - start - first * dilation
+            )
+            yield Phase(places, self.taps[taps - end : taps - first], slide)
+
+    @property
+    def products(self) -> int:
+        return len(self.places) * len(self.taps)
 
 
 class Filters(NamedTuple):

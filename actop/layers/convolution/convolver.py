@@ -1,11 +1,12 @@
 """What a method of convolving must do. Arrays here have all four axes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 
 from actop.arrays.library import Array
-from actop.kernels.convolution.geometry import Geometry
+from actop.kernels.convolution.geometry import Geometry, Phase
 from actop.layers.algebra import HALVES, Algebra
 from actop.layers.convolution.checks import order_of
 
@@ -29,6 +30,10 @@ class Convolver(ABC):
 
 def is_empty(*arrays: Array) -> bool:
     return any(0 in array.shape for array in arrays)
+
+
+def _part_of(array: Array, rows: range, columns: range) -> Array:
+    return array[(..., *[slice(each.start, each.stop, each.step) for each in (rows, columns)])]
 
 
 class OwnConvolver(Convolver):
@@ -60,10 +65,16 @@ class OwnConvolver(Convolver):
         phases = [] if is_empty(x, weight) else list(product(*(s.phases() for s in slides)))
         if len(phases) < geometry.rows.stride * geometry.columns.stride:
             self._clear(dx)
-        for (rows, row_taps, down), (columns, column_taps, across) in phases:
-            own = Geometry(down, across, geometry.groups, is_transposed=True)
-            self.convolve(dz, weight[..., row_taps, column_taps], own, dx[..., rows, columns])
+        per_product = len(x) * weight.shape[0] * weight.shape[1]
+        for rows, columns in (pair for each in phases for pair in self._parts(per_product, *each)):
+            own = Geometry(rows.slide, columns.slide, geometry.groups, is_transposed=True)
+            taps = _part_of(weight, rows.taps, columns.taps)
+            self.convolve(dz, taps, own, _part_of(dx, rows.places, columns.places))
         return dx
+
+    def _parts(self, per_product: int, rows: Phase, columns: Phase) -> Iterable[tuple[Phase, ...]]:
+        """How to take one phase. A place and a tap make `per_product` multiply-adds."""
+        return [(rows, columns)]
 
     def weight_gradient(self, dz: Array, x: Array, weight: Array, geometry: Geometry) -> Array:
         dweight = self.algebra.ordered(weight.shape, self.algebra.gradient_dtype(weight), x)

@@ -1,13 +1,14 @@
 """Plans that run actop's own kernels, through the operators' short path."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from actop.arrays.library import CPU, Array, Library, Result
 from actop.arrays.routine import Bound
 from actop.kernels.convolution.cpu_steps import CpuSteps
-from actop.kernels.convolution.geometry import Geometry
+from actop.kernels.convolution.geometry import Geometry, Phase
 from actop.kernels.convolution.gpu_steps import GpuSteps
 from actop.kernels.convolution.steps import MOST_SCRATCH, Steps
 from actop.launch.layout import Layout
@@ -22,6 +23,8 @@ from actop.layers.epilogue import Epilogue, epilogue_of
 from actop.layers.planning import Draft, run_planned
 
 AddSteps = Callable[[Planner, list[Buffer]], None]
+_BANDS = 4, 8  # the fewest rows and columns in a band of the image's gradient
+_LEAST_PART = 2**24  # multiply-adds, to repay a launch
 
 
 def repeat(options: Options, epilogue: Epilogue, arrays: tuple[Any, ...], out: Any) -> Any:
@@ -73,6 +76,12 @@ class Direct(OwnConvolver):
         key = geometry, self.summed_in, "weight"
         _run(self.algebra.library, epilogue, key, (x, dz), out, add_steps)
 
+    def _parts(self, per_product: int, rows: Phase, columns: Phase) -> Iterable[tuple[Phase, ...]]:
+        """Without padding, most of a large filter's taps meet zeros near the image's edges."""
+        parts = list(product(*map(_banded, (rows, columns), _BANDS)))
+        whole = rows.products * columns.products * per_product
+        return parts if whole >= _LEAST_PART * len(parts) else [(rows, columns)]
+
     def _steps(self, planner: Planner, x: Array, geometry: Geometry, epilogue: Epilogue) -> Steps:
         steps = _steps(
             planner, self.algebra.library.location(x)[1], geometry, epilogue.bound, self.summed_in
@@ -84,6 +93,14 @@ class Direct(OwnConvolver):
 def _steps(planner: Planner, device: int, geometry: Geometry, bound: Bound, dtype: str) -> Steps:
     kind = CpuSteps if device == CPU else GpuSteps
     return kind(planner, geometry, bound.routine.precision(dtype), len(bound.parameters))
+
+
+def _banded(phase: Phase, length: int) -> list[Phase]:
+    """In bands, if that saves a fifth of the products."""
+    if len(phase.taps) <= length:
+        return [phase]
+    bands = list(phase.bands(max(length, len(phase.taps) // 4)))
+    return bands if sum(band.products for band in bands) < 0.8 * phase.products else [phase]
 
 
 def _with_four_axes(buffer: Buffer) -> Buffer:

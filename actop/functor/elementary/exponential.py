@@ -26,18 +26,18 @@ def _nearest_power(p: Precision, x: Value, rate: float, halvings: int) -> tuple[
 
 
 def reduced(
-    p: Precision, x: Value, *, sign: int = 1, halvings: int = 0, pieces: int = 2
+    p: Precision, x: Value, *, rate: int = 1, halvings: int = 0, pieces: int = 2
 ) -> tuple[Value, Value]:
-    """(s, r) with exp(sign * x) = s * exp(sign * r), and s a power of two, halved as asked.
+    """(s, r) with exp(rate * x) = s * exp(rate * r), and s a power of two, halved as asked.
 
     `x` must keep the exponent of `s` in range. At the ends of that range `s` is zero and infinity,
     so neither limit costs an instruction. One piece of ln 2 does where a large |x| hides the error
     of `r`.
     """
-    s, n = _nearest_power(p, x, sign, halvings)
+    s, n = _nearest_power(p, x, rate, halvings)
     r = x
     for piece in p.pieces(LN2, pieces):
-        r = fma(n, -sign * piece, r)
+        r = fma(n, -piece / rate, r)
     return s, r
 
 
@@ -68,9 +68,10 @@ def split_gaussian(
     return s, q
 
 
-def bernoulli(p: Precision, r: Value) -> Value:
-    """r / expm1(r)."""
-    return fma(fma(p.polynomial("bernoulli", r * r), r, -0.5), r, 1)
+def bernoulli(p: Precision, r: Value, rate: int = 1) -> Value:
+    """r / expm1(rate * r), for a rate that is a power of two."""
+    even = [c * rate ** (2 * power + 1) for power, c in enumerate(p.coefficients("bernoulli"))]
+    return fma(fma(horner(even, r * r), r, -0.5), r, 1 / rate)
 
 
 def underflow_point(p: Precision, halvings: int = 0) -> float:
@@ -172,6 +173,6 @@ def exprel(p: Precision, x: Value) -> Value:
 def expit(p: Precision, x: Value) -> Value:
     """1 / (1 + s * exp(-r)). Far to the left `s` is infinite."""
     x = at_least(at_most(x, -underflow_point(p)), -(p.bias + 1) * math.log(2))
-    s, r = reduced(p, x, sign=-1)
+    s, r = reduced(p, x, rate=-1)
     b = bernoulli(p, r)
     return vanishing_quotient(b + r, fma(s, b, b + r))

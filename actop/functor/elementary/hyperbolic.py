@@ -41,12 +41,12 @@ def cosh(p: Precision, x: Value) -> Value:
     is_linear_at_zero=True,
 )
 def tanh(p: Precision, x: Value) -> Value:
-    """h / (h + b) with h = b * expm1(2|x|) / 2: nothing cancels, and it cannot pass 1."""
+    """h / (h + 2b) with h = b * expm1(2|x|): nothing cancels, and it cannot pass 1."""
     size = at_most(abs(x), saturation_point(p) / 2)
-    half, r = reduced(p, size + size, halvings=1, pieces=1)
-    b = bernoulli(p, r)
-    h = fma(half - 0.5, b, half * r)
-    return copysign(quotient(h, h + b), x)
+    s, r = reduced(p, size, rate=2, pieces=1)
+    b = bernoulli(p, r, rate=2)
+    h = fma(s - 1, b, s * r)
+    return copysign(quotient(h, fma(b, 2, h)), x)
 
 
 def _log1p_or_far(p: Precision, size: Value, near: Value) -> Value:

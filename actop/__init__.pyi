@@ -120,7 +120,7 @@ class _fake_quantize_asymmetric(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any:
-        """x rounded to the nearest of 2^bits levels over |input_range| from input_low; one is 0."""
+        """x rounded to the nearest of 2^bits levels, which include 0 and cover the input range."""
     forward = __call__
     def backward(
         self,
@@ -149,7 +149,7 @@ class _fake_quantize_symmetric(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any:
-        """x rounded to the nearest of 2^bits levels, of which the highest is |scale| and one is 0."""
+        """x rounded to the nearest of 2^bits levels, which include 0 and end at |scale|."""
     forward = __call__
     def backward(
         self,

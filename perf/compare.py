@@ -24,28 +24,36 @@ class Suite(NamedTuple):
     mean: float  # the targets
     worst: float
     without: tuple[str, ...] = ()
+    runs: int = 1  # each cell is the median of so many
 
 
-def compare(run, suite):
-    shapes = run.size(suite.shapes, SHAPES[:1])
-    ratios = []
+def _measure(run, suite, shapes):
+    """{a row's title: (ratio, fastest peer) for each shape}, in fresh processes."""
     with contextlib.ExitStack() as stack:
         workers = {
             peer: stack.enter_context(contextlib.closing(Worker(peer, partial(idioms, peer))))
             for peer in PEERS
             if peer not in suite.without
         }
-        print(f"The fastest peer's time over actop's, and its initial, on {threads()} threads")
-        print(table_row("Elements", [f"{math.prod(shape):,}" for shape in shapes]))
-        print(table_row("---", ["---:"] * len(shapes)))
-        for name in suite.operators:
-            for method in baselines(name):
-                races = [
-                    race_peers(run, workers, Cell(name, method, s, suite.dtype)) for s in shapes
-                ]
-                cells = [f"{ratio:.2f} {peer[0]}" for ratio, peer in races]
-                print(table_row(f"{name} {method.split('_')[0]}", cells), flush=True)
-                ratios += [ratio for ratio, _ in races]
+        return {
+            f"{name} {method.split('_')[0]}": [
+                race_peers(run, workers, Cell(name, method, shape, suite.dtype)) for shape in shapes
+            ]
+            for name in suite.operators
+            for method in baselines(name)
+        }
+
+
+def compare(run, suite):
+    shapes, ratios = run.size(suite.shapes, SHAPES[:1]), []
+    tables = [_measure(run, suite, shapes) for _ in range(run.size(suite.runs, 1))]
+    print(f"The fastest peer's time over actop's, and its initial, on {threads()} threads")
+    print(table_row("Elements", [f"{math.prod(shape):,}" for shape in shapes]))
+    print(table_row("---", ["---:"] * len(shapes)))
+    for title in tables[0]:
+        races = list(map(statistics.median_low, zip(*(t[title] for t in tables), strict=True)))
+        print(table_row(title, [f"{ratio:.2f} {peer[0]}" for ratio, peer in races]))
+        ratios += [ratio for ratio, _ in races]
     show("geometric mean", statistics.geometric_mean(ratios), least=suite.mean)
     show("worst cell", min(ratios), least=suite.worst)
 
@@ -71,8 +79,8 @@ def race_peers(run, workers, cell, rounds=9):
 
 
 def sweep(run):
-    """The sweep in float32."""
-    compare(run, Suite(CORE, SHAPES, "float32", 2.4, 0.95))
+    """The sweep in float32, three times."""
+    compare(run, Suite(CORE, SHAPES, "float32", 2.4, 0.95, runs=3))
 
 
 def sweep64(run):

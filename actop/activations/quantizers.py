@@ -75,7 +75,7 @@ def _asymmetric_grid(input_low: Value, input_range: Value, bits: int) -> _Grid:
 def fake_quantize_symmetric(
     x: Value, scale: Value, *, bits: int = 8, signed: bool = True, narrow_range: bool = False
 ) -> Value:
-    """x rounded to the nearest of 2^bits levels, of which the highest is |scale| and one is 0."""
+    """x rounded to the nearest of 2^bits levels, which include 0 and end at |scale|."""
     return _symmetric_grid(scale, *levels(bits, signed, narrow_range)).snap(x)
 
 
@@ -92,7 +92,7 @@ def _symmetric_slopes(
 def fake_quantize_asymmetric(
     x: Value, input_low: Value, input_range: Value, *, bits: int = 8
 ) -> Value:
-    """x rounded to the nearest of 2^bits levels over |input_range| from input_low; one is 0."""
+    """x rounded to the nearest of 2^bits levels, which include 0 and cover the input range."""
     return _asymmetric_grid(input_low, input_range, bits).snap(x)
 
 

@@ -70,7 +70,7 @@ def main(names, devices, step, samples, peers, functions):
             half = max(worst(case, *case.operands(x))[0] for x in halves)
             if half > 1 or max(double, *(singles[d][0] for d in devices)) > bound.ulp:
                 failures.append(str(case))
-            cells = [str(case), f"{bound.ulp}{'+' * bound.allows_wobble}"]
+            cells = [str(case), f"{bound.ulp}{', mixed' * bound.is_mixed}"]
             cells += [*(text(*singles[d]) for d in devices), text(double), text(half)]
             cells += [
                 text(singles[p][0]) if p in singles else "" for p in ("PyTorch", "JAX") * peers

@@ -15,12 +15,12 @@ from perf.accuracy.reference import REFERENCES, Exact, Float64
 CORE = ("relu", "sigmoid", "tanh", "softplus")
 ILL_CONDITIONED = ("quick_gelu", "tanhshrink")
 ELEMENTARY_BOUND = 4
-INPUT_WOBBLE = 4  # ULP by which an input of an ill-conditioned case may be off
+INPUT_ULP = 4  # ULP by which an input may be off, under a mixed bound
 
 
 class Bound(NamedTuple):
     ulp: float
-    allows_wobble: bool = False
+    is_mixed: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Case:
             return Bound(1)
         usual = self.parameters == REFERENCES[self.name].required and self.inputs == 1
         if self.method != "forward" or not usual or self.name in ILL_CONDITIONED:
-            return Bound(8, allows_wobble=True)
+            return Bound(8, is_mixed=True)
         return Bound(3 if self.name in CORE else 4)
 
     def actual(self, *xs, out=None):
@@ -64,7 +64,7 @@ class Case:
         return [x]
 
     def judge(self, xs):
-        return Judge(self.exact, xs, allows_wobble=self.bound(xs[0].dtype).allows_wobble)
+        return Judge(self.exact, xs, is_mixed=self.bound(xs[0].dtype).is_mixed)
 
     def _pick(self, results):
         return results[self.output] if isinstance(results, tuple) else results
@@ -124,7 +124,7 @@ def _in_mpmath(exact: Callable, xs):
 class Judge:
     """Counts errors, in ULP beyond what the contract excuses, of results for the inputs `xs`."""
 
-    def __init__(self, exact: Callable, xs, *, allows_wobble=False, least_size=None):
+    def __init__(self, exact: Callable, xs, *, is_mixed=False, least_size=None):
         """A result below `least_size` is judged by the ULP of that."""
         self.dtype = dtype = xs[0].dtype
         evaluate = partial(_in_mpmath if dtype == torch.float64 else _in_float64, exact)
@@ -132,8 +132,8 @@ class Judge:
         self.head, self.tail = evaluate(xs)
         self.head = torch.where(xs[0].isnan(), math.nan, self.head)
         self.excused, self.least_size = 0.0, least_size
-        for index, x in enumerate(xs if allows_wobble else ()):
-            step = INPUT_WOBBLE * spacing(x, dtype)
+        for index, x in enumerate(xs if is_mixed else ()):
+            step = INPUT_ULP * spacing(x, dtype)
             moved = (evaluate([*xs[:index], x + s, *xs[index + 1 :]])[0] for s in (step, -step))
             changes = [(value - self.head).abs().nan_to_num(0, 0) for value in moved]
             self.excused = self.excused + torch.maximum(*changes)

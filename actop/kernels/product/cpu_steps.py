@@ -73,8 +73,8 @@ def wins(sizes: Sizes, precision: Precision) -> bool:
     rows, columns, terms = (axis.extent for axis in sizes[1:])
     narrow, wide = sorted((rows, columns))
     is_vector = narrow == 1 and wide * terms > _LARGE
-    steps_in_a = sizes.rows.strides[0], sizes.depth.strides[0]
-    is_a_scattered = precision.bits // 8 not in steps_in_a and rows * terms > _LARGE // 4
+    nearest = min(abs(sizes.rows.strides[0]), abs(sizes.depth.strides[0]))
+    is_a_scattered = nearest > precision.bits // 8 and rows * terms > _LARGE // 4
     has_vectors = processor().is_x86 and processor().has_fma
     return has_vectors and not (is_vector or is_a_scattered or min(narrow, terms) >= _HUGE)
 

@@ -119,5 +119,5 @@ def set_num_threads(threads: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The most CPU threads that a call may use, under every limit in force."""
+    """The most CPU threads that a call may use. numba's and torch's own limits may lower it."""
     return min(limits.refresh(), limits.this_thread.limit)

@@ -67,6 +67,20 @@ def test_measurements_are_remembered(tmp_path):
     assert second == 0
 
 
+@pytest.mark.parametrize("launch", [1e-4, 4e-3])
+def test_a_busy_moment_does_not_keep_calls_serial(launch, tmp_path):
+    program = f"""
+        from actop.launch.cpu import pools, tuning
+        pools.layer = lambda real=pools.layer: real() and "omp"
+        times = [{launch}, {launch}, 1e-7]
+        tuning.seconds = lambda call: times.pop()
+        assert tuning.overhead(2).break_even(2) < 1e-5
+        assert not times  # it measured, though the last process had too
+    """
+    for _ in range(2):
+        script(program, ACTOP_CACHE_DIR=str(tmp_path))
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "expected"),
     [

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import actop
+from actop.bench.sweep import parallel
 from actop.kernels.product import cpu_steps, cpu_tiles
 from actop.launch.cpu.processor import processor
 from tests.layers.reference import assert_product, draw
@@ -68,7 +69,8 @@ def test_several_panels_and_a_transposed_a(rng, dtype, schemes):
 
 def test_bits_do_not_depend_on_the_threads_or_on_vjp(rng, parallel_launches):
     x, w, bias = draw(rng, np.float32, (500, 900), (200, 900), (200,))
-    y = actop.linear(x, w, bias, activation="silu")
+    with parallel("always"):
+        y = actop.linear(x, w, bias, activation="silu")
     assert parallel_launches
     assert_same_bits(actop.linear.vjp(x, w, bias, activation="silu")[0], y)
     actop.set_num_threads(1)

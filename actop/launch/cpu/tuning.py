@@ -22,7 +22,8 @@ LEAST_OVERHEAD = 1e-6
 
 _BUDGET = 0.02  # seconds for one measurement
 _ROUNDS = 200
-_MOST_OVERHEAD = 500e-6  # more than this is the machine being busy, and not worth remembering
+# A launch that takes longer than this shows a busy machine, and not what launches cost.
+_MOST_IF_SPINNING, _MOST_PER_THREAD, _MOST_IF_SLEEPING = 8e-6, 0.5e-6, 500e-6
 
 
 class Overhead(NamedTuple):
@@ -42,20 +43,22 @@ class Overhead(NamedTuple):
         return work
 
 
+_TYPICAL = Overhead(3e-6, 0.2e-6)  # until it can be measured. `feedback` corrects a wrong guess.
+
 _remembered: dict[object, tuple[float, ...]] = {}
 _trusts_disk = True
 
 
 def remembered(key: object, measure: Callable[[], tuple[float, ...]]) -> tuple[float, ...]:
-    """Some times, measured once per machine."""
+    """Some times, measured once per machine. If `measure` gives none, the next process tries."""
     with jit.lock:
         if key not in _remembered:
             name = jit.digest(key, os.cpu_count())
             if _trusts_disk and (stored := cache.load(name)):
                 values = tuple(value for (value,) in struct.iter_unpack("d", stored))
-            elif max(values := measure()) < _MOST_OVERHEAD:
+            elif values := measure():
                 cache.store(name, struct.pack(f"{len(values)}d", *values))
-            _remembered[key] = tuple(min(value, _MOST_OVERHEAD) for value in values)
+            _remembered[key] = values
         return _remembered[key]
 
 
@@ -97,15 +100,23 @@ def forced(function: int, threads: int, shares: int, pool: int = driver.NUMBAS_P
 
 
 def overhead(threads: int) -> Overhead:
-    """What going parallel adds to a launch."""
+    """What going parallel adds to a launch.
 
-    def measure() -> tuple[float, float]:
+    Too high a figure is never corrected, since it keeps calls from trying threads at all.
+    """
+    waiting = [os.environ.get(name) for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")]
+    may_sleep = any(waiting) or pools.layer() == "workqueue"
+    most = _MOST_IF_SLEEPING if may_sleep else _MOST_IF_SPINNING + threads * _MOST_PER_THREAD
+
+    def measure() -> tuple[float, ...]:
         settle(patience=0.25)  # a product just before leaves OpenBLAS's threads spinning
         idle = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value or 0
         alone = seconds(partial(driver.serial.bind(idle), b"", 1))
         every, two = (seconds(partial(forced(idle, threads, n), b"", n)) for n in (threads, 2))
+        if max(every, two) - alone > most:
+            return ()
         per_thread = max((every - two) / max(threads - 2, 1), 1e-9) if threads > 2 else 1e-9
         return max(two - alone - 2 * per_thread, LEAST_OVERHEAD), per_thread
 
-    waiting = [os.environ.get(name) for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")]
-    return Overhead(*remembered(("overhead", pools.layer(), threads, *waiting), measure))
+    measured = remembered(("overhead", pools.layer(), threads, *waiting), measure)
+    return Overhead(*measured) if measured else _TYPICAL

@@ -65,15 +65,16 @@ class OwnConvolver(Convolver):
         phases = [] if is_empty(x, weight) else list(product(*(s.phases() for s in slides)))
         if len(phases) < geometry.rows.stride * geometry.columns.stride:
             self._clear(dx)
-        per_product = len(x) * weight.shape[0] * weight.shape[1]
-        for rows, columns in (pair for each in phases for pair in self._parts(per_product, *each)):
+        for rows, columns in (pair for each in phases for pair in self._parts(x, weight, *each)):
             own = Geometry(rows.slide, columns.slide, geometry.groups, is_transposed=True)
             taps = _part_of(weight, rows.taps, columns.taps)
             self.convolve(dz, taps, own, _part_of(dx, rows.places, columns.places))
         return dx
 
-    def _parts(self, per_product: int, rows: Phase, columns: Phase) -> Iterable[tuple[Phase, ...]]:
-        """How to take one phase. A place and a tap make `per_product` multiply-adds."""
+    def _parts(
+        self, x: Array, weight: Array, rows: Phase, columns: Phase
+    ) -> Iterable[tuple[Phase, ...]]:
+        """The parts in which to take one phase of the image's gradient."""
         return [(rows, columns)]
 
     def weight_gradient(self, dz: Array, x: Array, weight: Array, geometry: Geometry) -> Array:

@@ -25,6 +25,7 @@ from actop.layers.planning import Draft, run_planned
 AddSteps = Callable[[Planner, list[Buffer]], None]
 _BANDS = 4, 8  # the fewest rows and columns in a band of the image's gradient
 _LEAST_PART = 2**24  # multiply-adds, to repay a launch
+_GPU_FACTOR = 64  # on an H200, parts of 2^28 took twice as long as the whole, and 2^31 gained
 
 
 def repeat(options: Options, epilogue: Epilogue, arrays: tuple[Any, ...], out: Any) -> Any:
@@ -76,11 +77,14 @@ class Direct(OwnConvolver):
         key = geometry, self.summed_in, "weight"
         _run(self.algebra.library, epilogue, key, (x, dz), out, add_steps)
 
-    def _parts(self, per_product: int, rows: Phase, columns: Phase) -> Iterable[tuple[Phase, ...]]:
+    def _parts(
+        self, x: Array, weight: Array, rows: Phase, columns: Phase
+    ) -> Iterable[tuple[Phase, ...]]:
         """Without padding, most of a large filter's taps meet zeros near the image's edges."""
         parts = list(product(*map(_banded, (rows, columns), _BANDS)))
-        whole = rows.products * columns.products * per_product
-        return parts if whole >= _LEAST_PART * len(parts) else [(rows, columns)]
+        whole = rows.products * columns.products * len(x) * weight.shape[0] * weight.shape[1]
+        least = _LEAST_PART * (1 if self.algebra.device(x) == CPU else _GPU_FACTOR)
+        return parts if whole >= least * len(parts) else [(rows, columns)]
 
     def _steps(self, planner: Planner, x: Array, geometry: Geometry, epilogue: Epilogue) -> Steps:
         steps = _steps(

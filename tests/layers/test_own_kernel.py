@@ -62,9 +62,16 @@ def test_several_panels_and_a_transposed_a(rng, dtype, schemes):
         actop.set_num_threads(rng.choice([1, 2**20]))
         actop.linear(a.T, own.T, residual=residual, out=out)
         assert_product(out, a.T, b, lambda z, residual=residual: z + residual)
-        if m > 16 and n > 5:  # thinner ones may be summed in another order
-            assert_same_bits(actop.linear(a.T.copy(), own.T, residual=residual), out)
+        assert_product(actop.matmul(a.T.copy(), own), a.T, b)
     assert {(each.packs_a, each.has_panels) for each in schemes} >= {(1, 1), (1, 0), (0, 1)}
+
+
+def test_a_long_sum_keeps_its_digits(schemes):
+    """In one chain of additions, these would be off by 2e-4."""
+    x = np.full((30_000, 40), 0.1, np.float32)
+    for a in (x.T, x.T.copy()):
+        np.testing.assert_allclose(actop.matmul(a, np.ones_like(x)), 3000, rtol=2e-5)
+    assert len(schemes) == 2
 
 
 def test_bits_do_not_depend_on_the_threads_or_on_vjp(rng, parallel_launches):

@@ -26,6 +26,7 @@ _PANEL_BYTES = 2**18  # of a task's packed columns of b, which should stay in th
 _IN_L1 = 2**15  # bytes
 _LARGE = 2**20  # elements of a matrix, which has then left the L2 cache
 _HUGE = 2048  # rows, columns and terms, from which BLAS is 5 to 10% quicker
+_DEEP = 2**15  # terms, from which a small result gives the threads too few tasks
 _FEW_ROWS = 16  # that are not worth packing b for
 _LEAST_ROWS = 48  # of a task, when rows are cut to give each thread work
 _LANE_SECONDS = 3e-10  # for a vector's multiply-add, or for an operation of the epilogue
@@ -75,8 +76,10 @@ def wins(sizes: Sizes, precision: Precision) -> bool:
     is_vector = narrow == 1 and wide * terms > _LARGE
     nearest = min(abs(sizes.rows.strides[0]), abs(sizes.depth.strides[0]))
     is_a_scattered = nearest > precision.bits // 8 and rows * terms > _LARGE // 4
+    is_deep = terms > _DEEP and wide < _MOST_ROWS and sizes.results * terms > 8 * _LARGE
+    is_huge = min(narrow, terms) >= _HUGE
     has_vectors = processor().is_x86 and processor().has_fma
-    return has_vectors and not (is_vector or is_a_scattered or min(narrow, terms) >= _HUGE)
+    return has_vectors and not (is_vector or is_a_scattered or is_deep or is_huge)
 
 
 def _scheme(sizes: Sizes, precision: Precision, b_itemsize: int) -> Scheme:

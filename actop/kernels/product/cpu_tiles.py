@@ -174,9 +174,9 @@ class _Product:
         )
         with code.when(is_last), code.range(row, end) as each:
             self._prefetch(-1, self.addresses[-1] + each * self.row_strides[-1], panel.column)
-        with code.when(start > 0):  # the next panel's sums
-            for offset in range(0, height * self.pitch * self.scheme.has_panels, CACHE_LINE):
-                code.prefetch(panel.sums + self.sums_bytes + offset)
+        with code.when(start > 0):
+            for offset in range(0, height * self.pitch, CACHE_LINE):
+                code.prefetch(panel.sums + offset)
         with code.either(end - row > height // 2, likely=True) as (tall, short):
             with tall:
                 self._tile(rows, panel, start, count)
@@ -201,9 +201,6 @@ class _Product:
             for r, own in enumerate(totals)
             for v, total in enumerate(own)
         ]
-        with code.when(start > 0):
-            for total, place in places:
-                total.set(builder.load(place))
 
         def add(term: Int, offset: int = 0) -> None:
             line = panel.packed + term * self.pitch
@@ -220,6 +217,9 @@ class _Product:
                 add(term, offset)
         with code.range(whole, count) as term:
             add(term)
+        with code.when(start > 0):  # only now, since one long chain of additions would lose digits
+            for total, place in places:
+                total.set(builder.fadd(total.get(), builder.load(place)))
         for total, place in places:
             builder.store(total.get(), place)
 

@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 # Before actop is imported. Workers and subprocesses inherit it, so each kernel compiles once.
@@ -58,6 +59,13 @@ def parallel_launches(monkeypatch):
     launches, permit = [], gate.permit or (lambda: True)
     monkeypatch.setattr(gate, "permit", lambda: permit() and not launches.append(None))
     return launches
+
+
+@pytest.fixture
+def interruptible():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(autouse=True)

@@ -64,10 +64,11 @@ def test_at_any_point_of_a_first_call(cache, spread, tmp_path):
     assert too_late > 0  # the points reach the end of the call
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_a_postponed_signal_arrives_after_the_block():
-    before, steps = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    steps = []
     with pytest.raises(KeyboardInterrupt), interrupts.postponed(), interrupts.postponed():
         signal.raise_signal(signal.SIGINT)
         steps.append("finished")
-    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert steps == ["finished"]

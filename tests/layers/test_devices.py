@@ -211,13 +211,6 @@ def _interrupt():
     time.sleep(0.2)
 
 
-@pytest.fixture
-def interruptible():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize(("fault", "error"), [(_fail, OSError), (_interrupt, KeyboardInterrupt)])
 def test_a_fault_stops_everything(devices, counted, monkeypatch, fault, error):

@@ -153,12 +153,27 @@ def test_feedback_overrules_a_wrong_prediction():
         assert np.mean(choices) == pytest.approx(share_parallel, abs=0.1)
 
 
-def test_after_a_loss_only_short_launches_rest():
+def test_one_stalled_block_is_soon_forgotten():
+    note, contest, choices = native(feedback.note_time, 2), feedback.Contest(), []
+    contest.predict(serial=350e-6, parallel=50e-6)
+    for call in range(1000):
+        choices.append(contest.is_parallel)
+        parallel_ns = 8_000_000 if 300 <= call < 308 else 50_000
+        note(ctypes.addressof(contest), parallel_ns if contest.is_parallel else 350_000)
+    assert not choices[310]
+    assert np.mean(choices[350:]) > 0.98
+
+
+def test_short_launches_rest_after_a_loss_and_longer_if_losses_go_on():
     note, is_resting = native(feedback.note_gain, 3), native(feedback.is_resting, 2)
     contests = short, long, _ = [feedback.Contest() for _ in range(3)]
     short.predict(serial=1e-4, parallel=6e-5)
     long.predict(serial=1.0, parallel=0.6)
-    long_ago, loss = -(10**12), 50_000_000
-    note(ctypes.addressof(short), long_ago, -loss)
-    for now, expected in ((long_ago + loss, [1, 0, 0]), (0, [0, 0, 0])):
-        assert [is_resting(ctypes.addressof(each), now) for each in contests] == expected
+    long_ago, loss = -(10**15), 10**9 // 4
+    for rests in ((1, 2, 4, 8, 8), (1,)):
+        note(ctypes.addressof(short), long_ago, loss)  # threads have gained for a while
+        for rest in rests:
+            note(ctypes.addressof(short), long_ago, -loss)
+            for share, expected in ((0.9, [1, 0, 0]), (1.1, [0, 0, 0])):
+                now = long_ago + round(share * rest * loss)
+                assert [is_resting(ctypes.addressof(each), now) for each in contests] == expected

@@ -18,7 +18,7 @@ _NEVER = 2**62
 
 _ALLOWANCE = 500_000  # nanoseconds that waking the workers may lose
 _MOST_CREDIT = 10_000_000
-_REST = 8  # nanoseconds of serial running for each one lost
+_MOST_REST = 8  # nanoseconds of serial running for each one lost
 
 
 class Contest(ctypes.Structure):
@@ -68,11 +68,14 @@ def note_time(code: Code, contest: Fields, nanoseconds: Int) -> None:
     contest["calls"] += 1
     with code.when(contest["calls"] >= _BLOCK):
         was_parallel, quickest = contest["is_parallel"] != 0, contest["quickest"]
+        parallel_led = code.flag(contest["parallel"] < contest["serial"])
         serial = contest["serial"] = code.choose(was_parallel, contest["serial"], quickest)
         parallel = contest["parallel"] = code.choose(was_parallel, quickest, contest["parallel"])
         contest["calls"], contest["quickest"] = 0, _NEVER
         contest["blocks_to_trial"] -= 1
         contest["is_parallel"] = code.flag(parallel < serial)
+        with code.when(contest["is_parallel"] != parallel_led):  # the loser may only have stalled
+            contest["blocks_to_trial"] = contest["blocks_to_trial"].min(_LEAST_WAIT)
         with code.when(contest["blocks_to_trial"] <= 0):
             quicker, slower = serial.min(parallel).max(1), serial.max(parallel)
             contest["blocks_to_trial"] = (slower - quicker) * _TRIAL_SHARE // quicker + _LEAST_WAIT
@@ -83,14 +86,16 @@ class _Account(ctypes.Structure):
     """What all parallel launches have gained lately.
 
     On a busy machine a launch waits milliseconds for a worker that is not running. Once such losses
-    use up the credit, launches stay serial for long enough to make the loss small. A launch much
-    longer than the loss goes ahead, since it gains even if that happens again.
+    use up the credit, launches stay serial for `rest` times the loss. A quiet machine also stalls
+    now and then, and there a long rest would cost more than the stall. So `rest` starts at 1, and
+    doubles with each loss until the credit is full again. A launch much longer than the loss goes
+    ahead, since it gains even if that happens again.
     """
 
-    _fields_ = tuple((name, c_int64) for name in ("credit", "loss", "resting_until"))
+    _fields_ = tuple((name, c_int64) for name in ("credit", "loss", "rest", "resting_until"))
 
 
-share("actop_account", _Account(credit=_ALLOWANCE))
+share("actop_account", _Account(credit=_ALLOWANCE, rest=1))
 
 
 def _account(code: Code) -> Fields:
@@ -106,6 +111,9 @@ def note_gain(code: Code, contest: Fields, now: Int, nanoseconds: Int) -> None:
     account = _account(code)
     with code.when(contest["work"] != _NEVER):
         credit = account["credit"] = (account["credit"] + nanoseconds).min(_MOST_CREDIT)
+        with code.when(credit == _MOST_CREDIT):
+            account["rest"] = 1
         with code.when(credit < 0, likely=False):
             account["credit"], account["loss"] = _ALLOWANCE, credit * -1
-            account["resting_until"] = now + account["loss"] * _REST
+            account["resting_until"] = now + account["loss"] * account["rest"]
+            account["rest"] = (account["rest"] * 2).min(_MOST_REST)

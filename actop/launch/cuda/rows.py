@@ -111,7 +111,7 @@ class RowThread:
             self._fetch(held, self.kernel.varying_inputs())
         if held and self.sums and self.scheme.team >= WARP:
             self._prefetch(held, self._row_at(index + self.job[Field.TASKS]))
-        for stage in self.stages:
+        for number, stage in enumerate(self.stages):
             for value in stage.per_row:
                 if value.op in ("input", "parameter"):
                     known[value] = self.job.leaf(self.math, value, self.row, self.elements.load)
@@ -120,7 +120,7 @@ class RowThread:
                 total: Variable(self.code, totals.nothing(self._type_of(total), total.is_max))
                 for total in stage.totals
             }
-            with self._sweep(held) as pieces:
+            with self._sweep(held, is_backwards=number % 2 == 1) as pieces:
                 self._step(stage, pieces, known, running)
             whole = self._over_team({total: each.get() for total, each in running.items()})
             for value in stage.reductions:
@@ -155,13 +155,15 @@ class RowThread:
         ]
 
     @contextmanager
-    def _sweep(self, held: list[_Piece] | None) -> Iterator[list[_Piece]]:
+    def _sweep(self, held: list[_Piece] | None, *, is_backwards: bool) -> Iterator[list[_Piece]]:
+        """Passes change direction, so that each begins with the columns still in the cache."""
         if held:
             yield held
             return
         width = self.scheme.team * self.scheme.lanes * self.scheme.pieces
-        with self.code.range(0, self.job[Field.COLUMNS], width) as first:
-            yield self._pieces(first)
+        length = self.job[Field.COLUMNS]
+        with self.code.range(0, length, width) as done:
+            yield self._pieces((length - 1) // width * width - done if is_backwards else done)
 
     def _step(
         self, stage: Stage, pieces: list[_Piece], constants: Known, running: dict[Total, Variable]

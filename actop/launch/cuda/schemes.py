@@ -1,11 +1,12 @@
 """How a GPU's threads share the rows of a program with reductions.
 
-The numbers come from scans of softmax and the norms on an H200, over rows of 10 to 50,000.
+The numbers come from scans of softmax and the norms on Hopper GPUs, over rows of 10 to 131,072.
 """
 
 import math
 from dataclasses import replace
 
+from actop.functor.precision import SINGLE
 from actop.launch import job
 from actop.launch.cuda.units import LOAD_BYTES, lanes_of
 from actop.launch.job import Grid, Tiling, ceil_div
@@ -21,6 +22,7 @@ _LEAST_TEAM = 8  # for their stores to fill whole sectors
 _LARGEST_TEAM, _STREAMING_TEAM, _LARGEST_ACROSS = 1024, 512, 32
 _MOST_ACROSS = 2048  # columns, unless the rows are enough
 _ENOUGH_ROWS = 64  # blocks, to fill the GPU; fewer long rows go a pass at a time
+_CACHED_ROW = 2**17  # bytes; with two such on each multiprocessor, they fill the L2 cache
 _REGISTERS = 2**16  # of a multiprocessor
 _SPARE, _LEAST_REGISTERS, _MOST_REGISTERS = 32, 64, 255  # of a thread: beside its values; in all
 # A team that also sums a weight's gradient takes several rows, and has a row of scratch.
@@ -71,14 +73,33 @@ def _along(rows: Rows, kernel: Kernel) -> RowScheme | None:
     """Fewer threads exchange less, until their share of the row crowds their registers."""
     length, lanes = rows.along.extent, _lanes(rows, kernel)
     if length > _MOST_HELD * _LARGEST_TEAM:
-        streamed = RowScheme(rows.per_row, False, (), _STREAMING_TEAM, max(1, _FEW // lanes), lanes)
-        return streamed if rows.rows >= _ENOUGH_ROWS else None
+        return _streamed(rows, kernel, lanes) if rows.rows >= _ENOUGH_ROWS else None
     team = _enough(length, _MOST_HELD if lanes > 1 and not rows.has_sums else _FEW)
     if written := [rows.operands[i].itemsize for i in kernel.outputs if i not in rows.per_row]:
         loads = max(length * min(written) // LOAD_BYTES, 1)
         team = max(team, min(1 << loads.bit_length() - 1, _LEAST_TEAM))
     team = min(team, _LARGEST_TEAM)
     return RowScheme(rows.per_row, False, (), team, ceil_div(length, team * lanes), lanes, True)
+
+
+def _streamed(rows: Rows, kernel: Kernel, lanes: int) -> RowScheme:
+    """Each pass reads the row again, which is quick only if the rows under way fit the L2 cache.
+
+    So for a large row one team loads twice as much at a time, and has a multiprocessor to itself.
+    """
+    team, columns = _STREAMING_TEAM, _FEW
+    sizes = [kernel.operands[index].itemsize for index in _own_inputs(rows, kernel)]
+    if rows.along.extent * sum(sizes) > _CACHED_ROW and rows.precision is SINGLE and lanes > 1:
+        if len(sizes) == 1:
+            team = _LARGEST_TEAM
+        elif len(sizes) == 2:  # which would spill the registers of so many threads
+            columns = _MOST_HELD
+    return RowScheme(rows.per_row, False, (), team, max(1, columns // lanes), lanes)
+
+
+def _own_inputs(rows: Rows, kernel: Kernel) -> list[int]:
+    """Those that have other elements for each row, unlike weights."""
+    return [index for index in kernel.varying_inputs() if index not in rows.shared]
 
 
 def _enough(length: int, share: int) -> int:
@@ -99,7 +120,8 @@ def _lanes(rows: Rows, kernel: Kernel) -> int:
 
 def _registers(rows: Rows, kernel: Kernel, columns: int) -> int:
     """What a thread needs. Left alone the assembler takes twice that, and fewer threads fit."""
-    own = [index for index in kernel.varying_inputs() if index not in rows.shared]
-    values = max(len(own), kernel.stages().most_carried()) + len(kernel.summed)
+    values = max(len(_own_inputs(rows, kernel)), kernel.stages().most_carried()) + len(
+        kernel.summed
+    )
     words = kernel.precision.bits // 32
     return max((values * columns + _SPARE) * words, _LEAST_REGISTERS)

@@ -28,6 +28,7 @@ class PlannedForGpu(Numpy):
     """Plans calls on host arrays as a GPU would. A subclass says what a launch does."""
 
     has_approximate_instructions, streaming_bytes = True, math.inf
+    most_pieces = backend.Cuda.most_pieces
     tiling, row_kernel = staticmethod(backend.tiling), staticmethod(backend.row_kernel)
 
     def backend(self, arrays):

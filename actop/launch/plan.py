@@ -79,6 +79,7 @@ class Rows(NamedTuple):
 class Backend(Protocol):
     has_approximate_instructions: bool
     streaming_bytes: float  # a result this large gets non-temporal stores
+    most_pieces: float  # rows of partial sums that an element-wise kernel adds up; more are reduced
 
     def tiling(self, kernel: Kernel, grid: Grid) -> Tiling: ...
 

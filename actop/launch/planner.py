@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from actop.functor.expression import number
+from actop.functor.expression import node, number
 from actop.functor.precision import DOUBLE, Precision
 from actop.functor.program import Program
 from actop.launch import job
 from actop.launch.job import Grid, ceil_div
 from actop.launch.kernel import Access, Kernel, Operand, Sums
 from actop.launch.layout import Axis, Layout, broadcast, merged_axes
-from actop.launch.plan import Backend, Step
+from actop.launch.plan import Backend, Rows, Step
 
 _SMALL = 16  # a temporary has at most one element for this many of the whole
 _WORTH_HOISTING = 8  # operations
@@ -131,10 +131,31 @@ class Planner:
         for group in groups:
             indices = [len(loop.inputs) + j for j in group]
             results = [partial.result(loop.outputs[i - len(loop.inputs)], i) for i in indices]
-            copy = Program.identity(len(group), loop.program.parameters)
-            sources = [buffers[i] for i in indices]
-            shape = partial.layout.shape
-            self.add(Loop(copy, DOUBLE, shape, sources, results, loop.accumulate, loop.is_max))
+            self.add_pieces(loop, [buffers[i] for i in indices], results)
+
+    def add_pieces(self, loop: Loop, pieces: list[Buffer], results: list[Buffer]) -> None:
+        """Adds up the partial sums that a loop's tasks have left in scratch."""
+        copy, shape = Program.identity(len(pieces), loop.program.parameters), pieces[0].layout.shape
+        adding = Loop(copy, DOUBLE, shape, pieces, results, loop.accumulate, loop.is_max)
+        if not self._add_as_reduction(adding):
+            self.add(adding)
+
+    def _add_as_reduction(self, loop: Loop) -> bool:
+        """In one launch, where element-wise sums down many rows of pieces would take several."""
+        buffers, count = [*loop.inputs, *loop.outputs], len(loop.inputs)
+        down, *across = axes = merged_axes(loop.shape, [each.layout for each in buffers], count)
+        if down.extent <= self.backend.most_pieces or _kept_axes(loop, axes) != across:
+            return False
+        totals = [node("amax" if loop.is_max else "sum", piece) for piece in loop.program.outputs]
+        program = Program(count, loop.program.parameters + 2, tuple(totals))  # a length, unread
+        operands = [
+            Operand(each.layout.dtype, Access.CONSTANT, False, loop.accumulate and index >= count)
+            for index, each in enumerate(buffers)
+        ]
+        rows = Rows(program, DOUBLE, down, across, operands, tuple(range(count, len(buffers))))
+        if made := across and self.backend.row_kernel(rows):
+            self.add_step(loop, made[0], buffers, made[1])
+        return bool(made)
 
     def _kernel(self, loop: Loop, grid: Grid, sums: Sums, summed: list[int]) -> Kernel:
         operands = []

@@ -7,7 +7,6 @@ totals wait in scratch. Both ways are chosen by the layouts alone, never by the 
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from functools import lru_cache
 
 from actop.functor.axis import COUNT, is_reduction
@@ -21,8 +20,6 @@ from actop.launch.kernel import Access, Operand
 from actop.launch.layout import Axis, Layout, merged_axes
 from actop.launch.plan import Rows
 from actop.launch.planner import Buffer, Loop, Planner
-
-_FEW_PIECES = 64
 
 
 def plan_rows(
@@ -150,24 +147,12 @@ class _Reducing:
             buffers[count + j] = self.planner.reserve(pieces)
         self.planner.add_step(loop, kernel, buffers, words)
         if summed:
-            self._add_pieces(loop.only(summed), [buffers[count + j] for j in summed])
+            results = [
+                Buffer(place, Layout(layout.dtype, (layout.size,), (self._stride(layout),)))
+                for place, layout in loop.only(summed).outputs
+            ]
+            self.planner.add_pieces(loop, [buffers[count + j] for j in summed], results)
         return True
-
-    def _add_pieces(self, loop: Loop, pieces: list[Buffer]) -> None:
-        results = [
-            Buffer(place, Layout(layout.dtype, (layout.size,), (self._stride(layout),)))
-            for place, layout in loop.outputs
-        ]
-        copy = Program.identity(len(pieces), loop.program.parameters)
-        adding = Loop(copy, DOUBLE, pieces[0].layout.shape, pieces, results, loop.accumulate)
-        count, length = adding.shape
-        # An element-wise sum of many would take several launches.
-        if count > _FEW_PIECES and all(result.layout.size == length for result in results):
-            sums = replace(copy, outputs=tuple(node("sum", piece) for piece in copy.outputs))
-            down = _Reducing(self.planner, adding._replace(program=sums), 0, range(len(pieces)))
-            if down.in_one_kernel(in_place=False):
-                return
-        self.planner.add(adding)
 
     def pass_by_pass(self) -> None:
         loop, held = self.loop, dict[Value, Buffer]()

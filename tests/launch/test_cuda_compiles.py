@@ -69,6 +69,13 @@ def test_every_kind_of_loop(capability):
     assert len({kernel.sums for kernel in gpu.kernels}) == 3
 
 
+@pytest.mark.parametrize("shape", [(4000, 130), (20_000, 3), (900, 5, 40)], ids=str)
+def test_many_pieces_of_a_bias_gradient_are_added_in_one_launch(shape):
+    gpu, x = CompilesOnly(), np.ones(shape, np.float16)
+    gpu.call(actop.prelu, "backward", [x, x, x[0]])
+    assert [bool(kernel.scheme) for kernel in gpu.kernels] == [False, True]
+
+
 def test_integers_and_numbers():
     gpu, x = CompilesOnly(), np.ones((60, 100), np.float16)
     for other in (x > 0, x.astype(np.int64)[:, ::-1], x[:, :1].astype(np.uint16), 0.5):

@@ -54,6 +54,7 @@ class HostRowSum(sums.RowSum):
 
 class Emulated(PlannedForGpu):
     has_approximate_instructions = False
+    most_pieces = math.inf  # a kernel with reductions needs its threads to run together
 
     def launcher(self, kernel, words, size):
         def build(module, symbol):

@@ -25,6 +25,7 @@ SHAPES = [
     ((9, 6, 900), (6, 1), ()),
     ((2, 6, 90), (6, 1), ()),
     ((90, 6, 40), (90, 1, 40), (90, 1, 40)),
+    ((4, 900, 40), (4, 1, 40), (40,)),
     ((300, 20, 8), (8,), (20, 1)),
     ((40, 50), (40, 1), (50,)),
     ((1, 50), (40, 1), (40, 50)),
@@ -60,9 +61,9 @@ def test_broadcast_gradients(shapes, device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("small", [(33,), (200, 1)], ids=str)
+@pytest.mark.parametrize("small", [(33,), (600, 1)], ids=str)
 def test_strided_operands_of_every_dtype(small, dtype, device):
-    x, dy = whole_numbers((2, 200, 66), device, dtype)[..., ::2]
+    x, dy = whole_numbers((2, 600, 66), device, dtype)[..., ::2]
     weight, bias, *out = whole_numbers((*small, 4), device, dtype).unbind(-1)
     actual = affine.backward(dy, x, weight, bias, out=(None, *out))
     assert_equal(actual, expected_gradients(dy, x, weight, bias))

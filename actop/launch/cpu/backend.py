@@ -1,5 +1,6 @@
 """The CPU's back end: how it cuts a grid into tasks, and what a kernel will cost."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -40,6 +41,7 @@ _MOST_WITH_SUMS = 1024  # columns; longer rows must make enough pieces to keep t
 class Cpu:
     has_approximate_instructions = False
     streaming_bytes = float(last_cache_bytes())
+    most_pieces = math.inf  # launches are cheap, and reading down a column is not
     parallel = "tuned"  # or "always" or "never", to show benchmarks what tuning gains
 
     def __init__(self, limit: Callable[[], int] | None, pool: int) -> None:

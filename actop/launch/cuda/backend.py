@@ -55,6 +55,7 @@ _loaded: dict[tuple[int, str], int] = {}  # handles, by GPU and kernel
 class Cuda:
     has_approximate_instructions = True
     streaming_bytes = math.inf
+    most_pieces: float = 2 * _LEAST_ROWS  # what `tiling` adds up in one launch
     tiling, row_kernel = staticmethod(tiling), staticmethod(row_kernel)
 
     def __init__(self, ordinal: int, stream: Callable[[], int]) -> None:

@@ -106,14 +106,13 @@ def _in_float64(exact: Callable, xs):
     return exact(Float64, *xs), 0.0
 
 
-def _in_mpmath(exact: Callable, xs):
+def _in_mpmath(exact: Callable, xs, *, knows_nan):
     """The exact values as the nearest float64 and what that leaves over."""
     heads, tails = [], []
     with mpmath.workdps(40):
         for point in zip(*(x.tolist() for x in xs), strict=True):
-            value = (
-                mpmath.nan if any(map(math.isnan, point)) else exact(Exact, *map(mpmath.mpf, point))
-            )
+            is_nan = not knows_nan and any(map(math.isnan, point))
+            value = mpmath.nan if is_nan else exact(Exact, *map(mpmath.mpf, point))
             heads.append(float(value))
             tails.append(float(value - heads[-1]) if math.isfinite(heads[-1]) else 0.0)
     return tuple(
@@ -124,13 +123,18 @@ def _in_mpmath(exact: Callable, xs):
 class Judge:
     """Counts errors, in ULP beyond what the contract excuses, of results for the inputs `xs`."""
 
-    def __init__(self, exact: Callable, xs, *, is_mixed=False, least_size=None):
-        """A result below `least_size` is judged by the ULP of that."""
+    def __init__(self, exact: Callable, xs, *, is_mixed=False, least_size=None, knows_nan=False):
+        """A result below `least_size` is judged by the ULP of that.
+
+        A NaN must give NaN, unless `exact` `knows_nan`: a library has nan ** 0 = 1.
+        """
         self.dtype = dtype = xs[0].dtype
-        evaluate = partial(_in_mpmath if dtype == torch.float64 else _in_float64, exact)
+        in_mpmath = partial(_in_mpmath, knows_nan=knows_nan)
+        evaluate = partial(in_mpmath if dtype == torch.float64 else _in_float64, exact)
         xs = [x.double() for x in xs]
         self.head, self.tail = evaluate(xs)
-        self.head = torch.where(xs[0].isnan(), math.nan, self.head)
+        if not knows_nan:
+            self.head = torch.where(xs[0].isnan(), math.nan, self.head)
         self.excused, self.least_size = 0.0, least_size
         for index, x in enumerate(xs if is_mixed else ()):
             step = INPUT_ULP * spacing(x, dtype)

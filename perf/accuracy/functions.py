@@ -70,7 +70,7 @@ class Function:
 
     def judge(self, xs):
         terms = self.terms and self.terms(*xs)
-        return Judge(self.exact, xs, least_size=terms)
+        return Judge(self.exact, xs, least_size=terms, knows_nan=True)
 
 
 def near(function):
@@ -171,6 +171,7 @@ def _functions():
         ),
         Function("arctan2", torch.atan2, mp.atan2, 2),
         Function("hypot", torch.hypot, mp.hypot, 2),
+        Function("power", torch.pow, mp.power, 2),
         Function("xlogy", torch.xlogy, lambda x, y: x * mp.log(y), 2),
         Function("xlog1py", special.xlog1py, lambda x, y: x * mp.log1p(y), 2),
         Function(

@@ -54,10 +54,17 @@ def worst(name, dtype, length, size, device="cpu"):
 
 if __name__ == "__main__":
     devices = ("cpu", "cuda")[: 1 + torch.cuda.is_available()]
-    print("| Operator | float32 | float64 | Halves |\n| --- | ---: | ---: | ---: |")
+    kinds = {
+        "float32": [torch.float32],
+        "float64": [torch.float64],
+        "Halves": [torch.float16, torch.bfloat16],
+    }
+    columns = [(kind, device) for kind in kinds for device in devices]
+    headings = ["Operator", *map(", ".join, columns)]
+    print("| " + " | ".join(headings) + " |\n| --- |" + " ---: |" * len(columns))
     for name in OPERATORS:
         cells = [
-            max(worst(name, t, n, 400_000, d) for t in types for n in LENGTHS for d in devices)
-            for types in ([torch.float32], [torch.float64], [torch.float16, torch.bfloat16])
+            max(worst(name, t, n, 400_000, device) for t in kinds[kind] for n in LENGTHS)
+            for kind, device in columns
         ]
         print(f"| {name} | " + " | ".join(f"{cell:.2f}" for cell in cells) + " |", flush=True)

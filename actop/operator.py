@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from sys import modules
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, overload
 
@@ -17,6 +16,7 @@ from actop.functor.element import Element, unwrap, wrap
 from actop.functor.expression import Value
 from actop.functor.functor import Formula, Functor, Role, Variant
 from actop.interop import pickling, tokens
+from actop.interop.imports import imported
 from actop.interop.route import has_proxy, load, route
 from actop.launch.native import call_slot
 from actop.launch.native.short_path import short_path
@@ -38,7 +38,7 @@ def _public_method(method: str, doc: str) -> Callable[..., Any]:
         is_numpy = arrays and type(arrays[0]) is np.ndarray
         if (
             not is_numpy
-            and (torch := modules.get("torch"))
+            and (torch := getattr(imported, "torch", None))
             and torch.compiler.is_dynamo_compiling()
         ):
             from actop.interop.torch.dynamo import traced_call
@@ -125,7 +125,7 @@ class Operator(call_slot.QuickCall):
 
         `wrt` is the name or the position of an input.
         """
-        if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        if (torch := getattr(imported, "torch", None)) and torch.compiler.is_dynamo_compiling():
             from actop.interop.torch.dynamo import made_slope
 
             return getattr(self, made_slope(self._token, wrt))

@@ -3,12 +3,12 @@
 import pkgutil
 from collections.abc import Callable, Sequence
 from functools import partial
-from sys import modules
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
 from actop.arrays.cuda_libraries import NUMBA
+from actop.interop.imports import imported
 from actop.interop.route import has_proxy
 from actop.layers.algebra import NUMPY_ALGEBRA, Algebra
 from actop.layers.epilogue import Epilogue, epilogue_of
@@ -67,7 +67,7 @@ def call(
     device_memory: Any,
 ) -> Any:
     """`given` are the arguments of `epilogue_of`, and `arrays` the operands and the addends."""
-    torch = None if type(arrays[0]) is np.ndarray else modules.get("torch")
+    torch = None if type(arrays[0]) is np.ndarray else getattr(imported, "torch", None)
     if torch and torch.compiler.is_dynamo_compiling():
         from actop.interop.torch.dynamo import outside_graph
         from actop.layers import in_torch

@@ -1,3 +1,5 @@
+import gc
+import sys
 from functools import partial
 
 import numpy as np
@@ -46,6 +48,24 @@ def test_out_numbers_and_changing_parameters():
         out = torch.ones(8)
         assert_close(function(x, out, alpha), (F.leaky_relu(x, 0.5), x / x.cosh() ** 2))
         assert_close(out, 1 + F.elu(x, alpha))
+
+
+def test_imports_while_dynamo_traces(subject, monkeypatch):
+    """Another thread, or a finalizer, may import at any time. Here each collection does."""
+    x = images()
+    compiled = torch.compile(subject, fullgraph=True, backend="eager")
+    compiled(x)  # torch's own first imports
+    torch.compiler.reset()
+
+    def importing(phase, info):
+        monkeypatch.setitem(sys.modules, f"late_{len(sys.modules)}", None)
+
+    gc.callbacks.append(importing)
+    try:
+        y = compiled(x)
+    finally:
+        gc.callbacks.remove(importing)
+    assert_close(y, subject(x))
 
 
 def test_two_operators_do_not_share_a_graph():

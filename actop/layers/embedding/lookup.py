@@ -3,11 +3,11 @@
 import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
-from sys import modules
 from typing import Any
 
 import numpy as np
 
+from actop.interop.imports import imported
 from actop.kernels.embedding.steps import BadIndexError, BadOffsetError, Features
 from actop.kernels.embedding.work import Mode
 from actop.launch.memo import remember
@@ -38,7 +38,7 @@ class Lookup:
         check: bool,
         out: Any,
     ) -> Any:
-        torch = None if type(indices) is np.ndarray else modules.get("torch")
+        torch = None if type(indices) is np.ndarray else getattr(imported, "torch", None)
         if torch and torch.compiler.is_dynamo_compiling():
             from actop.interop.torch.dynamo import outside_graph
 

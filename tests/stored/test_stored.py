@@ -12,12 +12,14 @@ import torch
 from click.testing import CliRunner
 
 import actop
+from actop.bench import convolutions, embedding, products
 from actop.cli import main
-from tests.stored import write, write_embedding, write_gated
+from tests.stored import write, write_embedding, write_gated, write_operators
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/model.pt"))
 EMBEDDINGS = sorted(path.parent for path in Path(__file__).parent.glob("*/tables.pickle"))
 GATED = sorted(path.parent for path in Path(__file__).parent.glob("*/gated.pt"))
+OPERATORS = sorted(path.parent for path in Path(__file__).parent.glob("*/lambda.pickle"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -88,12 +90,52 @@ def test_a_scripts_operators(folder, file, by, monkeypatch):
     assert_as_stored(write.script_results(grow, gated), folder / "script.npz", 1e-14)
 
 
-def test_the_benchmarks_json_keeps_its_form(folder, tmp_path):
-    def form(value):
-        if isinstance(value, dict):
-            return {key: form(entry) for key, entry in value.items()}
-        return [*map(form, value)] if isinstance(value, list) else type(value)
+def load_with_code(path):
+    content = path.read_bytes()
+    if sys.implementation.cache_tag.encode() not in content:
+        pytest.skip("its code is for another Python")
+    return pickle.loads(content)
 
+
+@pytest.mark.parametrize("stored", OPERATORS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("name", write_operators.make_operators())
+def test_an_operators_traced_graphs(stored, name):
+    loaded = load_with_code(stored / f"{name}.pickle")
+    assert_as_stored(write_operators.operator_results(loaded), stored / f"{name}.npz", 1e-14)
+    if name == "script":  # a variant that was never traced comes from the stored code
+        assert loaded(0.5, power=3) == write_operators.damped(0.5, power=3)
+
+
+@pytest.mark.parametrize("stored", OPERATORS, ids=lambda folder: folder.name)
+def test_a_layer(stored):
+    layers = pickle.loads((stored / "layers.pickle").read_bytes())
+    assert layers == [actop.linear, actop.matmul, actop.conv2d]
+    layer = load_with_code(stored / "layer.pickle")
+    assert_as_stored(write_operators.layer_results(layer), stored / "layer.npz", 1e-14)
+
+
+def form(value):
+    if isinstance(value, dict):
+        return {key: form(entry) for key, entry in value.items()}
+    return [*map(form, value)] if isinstance(value, list) else type(value)
+
+
+@pytest.mark.parametrize("stored", OPERATORS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("table", write_operators.TABLES)
+def test_a_layer_benchmarks_json_keeps_its_form(stored, table, tmp_path, monkeypatch):
+    monkeypatch.setattr(products, "FOR_THE_CPU", ((70, 30, 90),))
+    monkeypatch.setattr(convolutions, "LOG", convolutions.LOG[20:22])  # the second is refused
+    monkeypatch.setattr(embedding, "CASES", [embedding.Case(4, batch=40, tables=3, rows=50)])
+    bench = ["bench", table, "--device", "cpu", "--json", f"{tmp_path}/{table}.json"]
+    assert CliRunner().invoke(main, bench).exit_code == 0
+    old, new = (json.loads((place / f"{table}.json").read_text()) for place in (stored, tmp_path))
+    assert (new.keys(), new["format_version"]) == (old.keys(), old["format_version"])
+    assert form(new["machine"]) == form(old["machine"])
+    assert new["results"]
+    assert all(row in form(old["results"]) for row in form(new["results"]))
+
+
+def test_the_benchmarks_json_keeps_its_form(folder, tmp_path):
     bench = ["bench", "--op", "tanh", "--shape", "3,50", "--device", "cpu"]
     assert CliRunner().invoke(main, [*bench, "--json", f"{tmp_path}/bench.json"]).exit_code == 0
     stored, new = (json.loads((place / "bench.json").read_text()) for place in (folder, tmp_path))

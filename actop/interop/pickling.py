@@ -96,14 +96,16 @@ def restore(version: int, token: str, module: str, name: str | None, tag: str, c
     if process == str(os.getpid()) and (operator := live.get(token)) is not None:
         return operator
     if tag == sys.implementation.cache_tag:
-        return _rebuild(code)
+        # One that is not frozen can still be given a derivative, so it is never shared.
+        shared = _rebuild(token, code)
+        return shared if shared._functor.used else pickle.loads(code)
     if name is None:
         raise pickle.UnpicklingError(f"an operator without an importable name opens only in {tag}")
     return getattr(importlib.import_module(module), name)
 
 
 @functools.lru_cache(maxsize=64)
-def _rebuild(code: bytes) -> Any:
+def _rebuild(token: str, code: bytes) -> Any:
     """Cached, so that a worker plans an operator's calls once and not once per task."""
     return pickle.loads(code)
 

@@ -55,6 +55,18 @@ def test_a_scripts_operators_travel_with_their_derivatives(tmp_path):
     assert (operator(0.0), operator.backward(1.0, 0.0)) == (4, 30)
 
 
+def test_equal_operators_load_apart(tmp_path):
+    script(f"""
+        import pickle, actop
+        pair = [actop.activation(lambda x: 2 * x) for _ in range(2)]
+        open({str(tmp_path / "sent")!r}, "wb").write(pickle.dumps(pair))
+    """)
+    first, second = pickle.loads((tmp_path / "sent").read_bytes())
+    first.derivative(lambda x: 7)
+    again, _ = pickle.loads((tmp_path / "sent").read_bytes())
+    assert [each.backward(1.0, 0.0) for each in (first, second, again)] == [7, 2, 2]
+
+
 def test_on_a_cluster_of_worker_processes(rng):
     gain = 0.5
     operator = actop.activation(lambda x, bias: gain * actop.tanh(x + bias))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, overlo
 import numpy as np
 
 from actop.arrays.form import Form
-from actop.arrays.routine import Bound, Routine
+from actop.arrays.routine import Bound, Routine, as_returned, as_tuple
 from actop.functor.element import Element, unwrap, wrap
 from actop.functor.expression import Value
 from actop.functor.functor import Formula, Functor, Role, Variant
@@ -86,7 +86,7 @@ class Operator(call_slot.QuickCall):
         if isinstance(formula, Operator) or not callable(formula):
             raise TypeError(f"an activation is made from a function, not {type(formula).__name__}")
         name = getattr(formula, "__name__", type(formula).__name__)
-        functor = Functor(name, inspect.signature(formula))
+        functor = Functor(name, _declared(formula))
         functor.formulas["value"] = formula
         module = getattr(formula, "__module__", "")
         self.__setstate__(
@@ -207,8 +207,12 @@ class Operator(call_slot.QuickCall):
             passed = [n for n in inputs if n in keywords or n in names[: len(arrays)]]
             wanted = signature.places((passed or inputs) if wrt is None else wrt)
         rest = tuple((name, signature.input_defaults.get(name)) for name in names[len(arrays) :])
+        bound = bind(self, method, parameters, wanted)
+        variant = self._functor.variant(parameters)
+        if method == "forward":
+            return Form(bound, rest, variant.returns_tuple and len(bound.routine.like) == 1)
         wraps_result = isinstance(wrt, tuple | list) and len(wrt) == 1
-        return Form(bind(self, method, parameters, wanted), rest, wraps_result)
+        return Form(bound, rest, wraps_result, variant.returns_tuple)
 
     def _again(
         self,
@@ -221,7 +225,8 @@ class Operator(call_slot.QuickCall):
         **types: Any,
     ) -> Any:
         if method == "forward" and not any(types.values()):
-            return self(*arrays, out=out, accumulate=accumulate, **parameters)
+            y = self(*arrays, out=out, accumulate=accumulate, **parameters)
+            return as_returned(as_tuple(y))
         bound = bind(self, method, parameters, wanted).retyped(**types)
         return route(bound, arrays, out, accumulate)
 
@@ -291,6 +296,18 @@ def _forward_routine(variant: Variant) -> Routine:
         along = along and along._replace(inputs=along.outputs * 2)
         forward.from_output = Routine(title, program, ("dy", "y"), (1,), 1, dys=1, along=along)
     return forward
+
+
+def _declared(formula: Formula) -> inspect.Signature:
+    """A module's `__call__` takes anything, and passes it on to `forward`."""
+    torch = getattr(imported, "torch", None)
+    is_module = torch and isinstance(formula, torch.nn.Module)
+    try:
+        return inspect.signature(formula.forward if is_module else formula)  # type: ignore[attr-defined]
+    except ValueError:
+        raise TypeError(
+            f"{formula.__name__} does not name its arguments: write a formula that calls it"
+        ) from None
 
 
 def _public_signature(declared: inspect.Signature) -> inspect.Signature:

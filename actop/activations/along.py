@@ -3,9 +3,9 @@
 import math
 
 from actop.activations.catalogue import builtin, written_out
-from actop.functor.elementary.reductions import centred, row_max, row_mean, row_sum
+from actop.functor.elementary.reductions import centred, row_mean, row_sum, row_supremum
 from actop.functor.expression import Value, ValueLike, where
-from actop.functor.functions import detach, exp, fma, log, nonpositive, sqrt
+from actop.functor.functions import detach, exp, fma, log_total, nonpositive, sqrt
 from actop.functor.functor import Rule
 
 _EPS = Rule("eps >= 0", lambda eps, axis: eps >= 0)
@@ -13,7 +13,16 @@ _EPS = Rule("eps >= 0", lambda eps, axis: eps >= 0)
 
 def _below_top(x: Value, axis: int) -> Value:
     """x less its row's largest, so that exp cannot overflow. No result depends on the shift."""
-    return nonpositive(x - detach(row_max(x, axis)))
+    return nonpositive(x - detach(row_supremum(x, axis)))
+
+
+def _log_sum_exp(gap: Value, axis: int, keepdims: bool = True) -> Value:
+    """log(sum(exp(gap))), for a row whose largest is 0.
+
+    That term's 1 would round away the digits of the others, so they are also summed without it.
+    """
+    e = exp(gap)
+    return log_total(row_sum(e, axis, keepdims), row_sum(where(gap < 0, e, 0), axis, keepdims))
 
 
 @builtin(saves_output=True)
@@ -32,7 +41,7 @@ def _softmax_from_output(gradient: Value, y: Value, *, axis: int) -> Value:
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
     """x - logsumexp(x)."""
     x = _below_top(x, axis)
-    return x - log(row_sum(exp(x), axis))
+    return x - _log_sum_exp(x, axis)
 
 
 @written_out(log_softmax, "from_output")
@@ -43,9 +52,8 @@ def _log_softmax_from_output(gradient: Value, y: Value, *, axis: int) -> Value:
 @builtin()
 def logsumexp(x: Value, *, axis: int = -1, keepdims: bool = False) -> Value:
     """log(sum(exp(x))), with one value for each row."""
-    top = detach(row_max(x, axis, keepdims))
-    total = row_sum(exp(_below_top(x, axis)), axis, keepdims)
-    return where(abs(top) == math.inf, top, top + log(total))
+    top = detach(row_supremum(x, axis, keepdims))
+    return where(abs(top) == math.inf, top, top + _log_sum_exp(_below_top(x, axis), axis, keepdims))
 
 
 def _inverse_rms(x: Value, eps: float, axis: int) -> Value:

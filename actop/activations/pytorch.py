@@ -6,7 +6,7 @@ from actop.activations import along
 from actop.activations.catalogue import get
 from actop.activations.core import softplus
 from actop.functor.elementary.conversions import astype
-from actop.functor.expression import Value, ValueLike, where
+from actop.functor.expression import Value, ValueLike, node, number, where
 from actop.functor.precision import SINGLE, by_dtype
 from actop.functor.records import composite, record
 from actop.operator import Operator, functor_of
@@ -59,6 +59,7 @@ def _logsumexp(x: Value, dim: Any = None, keepdim: bool = False) -> Value:
 def _norm(operator: Operator, x: Value, shape: Any, eps: Any, **factors: Any) -> Value:
     if len(shape) != 1:
         raise TypeError(f"an activation reduces along one axis, not over the shape {tuple(shape)}")
+    x = node("of_length", number(x), payload=int(shape[0]))
     return operator(x, eps=eps, **{k: value for k, value in factors.items() if value is not None})
 
 

@@ -11,15 +11,16 @@ class Form(NamedTuple):
     # The arrays after the positional ones: each is a keyword, or else has this default.
     rest: tuple[tuple[str, float | None], ...]
     wraps_result: bool  # whether a lone result goes in a tuple, as `wrt=("x",)` asks
+    has_tuple_of_dys: bool = False
 
     @property
     def is_plain(self) -> bool:
-        return not (self.rest or self.wraps_result or self.bound.routine.dys > 1)
+        return not (self.rest or self.wraps_result or self.has_tuple_of_dys)
 
     def arrays(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
         arrays = positional + tuple([keywords.get(name, default) for name, default in self.rest])
         routine = self.bound.routine
-        if routine.dys < 2:
+        if not self.has_tuple_of_dys or (routine.dys == 1 and not isinstance(arrays[0], tuple)):
             return arrays
         dys = (arrays[0],) * routine.dys if isinstance(arrays[0], numbers.Real) else arrays[0]
         if not isinstance(dys, tuple | list) or len(dys) != routine.dys:

@@ -50,6 +50,7 @@ def unsupported(name: str, dtype: object) -> TypeError:
 
 class Library(ABC):
     name: str
+    is_torch = False
     before_writing: Callable[[tuple[Array, ...]], object] | None = None  # for a call with `out`
 
     @abstractmethod

@@ -1,7 +1,6 @@
 """Checks a call, and makes its plan."""
 
 from collections.abc import Sequence
-from itertools import combinations
 
 from actop.arrays import rules
 from actop.arrays.library import Array, Library, Result, View, is_number
@@ -34,8 +33,7 @@ def plan_call(
     shape = rules.domain(routine, [layout.shape for layout in layouts])
     results = rules.results(routine, layouts, dtype, gradient_dtypes)
     rules.check_outs(routine, [view and view.layout for view in targets], results)
-    if any(overlaps(a, b) for a, b in combinations(written, 2)):
-        raise ValueError(f"{routine.title}: the arrays in out must not overlap each other")
+    rules.check_outs_apart(routine, written)
 
     arrays = [value for value in (*inputs, *outs) if value is not None and not is_number(value)]
     backend = library.backend(arrays)
@@ -55,9 +53,8 @@ def plan_call(
     outputs = [t.layout if t else pair[0] for t, pair in zip(targets, made, strict=True)]  # type: ignore[index]
     precision = routine.precision(dtype)
     is_coarse = dtype in routine.approximate_in and all(o.dtype == dtype for o in outputs)
-    program = routine.lowered(
-        dtype, approximately=is_coarse and backend.has_approximate_instructions
-    )
+    approximately = is_coarse and backend.has_approximate_instructions
+    program = routine.lowered(dtype, on_tensors=library.is_torch, approximately=approximately)
     buffers = _buffers(outputs, output_extents, axis, len(shape), start=len(inputs))
     loop = Loop(program, precision, shape, sources, buffers, accumulate)
     if axis is None:

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from actop.functor.axis import Along, Extent, skipping
-from actop.functor.expression import input_at, parameter_at, where
+from actop.functor.expression import ON_TENSORS, input_at, parameter_at, where
 from actop.functor.functor import Variant
 from actop.functor.lower import lower
 from actop.functor.precision import DOUBLE, SINGLE, Precision
@@ -50,7 +50,7 @@ class Routine:
     variant: Variant | None = None  # of the operator whose forward it is
 
     plans: dict[bytes, Plan] = field(default_factory=dict, init=False)  # by fingerprint
-    _lowered: dict[tuple[str, bool], Program] = field(default_factory=dict, init=False)
+    _lowered: dict[tuple[str, bool, bool], Program] = field(default_factory=dict, init=False)
     _retyped: dict[Types, Routine] = field(default_factory=dict, init=False)
     _parts: dict[tuple[int, ...], Routine] = field(default_factory=dict, init=False)
     _backwards: dict[tuple[int, ...], Routine] = field(default_factory=dict, init=False)
@@ -63,6 +63,7 @@ class Routine:
         passed = {arg for value in program.nodes() if value.op == "call" for arg in value.args}
         self._constants = [value.payload for value in passed & operands if value.op == "constant"]
         self._asks_for_double = program.asks_for_double()
+        self._asks_for_library = ON_TENSORS in set(program.nodes())
 
     @property
     def per_row(self) -> list[int]:
@@ -107,12 +108,20 @@ class Routine:
         is_held = all(map(SINGLE.holds, factors)) and not self._asks_for_double
         return self if is_held else self.with_types(in_double=True)
 
-    def lowered(self, dtype: str, *, approximately: bool = False) -> Program:
+    def lowered(
+        self, dtype: str, *, on_tensors: bool = False, approximately: bool = False
+    ) -> Program:
         """For a call whose inputs promote to `dtype`."""
-        key = dtype, approximately
+        on_tensors &= self._asks_for_library  # or the others would be lowered twice
+        key = dtype, on_tensors, approximately
         if key not in self._lowered:
-            precision = self.precision(dtype)
-            self._lowered[key] = lower(self.program, precision, dtype, approximately=approximately)
+            self._lowered[key] = lower(
+                self.program,
+                self.precision(dtype),
+                dtype,
+                on_tensors=on_tensors,
+                approximately=approximately,
+            )
         return self._lowered[key]
 
     def only(self, outputs: tuple[int, ...]) -> Routine:

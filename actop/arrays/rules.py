@@ -2,15 +2,16 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from actop.arrays.library import COMPLEX, Array, Library, Result, View, device_name
-from actop.arrays.overlap import overlaps_itself
+from actop.arrays.overlap import overlaps, overlaps_itself
 from actop.arrays.routine import Routine
 from actop.codegen.storage import FLOATS, NUMBER
-from actop.functor.axis import Extent
+from actop.functor.axis import Along, Extent
 from actop.functor.signature import SYMBOLIC_FLOATS
 from actop.launch.layout import Layout, broadcast
 
@@ -63,7 +64,15 @@ def staged(routine: Routine, library: Library, outs: Sequence[Any]) -> tuple[Arr
         return library.stage(f"{routine.title}: {name}", out)
 
     pairs = zip(out_names(routine), outs, strict=True)
-    return tuple([None if out is None else stage(name, out) for name, out in pairs])
+    targets = tuple([None if out is None else stage(name, out) for name, out in pairs])
+    if any(target is not out for target, out in zip(targets, outs, strict=True)):
+        # The plan sees only the copies, which overlap nothing.
+        views = [None if out is None else library.view(out) for out in outs]
+        for name, view in zip(out_names(routine), views, strict=True):
+            if view:
+                _check_elements_apart(f"{routine.title}: {name}", view.layout)
+        check_outs_apart(routine, [view for view in views if view])
+    return targets
 
 
 def domain(routine: Routine, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
@@ -73,10 +82,8 @@ def domain(routine: Routine, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ..
         named = list(zip(routine.names, shapes, strict=True))[routine.leading :]
         listed = ", ".join(f"{name} {shape}" for name, shape in named)
         raise ValueError(f"{routine.title}: these shapes do not broadcast: {listed}")
-    axis = axis_of(routine, len(shape))
-    has_empty_rows = axis is not None and shape[axis] == 0 and shape.count(0) == 1
-    if has_empty_rows and routine.along and routine.along.needs_elements:
-        raise ValueError(f"{routine.title}: an empty row has no largest or smallest element")
+    if routine.along:
+        _check_rows(routine, routine.along, shape)
     for place, own in enumerate(shapes[: routine.dys]):
         expected = shape_of(routine, extents(routine)[0][place], shape)
         if own and own != expected:
@@ -85,6 +92,18 @@ def domain(routine: Routine, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ..
                 f"or be a scalar, not {own}"
             )
     return shape
+
+
+def _check_rows(routine: Routine, along: Along, shape: tuple[int, ...]) -> None:
+    length = shape[axis_of(routine, len(shape)) or 0]
+    if along.needs_elements and length == 0 and shape.count(0) == 1:
+        raise ValueError(f"{routine.title}: an empty row has no largest or smallest element")
+    for expected in along.lengths:
+        if length != expected:
+            raise ValueError(
+                f"{routine.title}: normalized_shape is ({expected},), "
+                f"but a row has {length} elements"
+            )
 
 
 def axis_of(routine: Routine, rank: int) -> int | None:
@@ -161,8 +180,17 @@ def check_out(name: str, layout: Layout, shape: tuple[int, ...], dtype: str) -> 
         raise TypeError(f"{name} must have a {kind} dtype, such as {dtype}, not {layout.dtype}")
     if layout.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, not {layout.shape}")
+    _check_elements_apart(name, layout)
+
+
+def _check_elements_apart(name: str, layout: Layout) -> None:
     if overlaps_itself(layout):
         raise ValueError(f"{name} must not have several elements at one address")
+
+
+def check_outs_apart(routine: Routine, outs: Sequence[View]) -> None:
+    if any(overlaps(a, b) for a, b in combinations(outs, 2)):
+        raise ValueError(f"{routine.title}: the arrays in out must not overlap each other")
 
 
 def check_devices(routine: Routine, views: Sequence[View | None]) -> None:

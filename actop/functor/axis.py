@@ -1,16 +1,19 @@
 """Formulas that reduce along an axis: which of their values have that axis, and which do not.
 
 A reduction's node stands for its row's value at every position of the row, as `keepdims=True`
-broadcasts it. While a formula is traced its payload is (axis, keepdims); `settle` takes that out.
+broadcasts it. While a formula is traced its payload is (axis, keepdims), and two more operations
+tell only of shapes: "like" broadcasts its first argument with the others, and "of_length" demands
+rows of the length in its payload. `settle` takes all that out.
 """
 
 from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from actop.functor.expression import Value, node, number, rewrite, walk, where
+from actop.functor.expression import Value, node, number, rewrite, truth_of, walk, where
 
-REDUCTIONS = ("sum", "mean", "mean_error", "amax")
+# A "supremum" is an "amax" that is -inf for an empty row. Only a trace tells them apart.
+REDUCTIONS = ("sum", "mean", "mean_error", "amax", "supremum")
 COUNT = node("count")
 """The length of a row."""
 
@@ -30,6 +33,7 @@ class Along(NamedTuple):
     inputs: tuple[Extent, ...]
     outputs: tuple[Extent, ...]
     needs_elements: bool  # whether an empty row is an error, as it is under `max`
+    lengths: tuple[int, ...]  # those that the formula says a row has
 
 
 def is_reduction(value: Value) -> bool:
@@ -38,6 +42,26 @@ def is_reduction(value: Value) -> bool:
 
 def reduces(roots: Iterable[Value]) -> bool:
     return any(is_reduction(value) or value.op == "count" for value in walk(roots))
+
+
+def broadcast_with(result: Value, operands: Iterable[object]) -> Value:
+    """`result`, with the axes of any operands that folding a constant has taken out of it."""
+    shaped = {each: None for each in operands if isinstance(each, Value) and each.op != "constant"}
+    reached = set(walk([result], is_leaf=shaped.__contains__))
+    lost = [each for each in shaped if each not in reached]
+    if not lost:
+        return result
+    whole = node("like", number(result), *lost)
+    return truth_of(whole) if result.is_condition else whole
+
+
+def without_idle_shapes(roots: tuple[Value, ...]) -> tuple[Value, ...]:
+    """An element-wise formula's graph without "like", which may hold on to unused reductions."""
+    bare = rewrite(roots, lambda old, args: args[0] if old.op == "like" else None)
+    if reduces(bare):
+        return roots
+    extents = _extents("an activation", walk(roots))
+    return bare if all(extents.get(root, Extent.FULL) is Extent.FULL for root in roots) else roots
 
 
 def _extents(name: str, nodes: Sequence[Value]) -> dict[Value, Extent]:
@@ -71,18 +95,20 @@ def settle(
         raise TypeError(f"{name} reduces along the axes {axes}: all reductions must share one axis")
 
     def plain(old: Value, args: tuple[Value, ...]) -> Value | None:
-        if old.op == "like":
+        if old.op in ("like", "of_length"):
             return args[0]
         if not (is_reduction(old) or old.op == "count"):
             return None
         if extents.get(old.args[0]) is Extent.KEPT:  # its row has one element
             return {"count": number(1), "mean_error": number(0)}.get(old.op, args[0])
-        return COUNT if old.op == "count" else node(old.op, *args)
+        return COUNT if old.op == "count" else node(old.op.replace("supremum", "amax"), *args)
 
     outputs = tuple(extents.get(root, Extent.FULL) for root in roots)
     has_max = any(value.op == "amax" for value in nodes)
-    along = Along(tuple(axes), (Extent.FULL,) * inputs, outputs, has_max) if axes else None
-    return rewrite(roots, plain), along
+    demands = [value for value in nodes if value.op == "of_length"]
+    lengths = {value.payload for value in demands if extents.get(value) is not Extent.KEPT}
+    along = Along(tuple(axes), (Extent.FULL,) * inputs, outputs, has_max, tuple(lengths))
+    return rewrite(roots, plain), along if axes else None
 
 
 def skipping(roots: Iterable[Value], is_left_out: Value) -> tuple[Value, ...]:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from actop.functor.axis import broadcast_with
 from actop.functor.dtypes import dtype_of, names_torch
 from actop.functor.elementary.logic import is_boolean
 from actop.functor.elementary.reductions import Extreme
-from actop.functor.expression import Value, as_scalar, truth_of
+from actop.functor.expression import ON_TENSORS, Value, as_scalar, truth_of
 from actop.functor.records import NUMPY, TORCH, Record
 from actop.functor.refusals import ONE_AT_A_TIME, refusal, refuse
 
@@ -21,6 +24,7 @@ _REDUCTIONS = ("sum", "mean", "var", "std", "max", "min")  # the libraries diffe
 _NUMPY_METHODS = ("astype", "copy", "conjugate")  # PyTorch has the others under the same names
 # These may return their argument's memory, where a change in place would show in both.
 _VIEWS = ("detach", "contiguous", "to", "type", "type_as", "half", "bfloat16", "float", "double")
+_torch_calls: ContextVar[set[str]] = ContextVar("torch_calls")
 
 
 def _operator(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[..., Element]:
@@ -113,6 +117,8 @@ class Element:
             return lambda *args, **keywords: _call(NUMPY[name], (self, *args), keywords)
         if name in _REDUCTIONS:
             return partial(_reduction, name, names_torch(sys._getframe(1)), self)
+        if name in ("clip", "round"):  # NumPy has these too, so they are not noted as PyTorch's
+            return partial(torch_calls()(_in_torch), name, self)
         if name == "where":
             return lambda condition, other: _in_torch(name, condition, self, other)
         if name == "polygamma":
@@ -183,7 +189,12 @@ def _call(
     if keywords.get("out") is not None:
         raise TypeError(f"an activation cannot pass out= to {record.name}: use what it returns")
     operands = unwrap(args)
-    result = record.graph(*operands, **{k: unwrap(v) for k, v in keywords.items() if k != "out"})
+    named = {name: unwrap(value) for name, value in keywords.items() if name != "out"}
+    result = record.graph(*operands, **named)
+    if isinstance(result, Value) and record.name != "to":  # whose other operand is only a dtype
+        given = (*operands, *named.values())
+        lists = (each if type(each) is list else [each] for each in given)
+        result = broadcast_with(result, chain.from_iterable(lists))
     # Such as +, which is then "or", and np.maximum.
     keeps_booleans = isinstance(ufunc, np.ufunc) and "?" * ufunc.nin + "->?" in ufunc.types
     if keeps_booleans and not is_python and all(map(is_boolean, operands)):
@@ -192,12 +203,18 @@ def _call(
 
 
 def _reduction(name: str, is_in_torch: bool, /, *args: Any, **keywords: Any) -> Any:
-    """Its keywords tell which library's method is meant, or else the function that calls it."""
+    """Its keywords tell which library's method is meant.
+
+    Without any, the arrays decide what `var` divides by, and the calling function what `max` gives.
+    """
     has_operand = len(args) > 1 and not isinstance(args[1], int | np.integer | tuple | None)
     if keywords.keys() & {"dim", "keepdim", "unbiased", "other"} or has_operand or len(args) > 2:
         return _in_torch(name, *args, **keywords)
-    if is_in_torch and not keywords.keys() & {"axis", "keepdims", "ddof"}:
-        return _in_torch(name, *args, **keywords)
+    if not keywords.keys() & {"axis", "keepdims", "ddof", "correction"}:
+        if name in ("var", "std"):
+            return _call(NUMPY[name], args, {**keywords, "ddof": ON_TENSORS})
+        if is_in_torch and name in ("max", "min"):
+            return _in_torch(name, *args, **keywords)
     return _call(NUMPY[name], args, keywords)
 
 
@@ -209,6 +226,7 @@ def _in_torch(name: str, /, *args: Any, inplace: bool = False, **keywords: Any) 
             "an activation cannot use torch.no_grad() or an autograd.Function: "
             "write x.detach(), or give an operator its own @derivative"
         )
+    _torch_calls.get(set()).add(name)
     for operand in ("condition", "input", "other", "exponent"):
         args += (keywords.pop(operand),) if operand in keywords else ()
     result = _call(record, args, keywords, getattr(np, record.numpy.partition(" ")[0], None))
@@ -221,6 +239,16 @@ def _in_torch(name: str, /, *args: Any, inplace: bool = False, **keywords: Any) 
     if name in _VIEWS and type(first) is Element and not first._value.is_condition:
         first._is_shared = result._is_shared = True
     return result
+
+
+@contextmanager
+def torch_calls() -> Iterator[set[str]]:
+    """Collects the names of the functions and methods of PyTorch's own that a formula calls."""
+    token = _torch_calls.set(called := set[str]())
+    try:
+        yield called
+    finally:
+        _torch_calls.reset(token)
 
 
 @contextmanager

@@ -15,7 +15,8 @@ ValueLike: TypeAlias = "Value | float"
 
 MAX_OPERATIONS = 2000
 _CONDITIONS = frozenset(
-    {"less", "less_equal", "equal", "not_equal", "and", "or", "not", "truth", "dtype_is"}
+    {"less", "less_equal", "equal", "not_equal", "and", "or", "not", "truth"}
+    | {"dtype_is", "on_tensors"}
 )
 _traced: ContextVar[set[Value] | None] = ContextVar("traced", default=None)
 
@@ -123,6 +124,8 @@ def size_limit(*, applies: bool = True) -> Iterator[None]:
 
 
 TRUE, FALSE = node("truth", payload=True), node("truth", payload=False)
+ON_TENSORS = node("on_tensors")
+"""Whether a call's arrays are PyTorch's. Like their dtype, that is known before lowering."""
 
 
 def as_scalar(value: Any) -> Any:
@@ -213,6 +216,19 @@ def rewrite(
 
 def substitute(roots: Iterable[Value], mapping: dict[Value, Value]) -> tuple[Value, ...]:
     return rewrite(roots, lambda old, _: mapping.get(old))
+
+
+def decided(roots: Iterable[Value], truths: dict[Value, Value]) -> tuple[Value, ...]:
+    """The graph with some conditions known, and without the choices that they make."""
+
+    def decide(old: Value, args: tuple[Value, ...]) -> Value | None:
+        if old in truths:
+            return truths[old]
+        if old.op == "not":
+            return ~args[0]
+        return where(*args) if old.op == "where" else None
+
+    return rewrite(roots, decide)
 
 
 Listing: TypeAlias = tuple[list[tuple[str, Any, list[int]]], list[int]]

@@ -96,6 +96,11 @@ def nonpositive(x: ValueLike) -> Value:
     return apply("nonpositive", x)
 
 
+def log_total(total: Value, others: Value) -> Value:
+    """log(total), for a sum of one or more ones and of `others`, which has more digits."""
+    return apply("log_total", total, others)
+
+
 def normal_pdf(x: ValueLike) -> Value:
     return apply("normal_pdf", x)
 

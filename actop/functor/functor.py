@@ -11,12 +11,16 @@ from functools import partial
 from typing import Any, Literal
 
 from actop.functor import recompiles
-from actop.functor.axis import Along, reduces, settle
+from actop.functor.axis import Along, broadcast_with, reduces, settle, without_idle_shapes
 from actop.functor.derive import ONE, gradient, slope
+from actop.functor.draws import without_draws
 from actop.functor.dtypes import over_dtypes
-from actop.functor.element import Element, gradients_enabled, unwrap
+from actop.functor.element import Element, gradients_enabled, torch_calls, unwrap
 from actop.functor.expression import (
+    ON_TENSORS,
+    TRUE,
     Value,
+    decided,
     input_at,
     node,
     number,
@@ -123,8 +127,11 @@ class Functor:
         if not any(isinstance(value, Value) for value in parameters.values()):
             self.check("value", parameters)
         floats = (parameters[name] for name in self.signature.floats)
-        ys = self.variant(parameters).apply(tuple(map(number, (*inputs, *floats))))
-        return ys if len(ys) > 1 else ys[0]
+        variant, args = self.variant(parameters), tuple(map(number, (*inputs, *floats)))
+        ys = variant.apply(args)
+        if not variant.reduces:
+            ys = tuple(broadcast_with(y, args) for y in ys)
+        return ys if variant.returns_tuple else ys[0]
 
 
 class Variant:
@@ -176,7 +183,7 @@ class Variant:
         return Program(2, len(self._floats), (gradient(input_at(0), from_y),))
 
     def apply(self, args: tuple[Value, ...]) -> tuple[Value, ...]:
-        bodies = substitute(self._trace("value"), dict(zip(self._leaves, args, strict=True)))
+        bodies = substitute(self._values(), dict(zip(self._leaves, args, strict=True)))
         if "derivative" in self.functor.formulas:
             return (node("call", *bodies, *args, payload=self),)
         return bodies
@@ -186,7 +193,21 @@ class Variant:
         if index < len(self._inputs):
             return self._at(args, self._trace("derivative")[index])
         parameter = self._floats[index - len(self._inputs)]
-        return self._at(args, slope(self._trace("value")[0], parameter))
+        return self._at(args, slope(self._values()[0], parameter))
+
+    @property
+    def returns_tuple(self) -> bool:
+        """Whether the formula does, even if of one value. Its trace then has a "lone" root."""
+        first, *others = self._trace("value")
+        return bool(others) or first.op == "lone"
+
+    @property
+    def reduces(self) -> bool:
+        return reduces(self._trace("value"))
+
+    def _values(self) -> tuple[Value, ...]:
+        ys = self._trace("value")
+        return ys[0].args if ys[0].op == "lone" else ys
 
     def _at(self, args: tuple[Value, ...], expression: Value) -> Value:
         return substitute([expression], dict(zip(self._leaves, args, strict=True)))[0]
@@ -214,14 +235,14 @@ class Variant:
     def _run(self, role: Role, formula: Formula) -> tuple[Value, ...]:
         token = _being_traced.set((*_being_traced.get(), (self, role)))
         try:
+            what = self.functor.name if role == "value" else f"the {role} of {self.functor.name}"
+            trace = partial(over_dtypes, partial(self._run_once, role, what, formula))
             with gradients_enabled():
-                return over_dtypes(partial(self._run_once, role, formula))
+                return trace() if self.functor.is_builtin else without_draws(what, formula, trace)
         finally:
             _being_traced.reset(token)
 
-    def _run_once(self, role: Role, formula: Formula) -> tuple[Value, ...]:
-        name = self.functor.name
-        what = name if role == "value" else f"the {role} of {name}"
+    def _run_once(self, role: Role, what: str, formula: Formula) -> tuple[Value, ...]:
         # Leaves of this run's own, so that an element captured from another formula shows.
         leaves = {leaf: node("placeholder", payload=object()) for leaf in self._leaves}
         inputs: list[Any] = [leaves[leaf] for leaf in self._inputs]
@@ -231,11 +252,12 @@ class Variant:
             keywords |= {
                 k: Element(keywords[k], is_python=True) for k in self.functor.signature.floats
             }
-        with size_limit():
+        with size_limit(), torch_calls() as called:
             result = formula(*inputs, **_accepted(formula, keywords))
         with size_limit(applies=False):
             roots = [number(unwrap(each)) for each in self._results(role, what, result)]
             values = substitute(roots, {own: leaf for leaf, own in leaves.items()})
+            values = without_idle_shapes(decided(values, {ON_TENSORS: TRUE}) if called else values)
         if len(self.functor.formulas) > 1 and reduces(values):
             raise TypeError(
                 f"{what} reduces along an axis, and a derivative is the slope of one element: "
@@ -243,15 +265,15 @@ class Variant:
             )
         if any(value.op == "placeholder" for value in walk(values)):
             raise TypeError(f"{what} uses an element of another activation: pass it as an input")
-        return values
+        is_lone = role == "value" and isinstance(result, tuple) and len(result) == 1
+        return (node("lone", *values),) if is_lone else values
 
     def _results(self, role: Role, what: str, result: Any) -> tuple[Any, ...]:
         results = result if isinstance(result, tuple) else (result,)
         count = len(self._inputs) if role == "derivative" else 1
         expected = "one value" if count == 1 else f"a tuple of {count} slopes, one per input"
         if role == "value":
-            count = max(2, len(results)) if isinstance(result, tuple) else 1
-            expected = "one value, or a tuple of several"
+            count, expected = max(1, len(results)), "one value, or a tuple of values"
         if len(results) != count or any(r is None or type(r) in (tuple, list) for r in results):
             raise TypeError(f"{what} must return {expected}")
         if role == "value" and count > 1 and len(self.functor.formulas) > 1:

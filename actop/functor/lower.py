@@ -1,5 +1,7 @@
 """Rewrites a program in the few operations that every target has."""
 
+from dataclasses import replace
+
 from actop.functor.expression import Value, node, rewrite
 from actop.functor.precision import Precision, for_dtype
 from actop.functor.program import Program
@@ -9,10 +11,15 @@ from actop.functor.rescue import with_rescues
 
 
 def lower(
-    program: Program, precision: Precision, dtype: str, *, approximately: bool = False
+    program: Program,
+    precision: Precision,
+    dtype: str,
+    *,
+    on_tensors: bool = False,
+    approximately: bool = False,
 ) -> Program:
     """For a call whose inputs promote to `dtype`, and which computes in `precision`."""
-    program = Program(program.inputs, program.parameters, for_dtype(program.outputs, dtype))
+    program = replace(program, outputs=for_dtype(program.outputs, dtype, on_tensors=on_tensors))
     program = with_rescues(program, precision)
     known = ranges(program.nodes())
 

@@ -8,7 +8,16 @@ from fractions import Fraction
 import numpy as np
 
 from actop.functor.coefficients import COEFFICIENTS
-from actop.functor.expression import Value, ValueLike, node, number, rewrite, truth_of, where
+from actop.functor.expression import (
+    ON_TENSORS,
+    Value,
+    ValueLike,
+    decided,
+    node,
+    number,
+    truth_of,
+    where,
+)
 from actop.functor.functions import fma
 
 
@@ -90,14 +99,7 @@ def by_dtype(choice: Callable[[Precision], ValueLike]) -> Value:
     return result
 
 
-def for_dtype(roots: Iterable[Value], dtype: str) -> tuple[Value, ...]:
-    """The graph with every `by_dtype` decided."""
-
-    def decide(old: Value, args: tuple[Value, ...]) -> Value | None:
-        if old.op == "dtype_is":
-            return truth_of(old.payload == dtype)
-        if old.op == "not":
-            return ~args[0]
-        return where(*args) if old.op == "where" else None
-
-    return rewrite(roots, decide)
+def for_dtype(roots: Iterable[Value], dtype: str, *, on_tensors: bool = False) -> tuple[Value, ...]:
+    """The graph for one kind of call, with every `by_dtype` and `ON_TENSORS` decided."""
+    truths = {node("dtype_is", payload=name): truth_of(name == dtype) for name in FORMATS}
+    return decided(roots, {**truths, ON_TENSORS: truth_of(on_tensors)})

@@ -10,7 +10,7 @@ import copy
 import sys
 from collections.abc import Callable
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,19 @@ Names = frozenset[str]
 
 
 def snapshot(formula: Callable[..., Any]) -> Callable[..., Any]:
-    package = str(getattr(formula, "__module__", "")).partition(".")[0]
-    return _Copier(package).copy(formula, frozenset())
+    return _Copier(formula).copy(formula, frozenset())
+
+
+def reach(formula: Callable[..., Any]) -> tuple[set[str], list[Any]]:
+    """The names in the formula's code and its helpers', and the objects that they can read."""
+    copier = _Copier(formula)
+    copier.copy(formula, frozenset())
+    for kind in {type(each) for each in copier.met}:  # a copy shares its class, and so its methods
+        for owner in kind.__mro__ if copier.is_own(kind.__module__) else ():
+            for method in vars(owner).values():
+                if isinstance(method, FunctionType):
+                    copier.copy(method, frozenset())
+    return copier.names, copier.met
 
 
 class Namespace:
@@ -51,8 +62,9 @@ def _names_in(code: CodeType) -> Names:
 
 
 class _Copier:
-    def __init__(self, package: str) -> None:
-        self._package, self._depth = package, 0
+    def __init__(self, formula: Callable[..., Any]) -> None:
+        self._package, self._depth = str(getattr(formula, "__module__", "")).partition(".")[0], 0
+        self.names, self.met = set[str](), list[Any]()
         self._copies: dict[object, Any] = {}  # by identity, which keeps cycles and sharing
 
     def copy(self, value: Any, names: Names) -> Any:
@@ -61,6 +73,7 @@ class _Copier:
         if key in self._copies or self._depth >= _MOST_DEPTH:
             return self._copies.get(key, value)
         self._depth += 1
+        self.met.append(value.__self__ if type(value) is BuiltinMethodType else value)
         try:
             return self._new_copy(value, names)
         finally:
@@ -69,7 +82,7 @@ class _Copier:
     def _new_copy(self, value: Any, names: Names) -> Any:
         again = partial(self.copy, names=names)
         if isinstance(value, FunctionType):
-            return self._function(value) if self._is_own(value.__module__) else value
+            return self._function(value) if self.is_own(value.__module__) else value
         if isinstance(value, MethodType):
             names |= _names_in(value.__code__) if hasattr(value, "__code__") else frozenset()
             return MethodType(again(value.__func__), self.copy(value.__self__, names))
@@ -83,7 +96,7 @@ class _Copier:
             return self._container(value, again) if len(value) <= _MOST_ITEMS else value
         return self._instance(value, names)
 
-    def _is_own(self, module: str | None) -> bool:
+    def is_own(self, module: str | None) -> bool:
         """Whether a module is the user's: the formula's package, or not an installed library."""
         package = (module or "").partition(".")[0]
         if package == "actop" or package in sys.stdlib_module_names:
@@ -93,6 +106,7 @@ class _Copier:
 
     def _function(self, function: FunctionType) -> FunctionType:
         names, closure = _names_in(function.__code__), function.__closure__ or ()
+        self.names |= names
         scope, cells = dict(function.__globals__), tuple(CellType() for _ in closure)
         new = self._copies[id(function)] = FunctionType(function.__code__, scope, closure=cells)
         for name in names & scope.keys():
@@ -108,9 +122,9 @@ class _Copier:
 
     def _namespace(self, original: ModuleType | type, names: Names) -> Any:
         if isinstance(original, ModuleType):
-            read = names & vars(original).keys() if self._is_own(original.__name__) else set()
+            read = names & vars(original).keys() if self.is_own(original.__name__) else set()
         else:  # an enumeration, for one, is more than a namespace
-            is_plain = type(original) is type and self._is_own(original.__module__)
+            is_plain = type(original) is type and self.is_own(original.__module__)
             read = {n for n in names if is_plain and isinstance(getattr(original, n, None), _DATA)}
         if not read:
             return original
@@ -130,7 +144,7 @@ class _Copier:
 
     def _instance(self, original: Any, names: Names) -> Any:
         kind, state = type(original), getattr(original, "__dict__", {})
-        is_read = self._is_own(kind.__module__) or not names.isdisjoint(state)
+        is_read = self.is_own(kind.__module__) or not names.isdisjoint(state)
         if not is_read or hasattr(kind, "__del__"):  # a second owner would close its resource
             return original
         new = self._shallow(original)

@@ -69,11 +69,11 @@ class Planner:
         self._add_kernel(loop, axes)
 
     def _add_empty(self, loop: Loop) -> None:
-        """A sum of nothing is zero."""
+        """A sum of nothing is zero, and the largest of nothing is -inf."""
+        total = Program(0, loop.program.parameters, (number(-math.inf if loop.is_max else 0),))
         for buffer in loop.outputs:
             if buffer.layout.size and not loop.accumulate:
-                zero = Program(0, loop.program.parameters, (number(0),))
-                self.add(Loop(zero, loop.precision, buffer.layout.shape, [], [buffer]))
+                self.add(Loop(total, loop.precision, buffer.layout.shape, [], [buffer]))
 
     def _separate_sums(self, loop: Loop, axes: list[Axis]) -> list[Loop]:
         """Sums over unlike axes share a pass unless their partial results would be large."""

@@ -18,18 +18,20 @@ def exact(name, x):
     total = np.exp(gap).sum(-1, keepdims=True)
     if name == "softmax":
         return np.exp(gap) / total, np.exp(gap) / total, -gap
+    others = np.sort(gap, -1)[:, :-1]
+    logarithm, lead = np.log1p(np.exp(others).sum(-1, keepdims=True)), -others[:, -1:]
     if name == "log_softmax":
-        y = gap - np.log(total)
-    elif name == "logsumexp":
+        return gap - logarithm, logarithm - gap, lead * (gap == 0)
+    if name == "logsumexp":
+        top, logarithm = x.max(-1), logarithm[:, 0]
         return (
-            x.max(-1) + np.log(total[:, 0]),
-            np.maximum(abs(x.max(-1)) + np.log(total[:, 0]), 1),
-            0,
+            top + logarithm,
+            abs(top) + logarithm,
+            lead[:, 0] * logarithm / (abs(top) + logarithm),
         )
-    else:
-        for _ in range(2 * (name == "layer_norm")):
-            x = x - x.mean(-1, keepdims=True)
-        y = x / np.sqrt((x * x).mean(-1, keepdims=True) + (1e-5 if name == "layer_norm" else 1e-6))
+    for _ in range(2 * (name == "layer_norm")):
+        x = x - x.mean(-1, keepdims=True)
+    y = x / np.sqrt((x * x).mean(-1, keepdims=True) + (1e-5 if name == "layer_norm" else 1e-6))
     return y, np.maximum(abs(y), 1), 0
 
 

@@ -182,6 +182,20 @@ def test_rows_that_have_no_softmax(length, device):
     assert_close(actop.activation(lambda x: x.max(axis=1))(x), x.amax(1), equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("rows", "length"), [(20, 3), (2, 100), (1, 70001)])
+def test_a_dominant_term_leaves_the_others_their_digits(rows, length, dtype, device):
+    x = torch.full((rows, length), -math.inf, dtype=dtype, device=device)
+    for low in (-20, -70):
+        x[:, :3] = torch.tensor([low, 0, low])
+        near = pytest.approx([math.log1p(2 * math.exp(low))] * rows, 4 * torch.finfo(dtype).eps, 0)
+        assert actop.logsumexp(x).tolist() == near
+        assert (-actop.log_softmax(x)[:, 1]).tolist() == near
+    assert_close(actop.logsumexp.backward(1.0, x), x.softmax(1))
+    x[:, 0] = 0
+    assert actop.logsumexp(x).tolist() == pytest.approx([math.log(2)] * rows)
+
+
 def test_a_long_sum_does_not_stall(device):
     y = actop.softmax(torch.zeros((), device=device).expand(10**8).contiguous())
     assert y.min() == y.max() == torch.tensor(1e-8)
@@ -205,7 +219,13 @@ def test_empty(device):
         assert actop.get(name)(torch.empty(0, 5, device=device)).shape[0] == 0
     rows = torch.empty(3, 0, device=device)
     assert actop.activation(lambda x: x.sum(axis=1) + 1)(rows).tolist() == [1, 1, 1]
-    assert actop.layer_norm(rows).shape == (3, 0)
+    for name in ("softmax", "log_softmax", "layer_norm", "rms_norm"):
+        assert actop.get(name)(rows).shape == actop.get(name).backward(rows, rows).shape == (3, 0)
+    assert actop.logsumexp(rows).tolist() == [-math.inf] * 3
+    assert actop.logsumexp(rows.T, axis=0, keepdims=True).tolist() == [[-math.inf] * 3]
+    assert actop.logsumexp.backward(1.0, rows).shape == (3, 0)
+    inside = actop.activation(lambda x: actop.logsumexp(actop.softmax(x) * 2))
+    assert torch.compile(inside, backend="aot_eager")(rows).tolist() == [-math.inf] * 3
     dw = actop.layer_norm.backward(rows.T, rows.T, torch.ones(3, device=device), wrt="weight")
     assert dw.tolist() == [0, 0, 0]
 
@@ -313,6 +333,26 @@ def test_as_in_torch(formula):
     assert_as_plain(actop.activation(formula), formula, torch.randn(6, 7, dtype=torch.float64))
 
 
+def test_the_arrays_decide_what_a_bare_variance_divides_by():
+    def spread(x):
+        return x.std(-1) * x.var(1) + isinstance(x, torch.nn.Module)  # naming torch changes nothing
+
+    operator, x = actop.activation(spread), torch.randn(6, 7, dtype=torch.float64)
+    for _ in range(2):  # planned, and then on the short path
+        np.testing.assert_allclose(operator(x.numpy()), spread(x.numpy()), rtol=1e-13)
+        assert_as_plain(operator, spread, x.clone())
+    assert_close(torch.compile(operator, backend="aot_eager")(x), spread(x))
+    assert_close(torch.export.export(actop.nn.Activation(operator), (x,)).module()(x), spread(x))
+
+
+def test_a_formula_in_torchs_words_has_torchs_variance_on_any_array():
+    def spread(x):
+        return x.std(-1) + F.silu(x).sum(-1)
+
+    x = torch.randn(6, 7, dtype=torch.float64)
+    np.testing.assert_allclose(actop.activation(spread)(x.numpy()), spread(x), rtol=1e-13)
+
+
 def test_ties_share_the_slope():
     x = [[1.0, 3, 3, 0], [2, 2, 2, 2]]
     assert actop.activation(lambda x: x.max(axis=1)).backward([1, 4], x).tolist() == [
@@ -387,7 +427,11 @@ X = np.ones((3, 4))
             ValueError,
             "range",
         ),
-        (lambda: actop.softmax(X[:, :0]), ValueError, "empty row"),
+        (lambda: actop.activation(lambda x: x.max(1))(X[:, :0]), ValueError, "empty row"),
+        (lambda: actop.activation(lambda x: torch.std(x, False))(X), TypeError, "must be an int"),
+        (lambda: actop.activation(lambda x: x.var(True))(X), TypeError, "must be an int"),
+        (lambda: actop.activation(lambda x: F.layer_norm(x, (3,)))(X), ValueError, "has 4 elem"),
+        (lambda: actop.activation(lambda x: F.rms_norm(x, [5])).backward(X, X), ValueError, "5,"),
         (lambda: actop.layer_norm(X, eps=-1), ValueError, "eps >= 0"),
         (lambda: actop.logsumexp.backward(X, X), ValueError, r"output's shape \(3,\)"),
         (lambda: actop.logsumexp(X, out=X.copy()), ValueError, r"shape \(3,\)"),

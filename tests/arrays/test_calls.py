@@ -160,3 +160,14 @@ def test_no_full_size_temporary():
     assert peak_bytes(lambda: actop.tanh(both[:, ::2], out=both[:, 1::2])) < 0.05 * size
     for weight in (out[0], out[:, :1], out[0, 0]):
         assert peak_bytes(lambda w=weight: actop.prelu.backward(out, gate, w)) < 1.1 * size
+
+
+def test_byte_swapped_outs_are_checked_as_native_ones_are():
+    x = np.ones(4)
+    swapped = np.zeros(5, x.dtype.newbyteorder())
+    for out in ((swapped[:4],) * 2, (swapped[1:], swapped.view(x.dtype)[:4])):
+        with pytest.raises(ValueError, match="overlap each other"):
+            actop.glu.backward(x, x, x, out=out)
+    with pytest.raises(ValueError, match="several elements at one address"):
+        actop.tanh(x, out=np.lib.stride_tricks.as_strided(swapped, (4,), (0,)))
+    assert not swapped.any()

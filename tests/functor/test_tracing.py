@@ -1,9 +1,12 @@
 import math
 from typing import Literal
 
+import numba
 import numpy as np
 import pytest
 import scipy.special
+import torch
+from torch import nn
 
 import actop
 from actop.functor.expression import MAX_OPERATIONS
@@ -123,9 +126,9 @@ def test_an_oversized_formula_is_refused_as_it_grows():
         (lambda x: x * 1j, "complex"),
         (lambda x: np.exp(x, dtype=float), "dtype"),
         (lambda x: None, "must return one value"),
-        (lambda x: (x,), "or a tuple of several"),
-        (lambda x: [x, x], "or a tuple of several"),
-        (lambda x: (x, None), "or a tuple of several"),
+        (lambda x: (), "or a tuple of values"),
+        (lambda x: [x, x], "or a tuple of values"),
+        (lambda x: (x, None), "or a tuple of values"),
         (lambda x: actop.relu(x, out=x), "without out"),
     ],
 )
@@ -169,3 +172,27 @@ def test_an_element_captured_from_another_formula():
     outer = actop.activation(lambda x: actop.activation(lambda z: z * x)(x + 1))
     with pytest.raises(TypeError, match="another activation"):
         outer(2.0)
+
+
+def test_a_tuple_of_one_value_stays_a_tuple():
+    lone, x = actop.activation(lambda x: (2 * x,)), np.array([1.0, 3])
+    for _ in range(2):
+        (y,) = lone(x)
+        assert y.tolist() == [2, 6]
+    assert lone.backward((x,), x).tolist() == lone.backward(x, x).tolist() == [2, 6]
+    assert actop.activation(lambda x: lone(x)[0] + 1)(1.0) == 3
+    assert numba.njit(lambda x: lone(x))(1.0) == (2,)
+    assert lone(np.ma.array(x))[0].tolist() == [2, 6]
+    tensor = torch.ones(2, requires_grad=True)
+    assert torch.autograd.grad(lone(tensor)[0].sum(), tensor)[0].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("module", [nn.GELU(), nn.Sequential(nn.SiLU(), nn.Softmax(0))], ids=str)
+def test_a_module_is_a_formula(module):
+    x = torch.randn(5)
+    torch.testing.assert_close(actop.activation(module)(x), module(x))
+
+
+def test_a_function_without_a_signature_is_refused():
+    with pytest.raises(TypeError, match="write a formula that calls it"):
+        actop.activation(torch.tanh)

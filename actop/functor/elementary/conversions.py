@@ -51,7 +51,8 @@ def _copy(a: Value, order: Any = None, *, memory_format: Any = None) -> Value:
     return a
 
 
-record("like", slope=lambda y, fill, a: (1, 0))
+# See `axis`. A trace drops it unless the formula reduces, but a stored one may not have.
+record("like", lowering=lambda p, fill, a: fill, slope=lambda y, fill, a: (1, 0))
 
 
 @composite(numpy="full_like", torch="full_like")

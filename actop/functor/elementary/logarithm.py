@@ -9,9 +9,9 @@ from actop.functor.elementary import approximate
 from actop.functor.elementary.exponential import LN2, exp, exp2, exp_without_overflow
 from actop.functor.elementary.primitives import at_most, bitwise, exact_product, exact_sum
 from actop.functor.expression import Value, ValueLike, apply, number, where
-from actop.functor.functions import clip, copysign, expit, fma, over
+from actop.functor.functions import clip, copysign, detach, expit, fma, over
 from actop.functor.precision import Precision
-from actop.functor.records import NEGATIVE, Range, elementary
+from actop.functor.records import NEGATIVE, POSITIVE, Range, elementary
 
 _LN10 = Fraction("2.30258509299404568401799145468436420760110148862877297603333")
 
@@ -84,6 +84,17 @@ def log1p_of_fraction(p: Precision, x: Value) -> Value:
 def log1p(p: Precision, x: Value, doubled: Value | None = None) -> Value:
     total = x + 1
     return log_of_sum(p, total, x - (total - 1), doubled)
+
+
+def _plain_log_total(total: Value, others: Value) -> Value:
+    """In a form that gives another library's autograd the same slopes."""
+    excess = total - 1
+    return apply("log1p", excess + detach(where(total < 2, others - excess, 0)))
+
+
+@elementary(slope=lambda y, total, others: (1 / total, 0), range=POSITIVE, plain=_plain_log_total)
+def _log_total(p: Precision, total: Value, others: Value) -> Value:
+    return log1p(p, where(total < 2, others, total - 1))
 
 
 def long_log(p: Precision, x: Value) -> tuple[Value, Value]:

@@ -16,7 +16,7 @@ Reduction = Callable[..., Value]
 def _reduce(op: str, x: Value, axis: Any, keepdims: bool) -> Value:
     if isinstance(axis, list) and len(axis) == 1:
         (axis,) = axis
-    if axis is None or isinstance(axis, list | Value | float):
+    if axis is None or isinstance(axis, list | Value | float | bool):
         raise TypeError("an activation reduces along one axis, which must be an int, as in axis=-1")
     return node(op, number(x), payload=(operator.index(axis), bool(keepdims)))
 
@@ -32,6 +32,11 @@ def row_mean(x: Value, axis: int, keepdims: bool = True) -> Value:
 def row_max(x: Value, axis: int, keepdims: bool = True) -> Value:
     result = _reduce("amax", x, axis, keepdims)
     return truth_of(result) if is_boolean(x) else result
+
+
+def row_supremum(x: Value, axis: int, keepdims: bool = True) -> Value:
+    """The largest element, or -inf if there is none."""
+    return _reduce("supremum", x, axis, keepdims)
 
 
 def row_min(x: Value, axis: int, keepdims: bool = True) -> Value:

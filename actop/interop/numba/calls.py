@@ -61,7 +61,8 @@ def typed_call(functor: Functor, given: dict[str, Any]) -> Any:
         _, parameters = signature.bind((), (), keywords)
         if None not in constants.values():
             functor.check("value", parameters)
-        program, along = functor.variant(parameters).forward()
+        variant = functor.variant(parameters)
+        program, along = variant.forward()
         if along:
             raise TypeError(f"{functor.name} reduces along an axis: call it from Python")
     except (TypeError, ValueError) as error:
@@ -99,9 +100,9 @@ def typed_call(functor: Functor, given: dict[str, Any]) -> Any:
         else:
             ys = _on_scalars(builder, program, precision, [value for value, _ in leaves])
             ys = [context.cast(builder, y, working, element) for y in ys]
-        return context.make_tuple(builder, returned, ys) if count > 1 else ys[0]
+        return context.make_tuple(builder, returned, ys) if variant.returns_tuple else ys[0]
 
-    return (returned if count > 1 else each)(*given.values()), emit
+    return (returned if variant.returns_tuple else each)(*given.values()), emit
 
 
 def _is_for_gpu(builder: ir.IRBuilder) -> bool:

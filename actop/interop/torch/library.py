@@ -117,7 +117,7 @@ def _on_huge_pages(allocate: Allocator, like: Tensor) -> Tensor:
 
 
 class _Torch(Library):
-    name = "tensor"
+    name, is_torch = "tensor", True
     before_writing = staticmethod(private.bump_versions)
 
     def owns(self, value: object) -> bool:

@@ -40,6 +40,12 @@ def _mean_error(x: Tensor, dim: int, keepdim: bool) -> Tensor:
     return (x - x.mean(dim, keepdim)).mean(dim, keepdim)
 
 
+def _amax(x: Tensor, dim: int, keepdim: bool) -> Tensor:
+    """-inf for an empty row, where torch's raises. A symbolic size is never 0."""
+    is_empty = type(x.shape[dim]) is int and x.shape[dim] == 0
+    return x.sum(dim, keepdim) - math.inf if is_empty else x.amax(dim, keepdim)
+
+
 # These take numbers as well as tensors, though a clip only as its bounds.
 _WITH_NUMBERS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -60,7 +66,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {"rint": torch.round, "detach": Tensor.
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "sum": torch.sum,
     "mean": torch.mean,
-    "amax": torch.amax,
+    "amax": _amax,
     "mean_error": _mean_error,
 }
 
@@ -96,7 +102,8 @@ def spell(
     def is_kept(value: Value) -> bool:
         return _has_own_function(value) or (by_name and is_named(value))
 
-    graph = spelling.plain(for_dtype(outputs or routine.program.outputs, dtype), precision, is_kept)
+    graph = for_dtype(outputs or routine.program.outputs, dtype, on_tensors=True)
+    graph = spelling.plain(graph, precision, is_kept)
     speller = _Speller(routine, precision, inputs, bound.parameters)
     results: list[Tensor] = []
     for place, (output, like) in enumerate(zip(graph, routine.like, strict=True)):

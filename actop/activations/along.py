@@ -5,7 +5,7 @@ import math
 from actop.activations.catalogue import builtin, written_out
 from actop.functor.elementary.reductions import centred, row_mean, row_sum, row_supremum
 from actop.functor.expression import Value, ValueLike, where
-from actop.functor.functions import detach, exp, fma, log_total, nonpositive, sqrt
+from actop.functor.functions import clip, detach, exp, fma, log_total, nonpositive, sqrt
 from actop.functor.functor import Rule
 
 _EPS = Rule("eps >= 0", lambda eps, axis: eps >= 0)
@@ -29,7 +29,7 @@ def _log_sum_exp(gap: Value, axis: int, keepdims: bool = True) -> Value:
 def softmax(x: Value, *, axis: int = -1) -> Value:
     """exp(x) / sum(exp(x))."""
     e = exp(_below_top(x, axis))
-    return e * (1 / row_sum(e, axis))
+    return e * (1 / clip(row_sum(e, axis), low=1))  # as it is, so a flushed `e` stays negligible
 
 
 @written_out(softmax, "from_output")

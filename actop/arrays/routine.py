@@ -16,12 +16,15 @@ from actop.functor.program import Program
 from actop.launch.native.short_path import Runnable
 from actop.launch.plan import Plan
 
+_MODEST = 256  # a factor that leaves a flushed number below 1e-35
+
 
 class Types(NamedTuple):
     """Where a routine departs from the types and shapes that its formula and inputs give."""
 
     dtype: str | None = None  # replaces the promoted one, for inputs widened on their way here
     in_double: bool = False  # for a number that float32 cannot hold
+    magnifies: bool = False  # for a parameter that could bring a flushed number back into view
     unrounded: tuple[int, ...] = ()  # the outputs to give in float64
     # For a routine that reduces, from a caller that has moved or put back the axis:
     axis: int | None = None
@@ -80,7 +83,7 @@ class Routine:
         outputs = tuple(y if like is None else where(is_masked, 0, y) for y, like in pairs)
         return replace(
             self,
-            program=Program(program.inputs + 1, program.parameters, outputs),
+            program=replace(program, inputs=program.inputs + 1, outputs=outputs),
             names=(*self.names, "mask"),
             variant=None,
             along=self.along._replace(inputs=(*self.along.inputs, Extent.FULL)),
@@ -106,7 +109,10 @@ class Routine:
         """This routine, in float64 if it asks for that, or float32 cannot hold a parameter."""
         factors = [*self._constants, *[parameters[index] for index in self._factors]]
         is_held = all(map(SINGLE.holds, factors)) and not self._asks_for_double
-        return self if is_held else self.with_types(in_double=True)
+        routine = self if is_held else self.with_types(in_double=True)
+        is_modest = all(1 / _MODEST <= abs(each) <= _MODEST for each in factors if each)
+        may_flush = is_modest or not self.program.flushes
+        return routine if may_flush else routine.with_types(magnifies=True)
 
     def lowered(
         self, dtype: str, *, on_tensors: bool = False, approximately: bool = False
@@ -116,7 +122,7 @@ class Routine:
         key = dtype, on_tensors, approximately
         if key not in self._lowered:
             self._lowered[key] = lower(
-                self.program,
+                replace(self.program, flushes=False) if self.types.magnifies else self.program,
                 self.precision(dtype),
                 dtype,
                 on_tensors=on_tensors,

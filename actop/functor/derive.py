@@ -51,16 +51,19 @@ def _split_flat(value: Value, depth: int = _FLAT_SEARCH_DEPTH) -> tuple[Value, V
     return live, apply(value.op, first, *value.args[1:])
 
 
-def _product(a: ValueLike, b: ValueLike) -> Value:
+def product(a: ValueLike, b: ValueLike) -> Value:
     """a * b for the chain rule: zero on a flat piece of either, whatever the other is there."""
     (live_a, a), (live_b, b) = _split_flat(number(a)), _split_flat(number(b))
     return where(live_a & live_b, times(a, b), 0)
 
 
-def gradient(dy: Value, finished: Value) -> Value:
-    """dy times a finished slope, which is marked as one for `rescue`, with where it is not flat."""
+def gradient(dy: Value, finished: Value, *variable: Value) -> Value:
+    """dy times a finished slope.
+
+    That is marked for `rescue`, with where it is not flat, and with its variable if it is derived.
+    """
     live, rest = _split_flat(finished)
-    marked = node("slope", rest, live) if rest.args else rest
+    marked = node("slope", rest, live, *variable) if rest.args else rest
     return where(live, dy * marked, 0)
 
 
@@ -94,7 +97,7 @@ def slope(y: Value, x: Value, leaves: frozenset[Value] = frozenset()) -> Value:
             moving = [index for index, arg in enumerate(args) if arg in slopes]
             partials = _partials(value, moving)
             result = total(
-                _product(p, slopes[args[i]]) for i, p in zip(moving, partials, strict=True)
+                product(p, slopes[args[i]]) for i, p in zip(moving, partials, strict=True)
             )
         if not result.is_constant(0):
             slopes[value] = result

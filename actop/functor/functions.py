@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from actop.functor.expression import Value, ValueLike, apply, node, number, where
+from actop.functor.expression import Value, ValueLike, apply, node, number, rewrite, where
 
 
 def exp(x: ValueLike) -> Value:
@@ -76,6 +76,12 @@ def times(a: ValueLike, b: ValueLike) -> Value:
 def over(a: ValueLike, b: ValueLike) -> Value:
     """a / b in a slope, likewise."""
     return apply("over", a, b)
+
+
+def ordinary(roots: Iterable[Value]) -> tuple[Value, ...]:
+    """The graph with every `times` and `over` as the operation that it computes."""
+    names = {"times": "multiply", "over": "divide"}
+    return rewrite(roots, lambda old, args: node(names[old.op], *args) if old.op in names else None)
 
 
 def fold(x: ValueLike) -> Value:

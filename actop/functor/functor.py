@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -107,6 +107,11 @@ class Functor:
             raise ValueError(f"{self.name} needs {rule.text}; got {given}")
 
     @property
+    def flushes(self) -> bool:
+        """Whether sweeps of all its inputs show that flushing costs only tiny results."""
+        return self.is_builtin and len(self.signature.inputs) == 1
+
+    @property
     def has_backward_from_output(self) -> bool:
         return "derivative_from_output" in self.formulas or self.from_output is not None
 
@@ -156,7 +161,7 @@ class Variant:
         if is_new and not self.functor.origin:
             recompiles.note(formulas["value"], self.options, ys)
         ys, along = settle(self.functor.name, ys, len(self._inputs))
-        return Program(len(self._inputs), len(self._floats), ys), along
+        return Program(len(self._inputs), len(self._floats), ys, self.functor.flushes), along
 
     def check_has_slope(self) -> None:
         """Raises unless it is element-wise with one output, and does not freeze the formula."""
@@ -178,9 +183,10 @@ class Variant:
     def backward_from_output(self) -> Program:
         """dx from (dy, y)."""
         if self.functor.from_output:
-            return self.functor.from_output.variant_with(self.options).forward()[0]
+            program, _ = self.functor.from_output.variant_with(self.options).forward()
+            return replace(program, flushes=self.functor.flushes)
         (from_y,) = substitute(self._trace("derivative_from_output"), {input_at(0): input_at(1)})
-        return Program(2, len(self._floats), (gradient(input_at(0), from_y),))
+        return Program(2, len(self._floats), (gradient(input_at(0), from_y),), self.functor.flushes)
 
     def apply(self, args: tuple[Value, ...]) -> tuple[Value, ...]:
         bodies = substitute(self._values(), dict(zip(self._leaves, args, strict=True)))
@@ -230,7 +236,7 @@ class Variant:
         y, *_ = self.forward()[0].outputs
         self.check_has_slope()
         with size_limit(applies=False):
-            return (gradient(ONE, slope(y, self._inputs[place])),)
+            return (gradient(ONE, slope(y, x := self._inputs[place]), x),)
 
     def _run(self, role: Role, formula: Formula) -> tuple[Value, ...]:
         token = _being_traced.set((*_being_traced.get(), (self, role)))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 import numpy as np
@@ -27,6 +27,14 @@ class Precision:
     bits: int
     fraction_bits: int
     bias: int
+    # These tell one node's lowering what `underflow` has found out.
+    reads_subnormals: bool = field(default=False, repr=False)
+    gives_subnormals: bool = field(default=False, repr=False)
+
+    @property
+    def headroom(self) -> int:
+        """The octaves by which an exponential is built too large, to reach the subnormal range."""
+        return self.fraction_bits + 3 if self.gives_subnormals else 0
 
     @property
     def largest(self) -> float:

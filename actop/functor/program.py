@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from actop.functor import adjoint
 from actop.functor.axis import is_reduction
@@ -20,6 +20,7 @@ class Program:
     inputs: int
     parameters: int
     outputs: tuple[Value, ...]
+    flushes: bool = False  # whether any subnormal number may count as zero: see `underflow`
     _digest: str = field(default="", init=False)
 
     @classmethod
@@ -27,7 +28,7 @@ class Program:
         return cls(count, parameters, tuple(map(input_at, range(count))))
 
     def only(self, outputs: Sequence[int]) -> Program:
-        return Program(self.inputs, self.parameters, tuple(self.outputs[i] for i in outputs))
+        return replace(self, outputs=tuple(self.outputs[i] for i in outputs))
 
     def pull_back(self, wanted: Sequence[int], per_row: Collection[int] = ()) -> Program:
         """The gradients of the wanted inputs, from a gradient per output and then the inputs.
@@ -37,14 +38,14 @@ class Program:
         extra = len(self.outputs)
         dys, xs = list(map(input_at, range(extra))), [input_at(extra + i) for i in wanted]
         gradients = adjoint.pull_back(self._shifted(extra), dys, xs, per_row)
-        return Program(extra + self.inputs, self.parameters, gradients)
+        return replace(self, inputs=extra + self.inputs, outputs=gradients)
 
     def push_forward(self, moving: Sequence[int]) -> Program:
         """The tangents of the outputs, from a tangent per moving input and then the inputs."""
         extra = len(moving)
         given = {input_at(extra + i): input_at(j) for j, i in enumerate(moving)}
         tangents = adjoint.push_forward(self._shifted(extra), given)
-        return Program(extra + self.inputs, self.parameters, tangents)
+        return replace(self, inputs=extra + self.inputs, outputs=tangents)
 
     def _shifted(self, places: int) -> tuple[Value, ...]:
         moved = {input_at(i): input_at(i + places) for i in range(self.inputs)}
@@ -94,8 +95,8 @@ class Program:
             self.outputs, {v: input_at(self.inputs + i) for i, v in enumerate(handed)}
         )
         return (
-            Program(self.inputs, self.parameters, tuple(handed)),
-            Program(self.inputs + len(handed), self.parameters, late),
+            replace(self, outputs=tuple(handed)),
+            replace(self, inputs=self.inputs + len(handed), outputs=late),
         )
 
     def digest(self) -> str:
@@ -111,4 +112,4 @@ class Program:
 
         lines, outputs = to_listing(self.outputs)
         lines = [(op, spelled(op, payload), args) for op, payload, args in lines]
-        return repr((self.inputs, self.parameters, lines, outputs))
+        return repr((self.inputs, self.parameters, self.flushes, lines, outputs))

@@ -17,7 +17,9 @@ def ranges(nodes: list[Value]) -> dict[Value, Range]:
 def _range(value: Value, args: list[Range]) -> Range:
     if value.op == "constant" and not math.isnan(value.payload):
         return Range(value.payload, value.payload)
-    if value.op == "count" or (value.op == "multiply" and value.args[0] is value.args[1]):
+    if value.op == "count":
         return POSITIVE
+    if value.op in ("multiply", "fma") and value.args[0] is value.args[1]:
+        args = [Range(args[0].least_size, args[0].size)] * 2 + args[2:]
     rule = RECORDS[value.op].range if value.op in RECORDS else ANY
     return rule if isinstance(rule, Range) else rule(*args)

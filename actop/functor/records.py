@@ -17,6 +17,15 @@ class Range(NamedTuple):
     low: float = -math.inf
     high: float = math.inf
 
+    @property
+    def size(self) -> float:
+        """The largest magnitude."""
+        return max(-self.low, self.high)
+
+    @property
+    def least_size(self) -> float:
+        return max(self.low, -self.high, 0)
+
 
 ANY, POSITIVE, NEGATIVE, UNIT = Range(), Range(low=0), Range(high=0), Range(-1, 1)
 
@@ -40,9 +49,10 @@ class Record:
     # A cheaper lowering, for an argument that is known to lie in a range.
     shortcut: tuple[Range, Callable[..., Value]] | None = None
     approximation: Callable[..., Value] | None = None  # see `elementary.approximate`
-    # For `rescue`: (p, x) -> its value where that underflows, as an `Unbounded`.
+    # For `careful`: (p, x) -> its value where that leaves the type's range, as an `Unbounded`.
     tail: Callable[..., Any] | None = None
     is_linear_at_zero: bool = False  # whether a tiny x gives x, and so underflows with it
+    is_level_at_zero: bool = False  # whether a tiny x gives what 0 does, which is not 0
     # (*args, payload if any) -> the same in other functions, for a library that lacks this one.
     plain: Callable[..., Value] | None = None
 

@@ -3,46 +3,36 @@
 The slope of log(1 / (1 + exp(-x))) at -48 is 1e21 * 1e-42 * 1e21, and float32 has no 1e-42. No
 order of the factors suits every formula. So a slope is computed plainly, beside a bound on what
 flushing can have cost it. The rare element where that cost shows, or whose slope is not finite, is
-computed again with an unbounded exponent.
+computed again: see `careful`.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import add
 from typing import NamedTuple
 
-from actop.functor.axis import REDUCTIONS, is_reduction
-from actop.functor.elementary import unbounded
-from actop.functor.elementary.unbounded import Unbounded
-from actop.functor.expression import (
-    FALSE,
-    Value,
-    ValueLike,
-    input_at,
-    node,
-    rewrite,
-    substitute,
-    walk,
-    where,
-)
-from actop.functor.functions import copysign, fma
+from actop.functor.axis import REDUCTIONS
+from actop.functor.careful import careful_slope
+from actop.functor.expression import FALSE, Value, ValueLike, node, rewrite, substitute, walk, where
+from actop.functor.functions import fma, ordinary
 from actop.functor.precision import Precision
 from actop.functor.program import Program
 from actop.functor.ranges import ranges
-from actop.functor.records import RECORDS
+from actop.functor.records import RECORDS, Range
+from actop.functor.underflow import NEGLIGIBLE
 
-_NEGLIGIBLE = 512  # times the smallest normal number is below 1e-35, which a slope may lose
-_CHAIN_RULE = {"times": "multiply", "over": "divide"}  # and the ordinary operation that each is
+_CHAIN_RULE = ("times", "over")
 _PRODUCTS, _QUOTIENTS = ("times", "multiply"), ("over", "divide", "quotient")
-_TAILS = {name: record.tail for name, record in RECORDS.items() if record.tail}
-_LINEAR_AT_ZERO = [name for name, record in RECORDS.items() if record.is_linear_at_zero]
-_ARITHMETIC: dict[str, Callable[..., Unbounded]] = {
-    **dict.fromkeys(_PRODUCTS, unbounded.multiply),
-    **dict.fromkeys(_QUOTIENTS, unbounded.divide),
-    **dict.fromkeys(_LINEAR_AT_ZERO, lambda p, x: x),
-    **{name: getattr(unbounded, name) for name in ("add", "subtract", "negative", "sqrt")},
-}
+_TAILS = ("exp", "exp2", "expit", "erfc", "ndtr")  # which underflow where their arguments do not
+_UNDERFLOWING_ALONG = (  # with an argument
+    *(*_PRODUCTS, *_QUOTIENTS, "negative", "sqrt"),
+    *(name for name, record in RECORDS.items() if record.is_linear_at_zero),
+)
+_NEVER_LARGER = (  # than their largest argument, or than 1
+    *("where", "negative", "absolute", "fold", "maximum", "minimum", "clip", "call", "detach"),
+    *("nonpositive", "widen", "sqrt", "cbrt", "gelu", "arcsinh"),
+)
 
 
 class _Chain(NamedTuple):
@@ -58,36 +48,47 @@ def with_rescues(program: Program, precision: Precision) -> Program:
     Such a node has the arguments (needed, usual, *leaves). Its value is `usual`, or where `needed`
     holds, what the program in its payload makes of the leaves.
     """
-    rescued = rewrite(
-        program.outputs, lambda old, args: _rescued(precision, *args) if old.op == "slope" else None
-    )
-    return Program(program.inputs, program.parameters, _ordinary(rescued))
+
+    def rescue(old: Value, args: tuple[Value, ...]) -> Value | None:
+        return node("result", _rescued(precision, *args)) if old.op == "slope" else None
+
+    return replace(program, outputs=ordinary(rewrite(program.outputs, rescue)))
 
 
-def _ordinary(roots: Sequence[Value]) -> tuple[Value, ...]:
-    return rewrite(
-        roots, lambda old, args: node(_CHAIN_RULE[old.op], *args) if old.op in _CHAIN_RULE else None
-    )
+def _is_leaf(value: Value) -> bool:
+    return value.op in ("input", "parameter", "count", "result", *REDUCTIONS)
 
 
-def _rescued(p: Precision, slope: Value, live: Value) -> Value:
+def _rescued(p: Precision, slope: Value, live: Value, variable: Value | None = None) -> Value:
     """Where `live` is false the slope is thrown away, and is often NaN."""
-    nodes = walk([slope], is_leaf=is_reduction)
-    chain, needed = _chain(nodes), FALSE
+    nodes = walk([slope], _is_leaf)
+    chain, known, needed = _chain(nodes), ranges(walk([slope])), FALSE
     if slope not in chain.derived:  # one written by hand is evaluated as written
         return slope
-    loss = _loss(nodes, chain)
-    if isinstance(loss, Value) or loss > _NEGLIGIBLE:
-        unnoticed = fma(abs(slope), 2.0**-p.fraction_bits / p.smallest_normal, _NEGLIGIBLE)
-        needed |= ~(unnoticed > loss)  # the bound itself may be infinite, or 0 * inf
+    loss = _loss(chain, known)
+    if isinstance(loss, Value) or loss > NEGLIGIBLE:
+        unnoticed = fma(abs(slope), 2.0**-p.fraction_bits / p.smallest_normal, NEGLIGIBLE)
+        needed |= ~(unnoticed > loss)  # the slope may be NaN, and the bound infinite or 0 * inf
     if _may_be_wrongly_infinite(chain):
         needed |= ~(abs(slope) < math.inf)
+    if needed is FALSE and _may_be_wrongly_nan(nodes, chain, known):
+        needed = slope != slope
+    usual, needed = substitute([slope, needed], _with_flushed_tails(nodes, chain))
     if needed is FALSE:
-        return slope
-    leaves = [value for value in nodes if value.op in ("input", "parameter", "count", *REDUCTIONS)]
-    moved = {leaf: input_at(index) for index, leaf in enumerate(leaves)}
-    careful = _ordinary(substitute([unbounded.rounded(p, _unbounded(p, chain))], moved))
-    return node("rarely", needed & live, slope, *leaves, payload=Program(len(leaves), 0, careful))
+        return usual
+    leaves = [value for value in nodes if _is_leaf(value)]
+    careful = careful_slope(p, nodes, leaves, chain.derived, variable)
+    return node("rarely", needed & live, usual, *leaves, payload=careful)
+
+
+def _with_flushed_tails(nodes: list[Value], chain: _Chain) -> dict[Value, Value]:
+    """Each node, with `underflow` told that the bound on the loss covers the chain's tails."""
+    new = {value: value for value in nodes}
+    for value in chain.nodes:
+        args = (new[arg] for arg in value.args)
+        is_tail = value.op in _TAILS
+        new[value] = node("result", value) if is_tail else node(value.op, *args)
+    return new
 
 
 def _chain(nodes: list[Value]) -> _Chain:
@@ -114,8 +115,10 @@ def _may_flush(value: Value, *, inherits: bool) -> bool:
     if value.op in ("add", "subtract"):
         return inherits and not any(constants)
     if value.op == "multiply":  # 0.5 * x flushes only where x is negligible
-        return inherits or not any(size * _NEGLIGIBLE >= 1 for size in constants)
-    return value.op in ("divide", "power", *_TAILS) or (inherits and value.op in _ARITHMETIC)
+        return inherits or not any(size * NEGLIGIBLE >= 1 for size in constants)
+    return value.op in ("divide", "power", *_TAILS) or (
+        inherits and value.op in _UNDERFLOWING_ALONG
+    )
 
 
 def _may_be_wrongly_infinite(chain: _Chain) -> bool:
@@ -134,20 +137,45 @@ def _may_be_wrongly_infinite(chain: _Chain) -> bool:
     return False
 
 
-def _loss(nodes: list[Value], chain: _Chain) -> ValueLike:
+def _may_be_wrongly_nan(nodes: list[Value], chain: _Chain, known: dict[Value, Range]) -> bool:
+    """Whether the chain rule may meet 0 * inf or inf - inf, though the leaves are finite."""
+    infinite: set[Value] = set()
+    for value in nodes:
+        numbers = [arg for arg in value.args if not arg.is_condition]
+        inherits = not infinite.isdisjoint(numbers)
+        if value in chain.derived and value.op in ("times", "add"):
+            is_safe = any(known[arg].least_size and arg not in infinite for arg in numbers)
+            if inherits and not is_safe:
+                return True
+        if value.is_condition or _is_leaf(value) or known[value].size < math.inf:
+            continue
+        sizes = sorted(known[arg].size for arg in numbers)
+        is_tame = (
+            value.op in _NEVER_LARGER
+            or (value.op in ("add", "subtract") and sizes[0] < math.inf)
+            or (value.op in _PRODUCTS and sizes[0] <= 1)
+        )
+        if value.op != "quotient" and (inherits or not (is_tame or value in chain.derived)):
+            infinite.add(value)
+        if value.op == "over" and (inherits or not known[value.args[1]].least_size):
+            infinite.add(value)
+    return False
+
+
+def _loss(chain: _Chain, known: dict[Value, Range]) -> ValueLike:
     """A bound on the slope's error from flushing, in units of the smallest normal number.
 
     Each product may lose one unit, and scales what its factors have lost. The bound is a plain
     number where the formula's shape limits all those factors.
     """
-    known = ranges(nodes)
     losses: dict[Value, ValueLike] = {}
 
     def plus_scaled(total: ValueLike, factor: Value, by: Value) -> ValueLike:
-        low, high = known[by]
         if factor not in losses:
             return total
-        size = max(-low, high) if max(-low, high) < math.inf else by if low >= 0 else abs(by)
+        size: ValueLike = known[by].size
+        if size == math.inf:
+            size = by if known[by].low >= 0 else abs(by)
         if isinstance(size, Value) or isinstance(losses[factor], Value):
             return fma(losses[factor], size, total)
         return losses[factor] * size + total
@@ -174,29 +202,4 @@ def _loss(nodes: list[Value], chain: _Chain) -> ValueLike:
             losses[value] = where(first, *terms[1:])
         else:
             losses[value] = reduce(add, [t for t in terms if isinstance(t, Value) or t] or [0])
-    return losses[nodes[-1]]
-
-
-def _unbounded(p: Precision, chain: _Chain) -> Unbounded:
-    known: dict[Value, Unbounded] = {}
-
-    def of(value: Value) -> Unbounded:
-        return known.get(value) or unbounded.of(p, value)
-
-    for value in chain.nodes:
-        first, last = value.args[0], value.args[-1]
-        is_lost = abs(value) < p.smallest_normal
-        if value.op == "where":
-            result = unbounded.choose(first, *map(of, value.args[1:]))
-        elif value.op in _TAILS:
-            result = _TAILS[value.op](p, first)
-        elif value.op == "power":
-            size = unbounded.power_of_size(p, of(first), last)
-            result = size._replace(fraction=copysign(size.fraction, value))
-            is_lost |= abs(value) == math.inf
-        else:
-            result = _ARITHMETIC[value.op](p, *map(of, value.args))
-        if value.op in (*_TAILS, *_LINEAR_AT_ZERO, "power"):  # those forms serve only what was lost
-            result = unbounded.choose(is_lost, result, unbounded.of(p, value))
-        known[value] = result
-    return known[chain.nodes[-1]]
+    return losses[chain.nodes[-1]]

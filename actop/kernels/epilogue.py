@@ -1,5 +1,6 @@
 """A program applied to finished sums, on their way to the result."""
 
+from dataclasses import replace
 from functools import lru_cache, partial
 
 from llvmlite import ir
@@ -22,7 +23,7 @@ def after_operands(epilogue: Program, count: int) -> Program:
     """With its further inputs moved behind the operands that a kernel makes the sum from."""
     moved = {input_at(i): input_at(i + count - 1) for i in range(1, epilogue.inputs)}
     outputs = substitute(epilogue.outputs, moved)
-    return Program(epilogue.inputs + count - 1, epilogue.parameters, outputs)
+    return replace(epilogue, inputs=epilogue.inputs + count - 1, outputs=outputs)
 
 
 def emit_row(job: Job, math: Arithmetic, sums: Int, row: list[Int], begin: Int, end: Int) -> None:

@@ -96,6 +96,13 @@ class Kernel:
     def summed(self) -> list[int]:
         return [index for index, operand in enumerate(self.operands) if operand.summed]
 
+    @property
+    def flushes(self) -> bool:
+        """Whether subnormal numbers may count as zero. Those of float32 are not tiny in float64."""
+        narrow = ("float32", "bfloat16") if self.precision.bits == 64 else ()
+        inputs = self.operands[: self.program.inputs]
+        return self.program.flushes and not any(each.dtype in narrow for each in inputs)
+
     def must_settle_nans(self) -> bool:
         """Whether results need `settle_nan`, for their bits not to depend on their position."""
         if self.scheme:  # which copy of the code computes an element does not depend on the threads

@@ -7,6 +7,7 @@ totals wait in scratch. Both ways are chosen by the layouts alone, never by the 
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from actop.functor.axis import COUNT, is_reduction
@@ -38,7 +39,7 @@ def plan_rows(
 def _with_length(program: Program) -> Program:
     """With two more parameters: the length of a row, and its reciprocal."""
     outputs = substitute(program.outputs, {COUNT: parameter_at(program.parameters)})
-    return Program(program.inputs, program.parameters + 2, outputs)
+    return replace(program, parameters=program.parameters + 2, outputs=outputs)
 
 
 class _Reducing:
@@ -75,7 +76,7 @@ class _Reducing:
         if not held and list(map(id, roots)) == list(map(id, loop.program.outputs)):
             return loop._replace(outputs=outputs)  # whose digest is known
         roots = substitute(roots, {value: input_at(count + i) for i, value in enumerate(held)})
-        program = Program(count + len(held), loop.program.parameters, roots)
+        program = replace(loop.program, inputs=count + len(held), outputs=roots)
         return loop._replace(
             program=program, inputs=[*loop.inputs, *held.values()], outputs=outputs
         )
@@ -178,6 +179,7 @@ class _Reducing:
         if reduction.op == "mean_error":
             value -= node("narrow", value, payload=precision.name)
         program = lower(Program(1, parameters, (value,)), DOUBLE, DOUBLE.name)
+        program = replace(program, flushes=self.loop.program.flushes)
         result = self._scratch(precision.name)
         self.planner.add(Loop(program, DOUBLE, self.row_shape, [total], [result]))
         return result

@@ -191,4 +191,4 @@ def _after_sum(program: Program, addends: Sequence[str], *, is_scaled: bool) -> 
         z += input_at(place) * out_scale if name == "out" else input_at(place)
     moved = {input_at(i): input_at(i + len(addends)) for i in range(1, program.inputs)}
     outputs = substitute(program.outputs, {input_at(0): z, **moved})
-    return Program(program.inputs + len(addends), program.parameters + 2, outputs)
+    return Program(program.inputs + len(addends), program.parameters + 2, outputs, program.flushes)

@@ -63,6 +63,100 @@ def test_a_slope_survives(case, dtype, device):
     assert_same_bits(operator.backward(torch.ones_like(many), many), slopes[(many == 0.75).long()])
 
 
+# A formula whose value is finite where something on the way overflows, and its slope there.
+OVERFLOWS = [
+    (lambda x: 1 / (1 + np.exp(-x)), -1, 0),
+    (lambda x: x / (1 + np.exp(-x)), -1, 0),
+    (lambda x: x + np.tanh(np.exp(x)), 1, 1),
+    (lambda x: np.exp(-np.exp(x)), 1, 0),
+    (lambda x: np.arctan(np.sinh(x)) - 1 / np.cosh(x), -1, 0),
+    (lambda x: x * np.tanh(np.log1p(np.exp(x))), 1, 1),
+    (lambda x: x / np.expm1(x), 1, 0),
+    (lambda x: 1 / (1 + np.exp(x) * (2 + np.sin(x))), 1, 0),
+    (lambda x: scipy.special.ndtr(np.hypot(np.exp2(2 * x), 1)), 1, 0),
+    (lambda x: 1 / (1 + (x * x) ** 200.5), 1, 0),
+    (lambda x: 2 * x + 1 / scipy.special.erfcx(x), -1, 2),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("formula", "side", "expected"), OVERFLOWS)
+def test_an_overflow_on_the_way_gives_no_nan(formula, side, expected, dtype, device):
+    operator, edge = actop.activation(formula), 90 if dtype == torch.float32 else 720
+    x = side * torch.tensor([edge + 6, 3 * edge, 1e6, 1e30], dtype=dtype, device=device)
+    assert operator(x).isfinite().all()
+    assert operator.backward(1.0, x).tolist() == pytest.approx([expected] * 4, 1e-6, 1e-35)
+
+
+def test_the_slope_of_a_plain_sigmoid_and_softplus_past_overflow():
+    x = np.float32([90, math.inf])
+    assert actop.activation(lambda x: 1 / (1 + np.exp(-x))).backward(1.0, -x).tolist() == [0, 0]
+    for formula in (lambda x: np.log(1 + np.exp(x)), lambda x: np.log(np.cosh(x))):
+        assert actop.activation(formula).backward(1.0, x[0]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("formula", "x", "t", "expected"),
+    [
+        (lambda x, t: (t / x) ** 0.7, 2, 0, 0),
+        (lambda x, t: np.exp(-((t / 3) ** x)) + x, 0.5, 0, 1),
+        (lambda x, t: np.sqrt(x * t), 0, 0, 0),
+        (lambda x, t: np.cbrt(x * t + t), 5, 0, 0),
+        (lambda x, t: 1 / (1 + (x / t) ** 2), 1, 0, 0),
+        (lambda x, t: x * np.sqrt(x), 0, 0, 0),
+        (lambda x, t: x * np.cbrt(x), 0, 0, 0),
+        (lambda x, t: t * np.sqrt(x) ** 2, 0, 3, 3),
+        (lambda x, t: np.sqrt(t - x) * np.sqrt(t - x), 3, 3, -1),
+        (lambda x, t: np.cos(np.sqrt(x)), 0, 0, -0.5),
+        (lambda x, t: np.arctan(t / x) * x * x, 0, 1, 0),
+        (lambda x, t: np.exp(-t / (x * x)), 0, 1, 0),
+        (lambda x, t: np.sqrt(x * x + t * t), 0, 0, 0),  # a kink, as of abs and hypot
+        (lambda x, t: np.sqrt(x * t), 0, 2, math.inf),
+        (lambda x, t: np.sqrt(x * t), math.nan, 0, math.nan),
+    ],
+)
+def test_a_zero_under_a_root_gives_no_nan(formula, x, t, expected, device):
+    for dtype in (torch.float32, torch.float64):
+        xs = torch.tensor([x, t], dtype=dtype, device=device)
+        slope = actop.activation(formula).backward(1.0, *xs, wrt="x").item()
+        assert slope == pytest.approx(expected, 1e-6, 0, nan_ok=True)
+
+
+def standardized(x):
+    return (x - x.mean(dim=-1, keepdim=True)) / (x.std(dim=-1, keepdim=True) + 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("formula", "reference"),
+    [
+        (standardized, standardized),
+        (lambda x: x.std(dim=-1), lambda x: x.std(dim=-1)),
+        (
+            lambda x: (x - 2) / (((x - 2) ** 2).sum(dim=-1, keepdim=True).sqrt() + 0.5),
+            lambda x: (x - 2) / ((x - 2).norm(dim=-1, keepdim=True) + 0.5),
+        ),
+    ],
+)
+def test_a_constant_row_has_finite_gradients(formula, reference, device):
+    x = torch.tensor([[2.0, 2, 2, 2], [1, 5, 2, 3]], device=device)
+    operator, dx = actop.activation(formula), torch.randn_like(x)
+    dy = torch.randn_like(operator(x))
+    torch.testing.assert_close(operator.backward(dy, x), torch.func.vjp(reference, x)[1](dy)[0])
+    tangents = (torch.func.jvp(each, (x,), (dx,))[1] for each in (operator, reference))
+    torch.testing.assert_close(*tangents)
+
+
+def test_a_row_with_an_overflow_or_a_pole_on_the_way(device):
+    x = torch.tensor([0.0, 1, 100], device=device)
+    squashed = actop.activation(lambda x: x / (1 + np.exp(x).sum(axis=0, keepdims=True)))
+    assert squashed.backward(1.0, x).tolist() == [0, 0, 0]
+    largest = actop.activation(lambda x: np.sqrt(x).max(axis=0))
+    assert largest.backward(1.0, x).tolist() == pytest.approx([0, 0, 0.05])
+    unit = actop.activation(lambda x: x / np.sqrt((x * x).sum(axis=0, keepdims=True)))
+    far, dy = torch.tensor([[3e15, 4e15], [1, 0]], device=device)
+    assert unit.backward(dy, far).tolist() == pytest.approx([0.64 / 5e15, -0.48 / 5e15], 1e-5, 0)
+
+
 def test_a_second_derivative_survives(device):
     def formula(m, x):
         return x * m.log(1 / (1 + m.exp(-x)))

@@ -42,6 +42,7 @@ def arcsin(p: Precision, x: Value) -> Value:
     torch="acos arccos",
     slope=lambda y, x: over(-1, sqrt(fma(-x, x, 1))),
     range=Range(0, 3.142),
+    is_level_at_zero=True,
 )
 def arccos(p: Precision, x: Value) -> Value:
     is_steep, angle = _arcsine(p, x)

@@ -8,11 +8,11 @@ from typing import Any
 from actop.functor.elementary import approximate
 from actop.functor.expression import Value, ValueLike, apply, number, where
 from actop.functor.functions import copysign, over, series, sign, trunc
-from actop.functor.precision import DOUBLE, Precision, horner
+from actop.functor.precision import DOUBLE, SINGLE, Precision, horner
 from actop.functor.records import (
     ANY,
     NEGATIVE,
-    POSITIVE,
+    UNIT,
     Range,
     composite,
     elementary,
@@ -21,13 +21,27 @@ from actop.functor.records import (
 )
 
 
-def _side(x: Range) -> int:
-    return 1 if x.low >= 0 else -1 if x.high <= 0 else 0
+def _negative_range(x: Range) -> Range:
+    return Range(-x.high, -x.low)
+
+
+def _sum_range(a: Range, b: Range) -> Range:
+    def end(x: float, y: float, outwards: float) -> float:
+        """Where terms cancel, their own rounding errors may be all that is left."""
+        slack = (abs(x) + abs(y)) * 4 * SINGLE.epsilon if x * y < 0 else 0
+        total = x + y + math.copysign(slack, outwards)
+        return outwards if math.isnan(total) else total
+
+    return Range(end(a.low, b.low, -math.inf), end(a.high, b.high, math.inf))
+
+
+def _product_range(a: Range, b: Range) -> Range:
+    ends = [x * y if x and y else 0 for x in a for y in b]
+    return Range(min(ends), max(ends))
 
 
 def _quotient_range(a: Range, b: Range) -> Range:
-    is_bounded = b.low > 0 and math.isfinite(a.low + a.high)
-    return Range(min(a.low / b.low, 0), max(a.high / b.low, 0)) if is_bounded else ANY
+    return _product_range(a, Range(1 / b.high, 1 / b.low)) if b.least_size else ANY
 
 
 def _quotient_slopes(y: Value, _: Value, b: Value) -> tuple[Value, Value]:
@@ -48,7 +62,7 @@ record(
     torch="add",
     call=lambda a, b, *, alpha=1: a + number(b) * alpha,
     slope=lambda y, a, b: (1, 1),
-    range=lambda a, b: Range(a.low + b.low, a.high + b.high) if _side(a) * _side(b) > 0 else ANY,
+    range=_sum_range,
 )
 record(
     "subtract",
@@ -56,13 +70,14 @@ record(
     torch="sub subtract",
     call=lambda a, b, *, alpha=1: a - number(b) * alpha,
     slope=lambda y, a, b: (1, -1),
+    range=lambda a, b: _sum_range(a, _negative_range(b)),
 )
 record(
     "multiply",
     numpy="multiply",
     torch="mul multiply",
     slope=lambda y, a, b: (b, a),
-    range=lambda a, b: (ANY, POSITIVE, NEGATIVE)[_side(a) * _side(b)],
+    range=_product_range,
 )
 record(
     "divide",
@@ -78,14 +93,14 @@ record(
     numpy="negative",
     torch="neg negative",
     slope=lambda y, x: -1,
-    range=lambda x: Range(-x.high, -x.low),
+    range=_negative_range,
 )
 record(
     "absolute",
     numpy="absolute fabs",
     torch="abs absolute",
     slope=lambda y, x: where(x == 0, 0, sign(x)),
-    range=POSITIVE,
+    range=lambda x: Range(x.least_size, x.size),
 )
 record(
     "copysign",
@@ -98,12 +113,21 @@ record("square", numpy="square", torch="square", call=lambda x: number(x) * x)
 record("reciprocal", numpy="reciprocal", torch="reciprocal", call=lambda x: 1 / number(x))
 
 # These serve actop's own formulas: see `functions`.
-record("times", slope=lambda y, a, b: (b, a), plain=Value.__mul__)
+record("times", slope=lambda y, a, b: (b, a), range=_product_range, plain=Value.__mul__)
 record("over", slope=_quotient_slopes, range=_quotient_range, plain=Value.__truediv__)
 record(
-    "quotient", slope=_quotient_slopes, approximation=approximate.divide, plain=Value.__truediv__
+    "quotient",
+    slope=_quotient_slopes,
+    range=_quotient_range,
+    approximation=approximate.divide,
+    plain=Value.__truediv__,
 )
-record("fma", slope=lambda y, a, b, c: (b, a, 1), plain=lambda a, b, c: a * b + c)
+record(
+    "fma",
+    slope=lambda y, a, b, c: (b, a, 1),
+    range=lambda a, b, c: _sum_range(_product_range(a, b), c),
+    plain=lambda a, b, c: a * b + c,
+)
 record("largest", lowering=lambda p: number(p.largest))
 record(
     "fitted",
@@ -118,7 +142,9 @@ record(
     plain=lambda body, *_: body,
 )
 record("nonpositive", lowering=lambda p, x: x, slope=lambda y, x: 1, range=NEGATIVE, plain=number)
-record("slope", plain=lambda slope, live: slope)  # a mark for `rescue`
+record("slope", plain=lambda slope, *_: slope)  # a mark for `rescue`: see `derive.gradient`
+# A mark for `underflow`: this value may be flushed as a result may, whatever reads it.
+record("result", lowering=lambda p, x: x, range=lambda x: x)
 
 
 @elementary(slope=lambda y, x: where(x < 0, 1, -1), range=NEGATIVE, plain=lambda x: -abs(x))
@@ -126,7 +152,7 @@ def _fold(_: Precision, x: Value) -> Value:
     return -abs(x)
 
 
-@elementary(numpy="sign", torch="sign sgn", slope=flat)
+@elementary(numpy="sign", torch="sign sgn", slope=flat, range=UNIT)
 def _sign(_: Precision, x: Value) -> Value:
     return where(abs(x) > 0, copysign(1, x), abs(x))
 

@@ -5,28 +5,44 @@ other term of that series is zero, so it takes half the work, and its rounding n
 """
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
+from typing import TypeAlias
 
 from actop.functor import functions as f
 from actop.functor.elementary import approximate, unbounded
-from actop.functor.elementary.primitives import at_least, at_most, bitwise, vanishing_quotient
-from actop.functor.expression import Value, where
+from actop.functor.elementary.primitives import (
+    LN2,
+    at_least,
+    at_most,
+    bitwise,
+    vanishing_quotient,
+    without_headroom,
+)
+from actop.functor.expression import Value, ValueLike, where
 from actop.functor.functions import fma, series
 from actop.functor.precision import Precision, horner
 from actop.functor.records import POSITIVE, Range, elementary
 
-LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
+Halvings: TypeAlias = int | tuple[Value, int, int]
+"""A number, or a condition with a number for where it holds and another for elsewhere."""
 
 
-def _nearest_power(p: Precision, x: Value, rate: float, halvings: int) -> tuple[Value, Value]:
+def _with(halvings: Halvings, constant: Callable[[int], float]) -> ValueLike:
+    if isinstance(halvings, int):
+        return constant(halvings)
+    return where(halvings[0], *map(constant, halvings[1:]))
+
+
+def _nearest_power(p: Precision, x: Value, rate: float, halvings: Halvings) -> tuple[Value, Value]:
     """(2^n halved as asked, n), for the integer n nearest to rate * x / ln 2."""
-    magic = p.rounder + p.bias - halvings
+    magic = _with(halvings, lambda count: p.rounder + p.bias - count)
     shifted = fma(x, rate / math.log(2), magic)
     return bitwise(shifted, "shl", p.fraction_bits), shifted - magic
 
 
 def reduced(
-    p: Precision, x: Value, *, rate: int = 1, halvings: int = 0, pieces: int = 2
+    p: Precision, x: Value, *, rate: int = 1, halvings: Halvings = 0, pieces: int = 2
 ) -> tuple[Value, Value]:
     """(s, r) with exp(rate * x) = s * exp(rate * r), and s a power of two, halved as asked.
 
@@ -42,7 +58,7 @@ def reduced(
 
 
 def split_exp(
-    p: Precision, x: Value, tail: Value | None = None, *, halvings: int = 0, pieces: int = 2
+    p: Precision, x: Value, tail: Value | None = None, *, halvings: Halvings = 0, pieces: int = 2
 ) -> tuple[Value, Value]:
     """(s, q) with exp(x + tail) = s * (1 + q), and s as `reduced` gives it."""
     s, r = reduced(p, x, halvings=halvings, pieces=pieces)
@@ -79,8 +95,16 @@ def underflow_point(p: Precision, halvings: int = 0) -> float:
     return (halvings - p.bias) * math.log(2)
 
 
-def _clamp_halved(p: Precision, x: Value) -> Value:
-    return at_most(at_least(x, underflow_point(p, halvings=1)), (p.bias + 1.25) * math.log(2))
+def _clamp_halved(p: Precision, x: Value, halvings: int = 1) -> Value:
+    return at_most(at_least(x, underflow_point(p, halvings)), (p.bias + 1.25) * math.log(2))
+
+
+def _whole_range(p: Precision, x: Value) -> tuple[int, Halvings]:
+    """The halvings of an exponential's scale: (at the bottom of its range, everywhere).
+
+    The top needs 2^(bias + 1), which does not exist, so half of it is built.
+    """
+    return (-p.headroom, (x < 0, -p.headroom, 1)) if p.headroom else (1, 1)
 
 
 def saturation_point(p: Precision) -> float:
@@ -89,23 +113,29 @@ def saturation_point(p: Precision) -> float:
 
 
 def exp_without_overflow(p: Precision, x: Value) -> Value:
-    s, q = split_exp(p, at_least(x, underflow_point(p)))
-    return fma(s, q, s)
+    s, q = split_exp(p, at_least(x, underflow_point(p, -p.headroom)), halvings=-p.headroom)
+    return without_headroom(p, fma(s, q, s))
+
+
+def _exp_range(x: Range) -> Range:
+    return Range(math.exp(min(x.low, 700)), math.exp(x.high) if x.high < 88 else math.inf)
 
 
 @elementary(
     numpy="exp",
     torch="exp",
     slope=lambda y, x: y,
-    range=lambda x: Range(0, 1 if x.high <= 0 else math.inf),
-    shortcut=(Range(high=80), exp_without_overflow),
+    range=_exp_range,
+    shortcut=(Range(high=70), exp_without_overflow),
     approximation=approximate.exp,
     tail=unbounded.exponential,
+    is_level_at_zero=True,
 )
 def exp(p: Precision, x: Value, tail: Value | None = None) -> Value:
-    # The top of the range needs 2^(bias + 1), which does not exist: build half of it.
-    s, q = split_exp(p, _clamp_halved(p, x), tail, halvings=1)
-    return s * fma(q, 2, 2)
+    lowest, halvings = _whole_range(p, x)
+    s, q = split_exp(p, _clamp_halved(p, x, lowest), tail, halvings=halvings)
+    rest = _with(halvings, lambda count: 2.0**count)
+    return s * fma(q, rest, rest)
 
 
 @elementary(
@@ -114,12 +144,15 @@ def exp(p: Precision, x: Value, tail: Value | None = None) -> Value:
     slope=lambda y, x: y * math.log(2),
     range=POSITIVE,
     tail=lambda p, x: unbounded.exponential(p, x * math.log(2)),
+    is_level_at_zero=True,
 )
 def exp2(p: Precision, x: Value, tail: Value | None = None) -> Value:
-    x = at_most(at_least(x, 1 - p.bias), p.bias + 1.25)
-    half, n = _nearest_power(p, x, math.log(2), halvings=1)
+    lowest, halvings = _whole_range(p, x)
+    x = at_most(at_least(x, lowest - p.bias), p.bias + 1.25)
+    s, n = _nearest_power(p, x, math.log(2), halvings)
     r = x - n if tail is None else (x - n) + tail
-    return half * fma(p.polynomial("exp2", r), r + r, 2)
+    rest = _with(halvings, lambda count: 2.0**count)
+    return s * fma(p.polynomial("exp2", r), r * rest, rest)
 
 
 def _expm1_of_negative(p: Precision, x: Value) -> Value:
@@ -132,7 +165,9 @@ def _expm1_of_negative(p: Precision, x: Value) -> Value:
     torch="expm1",
     slope=lambda y, x: f.exp(x),
     shortcut=(Range(high=0), _expm1_of_negative),
+    range=lambda x: Range(-1, max(_exp_range(x).high - 1, 0)),
     approximation=approximate.expm1,
+    tail=unbounded.exponential,
     is_linear_at_zero=True,
 )
 def expm1(p: Precision, x: Value) -> Value:
@@ -152,6 +187,7 @@ def _exprel_slope(y: Value, x: Value) -> Value:
     slope=_exprel_slope,
     range=POSITIVE,
     plain=lambda x: where((x == 0) | (x == math.inf), x + 1, f.expm1(x) / x),
+    is_level_at_zero=True,
 )
 def exprel(p: Precision, x: Value) -> Value:
     """expm1(x) / x. Both are scaled down, since expm1 overflows before the quotient does."""
@@ -165,14 +201,15 @@ def exprel(p: Precision, x: Value) -> Value:
     scipy="expit",
     torch="sigmoid expit",
     slope=lambda y, x: f.expit_slope(x),
-    range=Range(0, 1),
+    range=lambda x: Range(_exp_range(Range(min(x.low, 0))).low / 2, 1),
     approximation=approximate.expit,
     tail=unbounded.exponential,
+    is_level_at_zero=True,
     plain=lambda x: 1 / (1 + f.exp(-x)),
 )
 def expit(p: Precision, x: Value) -> Value:
     """1 / (1 + s * exp(-r)). Far to the left `s` is infinite."""
-    x = at_least(at_most(x, -underflow_point(p)), -(p.bias + 1) * math.log(2))
-    s, r = reduced(p, x, rate=-1)
+    right, left = -underflow_point(p, p.headroom), -(p.bias + 1 + p.headroom) * math.log(2)
+    s, r = reduced(p, at_least(at_most(x, right), left), rate=-1, halvings=p.headroom)
     b = bernoulli(p, r)
-    return vanishing_quotient(b + r, fma(s, b, b + r))
+    return without_headroom(p, vanishing_quotient(b + r, fma(s, b, without_headroom(p, b + r))))

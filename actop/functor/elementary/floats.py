@@ -3,7 +3,15 @@
 import math
 
 from actop.functor.elementary.exponential import exp2
-from actop.functor.elementary.primitives import at_least, at_most, bitwise, power_of_two
+from actop.functor.elementary.primitives import (
+    at_least,
+    at_most,
+    bitwise,
+    exponent_of,
+    is_nothing,
+    normalised,
+    power_of_two,
+)
 from actop.functor.expression import Value, ValueLike, apply, node, number, where
 from actop.functor.functions import copysign, fma, rint, trunc
 from actop.functor.precision import FORMATS, Precision, by_dtype
@@ -20,16 +28,14 @@ def _ldexp(p: Precision, x: Value, n: Value) -> Value:
 
 
 def _is_ordinary(p: Precision, x: Value) -> Value:
-    return (abs(x) >= p.smallest_normal) & (abs(x) < math.inf)
+    return ~is_nothing(p, abs(x)) & (abs(x) < math.inf)
 
 
 @elementary(
     slope=flat, plain=lambda x: apply("floor", apply("log2", abs(x) + number(x == 0) * 0.5)) + 1
 )
 def _exponent(p: Precision, x: Value) -> Value:
-    unit = 2.0**p.fraction_bits  # under its bits an integer reads as a float
-    biased = bitwise(bitwise(abs(x), "lshr", p.fraction_bits), "or_", p.pattern(unit))
-    return where(_is_ordinary(p, x), biased - (unit + p.bias - 1), 0)
+    return where(_is_ordinary(p, x), exponent_of(p, *normalised(p, abs(x))) + 1, 0)
 
 
 @elementary(
@@ -37,8 +43,8 @@ def _exponent(p: Precision, x: Value) -> Value:
     plain=lambda x: x * apply("exp2", -apply("exponent", x)),
 )
 def _mantissa(p: Precision, x: Value) -> Value:
-    sign_and_fraction = bitwise(x, "and_", 2 ** (p.bits - 1) + 2**p.fraction_bits - 1)
-    return where(_is_ordinary(p, x), bitwise(sign_and_fraction, "or_", p.pattern(0.5)), x)
+    fraction = bitwise(normalised(p, abs(x))[0], "and_", 2**p.fraction_bits - 1)
+    return where(_is_ordinary(p, x), copysign(bitwise(fraction, "or_", p.pattern(0.5)), x), x)
 
 
 record(

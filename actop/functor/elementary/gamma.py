@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from fractions import Fraction
 from functools import reduce
 
-from actop.functor.elementary.exponential import LN2
 from actop.functor.elementary.logarithm import log, reduced_log, split_log, with_limits
+from actop.functor.elementary.primitives import LN2
 from actop.functor.expression import Value, ValueLike, apply, where
 from actop.functor.functions import copysign, fma, rint
 from actop.functor.precision import Precision, horner

@@ -6,10 +6,10 @@ from actop.functor.coefficients import ERFC_CENTRE, MILLS_CENTRE, NORMAL_CENTRE
 from actop.functor.elementary import approximate, unbounded
 from actop.functor.elementary.exponential import split_gaussian, underflow_point
 from actop.functor.elementary.logarithm import log_of_sum
-from actop.functor.elementary.primitives import at_least, at_most, exact_sum
+from actop.functor.elementary.primitives import at_least, at_most, exact_sum, without_headroom
 from actop.functor.expression import Value, ValueLike, apply, number, where
 from actop.functor.functions import LARGEST, clip, copysign, exp, fma, normal_pdf, quotient, series
-from actop.functor.precision import DOUBLE, SINGLE, Precision
+from actop.functor.precision import SINGLE, Precision
 from actop.functor.records import NEGATIVE, POSITIVE, UNIT, Range, elementary
 
 _BELL_PEAK = 2 / math.sqrt(math.pi)
@@ -24,13 +24,13 @@ def _reach(p: Precision, rate: float, halvings: int = 0) -> float:
 
 
 def _size(p: Precision, x: Value, rate: float) -> Value:
-    return at_most(abs(x), _reach(p, rate))
+    return at_most(abs(x), _reach(p, rate, -p.headroom))
 
 
 def _times_gaussian(p: Precision, factor: ValueLike, a: Value, rate: float) -> Value:
     """factor * exp(-rate * a^2)."""
-    s, q = split_gaussian(p, a, rate)
-    return s * fma(factor, q, factor)
+    s, q = split_gaussian(p, a, rate, halvings=-p.headroom)
+    return without_headroom(p, s * fma(factor, q, factor))
 
 
 def _falling(p: Precision, name: str, a: Value, centre: float, rate: int) -> Value:
@@ -58,7 +58,14 @@ def _bell(x: Value) -> Value:
     return _BELL_PEAK * exp(-(x * x))
 
 
-@elementary(scipy="erfc", torch="erfc", slope=lambda y, x: -_bell(x), tail=unbounded.erfc_tail)
+@elementary(
+    scipy="erfc",
+    torch="erfc",
+    slope=lambda y, x: -_bell(x),
+    range=Range(0, 2),
+    tail=unbounded.erfc_tail,
+    is_level_at_zero=True,
+)
 def erfc(p: Precision, x: Value) -> Value:
     # Just below 1 the long way would use up all of 4 ULP.
     tail = _erfc_of_size(p, x)
@@ -79,12 +86,13 @@ def _erfcx_slope(y: Value, x: Value) -> Value:
     return where(x > _ASYMPTOTIC, square * series(terms[1:], square), fma(x + x, y, -_BELL_PEAK))
 
 
-@elementary(scipy="erfcx", torch="erfcx", slope=_erfcx_slope, range=POSITIVE)
+@elementary(scipy="erfcx", torch="erfcx", slope=_erfcx_slope, range=POSITIVE, is_level_at_zero=True)
 def erfcx(p: Precision, x: Value) -> Value:
     vanishes, overflows = 2.0 ** (p.bias - 3), math.sqrt((p.bias + 0.25) * math.log(2))
     right = _erfcx_of_size(p, at_most(abs(x), vanishes))
     s, q = split_gaussian(p, at_most(abs(x), overflows), rate=-1)
-    return where(x < 0, fma(fma(s, q, s), 2, -right), where(x > vanishes, 0, right))
+    far = _BELL_PEAK / 2 / x if p.gives_subnormals else 0
+    return where(x < 0, fma(fma(s, q, s), 2, -right), where(x > vanishes, far, right))
 
 
 def _normal_parts(p: Precision, x: Value) -> tuple[Value, Value]:
@@ -105,6 +113,7 @@ def _ndtr_tail(p: Precision, x: Value) -> unbounded.Unbounded:
     slope=lambda y, x: normal_pdf(x),
     range=Range(0, 1),
     tail=_ndtr_tail,
+    is_level_at_zero=True,
     plain=lambda x: apply("erfc", x * -math.sqrt(0.5)) * 0.5,
 )
 def ndtr(p: Precision, x: Value) -> Value:
@@ -117,7 +126,9 @@ def _log_ndtr_slope(_: Value, x: Value) -> Value:
     return where(x < 0, left, normal_pdf(x) / apply("ndtr", x))
 
 
-@elementary(scipy="log_ndtr", torch="log_ndtr", slope=_log_ndtr_slope, range=NEGATIVE)
+@elementary(
+    scipy="log_ndtr", torch="log_ndtr", slope=_log_ndtr_slope, range=NEGATIVE, is_level_at_zero=True
+)
 def log_ndtr(p: Precision, x: Value) -> Value:
     """One logarithm serves both sides: log(ratio) - x^2 / 2, and log1p(-tail)."""
     ratio, tail = _normal_parts(p, x)
@@ -126,7 +137,12 @@ def log_ndtr(p: Precision, x: Value) -> Value:
     return where(x < 0, fma(x * -0.5, x, logarithm), logarithm)
 
 
-@elementary(slope=lambda y, x: -x * y, plain=lambda x: exp(x * x * -0.5) * _PDF_PEAK)
+@elementary(
+    slope=lambda y, x: -x * y,
+    range=Range(0, _PDF_PEAK),
+    is_level_at_zero=True,
+    plain=lambda x: exp(x * x * -0.5) * _PDF_PEAK,
+)
 def _normal_pdf(p: Precision, x: Value) -> Value:
     return _times_gaussian(p, _PDF_PEAK, _size(p, x, rate=0.5), rate=0.5)
 
@@ -142,18 +158,21 @@ def _short_gelu(x: Value) -> Value:
 def gelu(p: Precision, x: Value) -> Value:
     """relu(x) - a cdf(-a), where a = |x| and a cdf(-a) = u P(u) exp(-a^2 / 2)."""
     # Four times u and a quarter of the exponential: u itself would underflow before x does.
-    reach = _reach(p, 0.5, halvings=2)
+    halvings = 2 - p.headroom
+    reach = _reach(p, 0.5, halvings)
     a = where(abs(x) < reach, abs(x), reach)  # a NaN reaches the result through relu(x) alone
     u4 = quotient(a, fma(a, 0.25, NORMAL_CENTRE / 4))
     ratio = p.polynomial("normal", fma(u4, 0.25, -0.5))
     factor = u4 * ratio
-    if p is DOUBLE:
+    if p.bits == 64:
         # float32 is within its bound at every input. float64 cannot be swept, so it gets a margin:
         # what rounding u lost, times the slope of u P(u), which is about (1 - u)^4 / 2.
         lost = fma(u4 * -0.25, a, fma(u4, -NORMAL_CENTRE / 4, a))
         rest = fma(u4, -0.25, 1) * fma(u4, -0.25, 1)
         factor = fma(u4, ratio, (lost + lost) * (rest * rest))
-    s, q = split_gaussian(p, a, 0.5, halvings=2)
+    s, q = split_gaussian(p, a, 0.5, halvings=halvings)
+    if p.headroom:
+        return fma(s * fma(factor, q, factor), -(2.0**-p.headroom), at_least(x, 0))
     return fma(-s, fma(factor, q, factor), at_least(x, 0))
 
 
@@ -171,7 +190,9 @@ def _short_gelu_slope(x: Value) -> Value:
 
 @elementary(
     slope=lambda y, x: 2 * normal_pdf(x) - x * (x * normal_pdf(x)),
+    range=Range(-0.13, 1.13),
     approximation=_short_gelu_slope,
+    is_level_at_zero=True,
     plain=lambda x: apply("ndtr", x) + clip(x, -LARGEST, LARGEST) * normal_pdf(x),
 )
 def gelu_slope(p: Precision, x: Value) -> Value:

@@ -2,14 +2,14 @@
 
 import math
 
-from actop.functor.elementary import approximate
+from actop.functor.elementary import approximate, unbounded
 from actop.functor.elementary.exponential import bernoulli, reduced, saturation_point, split_exp
 from actop.functor.elementary.logarithm import log1p
 from actop.functor.elementary.primitives import at_most
 from actop.functor.expression import Value, apply, where
 from actop.functor.functions import copysign, expit_slope, fma, over, quotient, sqrt
 from actop.functor.precision import Precision
-from actop.functor.records import POSITIVE, UNIT, Range, elementary
+from actop.functor.records import POSITIVE, Range, elementary
 
 
 def _quarter_exp(p: Precision, x: Value) -> tuple[Value, Value]:
@@ -17,7 +17,18 @@ def _quarter_exp(p: Precision, x: Value) -> tuple[Value, Value]:
     return split_exp(p, at_most(abs(x), (p.bias + 2.25) * math.log(2)), halvings=2)
 
 
-@elementary(numpy="sinh", torch="sinh", slope=lambda y, x: apply("cosh", x), is_linear_at_zero=True)
+def _sinh_tail(p: Precision, x: Value) -> unbounded.Unbounded:
+    fraction, exponent, drift = unbounded.exponential(p, abs(x))
+    return unbounded.Unbounded(copysign(fraction, x), exponent - 1, drift)
+
+
+@elementary(
+    numpy="sinh",
+    torch="sinh",
+    slope=lambda y, x: apply("cosh", x),
+    tail=_sinh_tail,
+    is_linear_at_zero=True,
+)
 def sinh(p: Precision, x: Value) -> Value:
     """(m + m / (m + 1)) / 2, with m = expm1(|x|)."""
     s, q = _quarter_exp(p, x)
@@ -25,7 +36,14 @@ def sinh(p: Precision, x: Value) -> Value:
     return copysign(fma(quarter, 2, quarter / fma(quarter, 2, 0.5)), x)
 
 
-@elementary(numpy="cosh", torch="cosh", slope=lambda y, x: apply("sinh", x), range=Range(low=1))
+@elementary(
+    numpy="cosh",
+    torch="cosh",
+    slope=lambda y, x: apply("sinh", x),
+    range=Range(low=1),
+    tail=lambda p, x: _sinh_tail(p, abs(x)),
+    is_level_at_zero=True,
+)
 def cosh(p: Precision, x: Value) -> Value:
     s, q = _quarter_exp(p, x)
     quarter = fma(s, q, s)
@@ -36,7 +54,7 @@ def cosh(p: Precision, x: Value) -> Value:
     numpy="tanh",
     torch="tanh",
     slope=lambda y, x: 4 * expit_slope(x + x),
-    range=UNIT,
+    range=lambda x: Range(*map(math.tanh, x)),
     approximation=approximate.tanh,
     is_linear_at_zero=True,
 )

@@ -2,28 +2,36 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
 from actop.functor.elementary import approximate
-from actop.functor.elementary.exponential import LN2, exp, exp2, exp_without_overflow
-from actop.functor.elementary.primitives import at_most, bitwise, exact_product, exact_sum
-from actop.functor.expression import Value, ValueLike, apply, number, where
+from actop.functor.elementary.exponential import exp, exp2, exp_without_overflow
+from actop.functor.elementary.primitives import (
+    LN2,
+    at_most,
+    bitwise,
+    exact_product,
+    exact_sum,
+    exponent_of,
+    is_nothing,
+    normalised,
+)
+from actop.functor.expression import FALSE, Value, ValueLike, apply, number, where
 from actop.functor.functions import clip, copysign, detach, expit, fma, over
 from actop.functor.precision import Precision
-from actop.functor.records import NEGATIVE, POSITIVE, Range, elementary
+from actop.functor.records import ANY, NEGATIVE, POSITIVE, Range, elementary
 
 _LN10 = Fraction("2.30258509299404568401799145468436420760110148862877297603333")
 
 
 def split_log(p: Precision, x: Value) -> tuple[Value, Value]:
-    """(k, f) for a positive, normal, finite x."""
-    start, unit = p.pattern(math.sqrt(0.5)), 2.0**p.fraction_bits
+    """(k, f) for a positive, finite x."""
+    start, (x, offset) = p.pattern(math.sqrt(0.5)), normalised(p, x)
     moved = bitwise(x, "add", p.pattern(1) - start)
-    # Under the bits of 2^fraction_bits an integer reads as a float, with no conversion.
-    exponent = bitwise(bitwise(moved, "lshr", p.fraction_bits), "or_", p.pattern(unit))
     fraction = bitwise(bitwise(moved, "and_", 2**p.fraction_bits - 1), "add", start)
-    return exponent - (unit + p.bias), fraction - 1
+    return exponent_of(p, moved, offset), fraction - 1
 
 
 def reduced_log(p: Precision, f: Value) -> Value:
@@ -38,7 +46,7 @@ def _join_log(p: Precision, x: Value, k: Value, f: Value) -> Value:
 
 def with_limits(p: Precision, x: Value, logarithm: Value) -> Value:
     small = where(x < 0, math.nan, -math.inf)
-    return where(x < p.smallest_normal, small, where(x < math.inf, logarithm, x))
+    return where(is_nothing(p, x), small, where(x < math.inf, logarithm, x))
 
 
 @elementary(numpy="log", torch="log", slope=lambda y, x: over(1, x))
@@ -63,6 +71,7 @@ def log10(p: Precision, x: Value) -> Value:
 
 def log_of_sum(p: Precision, total: Value, lost: Value, doubled: Value | None = None) -> Value:
     """log(total + lost), for what rounding `total` lost. Where `doubled` holds, of twice that."""
+    p = replace(p, reads_subnormals=False)  # a sum with 1 is never that small
     k, f = split_log(p, total)
     scale = bitwise((p.rounder + p.bias) - at_most(k, p.bias), "shl", p.fraction_bits)  # 2^-k
     return _join_log(p, total, k if doubled is None else k + doubled, fma(lost, scale, f))
@@ -78,6 +87,7 @@ def log1p_of_fraction(p: Precision, x: Value) -> Value:
     torch="log1p",
     slope=lambda y, x: over(1, 1 + x),
     shortcut=(Range(0, 1), log1p_of_fraction),
+    range=lambda x: Range(0, math.log1p(x.high)) if x.low >= 0 else ANY,
     approximation=approximate.log1p,
     is_linear_at_zero=True,
 )
@@ -153,6 +163,7 @@ def logaddexp2(p: Precision, a: Value, b: Value) -> Value:
     scipy="log_expit",
     slope=lambda y, x: expit(-x),
     range=NEGATIVE,
+    is_level_at_zero=True,
     plain=lambda x: where(x < 0, x, 0) - apply("log1p", apply("exp", -abs(x))),
 )
 def log_expit(p: Precision, x: Value) -> Value:
@@ -169,7 +180,11 @@ def _clipped_logit(x: ValueLike, eps: Any = None) -> Value:
 def logit(p: Precision, x: Value) -> Value:
     """log1p(|2x - 1| / min(x, 1 - x)), since log(x / (1 - x)) cancels near a half."""
     lead = fma(x, 2, -1)
-    return copysign(log1p(p, abs(lead) / where(x < 0.5, x + 0, 1 - x)), lead)
+    # The quotient would overflow for a subnormal x, and there the 1 that is added does not show.
+    is_tiny = x < p.smallest_normal if p.reads_subnormals else FALSE
+    nearer = where(x < 0.5, fma(x, where(is_tiny, 1 / p.epsilon, 1), 0), 1 - x)
+    size = log1p(p, abs(lead) / nearer)
+    return copysign(where(is_tiny, size - math.log(p.epsilon), size), lead)
 
 
 def _weighted_slopes(x: Value, logarithm: Value, argument: Value) -> tuple[Value, Value]:

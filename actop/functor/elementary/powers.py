@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from actop.functor.elementary.exponential import exp
 from actop.functor.elementary.logarithm import long_log, split_log, with_limits
-from actop.functor.elementary.primitives import bitwise, exact_product
+from actop.functor.elementary.primitives import bitwise, exact_product, is_nothing
 from actop.functor.expression import Value, ValueLike, apply, number, where
 from actop.functor.functions import LARGEST, copysign, fma, log, over, quotient, rint, sqrt, times
 from actop.functor.precision import Precision
-from actop.functor.records import POSITIVE, elementary, record
+from actop.functor.records import POSITIVE, Range, elementary, record
 
 # Powers that plain arithmetic gives within 3 ULP.
 _SHORT_POWERS: dict[float, Callable[[Value], Value]] = {
@@ -58,7 +58,13 @@ record(
     torch="float_power",
     call=lambda x, y: apply("widen", x) ** y,
 )
-record("sqrt", numpy="sqrt", torch="sqrt", slope=lambda y, x: over(0.5, y), range=POSITIVE)
+record(
+    "sqrt",
+    numpy="sqrt",
+    torch="sqrt",
+    slope=lambda y, x: over(0.5, y),
+    range=lambda x: Range(*(math.sqrt(max(end, 0)) for end in x)),
+)
 record("rsqrt", torch="rsqrt", call=lambda x: 1 / sqrt(x))
 
 
@@ -79,7 +85,7 @@ def cbrt(p: Precision, x: Value) -> Value:
     square = root * root
     root = fma(quotient(fma(square, root, -rest), square + square), -2 / 3, root)
     result = copysign(root * bitwise(shifted, "shl", p.fraction_bits), x)
-    return where(size < p.smallest_normal, x * 0, where(size < math.inf, result, x))
+    return where(is_nothing(p, size), x * 0, where(size < math.inf, result, x))
 
 
 def _at_three_points(j: Value, base: float) -> Value:

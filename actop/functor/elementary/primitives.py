@@ -1,8 +1,12 @@
 """Operations that exist only in lowered graphs, and error-free sums and products."""
 
-from actop.functor.expression import Value, ValueLike, apply, node
+from fractions import Fraction
+
+from actop.functor.expression import FALSE, Value, ValueLike, apply, node, where
 from actop.functor.functions import copysign, fma
 from actop.functor.precision import Precision
+
+LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
 
 
 def at_least(x: Value, bound: ValueLike) -> Value:
@@ -28,6 +32,27 @@ def power_of_two(p: Precision, n: Value) -> Value:
     """2^n for a whole n, or the nearest normal number: multiplying by it never makes 0 * inf."""
     n = at_most(at_least(n, 1 - p.bias), p.bias)
     return bitwise(n + (p.rounder + p.bias), "shl", p.fraction_bits)
+
+
+def normalised(p: Precision, x: Value) -> tuple[Value, Value]:
+    """(x scaled up if it is subnormal, the offset that `exponent_of` needs), for an x >= 0."""
+    is_tiny = x < p.smallest_normal if p.reads_subnormals else FALSE
+    offset = 1 / p.epsilon + p.bias
+    return x * where(is_tiny, 1 / p.epsilon, 1), where(is_tiny, offset + p.fraction_bits, offset)
+
+
+def exponent_of(p: Precision, x: Value, offset: Value) -> Value:
+    """Under the bits of 2^fraction_bits an integer reads as a float, with no conversion."""
+    return bitwise(bitwise(x, "lshr", p.fraction_bits), "or_", p.pattern(1 / p.epsilon)) - offset
+
+
+def is_nothing(p: Precision, x: Value) -> Value:
+    """Whether `x` is negative, or counts as zero."""
+    return x <= 0 if p.reads_subnormals else x < p.smallest_normal
+
+
+def without_headroom(p: Precision, x: Value) -> Value:
+    return x * 2.0**-p.headroom
 
 
 def with_parity(p: Precision, x: Value, shifted: Value) -> Value:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from actop.functor.elementary.logic import is_boolean
 from actop.functor.expression import Value, apply, node, number, truth_of
 from actop.functor.functions import sqrt
-from actop.functor.precision import SINGLE, Precision
+from actop.functor.precision import Precision
 from actop.functor.records import ANY, POSITIVE, Range, record
 
 Reduction = Callable[..., Value]
@@ -111,7 +111,7 @@ def _sum_range(x: Range) -> Range:
 
 def _mean_error(p: Precision, x: Value) -> Value:
     """A kernel's float64 total shows that of a float32 mean. In float64 it takes a pass."""
-    return node("mean_error", x) if p is SINGLE else node("mean", x - node("mean", x))
+    return node("mean_error", x) if p.bits == 32 else node("mean", x - node("mean", x))
 
 
 record("sum", numpy="sum", call=_in_numpy(row_sum), range=_sum_range)

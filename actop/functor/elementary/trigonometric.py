@@ -13,7 +13,7 @@ from actop.functor.elementary.primitives import (
 )
 from actop.functor.expression import Value, node, number, where
 from actop.functor.functions import copysign, fma, rint, series
-from actop.functor.precision import SINGLE, Precision
+from actop.functor.precision import Precision
 from actop.functor.records import UNIT, elementary, record
 
 PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494")
@@ -30,7 +30,9 @@ def sin(p: Precision, x: Value) -> Value:
     return _or_libm(p, "sin", x, _sine_near(p, x, shifted - p.rounder, parity=shifted))
 
 
-@elementary(numpy="cos", torch="cos", slope=lambda y, x: -f.sin(x), range=UNIT)
+@elementary(
+    numpy="cos", torch="cos", slope=lambda y, x: -f.sin(x), range=UNIT, is_level_at_zero=True
+)
 def cos(p: Precision, x: Value) -> Value:
     # cos(x) = (-1)^n sin(x - (n - 1/2) pi)
     shifted = fma(x, 1 / math.pi, 0.5) + p.rounder
@@ -62,7 +64,7 @@ def tan(p: Precision, x: Value) -> Value:
 
 def _or_libm(p: Precision, name: str, x: Value, near: Value) -> Value:
     """`near`, or the C library's answer where three pieces of pi are too few."""
-    limit = 2.0**17 if p is SINGLE else 2.0**30
+    limit = 2.0**17 if p.bits == 32 else 2.0**30
     return node("libm", abs(x) > limit, near, x, payload=name)
 
 
@@ -72,7 +74,7 @@ def _sinc_slope(y: Value, x: Value) -> Value:
     return where(abs(angle) < 1, angle * series(terms, angle * angle), (f.cos(angle) - y) / x)
 
 
-@elementary(numpy="sinc", torch="sinc", slope=_sinc_slope, range=UNIT)
+@elementary(numpy="sinc", torch="sinc", slope=_sinc_slope, range=UNIT, is_level_at_zero=True)
 def sinc(p: Precision, x: Value) -> Value:
     """The distance to the nearest integer is exact, where pi * x would be rounded."""
     n = rint(x)

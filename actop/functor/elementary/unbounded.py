@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
-from actop.functor.elementary.primitives import at_least, bitwise, power_of_two
+from actop.functor import functions as f
+from actop.functor.elementary.primitives import (
+    LN2,
+    at_least,
+    bitwise,
+    exponent_of,
+    normalised,
+    power_of_two,
+)
 from actop.functor.expression import Value, apply, number, where
-from actop.functor.functions import exp, fma, rint
+from actop.functor.functions import clip, copysign, exp, rint
 from actop.functor.precision import Precision, horner
 
 _ZERO_EXPONENT = -(2.0**22)  # below any other, so that a sum never scales a term away for a zero
+_FAR = 2.0**17  # an argument of exp, whose result's exponent still fits float32's digits
 _MOST_DRIFT = 24  # octaves; normalising every product would treble the code
 
 
@@ -23,16 +33,28 @@ class Unbounded(NamedTuple):
     drift: int = 1
 
 
-def of(p: Precision, x: Value, exponent: Value | float = 0) -> Unbounded:
-    """x * 2^exponent. A subnormal `x` counts as zero."""
-    size, unit = abs(x), 2.0**p.fraction_bits
-    own = bitwise(bitwise(size, "lshr", p.fraction_bits), "or_", p.pattern(unit)) - (unit + p.bias)
+def of(p: Precision, x: Value) -> Unbounded:
+    size, offset = normalised(replace(p, reads_subnormals=True), abs(x))
+    return _split(p, copysign(size, x), exponent_of(p, size, offset))
+
+
+def _scaled(p: Precision, fraction: Value, exponent: Value) -> Unbounded:
+    """fraction * 2^exponent, for a fraction that is not subnormal."""
+    return _split(p, fraction, exponent_of(p, *normalised(p, abs(fraction))) + exponent)
+
+
+def _split(p: Precision, x: Value, exponent: Value) -> Unbounded:
+    """The digits of `x`, with this exponent in place of its own."""
     sign_and_fraction = bitwise(x, "and_", 2 ** (p.bits - 1) + 2**p.fraction_bits - 1)
-    is_zero = size < p.smallest_normal
-    fraction = where(size < math.inf, bitwise(sign_and_fraction, "or_", p.pattern(1)), x)
-    return Unbounded(
-        where(is_zero, x * 0, fraction), where(is_zero, _ZERO_EXPONENT, own + exponent)
-    )
+    is_ordinary = (x != 0) & (abs(x) < math.inf)
+    fraction = where(is_ordinary, bitwise(sign_and_fraction, "or_", p.pattern(1)), x)
+    return Unbounded(fraction, where(x == 0, _ZERO_EXPONENT, exponent))
+
+
+def infinitesimal(sign: Value, place: int) -> Unbounded:
+    """Smaller than any float. The ratio of two in different places is never an ordinary number,
+    since nothing is known of it."""
+    return Unbounded(sign, number(-(2**14) - 2**12 * (place % 4)))
 
 
 def rounded(p: Precision, x: Unbounded) -> Value:
@@ -44,14 +66,34 @@ def negative(_: Precision, x: Unbounded) -> Unbounded:
     return x._replace(fraction=-x.fraction)
 
 
+def absolute(_: Precision, x: Unbounded) -> Unbounded:
+    return x._replace(fraction=abs(x.fraction))
+
+
 def _within_drift(p: Precision, fraction: Value, exponent: Value, drift: int) -> Unbounded:
     return (
-        of(p, fraction, exponent) if drift > _MOST_DRIFT else Unbounded(fraction, exponent, drift)
+        _scaled(p, fraction, exponent)
+        if drift > _MOST_DRIFT
+        else Unbounded(fraction, exponent, drift)
     )
 
 
 def multiply(p: Precision, a: Unbounded, b: Unbounded) -> Unbounded:
     return _within_drift(p, a.fraction * b.fraction, a.exponent + b.exponent, a.drift + b.drift)
+
+
+def times(p: Precision, a: Unbounded, b: Unbounded) -> Unbounded:
+    """`multiply`, but zero if either is, even where the other is not finite."""
+    is_zero = (a.fraction == 0) | (b.fraction == 0)
+    return choose(is_zero, Unbounded(number(0), number(_ZERO_EXPONENT)), multiply(p, a, b))
+
+
+def fma(p: Precision, a: Unbounded, b: Unbounded, c: Unbounded) -> Unbounded:
+    """Rounded once, since the product's error is added too."""
+    product = multiply(p, a, b)
+    error = f.fma(a.fraction, b.fraction, -(a.fraction * b.fraction))
+    lost = _scaled(p, where(error != error, 0, error), a.exponent + b.exponent)
+    return add(p, add(p, product, c), lost)
 
 
 def divide(p: Precision, a: Unbounded, b: Unbounded) -> Unbounded:
@@ -61,7 +103,7 @@ def divide(p: Precision, a: Unbounded, b: Unbounded) -> Unbounded:
 def add(p: Precision, a: Unbounded, b: Unbounded) -> Unbounded:
     top = at_least(a.exponent, b.exponent)
     scale_a, scale_b = (power_of_two(p, term.exponent - top) for term in (a, b))
-    return of(p, fma(a.fraction, scale_a, b.fraction * scale_b), top)
+    return _scaled(p, f.fma(a.fraction, scale_a, b.fraction * scale_b), top)
 
 
 def subtract(p: Precision, a: Unbounded, b: Unbounded) -> Unbounded:
@@ -70,13 +112,16 @@ def subtract(p: Precision, a: Unbounded, b: Unbounded) -> Unbounded:
 
 def sqrt(p: Precision, x: Unbounded) -> Unbounded:
     half = rint(x.exponent * 0.5)
-    return of(p, apply("sqrt", x.fraction * power_of_two(p, x.exponent - 2 * half)), half)
+    return _scaled(p, apply("sqrt", x.fraction * power_of_two(p, x.exponent - 2 * half)), half)
 
 
 def exponential(p: Precision, x: Value) -> Unbounded:
-    """Good for twice the type's range, which is past its subnormal numbers."""
-    root = of(p, exp(x * 0.5))
-    return multiply(p, root, root)
+    """Far to the right it stops growing, and as far to the left it is exactly zero."""
+    r = clip(x, -_FAR, _FAR)
+    n = rint(r * (1 / math.log(2)))
+    for piece in p.pieces(LN2, 2):
+        r = f.fma(n, -piece, r)
+    return _scaled(p, where(x < -_FAR, 0, exp(clip(r, -1, 1))), n)
 
 
 def erfc_tail(p: Precision, x: Value) -> Unbounded:
@@ -87,7 +132,7 @@ def erfc_tail(p: Precision, x: Value) -> Unbounded:
 
 def power_of_size(p: Precision, x: Unbounded, y: Value) -> Unbounded:
     """|x|^y, for twice the type's range."""
-    size = of(p, abs(x.fraction), x.exponent)
+    size = _scaled(p, abs(x.fraction), x.exponent)
     if y.op == "constant" and y.payload in (-2, -1, 2, 3, 4):  # spares compiling a general power
         whole = reduce(partial(multiply, p), [size] * abs(int(y.payload)))
         return whole if y.payload > 0 else divide(p, of(p, number(1)), whole)
@@ -95,7 +140,7 @@ def power_of_size(p: Precision, x: Unbounded, y: Value) -> Unbounded:
     is_high = size.fraction > math.sqrt(2)
     fraction, octaves = where(is_high, size.fraction * 0.5, size.fraction), size.exponent + is_high
     root, whole_octaves = of(p, fraction ** (y * 0.5)), rint(octaves * y)
-    rest = of(p, exp(fma(octaves, y, -whole_octaves) * math.log(2)), whole_octaves)
+    rest = _scaled(p, exp(f.fma(octaves, y, -whole_octaves) * math.log(2)), whole_octaves)
     return multiply(p, multiply(p, root, root), rest)
 
 

@@ -46,7 +46,7 @@ def address(kernel: Kernel, *, is_depthwise: bool) -> int:
         _Weights(code, kernel, is_depthwise).emit()
 
     key = kernel.key, "weight gradient", is_depthwise
-    return jit.function(key, partial(loops.define, emit, reads_subnormals=True))
+    return jit.function(key, partial(loops.define, emit, flushes=True, reads_subnormals=True))
 
 
 class _Weights:

@@ -41,7 +41,8 @@ def address(kernel: Kernel, pooling: Pooling, role: str) -> int:
         getattr(_Bags(code, kernel, pooling), role)(*code.arguments[1:])
         code.builder.ret_void()
 
-    return jit.function((kernel.key, pooling, role), partial(loops.define, emit))
+    define = partial(loops.define, emit, flushes=kernel.flushes)
+    return jit.function((kernel.key, pooling, role), define)
 
 
 class _Bags:

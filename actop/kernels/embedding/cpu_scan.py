@@ -25,7 +25,7 @@ def address(kernel: Kernel, *, checks: bool) -> int:
             _check(work, first, last)
         code.builder.ret_void()
 
-    return jit.function((kernel.key, "scan", checks), partial(loops.define, emit))
+    return jit.function((kernel.key, "scan", checks), partial(loops.define, emit, flushes=True))
 
 
 def _measure_bags(work: BagWork, first: Int, last: Int) -> None:

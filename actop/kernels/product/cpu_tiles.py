@@ -68,7 +68,8 @@ def address(kernel: Kernel, scheme: Scheme) -> int:
         _Product(code, kernel, scheme).emit()
 
     # A subnormal operand may meet a huge one, so only results are flushed.
-    return jit.function((kernel.key, scheme), partial(loops.define, emit, reads_subnormals=True))
+    define = partial(loops.define, emit, flushes=kernel.flushes, reads_subnormals=True)
+    return jit.function((kernel.key, scheme), define)
 
 
 class _Product:

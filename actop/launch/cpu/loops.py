@@ -17,8 +17,8 @@ from actop.launch.cpu.vectors import Vectors, load_scalar
 from actop.launch.job import Field, Job, Task
 from actop.launch.kernel import Access, Kernel, Sums
 
-# Round to nearest, mask every exception, and flush subnormals: they stall x86 tenfold.
-_MXCSR, _SUBNORMALS_ARE_ZERO = 0x9F80, 0x40
+# Round to nearest and mask every exception. Subnormals stall x86 tenfold, unless it flushes them.
+_MXCSR, _FLUSH_TO_ZERO, _SUBNORMALS_ARE_ZERO = 0x1F80, 0x8000, 0x40
 _WORTH_ALIGNING = 256  # columns; aligning a shorter row costs more than it saves
 _SHORT_LOOP = 10  # operations per element, up to which the processor's own prefetch keeps up
 _WITH_LATENCY = ("add", "subtract", "multiply", "fma")
@@ -38,7 +38,7 @@ def build(kernel: Kernel, module: ir.Module, symbol: str) -> None:
         else:
             _Loops(code, kernel).emit()
 
-    define(emit, module, symbol, is_streaming=kernel.streaming)
+    define(emit, module, symbol, flushes=kernel.flushes, is_streaming=kernel.streaming)
 
 
 def define(
@@ -46,6 +46,7 @@ def define(
     module: ir.Module,
     symbol: str,
     *,
+    flushes: bool,
     is_streaming: bool = False,
     reads_subnormals: bool = False,
 ) -> None:
@@ -60,7 +61,8 @@ def define(
     if processor().is_x86:
         saved = code.reserve(I32)
         code.call("llvm.x86.sse.stmxcsr", VOID, saved)
-        mode = _MXCSR if reads_subnormals else _MXCSR | _SUBNORMALS_ARE_ZERO
+        flushing = _FLUSH_TO_ZERO if reads_subnormals else _FLUSH_TO_ZERO | _SUBNORMALS_ARE_ZERO
+        mode = _MXCSR | flushing if flushes else _MXCSR
         code.call("llvm.x86.sse.ldmxcsr", VOID, code.pointer(code.words(mode), I32))
     code.call(f"{symbol}_tasks", VOID, *code.arguments)
     if processor().is_x86:

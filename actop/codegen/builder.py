@@ -93,6 +93,7 @@ class Code:
 
     def __init__(self, builder: ir.IRBuilder, address_space: int = 0) -> None:
         self.builder, self._address_space = builder, address_space
+        self._heap_blocks: list[Variable] = []  # each an address from `allocate`, or zero
 
     @classmethod
     def define(cls, module: ir.Module, name: str, result: ir.Type, arguments: int) -> Code:
@@ -163,6 +164,10 @@ class Code:
             counter.value += step
 
     def give(self, result: IntLike) -> None:
+        """Returns from the function, and frees what `allocate` took."""
+        for block in self._heap_blocks:
+            with self.when(block.value != 0):
+                self.call("free", VOID, block.value)
         self.builder.ret(self.integer(result).ir)
 
     # Memory
@@ -180,9 +185,21 @@ class Code:
         """The address of this many words of stack memory."""
         return self.integer(self.reserve(ir.ArrayType(I64, words)))
 
-    def growing_stack(self, words: Int) -> Int:
-        """The same for a number known only at run time. In a loop, each turn would take more."""
-        return self.integer(self.builder.alloca(I64, words.ir))
+    def allocate(self, size: Int, on_failure: Callable[[], None], most_on_stack: int = 0) -> Int:
+        """The address of `size` bytes, which last until `give`. Call it outside loops and branches.
+
+        A thread's stack may be small, so more than `most_on_stack` bytes come from the heap.
+        `on_failure` emits the way out of the function for when the heap has no room.
+        """
+        block = self.variable(0)
+        with self.when(~size.is_below(most_on_stack)):
+            block.value = self.call_word("malloc", size)
+            with self.when(block.value == 0, likely=False):
+                on_failure()
+        self._heap_blocks.append(block)
+        if not most_on_stack:
+            return block.value
+        return self.choose(block.value == 0, self.stack(most_on_stack // WORD), block.value)
 
     def pointer(self, address: Int, kind: ir.Type, offset: IntLike = 0) -> ir.Value:
         start = self.builder.inttoptr(address.ir, I8.as_pointer(self._address_space))

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import register_jitable
 
-from actop.codegen.builder import I64, VOID, Code
+from actop.codegen.builder import I64, Code
 from actop.codegen.storage import NUMBER
 from actop.functor.precision import Precision
 from actop.functor.program import Program
@@ -90,4 +90,5 @@ def _run(code: Code, kernel: Kernel, operands: list[Any], size: Any) -> None:
     words = code.words(*fields)
     with code.when(size != 0):
         job.resize(code, words, size)
-        code.call(symbol, VOID, words, 0, code.word(words, Field.TASKS))
+        # An element-wise kernel takes no scratch, so it cannot fail.
+        code.call_word(symbol, words, 0, code.word(words, Field.TASKS))

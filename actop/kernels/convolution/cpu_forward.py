@@ -21,6 +21,7 @@ from actop.kernels.epilogue import emit_row
 from actop.launch import jit, job
 from actop.launch.cpu import loops
 from actop.launch.cpu.processor import processor
+from actop.launch.cpu.scratch import DONE
 from actop.launch.job import Job
 from actop.launch.kernel import Kernel
 
@@ -86,13 +87,14 @@ class _Forward:
         )
         table = largest.image * largest.row * largest.column * WORD
         sizes = own.patch.nbytes, panel, own.sums.nbytes, own.sums.nbytes, table
-        with scratch(code, sizes, cleared=2) as places, code.range(*code.arguments[1:]) as number:
-            self.patch, self.panel, self.sums, self.turned, self.pixels = places
+        places = scratch(code, sizes, cleared=2)
+        self.patch, self.panel, self.sums, self.turned, self.pixels = places
+        with code.range(*code.arguments[1:]) as number:
             group, first, block = own.blocks.emit_find(code, number)
             corner = first._replace(channel=first.channel + group * own.blocks.whole.channel)
             self._sum(group, first, block)
             self._finish(corner, block)
-        code.builder.ret_void()
+        code.give(DONE)
 
     def _sum(self, group: Int, first: Box, block: Box) -> None:
         code, own, (shape, strides, group_stride) = self.code, self.own, self.own.filters

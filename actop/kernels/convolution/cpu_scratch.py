@@ -1,12 +1,12 @@
 """What the CPU's two kernels share: their blocks of work, and a thread's scratch."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from actop.codegen.builder import I32, VOID, Code, Int
+from actop.codegen.builder import I32, Code, Int
 from actop.kernels.convolution.geometry import CHANNEL, COLUMN, IMAGE, ROW, Box
 from actop.launch.cpu.processor import CACHE_LINE
+from actop.launch.cpu.scratch import take
 
 
 class Blocks(NamedTuple):
@@ -34,18 +34,15 @@ def clear(code: Code, address: Int, size: Int) -> None:
     code.call_word("memset", address, I32(0), size)
 
 
-@contextmanager
-def scratch(code: Code, sizes: Sequence[Int], cleared: int) -> Iterator[list[Int]]:
+def scratch(code: Code, sizes: Sequence[Int], cleared: int) -> list[Int]:
     """An aligned address for each size, with room for a vector that starts at its last byte.
 
     The first few are cleared, since spare lanes would otherwise meet stray subnormals, which are
-    slow. It is not on the stack, which may be small on the caller's thread.
+    slow.
     """
     offsets = [code.integer(0)]
     for size in sizes:
         offsets.append(offsets[-1] + (size + 2 * CACHE_LINE - 1 & -CACHE_LINE))
-    memory = code.call_word("malloc", offsets[-1] + CACHE_LINE)
-    start = memory + CACHE_LINE & -CACHE_LINE
+    start = take(code, offsets[-1])
     clear(code, start, offsets[cleared])
-    yield [start + offset for offset in offsets[:-1]]
-    code.call("free", VOID, memory)
+    return [start + offset for offset in offsets[:-1]]

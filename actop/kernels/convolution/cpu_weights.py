@@ -18,6 +18,7 @@ from actop.kernels.convolution.cpu_tiles import Factors
 from actop.kernels.convolution.geometry import Box
 from actop.launch import jit, job
 from actop.launch.cpu import loops
+from actop.launch.cpu.scratch import DONE
 from actop.launch.job import Field
 from actop.launch.kernel import Kernel
 
@@ -64,10 +65,11 @@ class _Weights:
         count = pixels.image * pixels.row * pixels.column
         terms = filters.channel * filters.row * filters.column
         sizes = own.patch.nbytes, count * own.pitch, terms * own.pitch, count * WORD
-        with scratch(code, sizes, cleared=2) as places, code.range(*code.arguments[1:]) as number:
-            self.patch, self.packed, self.sums, self.pixels = places
+        places = scratch(code, sizes, cleared=2)
+        self.patch, self.packed, self.sums, self.pixels = places
+        with code.range(*code.arguments[1:]) as number:
             self._task(*code.divmod(number, own.filter_blocks))
-        code.builder.ret_void()
+        code.give(DONE)
 
     def _task(self, piece: Int, number: Int) -> None:
         code, own = self.code, self.own

@@ -1,4 +1,4 @@
-"""The CPU's kernels for bags: `void kernel(words, first_task, last_task)`.
+"""The CPU's kernels for bags: `status kernel(words, first_task, last_task)`.
 
 A task is a run of bags of about equal cost, by their lengths. A bag too long for one task is
 shared out first: `sum_pieces` sums each *piece* of the indices that lies within one bag, and `pool`
@@ -14,7 +14,7 @@ from actop.kernels.embedding.cpu_sums import AHEAD, Run
 from actop.kernels.embedding.work import INDICES, WEIGHTS, BagWork, Pooling
 from actop.kernels.epilogue import emit_row
 from actop.launch import jit
-from actop.launch.cpu import loops
+from actop.launch.cpu import loops, scratch
 from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.kernel import Access, Kernel
 
@@ -24,6 +24,7 @@ _OWNER, _COUNT = range(2)  # the words of a piece's first cache line. Its sums f
 # prefetch, and long bags took 60% longer.
 _RUN = 24
 _BAGS_AHEAD = 4  # between the prefetch of a result and its store
+_MOST_ON_STACK = 2**14  # bytes, which spares tables of up to a thousand columns a call to malloc
 
 
 def sums_bytes(widest: Any) -> Any:
@@ -39,7 +40,7 @@ def address(kernel: Kernel, pooling: Pooling, role: str) -> int:
 
     def emit(code: Code) -> None:
         getattr(_Bags(code, kernel, pooling), role)(*code.arguments[1:])
-        code.builder.ret_void()
+        code.give(scratch.DONE)
 
     return jit.function((kernel.key, pooling, role), partial(loops.define, emit))
 
@@ -57,7 +58,7 @@ class _Bags:
             *(w for i in (INDICES, WEIGHTS) for w in (self.job.addresses[i], self.job.stride(i)))
         )
         size = sums_bytes(self.bags.widest)
-        self.zeros = code.growing_stack((size * 2 + CACHE_LINE) // WORD) + CACHE_LINE & -CACHE_LINE
+        self.zeros = scratch.take(code, size * 2, _MOST_ON_STACK)
         self.sums = self.zeros + size
         with code.range(0, size // WORD) as place:
             code.set_word(self.zeros, place, 0)

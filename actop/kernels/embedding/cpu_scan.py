@@ -7,6 +7,7 @@ from actop.codegen.builder import Code, Int
 from actop.kernels.embedding.work import BagWork
 from actop.launch import jit
 from actop.launch.cpu import loops
+from actop.launch.cpu.scratch import DONE
 from actop.launch.kernel import Kernel
 
 PER_TASK = 4096  # offsets, and as many indices
@@ -23,7 +24,7 @@ def address(kernel: Kernel, *, checks: bool) -> int:
         _measure_bags(work, first, last)
         if checks:
             _check(work, first, last)
-        code.builder.ret_void()
+        code.give(DONE)
 
     return jit.function((kernel.key, "scan", checks), partial(loops.define, emit))
 

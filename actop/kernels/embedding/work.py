@@ -21,7 +21,7 @@ To the program, the first input is the finished sum.
 """
 
 PRUNED = -1
-MOST_COLUMNS = 2**16  # of a table; on a CPU, a bag's sums lie on the stack
+MOST_COLUMNS = 2**16  # of a table
 NOTHING_FOUND = 0x7F7F7F7F7F7F7F7F  # in a `Report`; a GPU fills it in a byte at a time
 
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic, type_suffix
-from actop.codegen.builder import I32, VOID, Code, Int, IntLike, Variable
+from actop.codegen.builder import I32, Code, Int, IntLike, Variable
 from actop.kernels.epilogue import emit_epilogue
 from actop.launch import jit
-from actop.launch.cpu import loops
+from actop.launch.cpu import loops, scratch
 from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.cpu.vectors import Vectors, load_scalar, transposed
 from actop.launch.job import Field, Job, Task, length
@@ -99,10 +99,8 @@ class _Product:
         self.panel_bytes = self.at_a_time * (self.pitch * is_packed)
         self.strip_bytes = self.at_a_time * (self.scheme.rows * self.size * self.scheme.packs_a)
         all_sums = (self.sums_bytes * panels).max(kept_rows * self.pitch)
-        # Not on the stack, which may be small on the caller's thread.
         size = all_sums + self.panel_bytes * panels + self.strip_bytes * _BAND
-        memory = code.call_word("malloc", size + CACHE_LINE)
-        self.sums = (memory + CACHE_LINE) & -CACHE_LINE
+        self.sums = scratch.take(code, size)
         self.panels = self.sums + all_sums
         self.strips = self.panels + self.panel_bytes * panels
         with code.range(*code.arguments[1:]) as index:
@@ -113,8 +111,7 @@ class _Product:
                 self._dots()
             else:
                 self._tiles()
-        code.call("free", VOID, memory)
-        code.builder.ret_void()
+        code.give(scratch.DONE)
 
     def _fma(self, a: ir.Value, b: ir.Value, total: Variable) -> None:
         name = f"llvm.fma.{type_suffix(self.math.type)}"

@@ -1,4 +1,4 @@
-"""Runs a C function `void f(words, first_task, last_task)`, alone or on a pool.
+"""Runs a C function `status f(words, first_task, last_task)`, alone or on a pool.
 
 Each builtin is a `Launch`, once bound. They know nothing of what the function computes.
 """
@@ -10,7 +10,8 @@ from typing import NamedTuple
 from actop.codegen.builder import I32, VOID, Int
 from actop.launch.cpu import feedback
 from actop.launch.cpu.feedback import Contest
-from actop.launch.cpu.team import Tasks, ThreadingLayer, nanoseconds, run_shared
+from actop.launch.cpu.scratch import OUT_OF_MEMORY
+from actop.launch.cpu.team import Tasks, Team, ThreadingLayer, nanoseconds, run_shared
 from actop.launch.native.python import Builtin, Fields, Python, c_api, share
 
 _RECHECK = 50_000_000  # nanoseconds between readings of the limits, for the CPU affinity's sake
@@ -56,14 +57,20 @@ def _work(py: Python, function: Int, arguments: Int) -> Tasks:
     return Tasks(py.as_int(function), py.content(words), py.as_int(tasks))
 
 
+def _raise_if_failed(py: Python, status: Int) -> None:
+    with py.code.when(status == OUT_OF_MEMORY, likely=False):
+        py.raise_no_memory()
+
+
 def _run_alone(py: Python, work: Tasks) -> None:
     with py.without_gil():
-        py.code.call(work.function, VOID, work.words, 0, work.tasks)
+        status = py.code.call_word(work.function, work.words, 0, work.tasks)
+    _raise_if_failed(py, status)
 
 
 def _brief(py: Python, function: Int, arguments: Int) -> None:
     work = _work(py, function, arguments)
-    py.code.call(work.function, VOID, work.words, 0, work.tasks)
+    _raise_if_failed(py, py.code.call_word(work.function, work.words, 0, work.tasks))
     py.give_none()
 
 
@@ -101,6 +108,7 @@ def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
     count = py.new_int(threads)
     shares = py.call_for_int(own["shares_for"], count)  # may start the pool, and change the contest
     py.release(count)
+    team = Team.allocate(py, threads, shares, py.as_int(own["chunks"]))
     wants_pool = (shares > 1) & (contest["is_parallel"] != 0)
     has_pool = code.variable(
         code.flag(wants_pool & ~feedback.is_resting(code, contest, start.value))
@@ -114,10 +122,10 @@ def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
         py.give_none()
 
     layer = Fields(code, ThreadingLayer, gate["layer"])
-    chunks = py.as_int(own["chunks"])
     with py.without_gil():
-        gain = run_shared(code, layer, pool.value, work, threads, shares, chunks)
+        status, gain = run_shared(code, layer, pool.value, work, team)
         code.call("PyThread_release_lock", VOID, gate["lock"])
+    _raise_if_failed(py, status)
     end = nanoseconds(code)
     feedback.note_time(code, contest, end - start.value)
     feedback.note_gain(code, contest, end, gain)

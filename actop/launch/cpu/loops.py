@@ -1,4 +1,4 @@
-"""The CPU kernel, `void kernel(job, first_task, last_task)`, as explicit vector code."""
+"""The CPU kernel, `status kernel(job, first_task, last_task)`, as explicit vector code."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,12 +7,13 @@ from itertools import product
 from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic, Known
-from actop.codegen.builder import I32, VOID, Code, Int, IntLike
+from actop.codegen.builder import I32, I64, VOID, Code, Int, IntLike
 from actop.functor.expression import Value, input_at
 from actop.launch import jit
 from actop.launch.cpu import rows
 from actop.launch.cpu.processor import CACHE_LINE, processor
-from actop.launch.cpu.sums import ColumnSums, RowSum
+from actop.launch.cpu.scratch import DONE
+from actop.launch.cpu.sums import ColumnSums, RowSum, column_rooms
 from actop.launch.cpu.vectors import Vectors, load_scalar
 from actop.launch.job import Field, Job, Task
 from actop.launch.kernel import Access, Kernel, Sums
@@ -51,23 +52,23 @@ def define(
 ) -> None:
     """Any kernel's function, around the body that `emit` writes."""
     # A function of its own, so that no arithmetic can move across the change of mode.
-    body = Code.define(module, f"{symbol}_tasks", VOID, arguments=3)
+    body = Code.define(module, f"{symbol}_tasks", I64, arguments=3)
     body.builder.function.attributes.add("noinline")
     use_whole_vectors(body)
     emit(body)
 
-    code = Code.define(module, symbol, VOID, arguments=3)
+    code = Code.define(module, symbol, I64, arguments=3)
     if processor().is_x86:
         saved = code.reserve(I32)
         code.call("llvm.x86.sse.stmxcsr", VOID, saved)
         mode = _MXCSR if reads_subnormals else _MXCSR | _SUBNORMALS_ARE_ZERO
         code.call("llvm.x86.sse.ldmxcsr", VOID, code.pointer(code.words(mode), I32))
-    code.call(f"{symbol}_tasks", VOID, *code.arguments)
+    status = code.call_word(f"{symbol}_tasks", *code.arguments)
     if processor().is_x86:
         code.call("llvm.x86.sse.ldmxcsr", VOID, saved)
     if is_streaming:
         code.builder.fence("seq_cst")
-    code.builder.ret_void()
+    code.give(status)
 
 
 def use_whole_vectors(code: Code) -> None:
@@ -114,6 +115,7 @@ class _Loops:
         vectors, self.in_lockstep = _unrolling(kernel, len(self.varying))
         self.wide = self.lanes * vectors
         self.sums: dict[int, RowSum | ColumnSums] = {}
+        self.rooms = column_rooms(code, kernel.summed) if kernel.sums is Sums.COLUMNS else {}
 
     def emit(self) -> None:
         _, first, last = self.code.arguments
@@ -123,12 +125,13 @@ class _Loops:
         else:
             with self.code.range(first, last) as index:
                 self._task(index, tiles=1)
-        self.code.builder.ret_void()
+        self.code.give(DONE)
 
     def _task(self, index: Int, tiles: IntLike) -> None:
         task = Task(self.job, index)
-        accumulator = RowSum if self.kernel.sums is Sums.ROWS else ColumnSums
-        self.sums = {i: accumulator(task, i, self.lanes) for i in self.kernel.summed}
+        self.sums = {i: ColumnSums(task, i, self.lanes, room) for i, room in self.rooms.items()}
+        if self.kernel.sums is Sums.ROWS:
+            self.sums = {i: RowSum(task, i, self.lanes) for i in self.kernel.summed}
         with task.rows() as (row, _):
             # A streaming store faults unless it is aligned.
             is_long = self.job[Field.COLUMNS] >= (0 if self.kernel.streaming else _WORTH_ALIGNING)

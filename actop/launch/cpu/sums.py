@@ -1,15 +1,19 @@
 """A task's piece of a summed output, kept in float64 while its rows go by."""
 
+from collections.abc import Sequence
+
 from llvmlite import ir
 
 from actop.codegen import totals
 from actop.codegen.arithmetic import Arithmetic
-from actop.codegen.builder import F64, Int, Variable
+from actop.codegen.builder import F64, WORD, Code, Int, Variable
 from actop.functor.precision import DOUBLE
+from actop.launch.cpu import scratch
 from actop.launch.cpu.vectors import Vectors, store_scalar
 from actop.launch.job import Task
 
 MAX_COLUMN_TILE = 2048
+_MOST_ON_STACK = 2**16  # bytes, which spares up to three summed outputs a call to malloc
 
 
 class RowSum:
@@ -36,17 +40,24 @@ class RowSum:
         store_scalar(Arithmetic(job.code, DOUBLE), job.kernel.operands[self.index], address, total)
 
 
+def column_rooms(code: Code, summed: Sequence[int]) -> dict[int, Int]:
+    """The address of a tile's totals, for each of these outputs."""
+    size = MAX_COLUMN_TILE * WORD
+    start = scratch.take(code, code.integer(size * len(summed)), _MOST_ON_STACK)
+    return {index: start + size * place for place, index in enumerate(summed)}
+
+
 class ColumnSums:
     """One number for each column of the tile. A maximum needs no wider type."""
 
-    def __init__(self, task: Task, index: int, lanes: int, room: Int | None = None) -> None:
-        """The numbers are kept at `room`, or else on the stack."""
+    def __init__(self, task: Task, index: int, lanes: int, room: Int) -> None:
+        """The numbers are kept at `room`."""
         self.task, self.index, self.lanes = task, index, lanes
         code, kernel = task.job.code, task.job.kernel
         self.math = Arithmetic(code, kernel.precision if kernel.is_max else DOUBLE, lanes)
         self.combine = totals.combiner(code.builder, kernel.is_max)
         self.begin, self.end = task.columns()
-        self.totals = code.stack(MAX_COLUMN_TILE) if room is None else room
+        self.totals = room
         with code.range(self.begin, self.end, lanes) as column:
             nothing = totals.nothing(self.math.type, kernel.is_max)
             code.builder.store(nothing, self._place(column), align=1)

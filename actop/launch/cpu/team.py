@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from actop.codegen.builder import I32, VOID, WORD, Code, Int
-from actop.launch.native.python import Fields
+from actop.codegen.builder import I32, VOID, Code, Int
+from actop.launch.cpu.scratch import DONE, OUT_OF_MEMORY
+from actop.launch.native.python import Fields, Python
 
 _SHARE_BYTES = (
     128  # keeps the shares' counters in separate cache lines, with their prefetched twins
 )
+_MOST_ON_STACK = 128 * _SHARE_BYTES
 _WIDE_ENOUGH = 32  # threads; OpenBLAS stops at 64, however many cores there are
 
 
@@ -62,6 +64,7 @@ class _Launch(NamedTuple):
     shares: Int
     chunks: Int  # in a share
     alone: Int  # the address of the nanoseconds that the quickest thread would need for everything
+    status: Int  # the address of the launch's, which any task's failure sets
 
 
 class _Share(IntEnum):
@@ -98,7 +101,9 @@ def _define_worker(module: ir.Module) -> ir.Function:
         with code.loop_while(lambda: claim(share)):
             place = share * chunks + chunk.value
             begin, end = (tasks * edge // (shares * chunks) for edge in (place, place + 1))
-            code.call(launch.function, VOID, launch.words, begin, end)
+            status = code.call_word(launch.function, launch.words, begin, end)
+            with code.when(status == OUT_OF_MEMORY, likely=False):
+                code.atomic("xchg", launch.status, status)
             done.value += end - begin
     with code.when(done.value > 0):
         taken = nanoseconds(code) - start
@@ -117,10 +122,26 @@ def _define_ufunc_loop(module: ir.Module, worker: ir.Function) -> ir.Function:
     return code.builder.function
 
 
-def run_shared(
-    code: Code, layer: Fields, pool: Int, work: Tasks, threads: Int, shares: Int, chunks: Int
-) -> Int:
-    """On a Pool, or on numba's if `pool` is zero. Gives the nanoseconds gained over one thread."""
+class Team(NamedTuple):
+    """How many threads a launch may use, and how it divides its tasks among them."""
+
+    threads: Int
+    shares: Int
+    chunks: Int  # in all the shares
+    first_share: Int  # the address of room for them
+
+    @classmethod
+    def allocate(cls, py: Python, threads: Int, shares: Int, chunks: Int) -> "Team":
+        room = py.code.allocate(shares * _SHARE_BYTES, py.raise_no_memory, _MOST_ON_STACK)
+        return cls(threads, shares, chunks, room)
+
+
+def run_shared(code: Code, layer: Fields, pool: Int, work: Tasks, team: Team) -> tuple[Int, Int]:
+    """Runs the tasks on a Pool, or on numba's if `pool` is zero.
+
+    It gives their status, and the nanoseconds gained over one thread.
+    """
+    threads, shares, chunks, first_share = team
     allowed = code.call_int(layer["get_num_threads"])  # the user's limit, on whichever pool
     threads, width, other = threads.min(allowed), code.variable(0), Fields(code, Pool, pool)
     with code.when(pool != 0):
@@ -129,9 +150,9 @@ def run_shared(
     is_other = width.value >= threads.min(_WIDE_ENOUGH)
     shares = shares.min(work.tasks).min(code.choose(is_other, width.value.min(threads), threads))
 
-    first_share, alone = code.growing_stack(shares * (_SHARE_BYTES // WORD)), code.words(2**62)
+    alone, status = code.words(2**62), code.words(DONE)
     chunks = (chunks.min(work.tasks) // shares).max(1)
-    launch = code.words(*_Launch(*work, first_share, shares, chunks, alone))
+    launch = code.words(*_Launch(*work, first_share, shares, chunks, alone, status))
     with code.range(0, shares) as index:
         for word, value in zip(_Share, (code.integer(0), index, launch), strict=True):
             code.set_word(first_share + index * _SHARE_BYTES, word, value)
@@ -144,8 +165,8 @@ def run_shared(
         with on_numbas:
             loop = code.integer(_define_ufunc_loop(code.builder.module, worker))
             array = code.words(first_share), code.words(shares), code.words(_SHARE_BYTES)
-            team = code.c_int(code.choose(layer["keeps_team"] != 0, threads, shares))
-            code.call(layer["parallel_for"], VOID, loop, *array, 0, 0, 1, team)
+            woken = code.c_int(code.choose(layer["keeps_team"] != 0, threads, shares))
+            code.call(layer["parallel_for"], VOID, loop, *array, 0, 0, 1, woken)
             # The launch overwrote what numba.get_num_threads() reports.
             code.call(layer["set_num_threads"], VOID, code.c_int(allowed))
-    return code.word(alone, 0) - (nanoseconds(code) - start)
+    return code.word(status, 0), code.word(alone, 0) - (nanoseconds(code) - start)

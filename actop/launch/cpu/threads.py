@@ -53,7 +53,7 @@ def launcher(
     *,
     always: bool = False,
 ) -> Launch:
-    """For `void function(words, first_task, last_task)`, which takes `seconds` on one thread.
+    """For `status function(words, first_task, last_task)`, which takes `seconds` on one thread.
 
     `limit` and `pool` are those of `driver.Threaded`. With `always`, for benchmarks, every thread
     gets a share even if that is slower.

@@ -6,6 +6,7 @@ that a new length needs no new plan. It rounds the size if they have one shape, 
 extent of the first axis, which is the batch.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -22,7 +23,8 @@ from actop.launch.native.arrays import (
 )
 from actop.launch.native.python import Python
 
-MOST_OPERANDS = 256  # which keeps a fingerprint well within a thread's stack
+MOST_OPERANDS = 256
+_MOST_ON_STACK = 2**15  # bytes, which spares a call of up to ten operands a call to malloc
 _SIZE_BITS = 3  # sizes that agree in this many leading bits count as the same
 _DLPACK_FLOAT, _DLPACK_BFLOAT = 2, 4
 _LARGEST_SINGLE, _INFINITY = map(DOUBLE.pattern, (1 / SINGLE.smallest_normal, math.inf))
@@ -30,10 +32,10 @@ _EXACT, _ONE_SHAPE, _BATCHED = range(3)  # the forms of a fingerprint
 
 
 class _Words:
-    """A growing list on the stack."""
+    """A growing list of words, from the address `start` on."""
 
-    def __init__(self, code: Code, room: Int) -> None:
-        self.code, self.start, self.count = code, code.growing_stack(room), code.variable(0)
+    def __init__(self, code: Code, start: Int) -> None:
+        self.code, self.start, self.count = code, start, code.variable(0)
 
     def append(self, *values: IntLike) -> None:
         for value in values:
@@ -46,6 +48,13 @@ class _Words:
 
     def __getitem__(self, index: IntLike) -> Int:
         return self.code.word(self.start, index)
+
+
+def _lists(py: Python, *capacities: Int) -> list[_Words]:
+    """Empty lists in one allocation, each with room for so many words."""
+    *offsets, total = itertools.accumulate(capacities, initial=py.code.integer(0))
+    start = py.code.allocate(total * WORD, py.raise_no_memory, _MOST_ON_STACK)
+    return [_Words(py.code, start + offset * WORD) for offset in offsets]
 
 
 class Fingerprint:
@@ -74,9 +83,9 @@ class Fingerprint:
         self._decline_if((count > MOST_OPERANDS) | (self._out_is_tuple & (outputs.value == 0)))
         self._decline_if((accumulate != py["True"]) & (accumulate != py["False"]))
 
-        self._key = _Words(code, count * (outputs.value * 2 + (2 * MOST_AXES + 5)) + 4)
-        self._geometry, self._extents = (_Words(code, count * 2 * MOST_AXES) for _ in range(2))
-        self.addresses, self._lows, self._highs = (_Words(code, count) for _ in range(3))
+        key_words = count * (outputs.value * 2 + (2 * MOST_AXES + 5)) + 4
+        lists = _lists(py, *[count] * 3, *[count * 2 * MOST_AXES] * 2, key_words)
+        self.addresses, self._lows, self._highs, self._geometry, self._extents, self._key = lists
         # Of the first array, which the others are compared with.
         self._rank, self._batch, self.size = code.variable(-1), code.variable(1), code.variable(1)
         # Each is not zero if that holds of some operand.

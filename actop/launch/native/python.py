@@ -190,6 +190,10 @@ class Python:
         yield
         self.code.call("PyEval_RestoreThread", VOID, state)
 
+    def raise_no_memory(self) -> None:
+        """Returns with a MemoryError."""
+        self.code.give(self.code.call_word("PyErr_NoMemory"))
+
     def raise_if(self, failed: Int) -> None:
         """Returns with the exception that a failed call has set."""
         with self.code.when(failed, likely=False):

@@ -12,6 +12,8 @@ from actop.launch.native.fingerprint import Fingerprint
 from actop.launch.native.python import HEADER_SIZE, Builtin, Python
 from actop.launch.plan import Plan, Step
 
+_MOST_ON_STACK = 1024  # bytes, for the addresses of a call's arrays
+
 
 class Runnable:
     """What the short path reads of `bound`. Neither attribute may be assigned twice."""
@@ -76,9 +78,15 @@ class _Run:
         self._py, self._code, self._fingerprint, self._inputs = py, py.code, fingerprint, inputs
         self._owned, self._plan = plan, py.fields(plan, Plan)
         self._count = py.length(self._plan["allocators"])
-        self._addresses = py.code.growing_stack(py.length(inputs) + self._count)
+
+        def give_up() -> None:
+            py.release(plan)
+            py.raise_no_memory()
+
+        size = (py.length(inputs) + self._count * 2) * WORD
         # References to the results and then the scratch buffers, as far as they have been made.
-        self._arrays, self._made = py.code.growing_stack(self._count), py.code.variable(0)
+        self._arrays = py.code.allocate(size, give_up, _MOST_ON_STACK)
+        self._made, self._addresses = py.code.variable(0), self._arrays + self._count * WORD
 
     def emit(self, parameters: Int, size: Int) -> None:
         py, code, plan = self._py, self._code, self._plan
@@ -156,6 +164,9 @@ class _Run:
         with code.when(size != 0):
             resize(code, words, size)
         tasks = py.new_int(code.word(words, Field.TASKS))
+        with code.when(tasks == 0, likely=False):
+            py.release(job)
+            self._finish(0)
         answer = py.call(step["launch"], job, tasks)
         for temporary in (job, tasks, answer):
             py.release(temporary)

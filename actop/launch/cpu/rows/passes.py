@@ -9,9 +9,10 @@ from llvmlite import ir
 
 from actop.codegen import totals
 from actop.codegen.arithmetic import Arithmetic, Known
-from actop.codegen.builder import I32, VOID, Code, Int, IntLike
+from actop.codegen.builder import I32, Code, Int, IntLike
 from actop.functor.expression import Value
 from actop.functor.stages import Stage, Total
+from actop.launch.cpu import scratch
 from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.cpu.rows.running import Running, RunningMax, RunningSum
 from actop.launch.cpu.vectors import Vectors
@@ -65,17 +66,13 @@ class Passes(ABC):
         # The extra line keeps the buffers out of each other's sets in the cache.
         self.buffer_bytes = positions * (processor().vector_bytes // self.step) + CACHE_LINE
         size = self.buffer_bytes * self._most_at_once()
-        memory = code.integer(0)
-        if kept:  # not on the stack, which may be small on the caller's thread
-            memory = code.call_word("malloc", size * len(kept) + CACHE_LINE)
-        for place, key in enumerate(kept):
-            self.buffers[key] = ((memory + CACHE_LINE) & -CACHE_LINE) + size * place
+        if kept:
+            memory = scratch.take(code, size * len(kept))
+            self.buffers |= {key: memory + size * place for place, key in enumerate(kept)}
         with code.range(first, last) as index:
             self.is_last_task = index + 1 == last
             self._task(Task(self.job, index))
-        if kept:
-            code.call("free", VOID, memory)
-        self.builder.ret_void()
+        code.give(scratch.DONE)
 
     def _passes(self, loaded: set[Value]) -> None:
         """`loaded` are the inputs that already lie in their buffers."""

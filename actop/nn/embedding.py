@@ -112,12 +112,16 @@ class QuantizedEmbeddingBag(nn.Module):
         elif offsets is None or input.ndim != 1:
             raise ValueError(f"{_TITLE}: input must have two axes, or one and come with offsets")
         lookup, dtype = self._lookup(has_last), self._like.dtype
-        return lookup(input, offsets, weights, self.mode, None, None, dtype, self.check, None)
+        return lookup.run(input, offsets, weights, self.mode, None, None, dtype, self.check, None)
 
     def _lookup(self, has_last_offset: bool) -> Lookup:
         """For the buffers as they are now: `.to` and `load_state_dict` may replace them."""
         codes, affine = self.codes, self.scale_bias
-        now = [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in (codes, affine)]
+        # A storage that has been freed and made smaller may have its old address again.
+        now = [
+            (t.data_ptr(), t.untyped_storage().nbytes(), t.shape, t.stride(), t.dtype)
+            for t in (codes, affine)
+        ]
         key = *now, self.padding_idx
         known, lookups = vars(self).get("_lookups", (None, {}))
         if known != key:
@@ -164,9 +168,14 @@ class QuantizedEmbeddingBag(nn.Module):
 
 def _row_offsets(input: Any) -> Tensor:
     if input.is_nested:
-        return input.offsets()
+        return _without_gaps(input).offsets()
     return torch.arange(len(input) + 1, device=input.device) * input.shape[1]
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    return tensor.values() if tensor.is_nested else tensor.reshape(-1)
+    return _without_gaps(tensor).values() if tensor.is_nested else tensor.reshape(-1)
+
+
+def _without_gaps(jagged: Any) -> Any:
+    """A jagged tensor with `lengths` holds values between its rows, which are not its own."""
+    return jagged if jagged.lengths() is None else jagged.contiguous()

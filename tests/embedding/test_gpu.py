@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import actop
+from actop.kernels.embedding import gpu_steps
 from actop.launch.cuda import compiler
+from actop.layers.embedding import lookup
 from tests.embedding import emulated
 from tests.embedding.reference import Model, assert_close
 
@@ -46,6 +48,22 @@ def test_a_graph_captures_even_the_first_call(rng):
     bags[0].copy_(torch.from_numpy(indices))
     graph.replay()
     assert_close(y.cpu().numpy(), model.expected(indices, offsets))
+
+
+@pytest.mark.gpu
+def test_a_graph_survives_many_later_lists_of_features(rng, monkeypatch):
+    monkeypatch.setattr(lookup, "_MOST_PLANNERS", 1)
+    monkeypatch.setattr(gpu_steps, "_MOST_KEPT", 0)
+    model = Model(rng, [(50, 32, 4), (50, 32, 4)])
+    tables, given = model.tables("cuda:0"), model.bags([[3, 5]], [1])
+    call = partial(tables, *[torch.from_numpy(array).cuda() for array in given], check=False)
+    call(features=[0])  # whose words are freed during the capture
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = call(features=[1])
+    for features in ([0], [0, 0], [0, 1]):
+        call(features=features)
+    graph.replay()
+    assert_close(y.cpu().numpy(), model.expected(*given, features=[1]))
 
 
 @pytest.mark.gpu

@@ -1,3 +1,6 @@
+import gc
+import itertools
+import weakref
 from functools import partial
 
 import ml_dtypes
@@ -7,7 +10,12 @@ import scipy.special
 import torch
 
 import actop
+from actop.kernels.embedding import gpu_steps
+from actop.kernels.embedding.steps import Features
+from actop.launch.cuda.memory import Memory
+from actop.layers.embedding import lookup
 from actop.layers.embedding.planning import LookupPlanner
+from tests.embedding import emulated
 from tests.embedding.reference import Model, assert_close
 from tests.support import assert_same_bits, python_frames
 
@@ -33,13 +41,13 @@ def test_a_worked_example(place):
     affine = np.array([[2, -1], [0.5, 10]], "<f2").view("u1")
     packed = np.hstack([affine, np.array([[0x21], [0xF0]], "u1")])  # rows (1, 3) and (10, 17.5)
     tables = actop.EmbeddingTables.from_packed([packed], bits=4).to(place.device)
-    indices, offsets = np.array([0, 1, 1, -1, 99]), np.array([0, 2, 2, 4])
+    indices, offsets = np.array([0, 1, 1, -1]), np.array([0, 2, 2, 4])
     call = partial(place.look_up, tables, indices, offsets)
     assert call().tolist() == [[11, 20.5], [0, 0], [10, 17.5]]
     assert call(mode="mean").tolist() == [[5.5, 10.25], [0, 0], [5, 8.75]]
-    assert call(mode="none").tolist() == [[1, 3], [10, 17.5], [10, 17.5], [0, 0], [0, 0]]
+    assert call(mode="none").tolist() == [[1, 3], [10, 17.5], [10, 17.5], [0, 0]]
     assert call(activation="sigmoid")[1].tolist() == [0.5, 0.5]
-    weights = np.array([2, -1, 1, np.nan, np.nan], "f4")
+    weights = np.array([2, -1, 1, np.nan], "f4")
     assert call(weights).tolist() == [[-8, -11.5], [0, 0], [10, 17.5]]
 
 
@@ -61,12 +69,45 @@ def test_shared_tables(place, rng):
         assert_close(y, model.expected(*bags, features=features))
 
 
+def _alive(*kinds):
+    gc.collect()
+    return [each for each in gc.get_objects() if type(each) in kinds]
+
+
+def test_new_lists_of_features_do_not_pile_up(backend, rng, monkeypatch):
+    monkeypatch.setattr(lookup, "_MOST_PLANNERS", 4)
+    monkeypatch.setattr(gpu_steps, "_MOST_KEPT", 2)
+    model, kinds = Model(rng, SAME), (Features, emulated.HostMemory, Memory)
+    tables = model.tables(backend.device)
+    before = len(_alive(*kinds))
+    for features in itertools.product(range(3), repeat=3):
+        bags = model.bags([[1], [2], [1]], features)
+        y = backend.look_up(tables, *bags, features=features, check=False)
+        assert_close(y, model.expected(*bags, features=features))
+    assert len(_alive(*kinds)) - before <= 2 * 4 + 2
+
+
+def test_what_a_graph_captured_outlives_its_plan(rng, monkeypatch):
+    emulated.install(monkeypatch)
+    monkeypatch.setattr(lookup, "_MOST_PLANNERS", 1)
+    monkeypatch.setattr(gpu_steps, "_MOST_KEPT", 0)
+    call = partial(Model(rng, SAME).tables("cuda:0"), [0], [0, 1], check=False)
+    before = _alive(emulated.HostMemory)
+    call(features=[0])
+    (words,) = [weakref.ref(each) for each in _alive(emulated.HostMemory) if each not in before]
+    with monkeypatch.context() as capture:
+        capture.setattr(emulated.EmulatedGpu, "is_capturing", lambda *_: True)
+        call(features=[0])
+    call(features=[1])
+    assert words() in _alive(emulated.HostMemory)
+
+
 def test_unpooled_rows_are_the_dequantized_ones(place, rng):
     model = Model(rng, SAME)
     indices, offsets = model.bags(rng.integers(0, 70, (3, 4)))
     indices, offsets = np.concatenate([[10**9] * 3, indices, [-7] * 2]), offsets + 3
     tables = model.tables(place.device)
-    y = place.look_up(tables, indices, offsets, mode="none")
+    y = place.look_up(tables, indices, offsets, mode="none", check=False)
     assert_same_bits(y + 0, model.expected(indices, offsets, mode="none")[0].astype("f4") + 0)
     first = indices[3 : offsets[4]]
     assert np.array_equal(y[3 : offsets[4]][first >= 0], tables.dequantize(0)[first[first >= 0]])
@@ -140,7 +181,7 @@ def test_a_sum_of_many_rows_does_not_stall(device):
 def test_nothing_to_look_up(place, mode, check, rng):
     tables = Model(rng, [(0, 6, 4), (3, 6, 8)]).tables(place.device)
     call = partial(place.look_up, tables, mode=mode, check=check, activation="sigmoid")
-    for count, offsets in [(0, [0]), (0, [0] * 5), (2, [0]), (2, [0, 1, 2, 2, 2])]:
+    for count, offsets in [(0, [0]), (0, [0] * 5), (2, [0, 1, 2, 2, 2]), *[(2, [0])] * (not check)]:
         y = call(np.full(count, -1), np.array(offsets))
         assert y.shape == ((count, 6) if mode == "none" else (len(offsets) // 2, 12))
         assert (y == 0.5).all()
@@ -163,7 +204,7 @@ def test_a_plan_serves_other_counts_of_indices(place, mode, rng):
 
 
 def test_a_new_count_of_indices_is_not_planned_again(rng):
-    tables, offsets = Model(rng, SAME).tables(), np.arange(4)
+    tables, offsets = partial(Model(rng, SAME).tables(), check=False), np.arange(4)
     tables(np.zeros(1000, int), offsets)
     assert "plan_and_run" not in python_frames(lambda: tables(np.zeros(990, int), offsets))
     out, slopes = np.zeros((1000, 20)), np.ones((1000, 1))

@@ -48,6 +48,18 @@ def test_narrow_and_wide_rows_stay_within_a_level(bits, centre, spread, rng):
     assert_within_levels(EmbeddingTables.quantize([x], bits).dequantize(0), x, bits, 1)
 
 
+@both_widths
+def test_rows_that_have_shrunk_to_nearly_nothing(bits, backend, rng):
+    sizes = np.logspace(-45, -3, 400)[:, None]
+    x = (sizes * (rng.standard_normal((400, 16)) + rng.integers(-5, 6, (400, 1)))).astype("f4")
+    allowed = np.maximum(np.ptp(x, axis=1, keepdims=True) / (2**bits - 1), 2.0**-24)
+    tables = EmbeddingTables.quantize([x], bits).to(backend.device)
+    assert (abs(tables.dequantize(0) - x) <= allowed).all()
+    assert (abs(backend.look_up(tables, np.arange(400), np.arange(401)) - x) <= allowed).all()
+    theirs = EmbeddingTables.from_packed([PACK[bits](torch.from_numpy(x))], bits, "torch")
+    assert (abs(values_of(theirs.packed(0), bits)[0] - theirs.dequantize(0)) <= allowed).all()
+
+
 def test_constant_rows():
     x = np.repeat([[0], [0.3], [-0.01], [5001], [1e-9]], 2, axis=1)
     tables = EmbeddingTables.quantize([x, x], bits=[4, 8])
@@ -60,10 +72,7 @@ def test_constant_rows():
     ("row", "text"),
     [
         *(([0, bad], "holds NaN or infinity") for bad in (np.nan, np.inf, -np.inf)),
-        *(
-            (row, "spans")
-            for row in ([-1e5, 0], [0, 1e300], [2e6, 2e6], [5001, 5001.01], [0, 1e-9])
-        ),
+        *((row, "spans") for row in ([-1e5, 0], [0, 1e300], [2e6, 2e6], [5001, 5001.01])),
     ],
 )
 def test_rows_that_are_refused(row, text):
@@ -178,6 +187,88 @@ def test_fbgemms_quantizer_packs_the_same_rows(bits):
     assert (ours != theirs.numpy()).mean() < 1e-3  # it multiplies by the scale's inverse
 
 
+@both_widths
+def test_rows_in_the_other_layout_are_refused(bits, place, rng):
+    tables = EmbeddingTables.quantize([rng.standard_normal((1000, 32))], bits)
+    for own, given in [("torch", "fbgemm"), ("fbgemm", "torch")]:
+        with pytest.raises(ValueError, match=f'of table 0 has the scale .* pass layout="{own}"'):
+            EmbeddingTables.from_packed([place.send(tables.packed(0, own))], bits, given)
+
+
+def test_the_advice_for_fbgemms_quantizers_works():
+    pytest.importorskip("fbgemm_gpu")
+    x, ops = torch.randn(100, 32), torch.ops.fbgemm
+    for bits, rows, has_layout in [
+        (8, ops.FloatToFused8BitRowwiseQuantized(x), True),
+        (4, ops.FloatToFusedNBitRowwiseQuantizedSBHalf(x, 4), True),
+        (8, ops.FloatToFusedNBitRowwiseQuantizedSBHalf(x, 8), False),
+    ]:
+        with pytest.raises(ValueError, match=r'FloatToFused.*pass layout="torch"'):
+            EmbeddingTables.from_packed([rows], bits)
+        if has_layout:
+            tables = EmbeddingTables.from_packed([rows], bits, "torch")
+        else:
+            with pytest.raises(ValueError, match=r"np.roll\(rows, 4, axis=1\)"):
+                EmbeddingTables.from_packed([rows], bits, "torch")
+            tables = EmbeddingTables.from_packed([np.roll(rows, 4, axis=1)], bits)
+        assert_within_levels(tables.dequantize(0), x.numpy(), bits, 1)
+
+
+@both_widths
+def test_the_negative_scales_of_constant_rows_are_taken(bits):
+    x = torch.logspace(-6, 4.5, 256)[:, None].expand(-1, 4).contiguous()
+    ours = EmbeddingTables.quantize([x], bits).packed(0)
+    assert (ours[:, :2].copy().view("f2") < 0).any()
+    for rows, layout in [(ours, "fbgemm"), (PACK[bits](x), "torch")]:
+        values = EmbeddingTables.from_packed([rows], bits, layout).dequantize(0)
+        np.testing.assert_allclose(values, x, rtol=2**-11, atol=2**-25)
+
+
+def test_stored_tables_open_whatever_their_scales(rng):
+    rows = random_rows(rng, 5, 8, 8)
+    tables = EmbeddingTables.from_packed([rows], 8)
+    rows[:, 1] |= 0x80
+    assert np.array_equal(pickle.loads(pickle.dumps(tables)).packed(0), rows)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda tables: tables([0, 5, 7], [0, 2, 3]),
+        lambda tables: tables(torch.tensor([0, 5, 7]), torch.tensor([0, 2, 3])),
+        lambda tables: tables.dequantize(1),
+        lambda tables: tables.to("cpu").packed(1),
+        lambda tables: pickle.loads(pickle.dumps(tables)).packed(1),
+    ],
+)
+@pytest.mark.parametrize(
+    "view", [lambda p: p, lambda p: p[3::2, :20], lambda p: p.numpy()[::-1]], ids=range(3)
+)
+def test_rows_follow_a_tensor_whose_memory_moves(view, use, rng):
+    other, packed = random_rows(rng, 9, 4, 8), torch.tensor(random_rows(rng, 40, 24, 8))
+    tables = EmbeddingTables.from_packed([other, view(packed)], 8)
+    use(tables)
+    packed.share_memory_()
+    packed[:, 4:] += 1  # which the freed bytes cannot show, even if they are still there
+    expected = use(EmbeddingTables.from_packed([other, np.asarray(view(packed)).copy()], 8))
+    assert np.array_equal(use(tables), expected)
+
+
+def test_rows_outlive_what_else_is_done_to_their_tensor(rng):
+    rows = random_rows(rng, 2**12, 60, 8)
+    tables = EmbeddingTables.from_packed([packed := torch.tensor(rows)], 8)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        packed.untyped_storage().resize_(0)
+    packed.share_memory_()
+    look_up = torch.compile(lambda indices: tables(indices, torch.arange(2)), backend="eager")
+    assert np.array_equal(look_up(torch.tensor([7])), values_of(rows, 8)[0][7:8].astype("f4"))
+    with pytest.raises(RuntimeError, match="not resizable"):
+        packed.untyped_storage().resize_(0)
+    packed.set_(torch.zeros(1, dtype=torch.uint8))
+    del packed
+    assert np.array_equal(tables.packed(0), rows)
+
+
 def test_packed_rows_are_not_copied(rng):
     room = random_rows(rng, 12, 20, 8)
     views = [room, torch.from_numpy(room), room[::-2, :10], np.asfortranarray(room)]
@@ -252,6 +343,7 @@ def test_a_later_format_is_refused(monkeypatch):
         (lambda x: EmbeddingTables.quantize([x[:, :0]]), ValueError, "1 to 65536 columns"),
         (lambda x: EmbeddingTables.quantize([np.ones((1, 2**17))]), ValueError, "1 to 65536"),
         (lambda x: EmbeddingTables.quantize([x * 1j]), TypeError, "real numbers"),
+        (lambda x: EmbeddingTables.from_packed([x.view("u1")]), TypeError, "bits"),
         (lambda x: EmbeddingTables.from_packed([x], 8), TypeError, "uint8, not float64"),
         (
             lambda x: EmbeddingTables.from_packed([x.astype("u1")], 8),

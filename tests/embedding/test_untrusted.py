@@ -50,6 +50,8 @@ def test_errors_name_the_fault_and_nothing_is_written(place, model, mode):
         (0, -1, "negative"),
         (2, 1, "falling from 2"),
         (4, 7, "past the 6"),
+        (0, 1, r"so indices\[:1\] are in no bag"),
+        (4, 5, r"so indices\[5:\] are in no bag"),
     ]:
         with pytest.raises(ValueError, match=rf"offsets\[{position}\] is {value}, {fault}"):
             tables(
@@ -62,6 +64,13 @@ def test_errors_name_the_fault_and_nothing_is_written(place, model, mode):
         with pytest.raises(ValueError, match=r"2·B \+ 1 offsets"):
             tables(send(np.array(INDICES)), send(np.array(offsets, int)), mode=mode, out=out)
     assert (place.fetch(out) == 7).all()
+
+
+def test_offsets_without_the_end_of_the_last_bag(backend, model):
+    tables = model.tables(backend.device)
+    for count, offsets in [(6, [0, 2]), (6, [0]), (9000, [0, 2, 8999])]:
+        with pytest.raises(ValueError, match=f"no bag: .* end with the count of indices, {count}"):
+            backend.look_up(tables, np.zeros(count, int), np.array(offsets), features=[0])
 
 
 def test_the_first_bad_index_is_named_by_its_table(backend, model):
@@ -81,6 +90,8 @@ def lookups(draw):
     offset = st.integers(-1, len(indices) + 1) | wild
     offsets = draw(st.lists(offset, min_size=count, max_size=count))
     offsets = sorted(offsets) if draw(st.booleans()) else offsets
+    if draw(st.booleans()):  # so that every index is in a bag
+        offsets[0], offsets[-1] = 0, len(indices)
     return indices.astype(dtype), np.array(offsets, dtype)
 
 
@@ -105,7 +116,7 @@ def test_no_input_reads_outside_an_array(backend, model, mode, lookup, at_end):
     if is_rising or mode != "none":  # otherwise an index may be in the bags of two features
         assert_close(y, expected)
     first, middle, last = offsets[[0, len(offsets) // 2, -1]]
-    if not is_rising or first < 0 or last > len(indices):
+    if not is_rising or first != 0 or last != len(indices):
         with pytest.raises(ValueError, match="offsets"):
             tables(*arrays, mode=mode)
     elif (

@@ -49,6 +49,37 @@ def test_a_jagged_input():
     torch.testing.assert_close(module(jagged), bag(jagged))
 
 
+def test_values_between_a_jagged_inputs_rows_are_in_no_bag():
+    module, bag = pair("cpu", mode="sum")
+    edges = torch.tensor([1, 4, 8]), torch.tensor([1, 2])
+    x, weights = (
+        torch.nested.nested_tensor_from_jagged(values, *edges)
+        for values in (torch.arange(9), torch.rand(9))
+    )
+    rows = [bag(a[None], None, b[None]) for a, b in zip(x.unbind(), weights.unbind(), strict=True)]
+    torch.testing.assert_close(module(x, None, weights), torch.cat(rows))
+
+
+def test_an_index_in_no_bag_is_refused(device):
+    indices = torch.arange(5, device=device)
+    for has_last, offsets in [(True, [0, 2]), (False, [1, 2]), (False, [])]:
+        module, _ = pair(device, include_last_offset=has_last)
+        with pytest.raises(ValueError, match="in no bag"):
+            module(indices, indices.new_tensor(offsets))
+
+
+def test_its_memory_may_move_or_be_freed():
+    (module, _), x = pair("cpu"), torch.randint(30, (4, 3))
+    y = module(x)
+    assert torch.equal(module.share_memory()(x), y)
+    module.codes = module.codes.clone()
+    assert torch.equal(module(x), y)
+    for size in (0, module.codes.nbytes - 1):
+        module.codes.untyped_storage().resize_(size)
+        with pytest.raises(ValueError, match="freed or resized"):
+            module(x)
+
+
 def test_it_moves_and_changes_type_as_a_module(device):
     module, _ = pair("cpu")
     x = torch.randint(30, (4, 3))

@@ -57,6 +57,8 @@ def _check(work: BagWork, first: Int, last: Int) -> None:
         with code.range(begin, again) as position, code.when(is_bad(position)):
             note(position)
 
+    with code.when(first == 0):
+        work.check_ends()
     find(first, last.min(bags.offset_count), work.is_bad_offset, partial(work.note, "bad_offset"))
     with code.range(0, bags.feature_count) as number:
         begin, end = (work.offset(edge * bags.batch) for edge in (number, number + 1))

@@ -58,6 +58,8 @@ def scan_source(kernel: Kernel) -> Source:
         position, count = block * BLOCK + member, work.bags.feature_count
         with code.when(position < work.bags.offset_count), code.when(work.is_bad_offset(position)):
             work.note("bad_offset", position)
+        with code.when(position == 0):
+            work.check_ends()
         number = work.feature_at(position)
         with code.when(number.is_below(count)):
             is_bad = work.is_bad_index(position, work.feature(number).rows)

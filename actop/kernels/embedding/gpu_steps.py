@@ -22,6 +22,7 @@ _WIDE_UNIT = 32  # fills a 16-byte load with 4-bit codes
 _DEPTHS = {16: (4, 8), 32: (3, 6)}  # rows in flight and blocks, by the registers of a unit's sums
 _BLOCK_INDICES = 2048  # a block takes fewer bags if they hold more than this, on average
 _LEAST_PIECE_SHIFT, _MOST_PIECES, _MOST_SCRATCH = 8, 4096, 2**23
+_MOST_KEPT = 256  # lists of features whose words stay on the GPU, even if no graph needs them
 
 
 class GpuSteps(Steps):
@@ -29,13 +30,7 @@ class GpuSteps(Steps):
         super().__init__(*args, checks=checks)
         features, tables, self._backend = self.features, self.features.tables, backend
         codings = tuple(sorted({table.coding for table in tables}))
-        # A captured graph holds this address, so the words outlive any plan.
-        if "words" not in features.kept:
-            words = np.array(features.words([codings.index(t.coding) for t in tables]), np.int64)
-            memory = backend.allocate(words.nbytes)
-            memory.write(words)
-            features.kept.setdefault("words", memory)
-        self.address = features.kept["words"].address
+        self._place_words(features.words([codings.index(t.coding) for t in tables]))
         is_wide = all(t.coding.bits == 4 and t.width % _WIDE_UNIT == 0 for t in tables)
         unit = _WIDE_UNIT if is_wide and self.kernel.precision is SINGLE else UNIT
         in_flight, blocks = _DEPTHS[unit * self.kernel.precision.bits // SINGLE.bits]
@@ -51,6 +46,20 @@ class GpuSteps(Steps):
             self._scan = backend.launch_of(gpu_bags.scan_source(self.kernel), 1)
             self._found = np.empty(len(Report._fields), np.int64)
             self._report, self._lock = backend.allocate(self._found.nbytes), threading.Lock()
+
+    def _place_words(self, words: list[int]) -> None:
+        """Copies the features' words to the GPU.
+
+        A captured graph holds their address, so they must then outlive any plan. Asking whether a
+        stream is capturing slows a launch, so the first lists of features are kept without asking.
+        """
+        kept, key = self.features.kept, to_bytes(words)
+        if (memory := kept.get(key)) is None:
+            memory = self._backend.allocate(len(key))
+            memory.write(np.frombuffer(key, np.int64))
+            if len(kept) < _MOST_KEPT:
+                memory = kept.setdefault(key, memory)
+        self._words, self.address, self._is_kept = memory, memory.address, kept.get(key) is memory
 
     def _launch(self, role: str) -> Launch:
         return self._backend.launch_of(gpu_bags.source(self.kernel, self._scheme, role), BLOCK)
@@ -69,6 +78,8 @@ class GpuSteps(Steps):
         def launch(words: bytes, count: int) -> None:
             if self.checks and (positions := max(count, bags.offset_count)):
                 self._check(words, positions)
+            if not self._is_kept and self._backend.is_capturing(self._backend.stream()):
+                self.features.kept[self.address], self._is_kept = self._words, True
             blocks = for_bags if is_pooled else ceil_div(count, per_task)
             if blocks and is_pooled and count > _BLOCK_INDICES:
                 self._with_pieces(words, count, blocks)

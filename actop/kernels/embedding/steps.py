@@ -41,12 +41,14 @@ class BadIndexError(Exception):
 class Features:
     """The table that each feature reads."""
 
-    def __init__(self, tables: Sequence[Table], padding: int | None) -> None:
-        self.tables, self.padding = tables, padding
+    def __init__(
+        self, tables: Sequence[Table], padding: int | None, kept: dict[object, Any]
+    ) -> None:
+        """In `kept`, a back end may keep things for as long as the tables live."""
+        self.tables, self.padding, self.kept = tables, padding, kept
         widths = [table.width for table in tables]
         self.columns, self.widest = sum(widths), max(widths)
         self.mean_width = ceil_div(self.columns, len(tables))
-        self.kept: dict[str, Any] = {}  # by a back end, for as long as the tables live
 
     def words(self, readers: Sequence[int]) -> list[int]:
         words: list[int] = []

@@ -145,6 +145,12 @@ class BagWork:
         offset, before = self.given_offset(position), self.given_offset((position - 1).max(0))
         return (offset < before) | (offset < 0) | (offset > self.index_count)
 
+    def check_ends(self) -> None:
+        """Notes the first or the last offset as bad if it leaves an index in no bag."""
+        for bag, end in ((self.code.integer(0), 0), (self.bag_count, self.index_count)):
+            with self.code.when(self.offset(bag) != end):
+                self.note("bad_offset", bag)
+
     def is_bad_index(self, position: Int, rows: Int) -> Int:
         return ~(self.index(position) - PRUNED).is_below(rows - PRUNED)
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actop.codegen.builder import I8, I32, WORD, Int
-from actop.launch.native.python import HEADER_SIZE, Fields, Python, capsule_address, share
+from actop.launch.native.python import HEADER_SIZE, Builtin, Fields, Python, capsule_address, share
 
 MOST_AXES = 64
 _WRITEABLE = 0x400
@@ -240,3 +240,17 @@ def storage_span(py: Python, tensor: Int) -> tuple[Int, Int]:
 
     storage = field(field(tensor, "in_object"), "in_tensor")
     return field(storage, "to_start"), field(storage, "to_start") + field(storage, "to_size")
+
+
+def _storage_spans(py: Python, _: Int, arguments: Int) -> None:
+    """(a tuple of tensors that have storage) -> bytes, with the `storage_span` of each as words."""
+    code, tensors = py.code, py.code.word(arguments, 0)
+    spans = py.new_bytes(code.integer(0), py.length(tensors) * 2 * WORD)
+    py.raise_if(spans == 0)
+    with code.range(0, py.length(tensors)) as index:
+        for side, address in enumerate(storage_span(py, py.item(tensors, index))):
+            code.set_word(py.content(spans), index * 2 + side, address)
+    code.give(spans)
+
+
+storage_spans = Builtin("storage_spans", _storage_spans)

@@ -94,7 +94,7 @@ def batch_of(title: str, offsets: Layout, features: int, *, has_last: bool) -> i
     if batch < 0 or rest:
         raise ValueError(
             f"{title}: for {features} features and B samples there must be {features}·B + 1 "
-            f"offsets, not {offsets.size}"
+            f"offsets, not {offsets.size}: the last is the count of indices"
         )
     return batch
 

@@ -5,9 +5,6 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
-
-from actop.interop.imports import imported
 from actop.kernels.embedding.steps import BadIndexError, BadOffsetError, Features
 from actop.kernels.embedding.work import Mode
 from actop.launch.memo import remember
@@ -15,7 +12,9 @@ from actop.launch.native.short_path import Runnable, short_path
 from actop.layers.embedding import checks
 from actop.layers.embedding.planning import LookupOptions, LookupPlanner, TableSet
 from actop.layers.epilogue import ActivationLike, epilogue_of
-from actop.layers.libraries import load
+from actop.layers.libraries import has_instance, load
+
+_MOST_PLANNERS = 1024
 
 
 class Lookup:
@@ -23,10 +22,10 @@ class Lookup:
 
     def __init__(self, table_set: TableSet) -> None:
         self._table_set = table_set
-        self._features: dict[tuple[int, ...], Features] = {}
+        self._kept: dict[object, Any] = {}
         self._planners: dict[tuple[Any, ...], LookupPlanner] = {}  # by options
 
-    def __call__(
+    def run(
         self,
         indices: Any,
         offsets: Any,
@@ -38,12 +37,6 @@ class Lookup:
         check: bool,
         out: Any,
     ) -> Any:
-        torch = None if type(indices) is np.ndarray else getattr(imported, "torch", None)
-        if torch and torch.compiler.is_dynamo_compiling():
-            from actop.interop.torch.dynamo import outside_graph
-
-            arguments = indices, offsets, weights, mode, features, activation, dtype, check, out
-            return outside_graph(self, *arguments)
         epilogue = epilogue_of(self._table_set.title, activation)
         bound = epilogue.bound.for_inputs(epilogue.inputs) if epilogue.inputs else epilogue.bound
         is_weighted = weights is not None
@@ -56,7 +49,7 @@ class Lookup:
             y = short_path.call(call, inputs, out, False, None)
             if y is not None:
                 return y
-            is_tensor = torch and isinstance(indices, torch.Tensor)
+            is_tensor = has_instance([indices], "torch", "Tensor")
             with load("tensors").in_profile(self._table_set.title) if is_tensor else nullcontext():
                 return planner.plan_and_run(call, inputs, out)
         except (BadOffsetError, BadIndexError) as error:
@@ -65,7 +58,7 @@ class Lookup:
     def _new_planner(self, options: LookupOptions) -> LookupPlanner:
         table_set = self._table_set
         numbers = checks.table_numbers(table_set.title, options.features, len(table_set.tables))
-        features = Features([table_set.tables[number] for number in numbers], table_set.padding)
-        features = self._features.setdefault(numbers, features)
+        tables = [table_set.tables[number] for number in numbers]
+        features = Features(tables, table_set.padding, self._kept)
         planner = LookupPlanner(table_set, options, numbers, features)
-        return remember(self._planners, options, planner)
+        return remember(self._planners, options, planner, _MOST_PLANNERS)

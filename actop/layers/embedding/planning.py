@@ -13,12 +13,15 @@ from actop.kernels.embedding.cpu_steps import CpuSteps
 from actop.kernels.embedding.gpu_steps import GpuSteps
 from actop.kernels.embedding.steps import BadIndexError, Features, Steps, operands_of
 from actop.kernels.embedding.work import FURTHER, INDICES, OFFSETS, WEIGHTS, Mode, Pooling, Table
+from actop.launch.memo import remember
 from actop.launch.native.short_path import Runnable
 from actop.launch.plan import Allocator, Plan
 from actop.launch.planner import Buffer, Planner
 from actop.layers.checks import Shape, check_further
 from actop.layers.embedding import checks
 from actop.layers.planning import Draft, run_planned
+
+_MOST_STEPS = 64  # for one choice of options; each of numba's streams has its own
 
 
 class TableSet(NamedTuple):
@@ -128,11 +131,11 @@ class LookupPlanner:
 
     def _steps_for(self, backend_key: object, planner: Planner, buffers: list[Buffer]) -> Steps:
         operands = operands_of([buffer.layout for buffer in buffers])
-        if (key := (backend_key, operands)) not in self._steps:
+        if (steps := self._steps.get(key := (backend_key, operands))) is None:
             routine, dtype = self._options.routine, operands[-1].dtype
             kind: Any = CpuSteps if self._device == CPU else GpuSteps
             epilogue = routine.lowered(dtype), routine.precision(dtype)
-            self._steps[key] = kind(
+            steps = kind(
                 planner.backend,
                 self._features,
                 self._pooling,
@@ -140,7 +143,7 @@ class LookupPlanner:
                 operands,
                 checks=bool(self._options.checks),
             )
-        return self._steps[key]
+        return remember(self._steps, key, steps, _MOST_STEPS)
 
     def explained(self, error: Exception, inputs: tuple[Any, ...]) -> Exception:
         indices, offsets, *_ = checks.admit(self._title, self._names, inputs, None)[1]
@@ -151,9 +154,23 @@ class LookupPlanner:
                 f"{self._title}: indices[{position}] is {int(indices[position])}, "
                 f"out of range for table {table}, which has {rows} rows"
             )
-        (position,), count = error.args, indices.shape[0]
-        value = int(offsets[position])
+        return ValueError(f"{self._title}: {_fault(offsets, error.args[0], indices.shape[0])}")
+
+
+def _fault(offsets: Array, position: int, count: int) -> str:
+    """Says what is wrong with the offset at this position, for so many indices."""
+    if not offsets.shape[0]:
+        return f"there are no offsets, so the {count} indices are in no bag"
+    value = int(offsets[position])
+    if not 0 <= value <= count:
         fault = "negative" if value < 0 else f"past the {count} indices"
-        if 0 <= value <= count:
-            fault = f"falling from {int(offsets[position - 1])}"
-        return ValueError(f"{self._title}: offsets[{position}] is {value}, {fault}")
+    elif position and value < (before := int(offsets[position - 1])):
+        fault = f"falling from {before}"
+    elif value and not position:
+        fault = f"so indices[:{value}] are in no bag: the first offset must be 0"
+    else:
+        fault = (
+            f"so indices[{value}:] are in no bag: the offsets must end with the count of indices, "
+            f"{count}. Append it to offsets that only start each bag, as nn.EmbeddingBag's do"
+        )
+    return f"offsets[{position}] is {value}, {fault}"

@@ -11,6 +11,7 @@ from actop.layers.embedding.given import Given
 from actop.layers.embedding.rows import PackedRows, chunks
 
 Floats = NDArray[np.floating[Any]]
+_SMALLEST_STEP = float(np.finfo(np.float16).smallest_subnormal)
 
 
 def quantized_parts(name: str, matrix: Given, bits: int) -> Iterator[tuple[slice, PackedRows]]:
@@ -32,7 +33,7 @@ def _quantize(name: str, first: int, x: Floats, bits: int) -> PackedRows:
     bias = np.where(is_missed & (bias > low), np.nextafter(bias, np.float16(-np.inf)), bias)
     scale = (exact := (high - bias) / top).astype(np.float16)
     scale = np.where(is_missed & (scale < exact), np.nextafter(scale, np.float16(np.inf)), scale)
-    for row in np.flatnonzero(~_are_held(low, high, scale, bias, top))[:1]:
+    for row in np.flatnonzero(~_are_held(low, high, scale, bias, top, _SMALLEST_STEP))[:1]:
         if not np.isfinite(x[row]).all():
             raise ValueError(f"row {first + row} of {name} holds NaN or infinity")
         raise ValueError(
@@ -50,11 +51,18 @@ def _quantize(name: str, first: int, x: Floats, bits: int) -> PackedRows:
     )
 
 
-def _are_held(low: Floats, high: Floats, scale: Floats, bias: Floats, top: int) -> Any:
-    """Whether no value of a row can be a level off. A constant row need only be in range."""
+def _are_held(
+    low: Floats, high: Floats, scale: Floats, bias: Floats, top: int, least_step: float = 0.0
+) -> Any:
+    """Whether every value of a row is within a step, which counts as at least `least_step`.
+
+    A constant row need only be in range.
+    """
     low, high, scale, bias = (each.astype(np.float64) for each in (low, high, scale, bias))
     worst = np.maximum.reduce([abs(scale) / 2, bias - low, high - (bias + top * scale)])
-    return np.isfinite(worst) & ((worst <= (high - low) / top) | (low == high))
+    return np.isfinite(worst) & (
+        (worst <= np.maximum((high - low) / top, least_step)) | (low == high)
+    )
 
 
 @np.errstate(all="ignore")

@@ -38,6 +38,34 @@ def check_width(name: str, width: int, bits: int) -> None:
         raise ValueError(f"{name} has {width} columns, and 4-bit codes need an even number")
 
 
+@np.errstate(all="ignore")
+def check_scales(name: str, first: int, rows: PackedRows, layout: PackedLayout) -> None:
+    """Refuses scales that no quantizer makes, which are codes read in the wrong layout.
+
+    `rows` start at row `first` of the table with this name.
+    """
+    bits, (scale, bias) = rows.coding.bits, rows.scale_and_bias().astype(np.float64).T
+    # Rounding the bias of a constant row upward leaves a negative scale, but only one this small.
+    is_sound = np.isfinite(scale + bias) & (-scale * (2**bits - 1) <= abs(bias) * 2**-9)
+    for row in np.flatnonzero(~is_sound)[:1]:
+        advice = 'If each row starts with its scale and bias, pass layout="fbgemm"'
+        if layout == "fbgemm":
+            advice = (
+                "If each row ends with its scale and bias, as from FBGEMM's FloatToFused operators "
+                'and PyTorch\'s prepack, pass layout="torch"'
+            )
+        if bits == 8:
+            advice += (
+                ". If 8-bit rows end with them in float16, pass np.roll(rows, 4, axis=1) "
+                'with layout="fbgemm"'
+            )
+        raise ValueError(
+            f"row {first + row} of {name} has the scale {scale[row]:.3g} and the bias "
+            f'{bias[row]:.3g} when read with bits={bits} and layout="{layout}": they must be '
+            f"finite, and the scale not negative. {advice}"
+        )
+
+
 class PackedRows(NamedTuple):
     """Each array has a row of bytes for each of the table's, at any stride."""
 

@@ -3,14 +3,16 @@
 import operator
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from actop.arrays.library import CPU
+from actop.interop.imports import imported
 from actop.kernels.embedding.work import Coding, Mode
 from actop.layers.embedding import quantizing
+from actop.layers.embedding.borrowed import Borrowed
 from actop.layers.embedding.given import Given, given
 from actop.layers.embedding.gpu_rows import GpuRows
 from actop.layers.embedding.lookup import Lookup
@@ -20,6 +22,7 @@ from actop.layers.embedding.rows import (
     PackedLayout,
     PackedRows,
     affine_bytes,
+    check_scales,
     check_width,
     chunks,
     coding_in,
@@ -28,6 +31,20 @@ from actop.layers.epilogue import ActivationLike
 
 FORMAT_VERSION = 1
 Held: TypeAlias = PackedRows | GpuRows
+_SAMPLES, _SAMPLE_ROWS = 16, 16  # runs of rows whose scales are checked, and the rows in each
+
+
+class _State(NamedTuple):
+    """All that depends on where the rows lie, so that it is replaced in one step."""
+
+    held: tuple[Held, ...]
+    lookup: Lookup
+    borrowed: Borrowed
+
+    @classmethod
+    def of(cls, held: Sequence[Held]) -> "_State":
+        table_set = TableSet("EmbeddingTables", [rows.table for rows in held], held[0].device)
+        return cls(tuple(held), Lookup(table_set), Borrowed(held))
 
 
 class EmbeddingTables:
@@ -39,9 +56,17 @@ class EmbeddingTables:
     def __init__(self, _held: Sequence[Held] = ()) -> None:
         if not _held or not all(isinstance(rows, PackedRows | GpuRows) for rows in _held):
             raise TypeError("make EmbeddingTables with its quantize or its from_packed")
-        self._held = tuple(_held)
-        tables = [rows.table for rows in _held]
-        self._lookup = Lookup(TableSet("EmbeddingTables", tables, _held[0].device))
+        self._state = _State.of(_held)
+
+    def _current(self) -> _State:
+        state = self._state
+        if state.borrowed.tensors and state.borrowed.has_moved():
+            self._state = state = _State.of(state.borrowed.found_again())
+        return state
+
+    @property
+    def _held(self) -> tuple[Held, ...]:
+        return self._current().held
 
     @classmethod
     def quantize(cls, tables: Iterable[Any], bits: int | Sequence[int] = 4) -> Self:
@@ -57,7 +82,7 @@ class EmbeddingTables:
 
     @classmethod
     def from_packed(
-        cls, tables: Iterable[Any], bits: int | Sequence[int] = 8, layout: PackedLayout = "fbgemm"
+        cls, tables: Iterable[Any], bits: int | Sequence[int], layout: PackedLayout = "fbgemm"
     ) -> Self:
         """From uint8 (rows, bytes), as FBGEMM or PyTorch packs them. No copy is made on the CPU."""
         return cls([_unpacked(*each, layout) for each in _each_given(tables, bits)])
@@ -80,9 +105,16 @@ class EmbeddingTables:
         With B samples, `indices[offsets[f*B + b] : offsets[f*B + b + 1]]` is the bag of feature f
         and sample b. `features` says which table each feature reads.
         """
-        return self._lookup(
-            indices, offsets, weights, mode, features, activation, dtype, check, out
-        )
+        arguments = indices, offsets, weights, mode, features, activation, dtype, check, out
+        torch = None if type(indices) is np.ndarray else getattr(imported, "torch", None)
+        if torch and torch.compiler.is_dynamo_compiling():
+            from actop.interop.torch.dynamo import outside_graph
+
+            return outside_graph(self._look_up, *arguments)
+        return self._current().lookup.run(*arguments)
+
+    def _look_up(self, *arguments: Any) -> Any:
+        return self._current().lookup.run(*arguments)
 
     def __len__(self) -> int:
         return len(self._held)
@@ -180,6 +212,9 @@ def _unpacked(name: str, matrix: Given, bits: int, layout: PackedLayout) -> Held
     if size <= affine_bytes(coding):
         raise ValueError(f"{name} has {size} bytes in a row: no more than its scale and bias take")
     check_width(name, width := (size - affine_bytes(coding)) * 8 // bits, bits)
+    for first in range(0, count, max(_SAMPLE_ROWS, count // _SAMPLES)):
+        sample = matrix.read(slice(first, min(first + _SAMPLE_ROWS, count)))
+        check_scales(name, first, PackedRows.within(sample, bits, layout), layout)
     if matrix.device == CPU and (packed := matrix.read(slice(None))).strides[1] == 1:
         return PackedRows.within(packed, bits, layout)
     rows = _empty(coding, (count, width), matrix.device)

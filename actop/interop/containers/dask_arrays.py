@@ -90,7 +90,7 @@ def _with_whole_rows(array: Any, axis: int | None, rank: int) -> Any:
         return array
     whole = array.rechunk({own: -1})
     limit = parse_bytes(dask.config.get("array.chunk-size"))
-    is_large = math.prod(whole.chunksize) * whole.itemsize > limit
+    is_large = math.prod(map(max, whole.chunks)) * whole.dtype.itemsize > limit
     return (
         array.rechunk({a: -1 if a == own else "auto" for a in range(array.ndim)})
         if is_large

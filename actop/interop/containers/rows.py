@@ -20,12 +20,14 @@ class Kept:
             bound.retyped(keepdims=True) if Extent.DROPPED in (*before, *self._outputs) else bound
         )
         self.inputs = [
-            self.with_axis(value) if extent is Extent.DROPPED and np.ndim(value) else value
+            self._with_axis(value) if extent is Extent.DROPPED else value
             for value, extent in zip(inputs, before, strict=True)
         ]
 
-    def with_axis(self, value: Any) -> Any:
-        return np.expand_dims(value, self.axis or 0)
+    def _with_axis(self, value: Any) -> Any:
+        """By indexing, since Dask's arrays take none of NumPy's functions under query planning."""
+        array = value if hasattr(value, "ndim") else np.asarray(value)
+        return array[(slice(None),) * (self.axis or 0) + (None,)] if array.ndim else value
 
     def returned(self, place: int, result: Any) -> Any:
         """A result as the caller expects it."""

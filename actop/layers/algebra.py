@@ -85,6 +85,10 @@ class Algebra(ABC):
     def gradient_dtype(self, array: Array) -> str:
         return own if (own := self.dtype(array)) in FLOATS else self.promote([array])
 
+    def extremes(self, array: Array) -> tuple[Any, Any]:
+        """The least and the greatest element of an array that is not empty."""
+        return array.min(), array.max()
+
     def beside(self, array: Array) -> AbstractContextManager[object]:
         """Lets the library's own functions work on this array's device."""
         return nullcontext()

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 from actop.arrays.library import COMPLEX, Array, is_number
 from actop.arrays.rules import check_one_device, check_out
 from actop.launch.layout import broadcast
+from actop.layers import integers
 from actop.layers.algebra import Algebra
 from actop.layers.epilogue import Epilogue
 
@@ -37,15 +38,20 @@ def admitted(
     return a, b, epilogue._replace(inputs=tuple(inputs))
 
 
-def checked_dtype(
-    algebra: Algebra, a: Array, b: Array, epilogue: Epilogue, out: Any, shape: Shape
-) -> str:
-    """The result's, once the devices and `out` have been checked too."""
+def checked_types(
+    algebra: Algebra, a: Array, b: Array, epilogue: Epilogue, out: Any, shape: Shape, terms: int
+) -> tuple[str, Epilogue]:
+    """The result's dtype, and the epilogue for sums of so many terms in it.
+
+    It checks the devices and `out` too.
+    """
     title, inputs, values = epilogue.title, epilogue.inputs, (a, b, *epilogue.inputs)
     named = zip((*OPERANDS[title], *epilogue.names, "out"), (*values, out), strict=True)
     arrays = {name: value for name, value in named if value is not None and not is_number(value)}
     check_one_device(title, {name: algebra.device(array) for name, array in arrays.items()})
-    dtype = algebra.promote([a, b, *inputs[epilogue.out_scale != 0 :]])
+    deciding = [a, b, *inputs[epilogue.out_scale != 0 :]]
+    is_exact = integers.are_all(algebra, deciding)
+    dtype = integers.DTYPE if is_exact else algebra.promote(deciding)
     if dtype in COMPLEX and (title != "matmul" or epilogue.has_activation):
         raise TypeError(f"{title}: only matmul without an activation takes complex numbers")
     if (epilogue.scale.imag or epilogue.out_scale.imag) and dtype not in COMPLEX:
@@ -53,4 +59,4 @@ def checked_dtype(
     if out is not None:
         algebra.check_writable(f"{title}: out", out, values)
         check_out(f"{title}: out", algebra.layout(out), shape, dtype)
-    return dtype
+    return dtype, integers.checked(algebra, a, b, epilogue, terms) if is_exact else epilogue

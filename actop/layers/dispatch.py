@@ -77,6 +77,7 @@ def call(
         if (
             is_plain
             and in_torch.traceable(activation)
+            and not in_torch.needs_values(arrays)
             and (sums := producer.in_torch(title, is_optional=True))
         ):
             return in_torch.layer(sums, activation, names, arrays, out, *factors)

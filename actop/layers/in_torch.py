@@ -3,7 +3,7 @@
 torch.compile and fx trace this code, so it asks nothing of a size, and little of a dtype.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,7 +35,13 @@ def layer(
 ) -> Any:
     """`sums` takes the operands and any bias. `names` are those of the other arrays."""
     addends = dict(zip(names, arrays[2:], strict=True))
-    z = sums(*_promoted([*arrays[:2], addends.get("bias")]))
+    operands = [*arrays[:2], addends.get("bias")]
+    if needs_values(arrays):
+        raise TypeError(
+            "a layer that is traced or transformed cannot check that its sums of 32- or 64-bit "
+            "integers are exact: convert an operand to a float type"
+        )
+    z = sums(*_promoted(operands, _are_integers([*operands, addends.get("residual")])))
     if scale != 1:
         z = z * scale
     if "out" in addends:
@@ -47,11 +53,25 @@ def layer(
     return z if out is None else out.copy_(z)
 
 
-def _promoted(operands: list[Any]) -> list[Any]:
+def needs_values(arrays: Sequence[Any]) -> bool:
+    """Whether these are integers so wide that only their values tell if a sum of them is exact."""
+    return _are_integers(arrays) and any(
+        isinstance(each, Tensor) and each.dtype.itemsize > 2 for each in arrays[:2]
+    )
+
+
+def _are_integers(arrays: Sequence[Any]) -> bool:
+    dtypes = [each.dtype for each in arrays if isinstance(each, Tensor)]
+    return bool(dtypes) and not any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
+
+
+def _promoted(operands: list[Any], is_exact: bool) -> list[Any]:
     tensors = [each for each in operands if isinstance(each, Tensor)]
-    if not tensors or private.is_autocasting():
+    if is_exact:
+        dtype = torch.float64
+    elif not tensors or private.is_autocasting():
         return operands
-    if any(tensor.dtype.is_complex for tensor in tensors):
+    elif any(tensor.dtype.is_complex for tensor in tensors):
         dtype = torch.promote_types(tensors[0].dtype, tensors[-1].dtype)
     else:
         dtype = common_float([each.dtype for each in tensors if each.dtype.is_floating_point])

@@ -61,6 +61,13 @@ class _Tensors(Algebra):
     def device(self, array: Array) -> int:
         return array.get_device()
 
+    def extremes(self, array: Array) -> tuple[Any, Any]:
+        if array.is_meta:  # which has no values
+            return 0, 0
+        # torch cannot compare unsigned integers of more than a byte.
+        is_comparable = array.dtype.is_signed or array.itemsize == 1
+        return super().extremes(array if is_comparable else array.double())
+
     def multiplied_in(self, dtype: str, like: Array) -> str:
         return dtype if private.autocast_dtype(like) else super().multiplied_in(dtype, like)
 

@@ -86,8 +86,8 @@ def test_numpy_rounds_a_half_once(dtype):
 def test_promotion(kind):
     ints, singles = (kind.send(np.full((3, 3), 2, dtype)) for dtype in (np.int32, np.float32))
     is_torch = isinstance(ints, torch.Tensor)
-    for y in (actop.matmul(ints, ints), actop.linear(ints, singles)):
-        assert_same_bits(kind.fetch(y), np.full((3, 3), 12, np.float32 if is_torch else float))
+    y = actop.linear(ints, singles)
+    assert_same_bits(kind.fetch(y), np.full((3, 3), 12, np.float32 if is_torch else float))
     y = actop.linear(singles, singles, kind.send(np.full(3, 1e-10)), residual=-12.0)
     np.testing.assert_allclose(kind.fetch(y), 1e-10, rtol=1e-4)
     out = kind.send(np.zeros((3, 3), np.float16))

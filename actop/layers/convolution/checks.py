@@ -1,5 +1,6 @@
 """A convolution whose arguments have been checked."""
 
+import math
 from typing import Any, NamedTuple
 
 from actop.arrays.library import Array
@@ -59,5 +60,6 @@ def check(
     geometry, shape = options.geometry(
         shape_of(x), shape_of(weight), checks.further_shapes(epilogue)
     )
-    dtype = checks.checked_dtype(algebra, x, weight, epilogue, out, shape)
+    terms = math.prod(weight.shape[1:])
+    dtype, epilogue = checks.checked_types(algebra, x, weight, epilogue, out, shape, terms)
     return Convolution(algebra, x, weight, epilogue, options, geometry, shape, dtype)

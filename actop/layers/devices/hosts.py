@@ -11,6 +11,7 @@ from actop.arrays.cuda_libraries import CUPY, NUMBA
 from actop.arrays.library import Array, is_number
 from actop.arrays.numpy_library import NUMPY
 from actop.arrays.overlap import coincide, overlaps
+from actop.layers import integers
 from actop.layers.libraries import has_instance, load
 
 
@@ -28,8 +29,10 @@ class Views:
                 )
 
     def dtype(self) -> str | None:
-        """Tensors promote in torch's way."""
-        return load("tensors").TENSORS.promote(self._tensors) if self._tensors else None
+        """Tensors promote in torch's way, unless they all hold integers."""
+        if not self._tensors or integers.are_all(algebra := load("tensors").TENSORS, self._tensors):
+            return None
+        return str(algebra.promote(self._tensors))
 
     def of(self, value: Any) -> Any:
         if not has_instance([value], "torch", "Tensor"):

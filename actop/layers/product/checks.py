@@ -10,7 +10,7 @@ from actop.layers.checks import (
     Shape,
     admitted,
     check_further,
-    checked_dtype,
+    checked_types,
     further_shapes,
     shape_of,
 )
@@ -78,5 +78,5 @@ def check(algebra: Algebra, a: Any, b: Any, epilogue: Epilogue, out: Any) -> Pro
     title = epilogue.title
     shape = result_shape(title, shape_of(a), shape_of(b), further_shapes(epilogue))
     check_bias(epilogue, shape)
-    dtype = checked_dtype(algebra, a, b, epilogue, out, shape)
+    dtype, epilogue = checked_types(algebra, a, b, epilogue, out, shape, a.shape[-1])
     return Product(title, algebra, a, b.T if title == "linear" else b, epilogue, shape, dtype)

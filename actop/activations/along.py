@@ -4,9 +4,20 @@ import math
 
 from actop.activations.catalogue import builtin, written_out
 from actop.functor.elementary.reductions import centred, row_mean, row_sum, row_supremum
-from actop.functor.expression import Value, ValueLike, where
-from actop.functor.functions import clip, detach, exp, fma, log_total, nonpositive, sqrt
+from actop.functor.expression import Value, ValueLike, apply, where
+from actop.functor.functions import (
+    LARGEST,
+    clip,
+    detach,
+    exp,
+    fma,
+    log_total,
+    nonpositive,
+    sqrt,
+    unusual,
+)
 from actop.functor.functor import Rule
+from actop.functor.precision import SINGLE, by_dtype
 
 _EPS = Rule("eps >= 0", lambda eps, axis: eps >= 0)
 
@@ -56,14 +67,55 @@ def logsumexp(x: Value, *, axis: int = -1, keepdims: bool = False) -> Value:
     return where(abs(top) == math.inf, top, top + _log_sum_exp(_below_top(x, axis), axis, keepdims))
 
 
-def _inverse_rms(x: Value, eps: float, axis: int) -> Value:
-    return 1 / sqrt(row_mean(x * x, axis) + eps)
+def _mean_square(x: Value, axis: int) -> Value:
+    return row_mean(x * x, axis)
+
+
+def _is_far_from_one(mean_square: Value) -> Value:
+    """Whether squares may have left the type's range, or a derivative's cube of a root would."""
+    limit = by_dtype(lambda each: 2.0 ** (max(each.bias, SINGLE.bias) // 2 - 3))
+    return unusual(~((mean_square < limit) & (mean_square * limit > 1)))
+
+
+def _scale(is_needed: Value, size: Value, eps: float) -> Value:
+    """A power of two that takes the larger of a row's size and the root of eps near to 1."""
+    size = clip(apply("maximum", size, sqrt(eps)), 4 / LARGEST, LARGEST / 8)
+    return where(is_needed, detach(apply("exp2", -apply("exponent", size))), 1)
+
+
+def _rms_parts(x: Value, eps: float, axis: int) -> tuple[Value, Value, Value]:
+    """(x, 1 / its root mean square, the scale that x has been given)."""
+    scale = _scale(_is_far_from_one(_mean_square(x, axis) + eps), row_supremum(abs(x), axis), eps)
+    x *= scale
+    return x, 1 / sqrt(_mean_square(x, axis) + eps * scale * scale), scale
+
+
+def _layer_parts(x: Value, eps: float, axis: int) -> tuple[Value, Value, Value]:
+    """The same for x less its mean."""
+    is_far = _is_far_from_one(_mean_square(centred(x, axis), axis) + eps)
+    top, depth = row_supremum(x, axis), row_supremum(-x, axis)
+    # A constant row has only eps under its root, which scaling by its size could flush.
+    level = where(is_far, where(top == -depth, detach(top), 0), 0)
+    scale = _scale(is_far, where(top == -depth, 0, apply("maximum", top, depth)), eps)
+    x = centred((x - level) * scale, axis)
+    return x, 1 / sqrt(_mean_square(x, axis) + eps * scale * scale), scale
 
 
 @builtin(needs=_EPS)
 def rms_norm(x: Value, weight: ValueLike = 1.0, *, eps: float = 1e-6, axis: int = -1) -> Value:
     """x / sqrt(mean(x²) + eps) * weight."""
-    return x * _inverse_rms(x, eps, axis) * weight
+    x, inverse, _ = _rms_parts(x, eps, axis)
+    return x * inverse * weight
+
+
+@written_out(rms_norm, "gradients")
+def _rms_norm_gradients(
+    gradient: Value, x: Value, weight: Value, *, eps: float, axis: int
+) -> tuple[Value, ...]:
+    """The derived ones check for 0 * inf, which cannot arise here."""
+    (x, inverse, scale), weighted = _rms_parts(x, eps, axis), gradient * weight
+    stretch = row_mean(weighted * x, axis) * inverse * inverse
+    return fma(x, -stretch, weighted) * inverse * scale, gradient * (x * inverse)
 
 
 @builtin(needs=_EPS)
@@ -71,8 +123,8 @@ def layer_norm(
     x: Value, weight: ValueLike = 1.0, bias: ValueLike = 0.0, *, eps: float = 1e-5, axis: int = -1
 ) -> Value:
     """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias."""
-    x = centred(x, axis)
-    return fma(x * _inverse_rms(x, eps, axis), weight, bias)
+    x, inverse, _ = _layer_parts(x, eps, axis)
+    return fma(x * inverse, weight, bias)
 
 
 @written_out(layer_norm, "gradients")
@@ -80,11 +132,10 @@ def _layer_norm_gradients(
     gradient: Value, x: Value, weight: Value, bias: Value, *, eps: float, axis: int
 ) -> tuple[Value, ...]:
     """The derived ones take a pass more, to add up a term that is zero."""
-    x, weighted = centred(x, axis), gradient * weight
-    scale = _inverse_rms(x, eps, axis)
-    stretch = row_mean(weighted * x, axis) * scale * scale
+    (x, inverse, scale), weighted = _layer_parts(x, eps, axis), gradient * weight
+    stretch = row_mean(weighted * x, axis) * inverse * inverse
     return (
-        fma(x, -stretch, weighted - row_mean(weighted, axis)) * scale,
-        gradient * (x * scale),
+        fma(x, -stretch, weighted - row_mean(weighted, axis)) * inverse * scale,
+        gradient * (x * inverse),
         gradient,
     )

@@ -117,6 +117,8 @@ class Arithmetic:
                 bits = builder.bitcast(args[0], self.of(element))
                 result = getattr(builder, operation)(bits, self.constant(element, integer))
                 return builder.bitcast(result, self.type)
+            case "unusual":
+                return args[0]
             case "libm":
                 return self._libm_where(value.payload, *args)
             case "rarely":
@@ -155,9 +157,12 @@ class Arithmetic:
             result.set(self.builder.select(needed, careful, usual))
         return result.get()
 
+    def any(self, condition: ir.Value) -> Int:
+        """Whether it holds in some lane."""
+        return Int(self.builder, self.builder.bitcast(condition, ir.IntType(self.lanes or 1))) != 0
+
     def _when_any(self, condition: ir.Value) -> Any:
-        lanes = self.builder.bitcast(condition, ir.IntType(self.lanes or 1))
-        return self.code.when(Int(self.builder, lanes) != 0, likely=False)
+        return self.code.when(self.any(condition), likely=False)
 
     def _function(self, program: Program) -> ir.Function:
         """The program out of line, so that an unrolled loop holds it once, and in no registers."""

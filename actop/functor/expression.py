@@ -16,7 +16,7 @@ ValueLike: TypeAlias = "Value | float"
 MAX_OPERATIONS = 2000
 _CONDITIONS = frozenset(
     {"less", "less_equal", "equal", "not_equal", "and", "or", "not", "truth"}
-    | {"dtype_is", "on_tensors"}
+    | {"dtype_is", "on_tensors", "unusual"}
 )
 _traced: ContextVar[set[Value] | None] = ContextVar("traced", default=None)
 
@@ -219,13 +219,17 @@ def substitute(roots: Iterable[Value], mapping: dict[Value, Value]) -> tuple[Val
 
 
 def decided(roots: Iterable[Value], truths: dict[Value, Value]) -> tuple[Value, ...]:
-    """The graph with some conditions known, and without the choices that they make."""
+    """The graph with some conditions known, and without the operations that then do nothing."""
 
     def decide(old: Value, args: tuple[Value, ...]) -> Value | None:
         if old in truths:
             return truths[old]
         if old.op == "not":
             return ~args[0]
+        if old.op == "multiply":
+            return apply(old.op, *args)
+        if old.op == "subtract" and args[1] is number(0) is not old.args[1]:
+            return args[0]
         return where(*args) if old.op == "where" else None
 
     return rewrite(roots, decide)

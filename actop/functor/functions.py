@@ -107,6 +107,11 @@ def log_total(total: Value, others: Value) -> Value:
     return apply("log_total", total, others)
 
 
+def unusual(condition: Value) -> Value:
+    """A condition on a row that seldom holds, and would do no harm if it always did."""
+    return node("unusual", condition)
+
+
 def normal_pdf(x: ValueLike) -> Value:
     return apply("normal_pdf", x)
 

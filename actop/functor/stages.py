@@ -1,11 +1,10 @@
 """A lowered program with reductions, as passes over a row."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from actop.functor.axis import is_reduction
 from actop.functor.expression import Value, walk
-from actop.functor.program import Program
 
 _WORTH_KEEPING = 8  # operations; fewer are as quick to repeat as to store and load
 
@@ -40,9 +39,11 @@ class Stage(NamedTuple):
 class Stages:
     """Each reduction is in the earliest pass that can have it."""
 
-    def __init__(self, program: Program, row_inputs: Collection[int], outputs: list[Value]) -> None:
-        """`row_inputs` are the same along a row. `outputs` are those written for each element."""
-        nodes, levels = program.nodes(), dict[Value, int]()
+    def __init__(
+        self, roots: Iterable[Value], row_inputs: Collection[int], outputs: list[Value]
+    ) -> None:
+        """`row_inputs` are the same along a row. `outputs` are the roots that are not."""
+        nodes, levels = walk(roots), dict[Value, int]()
         self.per_row: set[Value] = set()
         for value in nodes:
             levels[value] = max((levels[a] for a in value.args), default=0) + is_reduction(value)
@@ -59,6 +60,9 @@ class Stages:
     def __iter__(self) -> Iterator[Stage]:
         return iter(self.passes)
 
+    def place(self, stage: Stage) -> int:
+        return [each is stage for each in self.passes].index(True)
+
     def per_element(self, roots: list[Value], ready: Collection[Value] = ()) -> list[Value]:
         """The nodes that a pass needs for each element. It reads those in `ready` as they are."""
         nodes = walk(roots, is_leaf=lambda value: value in self.per_row or value in ready)
@@ -71,7 +75,7 @@ class Stages:
 
     def new_work(self, stage: Stage) -> int:
         """How many operations a pass has for each element, that no earlier pass has."""
-        earlier = self.passes[: [each is stage for each in self.passes].index(True)]
+        earlier = self.passes[: self.place(stage)]
         done = {value for each in earlier for value in self.per_element(each.roots)}
         return len(set(self.per_element(stage.roots)) - done)
 

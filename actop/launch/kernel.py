@@ -10,6 +10,7 @@ from actop.functor.nans import may_mix_nans
 from actop.functor.precision import Precision
 from actop.functor.program import Program
 from actop.functor.stages import Stages
+from actop.functor.unusual import versions
 
 WARP = 32
 BLOCK = 128  # threads on a GPU, unless a row needs more
@@ -66,6 +67,13 @@ class RowScheme(NamedTuple):
         return max(self.team * (WARP if self.lanes_cross_rows else 1), BLOCK)
 
 
+class Course(NamedTuple):
+    """The passes that take a row to its results."""
+
+    stages: Stages
+    outputs: dict[int, Value]  # by their places among the operands
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     program: Program  # lowered
@@ -114,12 +122,18 @@ class Kernel:
         inputs = enumerate(self.operands[: self.program.inputs])
         return self.program.uniform_nodes({i for i, o in inputs if o.access is Access.CONSTANT})
 
-    def stages(self) -> Stages:
+    def courses(self) -> tuple[Course, Value, Course]:
+        """How a usual row is computed, when one is not usual, and how it is computed then."""
         assert self.scheme
         per_row = self.scheme.per_row
-        return Stages(
-            self.program, per_row, [v for i, v in self.outputs.items() if i not in per_row]
-        )
+        usual, alarm, general = versions(self.program, per_row)
+
+        def course(program: Program, *wanted: Value) -> Course:
+            outputs = dict(enumerate(program.outputs, start=program.inputs))
+            varying = [value for index, value in outputs.items() if index not in per_row]
+            return Course(Stages((*program.outputs, *wanted), per_row, varying), outputs)
+
+        return course(usual, alarm), alarm, course(general)
 
     def varying_inputs(self) -> list[int]:
         used = self.program.used_inputs()

@@ -44,6 +44,7 @@ class Rows(NamedTuple):
     outer: list[Axis]  # outermost first
     operands: list[Operand]  # as they are met along a row
     per_row: tuple[int, ...]  # the operands that are the same along a row
+    is_seldom_read: bool = False  # only an unusual row is, so any kernel will do, but one is needed
 
     @property
     def rows(self) -> int:

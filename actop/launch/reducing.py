@@ -11,11 +11,22 @@ from dataclasses import replace
 from functools import lru_cache
 
 from actop.functor.axis import COUNT, is_reduction
-from actop.functor.expression import Value, input_at, node, parameter_at, substitute, walk
+from actop.functor.expression import (
+    FALSE,
+    Value,
+    input_at,
+    node,
+    parameter_at,
+    substitute,
+    walk,
+    where,
+)
+from actop.functor.functions import unusual
 from actop.functor.lower import lower
 from actop.functor.precision import DOUBLE
 from actop.functor.program import Program
 from actop.functor.stages import Stages, Total
+from actop.functor.unusual import versions
 from actop.launch.job import Field
 from actop.launch.kernel import Access, Operand
 from actop.launch.layout import Axis, Layout, merged_axes
@@ -112,7 +123,7 @@ class _Reducing:
 
     def _values_per_row(self, roots: list[Value]) -> list[Value]:
         """Those that depend on a reduction, and that the elements of `roots` read."""
-        per_row = Stages(Program(0, 0, tuple(roots)), (), roots).per_row
+        per_row = Stages(roots, (), roots).per_row
         read = walk(roots, is_leaf=lambda value: value in per_row and not value.is_condition)
         return [
             value
@@ -120,7 +131,9 @@ class _Reducing:
             if value in per_row and not value.is_condition and any(map(is_reduction, walk([value])))
         ]
 
-    def _add_kernel(self, loop: Loop, first_held: int, summed: list[int]) -> bool:
+    def _add_kernel(
+        self, loop: Loop, first_held: int, summed: list[int], *, is_seldom_read: bool = False
+    ) -> bool:
         """Each task writes its piece of the `summed` outputs to scratch, and a loop adds those."""
         count, length = len(loop.inputs), loop.shape[self.axis]
         buffers = [*loop.inputs, *loop.outputs]
@@ -139,7 +152,7 @@ class _Reducing:
             for j, layout in enumerate(layouts, start=-count)
         ]
         per_row = tuple(i for i, stride in enumerate(along.strides) if not stride)
-        rows = Rows(loop.program, loop.precision, along, outer, operands, per_row)
+        rows = Rows(loop.program, loop.precision, along, outer, operands, per_row, is_seldom_read)
         if (made := self.planner.backend.row_kernel(rows)) is None:
             return False
         kernel, words = made
@@ -157,7 +170,8 @@ class _Reducing:
 
     def pass_by_pass(self) -> None:
         loop, held = self.loop, dict[Value, Buffer]()
-        for stage in Stages(loop.program, self.constant, []):
+        usual, alarm, _ = versions(loop.program, self.constant)
+        for stage in Stages((*usual.outputs, alarm), self.constant, []):
             totals = {total: self._scratch("float64") for total in stage.totals}
             for is_max in (False, True):
                 if group := [total for total in totals if total.is_max == is_max]:
@@ -166,11 +180,40 @@ class _Reducing:
             for reduction in stage.reductions:
                 total = totals[Total.of(reduction)]
                 held[reduction] = self._mean(reduction, total) if "mean" in reduction.op else total
+        if alarm is FALSE or 0 in loop.shape:
+            loop = loop._replace(program=usual)
+        else:
+            held = self._for_any_row(held)
         for is_per_row in (True, False):
             if places := [j for j in range(len(loop.outputs)) if (j in self.per_row) == is_per_row]:
                 part = loop.only(places)
                 own = self._with(part.program.outputs, list(part.outputs), held)
                 self.planner.add(own._replace(shape=self.row_shape) if is_per_row else own)
+
+    def _for_any_row(self, totals: dict[Value, Buffer]) -> dict[Value, Buffer]:
+        """The values per row that the last pass reads, from the totals that serve a usual row.
+
+        A launch cannot be skipped. So one kernel gives those values, and has within it all the
+        passes that an unusual row needs.
+        """
+        program, count = self.loop.program, self.loop.program.inputs
+        wanted = self._values_per_row(list(program.outputs))
+        usual, _, general = versions(replace(program, outputs=tuple(wanted)), self.constant)
+        alarm, *known = substitute(
+            [versions(program, self.constant).alarm, *usual.outputs],
+            {value: input_at(count + i) for i, value in enumerate(totals)},
+        )
+        choices = (
+            where(unusual(alarm), *pair) for pair in zip(general.outputs, known, strict=True)
+        )
+        held = {value: self._scratch(self.loop.precision.name) for value in wanted}
+        loop = self.loop._replace(
+            program=replace(program, inputs=count + len(totals), outputs=tuple(choices)),
+            inputs=[*self.loop.inputs, *totals.values()],
+            outputs=list(held.values()),
+        )
+        self._add_kernel(loop, 0, [], is_seldom_read=True)
+        return held
 
     def _mean(self, reduction: Value, total: Buffer) -> Buffer:
         """A mean or its error, worked out in float64."""

@@ -210,6 +210,58 @@ def test_the_variance_does_not_cancel(rows, length, device):
     assert not actop.layer_norm(torch.full_like(x, 0.1)).any()
 
 
+@pytest.mark.parametrize("name", FACTORS)
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [
+        *((shape, axis, torch.float32) for shape, axis in (((37, 10), 1), ((700, 100), 1))),
+        *((shape, axis, torch.float32) for shape, axis in (((7, 70001), 1), ((2100, 300), 0))),
+        *(((30, 50), 0, torch.float64), ((9, 2048), 1, torch.bfloat16)),
+    ],
+    ids=str,
+)
+def test_rows_whose_squares_leave_the_range(name, shape, axis, dtype, device):
+    """Scaling a row by a power of two changes neither its result, nor a weight's gradient."""
+    (x, dy), operator = torch.randn(2, *shape, device=device).to(dtype), actop.get(name)
+    weight = torch.randn_like(x.narrow(1 - axis, 0, 1))
+    top = math.log2(torch.finfo(dtype).max) // 1 - 4
+    powers = torch.tensor([0, top, 0, top // 2 + 4, -top // 2 - 9, 0, 20 - top], device=device)
+    scales = 2 ** powers[torch.arange(shape[1 - axis]) % 7].double().unsqueeze(axis)
+    far = (x * scales).to(dtype)
+    y, (dx, dweight) = (
+        operator(x, weight, eps=0, axis=axis),
+        operator.backward(dy, x, weight, eps=0, axis=axis),
+    )
+    found = operator.backward(dy, far, weight, eps=0, axis=axis)
+    assert_near((found[0] * scales).to(dtype), dx.double(), dtype, terms=2**12)
+    assert_near(found[1], dweight.double(), dtype)
+    assert_near(operator(far, weight, eps=0, axis=axis, out=far), y.double(), dtype)
+
+
+@pytest.mark.parametrize("name", FACTORS)
+def test_huge_rows_on_every_path(name, device):
+    operator, x = (
+        actop.get(name),
+        torch.tensor([[3e19, -3e19], [1, -1], [-3e38, 3e38]], device=device),
+    )
+    inside = actop.activation(lambda x: 2 * operator(operator(x) * 1e30))
+    for call in (operator, torch.compile(operator, backend="aot_eager"), lambda x: inside(x) / 2):
+        assert_close(call(x), x.sign())
+    x, dy = torch.tensor([[3e19, -3e19, 1e19], [1, 0, 0]], device=device)
+    expected = torch.func.vjp(lambda x: PLAIN[name](x, axis=0), x.double())[1](dy.double())[0]
+    assert_near(operator.backward(dy, x), expected, x.dtype, terms=0)
+    assert_near(inside.backward(dy / 2, x), expected, x.dtype, terms=0)
+    masked = np.ma.array(np.float32([3e19, 7, -3e19]), mask=[0, 1, 0])
+    assert operator(masked).compressed() == pytest.approx([1, -1])
+
+
+def test_a_huge_constant_row_has_only_eps_under_its_root(device):
+    x = torch.full((3, 4), 1.5e308, dtype=torch.float64, device=device)
+    dy = torch.randn_like(x)
+    assert not actop.layer_norm(x).any()
+    assert_close(actop.layer_norm.backward(dy, x), (dy - dy.mean(1, True)) / math.sqrt(1e-5))
+
+
 def test_squares_past_float16(device):
     assert (actop.rms_norm(torch.full((3, 64), 1000.0, device=device).half()) == 1).all()
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from actop.functor.elementary.logic import is_boolean
-from actop.functor.expression import Value, apply, node, number, truth_of
+from actop.functor.expression import TRUE, Value, apply, node, number, truth_of
 from actop.functor.functions import sqrt
 from actop.functor.precision import Precision
 from actop.functor.records import ANY, POSITIVE, Range, record
@@ -116,6 +116,7 @@ def _mean_error(p: Precision, x: Value) -> Value:
 
 record("sum", numpy="sum", call=_in_numpy(row_sum), range=_sum_range)
 record("mean", numpy="mean", call=_in_numpy(row_mean), range=_sum_range)
+record("unusual", plain=lambda condition: TRUE)  # see `functor.unusual`
 record("mean_error", lowering=_mean_error)
 record("amax", numpy="max amax", call=_in_numpy(row_max), range=lambda x: x)
 record("amin", numpy="min amin", call=_in_numpy(row_min))

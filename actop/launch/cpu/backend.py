@@ -60,7 +60,7 @@ class Cpu:
     def row_kernel(self, rows: Rows) -> tuple[Kernel, list[int]] | None:
         length, has_neighbours = rows.along.extent, rows.outer[-1].extent >= _LEAST_ACROSS
         is_across = has_neighbours and (rows.runs_across or length <= _MOST_TRANSPOSED)
-        return (_across if is_across else _along)(rows)
+        return (_across if is_across and not rows.is_seldom_read else _along)(rows)
 
     def launcher(self, kernel: Kernel, words: list[int], size: int) -> Launch:
         seconds = 0.0
@@ -78,12 +78,12 @@ class Cpu:
 
 def _along(rows: Rows) -> tuple[Kernel, list[int]] | None:
     length = rows.along.extent
-    part_rows = max(1, _TASK // length)
+    part_rows = _TASK // _ROW_COST if rows.is_seldom_read else max(1, _TASK // length)
     if rows.has_sums:
         part_rows = max(part_rows, _LEAST_ROWS, ceil_div(rows.rows, _MOST_PIECES))
         if length > _MOST_WITH_SUMS and rows.rows < _LEAST_PIECES * part_rows:
             return None
-    if length > _MOST_ALONG:
+    if length > _MOST_ALONG and not rows.is_seldom_read:
         return None
     grid = Grid(rows.along, [], rows.outer)
     kernel = rows.kernel(grid, Sums.ROWS, RowScheme(rows.per_row))

@@ -12,15 +12,17 @@ from llvmlite import ir
 
 from actop.codegen import totals
 from actop.codegen.arithmetic import Known
-from actop.codegen.builder import F64, I1, VOID, Code, Int, Variable
+from actop.codegen.builder import F64, I1, I32, VOID, Code, Int, Variable
 from actop.codegen.ptx import PtxArithmetic
-from actop.functor.expression import input_at
+from actop.functor.expression import FALSE, input_at
 from actop.functor.precision import DOUBLE
 from actop.functor.stages import Stage, Total
 from actop.launch.cuda.sums import exchange
 from actop.launch.cuda.units import Elements, Unit, prefetch, shared_array
 from actop.launch.job import Field, Job
-from actop.launch.kernel import WARP, Kernel
+from actop.launch.kernel import WARP, Course, Kernel
+
+_WARP_VOTE, _BLOCK_VOTE = "vote.sync.any.pred p, p, -1", "bar.red.or.pred p, 0, p"
 
 
 class _Piece:
@@ -41,7 +43,8 @@ class RowThread:
         assert kernel.scheme
         self.code, self.builder = code, code.builder
         self.kernel, self.scheme = kernel, kernel.scheme
-        self.job, self.stages = Job(code, kernel, word), kernel.stages()
+        self.job = Job(code, kernel, word)
+        self.usual, self.alarm, self.general = kernel.courses()
         self.math = PtxArithmetic(code, kernel.precision, capability)
         self.elements = Elements(self.math)
         block, self.thread = (
@@ -53,7 +56,7 @@ class RowThread:
             self.member, self.place = self.thread // rows, self.thread & (rows - 1)
         self.index = block * rows + self.place
         apart = (*self.scheme.per_row, *kernel.summed)
-        self.outputs = {i: value for i, value in kernel.outputs.items() if i not in apart}
+        self.outputs = [i for i in kernel.outputs if i not in apart]
         sizes = {kernel.operands[i].itemsize for i in self.outputs or kernel.outputs}
         self.writes_halves = sizes == {2} and kernel.precision is not DOUBLE
         self.has_task = self.index < self.job[Field.TASKS]
@@ -78,9 +81,9 @@ class RowThread:
     def _unit(self, row: list[Int], column: Int) -> Unit:
         return Unit(self.job, self.elements, row, column, self.scheme.lanes)
 
-    def _type_of(self, total: Total) -> ir.Type:
+    def _type_of(self, course: Course, total: Total) -> ir.Type:
         """A held row is added in pairs throughout, and for halves float32 has bits to spare."""
-        is_short = self.writes_halves and self.scheme.is_held and not self.stages.is_exact(total)
+        is_short = self.writes_halves and self.scheme.is_held and not course.stages.is_exact(total)
         return self.math.type if total.is_max or is_short else F64
 
     def _rows(self, *, is_aligned: bool) -> None:
@@ -105,31 +108,71 @@ class RowThread:
 
     def _passes(self, index: Int) -> None:
         self.has_row = self.has_task & (index < self.job[Field.ROWS])
-        self.row, known = self._row_at(index), Known()
-        held = self._pieces(self.code.integer(0)) if self.scheme.is_held else None
-        if held:
-            self._fetch(held, self.kernel.varying_inputs())
+        self.row, known, held = self._row_at(index), Known(), self._held()
         if held and self.sums and self.scheme.team >= WARP:
             self._prefetch(held, self._row_at(index + self.job[Field.TASKS]))
-        for number, stage in enumerate(self.stages):
-            for value in stage.per_row:
-                if value.op in ("input", "parameter"):
-                    known[value] = self.job.leaf(self.math, value, self.row, self.elements.load)
-            self.math.evaluate(stage.per_row, known)
-            running = {
-                total: Variable(self.code, totals.nothing(self._type_of(total), total.is_max))
-                for total in stage.totals
-            }
-            with self._sweep(held, is_backwards=number % 2 == 1) as pieces:
-                self._step(stage, pieces, known, running)
-            whole = self._over_team({total: each.get() for total, each in running.items()})
-            for value in stage.reductions:
-                length = self.job.parameters[-2:]
-                known[value] = totals.result(self.math, value, whole[Total.of(value)], *length)
-        with self.code.when(self.has_row & (self.member == 0)):
-            for place, value in self.kernel.outputs.items():
-                if place in self.scheme.per_row:
-                    self._store_one(place, self.row[place], known[value])
+        *reducing, last = self.usual.stages
+        for stage in reducing:
+            self._take(self.usual, stage, self._per_row(stage, known), held)
+        with self._unless_alarmed(self._per_row(last, known)):
+            self._take(self.usual, last, known, held)
+
+    @contextmanager
+    def _unless_alarmed(self, known: Known) -> Iterator[None]:
+        """Around the last pass. An unusual row starts again, from memory, to spare registers."""
+        if self.alarm is FALSE:
+            yield
+            return
+        with self.code.either(self._shared(known[self.alarm]), likely=False) as (then, otherwise):
+            with then:
+                own, held = Known(), self._held()
+                for stage in self.general.stages:
+                    self._take(self.general, stage, self._per_row(stage, own), held)
+            with otherwise:
+                yield
+
+    def _shared(self, condition: ir.Value) -> Int:
+        """Whether it holds for any row whose threads take part in this team's exchanges."""
+        team, is_across = self.scheme.team, self.scheme.lanes_cross_rows
+        if team == 1 or (not is_across and team in (WARP, self.scheme.block)):
+            return Int(self.builder, condition)
+        vote = _WARP_VOTE if team < WARP and not is_across else _BLOCK_VOTE
+        text = f"{{ .reg .pred p; setp.ne.u32 p, $1, 0; {vote}; selp.u32 $0, 1, 0, p; }}"
+        own = self.builder.zext(condition, I32)
+        return Int(self.builder, self.code.assembly(text, "=r,r", I32, [own], ordered=True)) != 0
+
+    def _held(self) -> list[_Piece] | None:
+        """The thread's share of the row, if that stays in its registers."""
+        if not self.scheme.is_held:
+            return None
+        pieces = self._pieces(self.code.integer(0))
+        self._fetch(pieces, self.kernel.varying_inputs())
+        return pieces
+
+    def _per_row(self, stage: Stage, known: Known) -> Known:
+        for value in stage.per_row:
+            if value.op in ("input", "parameter"):
+                known[value] = self.job.leaf(self.math, value, self.row, self.elements.load)
+        self.math.evaluate(stage.per_row, known)
+        return known
+
+    def _take(self, course: Course, stage: Stage, known: Known, held: list[_Piece] | None) -> None:
+        """Takes a row through a stage, and adds the reductions to its values per row."""
+        running = {
+            total: Variable(self.code, totals.nothing(self._type_of(course, total), total.is_max))
+            for total in stage.totals
+        }
+        with self._sweep(held, is_backwards=course.stages.place(stage) % 2 == 1) as pieces:
+            self._step(course, stage, pieces, known, running)
+        whole = self._over_team({total: each.get() for total, each in running.items()})
+        for value in stage.reductions:
+            length = self.job.parameters[-2:]
+            known[value] = totals.result(self.math, value, whole[Total.of(value)], *length)
+        if not stage.reductions:
+            with self.code.when(self.has_row & (self.member == 0)):
+                for place, value in course.outputs.items():
+                    if place in self.scheme.per_row:
+                        self._store_one(place, self.row[place], known[value])
 
     def _fetch(self, pieces: list[_Piece], indices: list[int]) -> None:
         """All the row's own loads at once. Weights are cached, and may wait to save registers."""
@@ -166,9 +209,14 @@ class RowThread:
             yield self._pieces((length - 1) // width * width - done if is_backwards else done)
 
     def _step(
-        self, stage: Stage, pieces: list[_Piece], constants: Known, running: dict[Total, Variable]
+        self,
+        course: Course,
+        stage: Stage,
+        pieces: list[_Piece],
+        constants: Known,
+        running: dict[Total, Variable],
     ) -> None:
-        nodes, builder = self.stages.per_element(stage.roots), self.builder
+        nodes, builder = course.stages.per_element(stage.roots), self.builder
         inputs = [value.payload for value in nodes if value.op == "input"]
         self._fetch(pieces, inputs)
         for place, piece in enumerate(pieces):
@@ -178,14 +226,14 @@ class RowThread:
                 self.math.evaluate(nodes, known)
             if not stage.reductions:
                 with self.code.when(self.has_row & piece.is_inside):
-                    values = {i: [k[v] for k in piece.known] for i, v in self.outputs.items()}
+                    values = {i: [k[course.outputs[i]] for k in piece.known] for i in self.outputs}
                     self._store(piece, self.row, values)
-                    self._add_to_sums(place, piece)
+                    self._add_to_sums(course, place, piece)
         for total, variable in running.items():
             parts = []
             for piece in pieces:
                 terms = [known[total.term] for known in piece.known]
-                if self.stages.is_exact(total) and not self.writes_halves:
+                if course.stages.is_exact(total) and not self.writes_halves:
                     terms = [self.math.convert(term, F64) for term in terms]
                 part = totals.in_pairs(self._combiner(total), terms)
                 parts.append(
@@ -200,10 +248,10 @@ class RowThread:
                 self._combiner(total)(variable.get(), part) if not self.scheme.is_held else part
             )
 
-    def _add_to_sums(self, place: int, piece: _Piece) -> None:
+    def _add_to_sums(self, course: Course, place: int, piece: _Piece) -> None:
         for index in self.kernel.summed:
             for total, known in zip(self.sums[index, place], piece.known, strict=True):
-                total.set(self.builder.fadd(total.get(), known[self.kernel.outputs[index]]))
+                total.set(self.builder.fadd(total.get(), known[course.outputs[index]]))
 
     def _combiner(self, total: Total) -> totals.Combine:
         if total.is_max and self.math.has_nan_maximum:

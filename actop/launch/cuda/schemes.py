@@ -34,7 +34,12 @@ def row_kernel(rows: Rows) -> tuple[Kernel, list[int]] | None:
     rows = _with_narrow_sums(rows)
     length, grid = rows.along.extent, Grid(rows.along, [], rows.outer)
     kernel = rows.kernel(grid, Sums.ROWS, RowScheme(rows.per_row))
-    if (scheme := _across(rows) if rows.runs_across else _along(rows, kernel)) is None:
+    scheme: RowScheme | None
+    if rows.is_seldom_read:
+        scheme = RowScheme(
+            rows.per_row, team=WARP if rows.rows >= _ENOUGH_ROWS else _STREAMING_TEAM
+        )
+    elif (scheme := _across(rows) if rows.runs_across else _along(rows, kernel)) is None:
         return None
     columns, steps = scheme.pieces * scheme.lanes, 1
     registers = _registers(rows, kernel, columns)
@@ -120,7 +125,7 @@ def _lanes(rows: Rows, kernel: Kernel) -> int:
 
 def _registers(rows: Rows, kernel: Kernel, columns: int) -> int:
     """What a thread needs. Left alone the assembler takes twice that, and fewer threads fit."""
-    values = max(len(_own_inputs(rows, kernel)), kernel.stages().most_carried()) + len(
+    values = max(len(_own_inputs(rows, kernel)), kernel.courses()[0].stages.most_carried()) + len(
         kernel.summed
     )
     words = kernel.precision.bits // 32

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import Code, Int
-from actop.functor.expression import Value, input_at
+from actop.functor.expression import FALSE, Value, input_at
 from actop.functor.stages import Stage
 from actop.launch.cpu.processor import CACHE_LINE
 from actop.launch.cpu.rows.passes import MOST_AT_ONCE, Passes
@@ -43,7 +43,8 @@ class AlongRows(Passes):
     def _lodger(self) -> Value | None:
         """A kept value that waits in the lone output, which saves a buffer's room in the cache."""
         kept, plain = self._kept(), [Operand(self.kernel.precision.name, Access.CONTIGUOUS)]
-        if len(kept) != 1 or [self.kernel.operands[index] for index in self.outputs] != plain:
+        outputs = [self.kernel.operands[index] for index in self.outputs]
+        if len(kept) != 1 or outputs != plain or self.alarm is not FALSE:
             return None
         value = cast(Value, kept[0])
         needs = [set(self.stages.per_element(stage.roots, {value})) for stage in self.stages]

@@ -3,21 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import product
+from itertools import pairwise, product
 
 from llvmlite import ir
 
 from actop.codegen import totals
 from actop.codegen.arithmetic import Arithmetic, Known
 from actop.codegen.builder import I32, Code, Int, IntLike
-from actop.functor.expression import Value
+from actop.functor.expression import FALSE, Value
 from actop.functor.stages import Stage, Total
 from actop.launch.cpu import scratch
 from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.cpu.rows.running import Running, RunningMax, RunningSum
 from actop.launch.cpu.vectors import Vectors
 from actop.launch.job import Job, Task
-from actop.launch.kernel import Kernel, RowScheme
+from actop.launch.kernel import Course, Kernel, RowScheme
 
 MOST_AT_ONCE = 8  # rows that take a pass together
 _LONG_PASS = 60  # operations, from which fewer vectors are in flight
@@ -51,10 +51,11 @@ class Passes(ABC):
         self.code, self.builder, self.kernel, self.scheme = code, code.builder, kernel, scheme
         self.job = Job(code, kernel, lambda index: code.word(code.arguments[0], index))
         self.lanes = processor().vector_bytes * 8 // kernel.precision.bits
-        self.stages = kernel.stages()
+        self.usual, self.alarm, self.general = kernel.courses()
+        self.stages = self.usual.stages
         self.math = Arithmetic(code, kernel.precision, self.lanes)
         self.inputs = [i for i in kernel.program.used_inputs() if i not in scheme.per_row]
-        self.outputs = {i: value for i, value in kernel.outputs.items() if i not in scheme.per_row}
+        self.outputs = [i for i in kernel.outputs if i not in scheme.per_row]
         self.kept: set[object] = set()
         self.turn = code.integer(0)  # which of the rows that are taken together
         self.buffers: dict[object, Int] = {}  # a row of vectors each, for nodes and for outputs
@@ -80,24 +81,45 @@ class Passes(ABC):
         stages = list(self.stages)
         with self._each_row():
             shelf.put(self.turn, self._per_row(stages[0], Known()))
-        for stage, following in zip(stages, [*stages[1:], None], strict=True):
-            nodes = self.stages.per_element(stage.roots, ready)
+        for stage, following in pairwise(stages):
             with self._each_row():
-                known = shelf.take(self.turn)
-                running = {total: self._running(total) for total in stage.totals}
-                if stage.roots:
-                    constants = {value: self._widened(each) for value, each in known.items()}
-                    self._pass(stage, nodes, constants, ready, running)
-                whole = {total: each.result(self.row_math) for total, each in running.items()}
-                for value in stage.reductions:
-                    total, count = whole[Total.of(value)], self.job.parameters[-2:]
-                    known[value] = totals.result(self.row_math, value, total, *count)
-                if following:
-                    shelf.put(self.turn, self._per_row(following, known))
-                for index, value in self.kernel.outputs.items():
-                    if index not in self.outputs and not following:
-                        self._store_per_row(index, known[value])
-            ready.update(value for value in nodes if value in self.kept)
+                known = self._take(self.usual, stage, shelf.take(self.turn), ready)
+                shelf.put(self.turn, self._per_row(following, known))
+            ready.update([v for v in self.stages.per_element(stage.roots, ready) if v in self.kept])
+        with self._each_row():
+            known = shelf.take(self.turn)
+            with self._unless_alarmed(known, loaded):
+                self._take(self.usual, stages[-1], known, ready)
+
+    @contextmanager
+    def _unless_alarmed(self, known: Known, loaded: set[Value]) -> Iterator[None]:
+        """Around the last pass. An unusual row starts again instead, with those in other lanes."""
+        if self.alarm is FALSE:
+            yield
+            return
+        is_unusual = self.row_math.any(known[self.alarm])
+        with self.code.either(is_unusual, likely=False) as (then, otherwise):
+            with then:
+                own = Known()
+                for stage in self.general.stages:
+                    self._take(self.general, stage, self._per_row(stage, own), loaded)
+            with otherwise:
+                yield
+
+    def _take(self, course: Course, stage: Stage, known: Known, ready: set[Value]) -> Known:
+        """Takes a row through a stage, and adds the reductions to its values per row."""
+        running = {total: self._running(course, total) for total in stage.totals}
+        if stage.roots:
+            constants = {value: self._widened(each) for value, each in known.items()}
+            self._pass(course, stage, constants, ready, running)
+        whole = {total: each.result(self.row_math) for total, each in running.items()}
+        for value in stage.reductions:
+            total, count = whole[Total.of(value)], self.job.parameters[-2:]
+            known[value] = totals.result(self.row_math, value, total, *count)
+        for index, value in course.outputs.items():
+            if index not in self.outputs and not stage.reductions:
+                self._store_per_row(index, known[value])
+        return known
 
     def _per_row(self, stage: Stage, known: Known) -> Known:
         known |= {v: self._leaf(v) for v in stage.per_row if v.op in ("input", "parameter")}
@@ -112,19 +134,21 @@ class Passes(ABC):
     def _most_at_once(self) -> IntLike:
         return 1
 
-    def _running(self, total: Total) -> Running:
+    def _running(self, course: Course, total: Total) -> Running:
         if total.is_max:
             return RunningMax(self.math)
-        return RunningSum(self.math, is_exact=self.stages.is_exact(total))
+        return RunningSum(self.math, is_exact=course.stages.is_exact(total))
 
     def _pass(
         self,
+        course: Course,
         stage: Stage,
-        nodes: list[Value],
         constants: Known,
         ready: set[Value],
         running: dict[Total, Running],
     ) -> None:
+        nodes = course.stages.per_element(stage.roots, ready)
+
         def step(positions: list[Int], mask: Vectors | None) -> None:
             tracks = [dict(constants) for _ in positions]
             for value, (position, known) in product(nodes, zip(positions, tracks, strict=True)):
@@ -138,12 +162,14 @@ class Passes(ABC):
                     self._keep(value, position, mask, known[value])
             for total, each in running.items():
                 each.add([known[total.term] for known in tracks], mask and mask.mask)
-            for index, value in self.outputs.items() if not stage.reductions else ():
+            for index in () if stage.reductions else self.outputs:
                 for position, known in zip(positions, tracks, strict=True):
-                    self._store(index, position, mask, known[value])
+                    self._store(index, position, mask, known[course.outputs[index]])
 
         group = 1 if len(nodes) > 4 * _LONG_PASS else 2 if len(nodes) > _LONG_PASS else 4
-        self._sweep(stage, step, group)
+        # Short code suits a rare row, unless others share its lanes: their bits must not change.
+        is_alone = course is self.general and not self.scheme.lanes_cross_rows
+        self._sweep(stage, step, 1 if is_alone else group)
 
     def _sweep(
         self, stage: Stage, step: Callable[[list[Int], Vectors | None], None], group: int

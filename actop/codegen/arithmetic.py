@@ -1,8 +1,8 @@
 """Lowered expressions as LLVM instructions, on scalars or on vectors."""
 
 import copy
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from functools import reduce
 
 from llvmlite import ir
 
@@ -31,6 +31,8 @@ _INTRINSICS = {
     "absolute": "fabs",
     **{name: name for name in ("fma", "sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
 }
+RARE = ("libm", "rarely")
+"""The operations on (needed, usual, *inputs) that call a function in the lanes that need it."""
 _ORDERED = {"less": "<", "less_equal": "<=", "equal": "=="}
 
 
@@ -119,56 +121,49 @@ class Arithmetic:
                 return builder.bitcast(result, self.type)
             case "unusual":
                 return args[0]
-            case "libm":
-                return self._libm_where(value.payload, *args)
-            case "rarely":
-                return self._program_where(value.payload, *args)
+            case "libm" | "rarely":
+                return self.rarely(value, [args])[0]
         raise AssertionError(f"{op} should have been lowered")
 
     def libm(self, name: str, *args: ir.Value) -> ir.Value:
         return self.code.call(name, F64, *args)
 
-    def _libm_where(
-        self, name: str, needed: ir.Value, usual: ir.Value, *args: ir.Value
-    ) -> ir.Value:
-        """`usual`, or a function of the C library in the rare lanes that need it."""
-        code, builder, result = self.code, self.builder, Variable(self.code, usual)
-        with self._when_any(needed):
-            doubles = [self.convert(arg, self.of(F64)) for arg in args]
-            exact = Variable(code, doubles[0])
-            if self.lanes is None:
-                exact.set(self.libm(name, *doubles))
-            else:
-                with code.range(0, self.lanes) as lane:
-                    element = self.libm(
-                        name, *(builder.extract_element(d, lane.ir) for d in doubles)
-                    )
-                    exact.set(builder.insert_element(exact.get(), element, lane.ir))
-            result.set(builder.select(needed, self.convert(exact.get()), usual))
-        return result.get()
+    def _by_libm(self, name: str, args: Sequence[ir.Value]) -> ir.Value:
+        """A function of the C library, one lane at a time."""
+        builder, doubles = self.builder, [self.convert(arg, self.of(F64)) for arg in args]
+        if self.lanes is None:
+            return self.convert(self.libm(name, *doubles))
+        exact = Variable(self.code, doubles[0])
+        with self.code.range(0, self.lanes) as lane:
+            element = self.libm(name, *(builder.extract_element(d, lane.ir) for d in doubles))
+            exact.set(builder.insert_element(exact.get(), element, lane.ir))
+        return self.convert(exact.get())
 
-    def _program_where(
-        self, program: Program, needed: ir.Value, usual: ir.Value, *inputs: ir.Value
-    ) -> ir.Value:
-        """`usual`, or the output of `program` in the rare lanes that need it."""
-        result = Variable(self.code, usual)
-        with self._when_any(needed):
-            careful = self.builder.call(self._function(program), inputs)
-            result.set(self.builder.select(needed, careful, usual))
-        return result.get()
+    def _by_program(self, program: Program, inputs: Sequence[ir.Value]) -> ir.Value:
+        known = {input_at(index): each for index, each in enumerate(inputs)}
+        self.evaluate(program.nodes(), known)
+        return known[program.outputs[0]]
+
+    def rarely(self, value: Value, tracks: Sequence[Sequence[ir.Value]]) -> list[ir.Value]:
+        """One of the `RARE` nodes, for several sets of its arguments, behind a single branch."""
+        builder, results = self.builder, [Variable(self.code, usual) for _, usual, *_ in tracks]
+        is_needed = self.any(reduce(builder.or_, (needed for needed, *_ in tracks)))
+        with self.code.when(is_needed, likely=False):
+            for result, (needed, usual, *inputs) in zip(results, tracks, strict=True):
+                careful = builder.call(self._function(value), inputs)
+                result.set(builder.select(needed, careful, usual))
+        return [result.get() for result in results]
 
     def any(self, condition: ir.Value) -> Int:
         """Whether it holds in some lane."""
         return Int(self.builder, self.builder.bitcast(condition, ir.IntType(self.lanes or 1))) != 0
 
-    def _when_any(self, condition: ir.Value) -> Any:
-        return self.code.when(self.any(condition), likely=False)
-
-    def _function(self, program: Program) -> ir.Function:
-        """The program out of line, so that an unrolled loop holds it once, and in no registers."""
-        module, name = self.builder.module, f"rarely_{program.digest()}_{type_suffix(self.type)}"
+    def _function(self, value: Value) -> ir.Function:
+        """The rare work, out of line: an unrolled loop holds it once, and in no registers."""
+        what = value.payload if value.op == "libm" else value.payload.digest()
+        module, name = self.builder.module, f"rarely_{what}_{type_suffix(self.type)}"
         if name not in module.globals:
-            kind = ir.FunctionType(self.type, [self.type] * program.inputs)
+            kind = ir.FunctionType(self.type, [self.type] * (len(value.args) - 2))
             function = ir.Function(module, kind, name)
             function.linkage = "internal"
             # Caller and callee must agree on the width of a vector register.
@@ -177,7 +172,6 @@ class Arithmetic:
             inside = copy.copy(self)
             inside.code = Code(ir.IRBuilder(function.append_basic_block()))
             inside.builder = inside.code.builder
-            known = {input_at(index): argument for index, argument in enumerate(function.args)}
-            inside.evaluate(program.nodes(), known)
-            inside.builder.ret(known[program.outputs[0]])
+            compute = inside._by_libm if value.op == "libm" else inside._by_program
+            inside.builder.ret(compute(value.payload, function.args))
         return module.globals[name]

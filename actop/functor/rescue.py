@@ -16,12 +16,13 @@ from actop.functor.axis import REDUCTIONS
 from actop.functor.careful import careful_slope
 from actop.functor.expression import FALSE, Value, ValueLike, node, rewrite, substitute, walk, where
 from actop.functor.functions import fma, ordinary
-from actop.functor.precision import Precision
+from actop.functor.precision import SINGLE, Precision
 from actop.functor.program import Program
 from actop.functor.ranges import ranges
 from actop.functor.records import RECORDS, Range
 from actop.functor.underflow import NEGLIGIBLE
 
+_HUGE = SINGLE.largest
 _CHAIN_RULE = ("times", "over")
 _PRODUCTS, _QUOTIENTS = ("times", "multiply"), ("over", "divide", "quotient")
 _TAILS = ("exp", "exp2", "expit", "erfc", "ndtr")  # which underflow where their arguments do not
@@ -69,7 +70,7 @@ def _rescued(p: Precision, slope: Value, live: Value, variable: Value | None = N
     if isinstance(loss, Value) or loss > NEGLIGIBLE:
         unnoticed = fma(abs(slope), 2.0**-p.fraction_bits / p.smallest_normal, NEGLIGIBLE)
         needed |= ~(unnoticed > loss)  # the slope may be NaN, and the bound infinite or 0 * inf
-    if _may_be_wrongly_infinite(chain):
+    if _may_be_wrongly_infinite(chain, known):
         needed |= ~(abs(slope) < math.inf)
     if needed is FALSE and _may_be_wrongly_nan(nodes, chain, known):
         needed = slope != slope
@@ -77,7 +78,7 @@ def _rescued(p: Precision, slope: Value, live: Value, variable: Value | None = N
     if needed is FALSE:
         return usual
     leaves = [value for value in nodes if _is_leaf(value)]
-    careful = careful_slope(p, nodes, leaves, chain.derived, variable)
+    careful = careful_slope(p, slope, leaves, chain.derived, variable)
     return node("rarely", needed & live, usual, *leaves, payload=careful)
 
 
@@ -121,7 +122,7 @@ def _may_flush(value: Value, *, inherits: bool) -> bool:
     )
 
 
-def _may_be_wrongly_infinite(chain: _Chain) -> bool:
+def _may_be_wrongly_infinite(chain: _Chain, known: dict[Value, Range]) -> bool:
     """Whether it divides by what may flush, or goes on to shrink what may overflow."""
     members = set(chain.nodes)
     overflows: set[Value] = set()
@@ -132,7 +133,7 @@ def _may_be_wrongly_infinite(chain: _Chain) -> bool:
             return True
         if value.op == "times" and inherits and not grows:
             return True
-        if inherits or value.op in (*_CHAIN_RULE, "power"):
+        if inherits or (value.op in (*_CHAIN_RULE, "power") and known[value].size > _HUGE):
             overflows.add(value)
     return False
 
@@ -147,7 +148,7 @@ def _may_be_wrongly_nan(nodes: list[Value], chain: _Chain, known: dict[Value, Ra
             is_safe = any(known[arg].least_size and arg not in infinite for arg in numbers)
             if inherits and not is_safe:
                 return True
-        if value.is_condition or _is_leaf(value) or known[value].size < math.inf:
+        if value.is_condition or _is_leaf(value) or known[value].size <= _HUGE:
             continue
         sizes = sorted(known[arg].size for arg in numbers)
         is_tame = (

@@ -6,7 +6,7 @@ from itertools import product
 
 from llvmlite import ir
 
-from actop.codegen.arithmetic import Arithmetic, Known
+from actop.codegen.arithmetic import RARE, Arithmetic, Known
 from actop.codegen.builder import I32, I64, VOID, Code, Int, IntLike
 from actop.functor.expression import Value, input_at
 from actop.launch import jit
@@ -100,6 +100,10 @@ def evaluate_together(
 ) -> None:
     """Each operation for every track, before the next operation for any."""
     for value, known in product(nodes, tracks):
+        if value.op in RARE and value not in known:
+            results = math.rarely(value, [[each[arg] for arg in value.args] for each in tracks])
+            for each, result in zip(tracks, results, strict=True):
+                each[value] = result
         math.evaluate([value], known)
         if in_lockstep and len(tracks) > 1 and value.op in _WITH_LATENCY:
             # An x86 vector goes through an empty instruction, which LLVM keeps in order.

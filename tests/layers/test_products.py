@@ -265,3 +265,22 @@ def test_more_bad_calls():
 def test_layers_are_ordinary_objects():
     assert pickle.loads(pickle.dumps(actop.linear)) is actop.linear
     assert list(inspect.signature(actop.matmul).parameters)[:3] == ["a", "b", "scale"]
+
+
+def test_labels_in_another_order_are_refused():
+    pd, xr = pytest.importorskip("pandas"), pytest.importorskip("xarray")
+    x = pd.DataFrame([[1.0, 2], [3, 4]], ["p", "q"], ["u", "v"])
+    weight = pd.DataFrame([[1.0, 10], [100, 1000]], ["y", "z"], ["u", "v"])
+    bias, y = pd.Series([5.0, 6], ["y", "z"]), x @ weight.T
+    assert np.array_equal(actop.linear(x, weight, bias, residual=y), 2 * y + bias)
+    assert np.array_equal(actop.matmul(x, pd.DataFrame(weight.T.to_numpy())), y)
+    for call in [
+        lambda: actop.matmul(x, weight.T[::-1]),
+        lambda: actop.matmul(x.iloc[0], weight.iloc[0][::-1], devices=["cpu"]),
+        lambda: actop.matmul.vjp(xr.DataArray(x), xr.DataArray(weight.T[::-1])),
+        lambda: actop.linear(x, weight[["v", "u"]]),
+        lambda: actop.linear(x.to_numpy(), weight, bias[::-1]),
+        lambda: actop.linear(x, weight, residual=y[::-1]),
+    ]:
+        with pytest.raises(ValueError, match="same labels in different orders"):
+            call()

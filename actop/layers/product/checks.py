@@ -15,6 +15,7 @@ from actop.layers.checks import (
     shape_of,
 )
 from actop.layers.epilogue import Epilogue
+from actop.layers.product.labels import check_labels
 
 
 class Product(NamedTuple):
@@ -74,6 +75,7 @@ def check_bias(epilogue: Epilogue, shape: Shape) -> None:
 
 
 def check(algebra: Algebra, a: Any, b: Any, epilogue: Epilogue, out: Any) -> Product:
+    check_labels(a, b, epilogue)
     a, b, epilogue = admitted(algebra, a, b, epilogue, out)
     title = epilogue.title
     shape = result_shape(title, shape_of(a), shape_of(b), further_shapes(epilogue))

@@ -112,6 +112,10 @@ class Algebra(ABC):
         """Whether the short path can read all these as they are, and nothing follows the call."""
         return False
 
+    def versions(self, values: Sequence[Array]) -> list[int]:
+        """Counts of the writes to these arrays, if the library keeps any."""
+        return []
+
     def is_recorded(self, values: Sequence[Array]) -> bool:
         """Whether something follows what is done to these arrays, as autograd does."""
         return False

@@ -30,8 +30,10 @@ def wanted_by(title: str, wrt: Any) -> tuple[str, ...]:
 class Backward(ABC):
     """What `vjp` returns beside the result."""
 
-    def __init__(self, algebra: Algebra, epilogue: Epilogue, z: Array) -> None:
+    def __init__(self, algebra: Algebra, a: Array, b: Array, epilogue: Epilogue, z: Array) -> None:
         self._algebra, self._epilogue, self._z = algebra, epilogue, z
+        self._held = (a, b, *epilogue.inputs) if epilogue.has_activation else (a, b)
+        self._versions = algebra.versions(self._held)
 
     @abstractmethod
     def _of_a(self, dz: Array) -> Array:
@@ -44,6 +46,8 @@ class Backward(ABC):
         """The gradients that `wrt` names, in its order; None for an input that was not given."""
         title, shape = self._epilogue.title, shape_of(self._z)
         wanted, (first, second, *_) = wanted_by(title, wrt), _NAMES[title]
+        if self._versions and self._versions != self._algebra.versions(self._held):
+            raise ValueError(f"{title}: an input has been changed in place since vjp was called")
         dy = self._algebra.admit("dy", dy)
         if shape_of(dy) not in ((), shape):
             raise ValueError(

@@ -133,6 +133,9 @@ class _Tensors(Algebra):
         tensors = [value for value in values if isinstance(value, Tensor)]
         return all(type(t) in self.plain_types and TORCH.admit("a tensor", t) is t for t in tensors)
 
+    def versions(self, values: Sequence[Array]) -> list[int]:
+        return [v._version for v in values if isinstance(v, Tensor) and not v.is_inference()]
+
     def is_recorded(self, values: Sequence[Array]) -> bool:
         tensors = [value for value in values if isinstance(value, Tensor)]
         return wants_gradient(tensors) or private.is_watched(tensors)

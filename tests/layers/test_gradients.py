@@ -165,3 +165,14 @@ def test_under_torch_compile():
     y = torch.compile(lambda *xs: _gated(*xs) * 2, backend="aot_eager")(*leaves)
     found, expected = (torch.autograd.grad(e.sum(), leaves) for e in (y, _plain(*leaves) * 2))
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(("layer", "shape"), [(actop.linear, (2, 2)), (actop.conv2d, (2, 2, 1, 1))])
+def test_a_tensor_that_has_changed_since_vjp_is_refused(layer, shape):
+    for changed in range(3):
+        inputs = torch.ones(shape), torch.ones(shape), torch.ones(2)
+        y, backward = layer.vjp(*inputs, activation="tanh")
+        backward(y.zero_())
+        inputs[changed].mul_(2)
+        with pytest.raises(ValueError, match="changed in place"):
+            backward(y)

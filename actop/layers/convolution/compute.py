@@ -59,9 +59,10 @@ def _finish(convolution: Convolution, z: Array, out: Any = None, keeps_sums: boo
 
 class _Backward(Backward):
     def __init__(self, convolution: Convolution, convolver: Convolver, z: Array) -> None:
-        super().__init__(convolution.algebra, convolution.aligned, z)
-        self._convolver, self._has_batch = convolver, convolution.x.ndim == 4
-        self._operands = batched(convolution.x), convolution.weight, convolution.geometry
+        x, weight = convolution.x, convolution.weight
+        super().__init__(convolution.algebra, x, weight, convolution.aligned, z)
+        self._convolver, self._has_batch = convolver, x.ndim == 4
+        self._operands = batched(x), weight, convolution.geometry
 
     def _of_a(self, dz: Array) -> Array:
         dx = self._convolver.image_gradient(batched(dz), *self._operands)

@@ -18,7 +18,7 @@ def _broadcast(own: Any, whole: Any) -> Any:
 
 class ProductBackward(Backward):
     def __init__(self, product: Product, sums: Unfinished) -> None:
-        super().__init__(product.algebra, sums.epilogue, sums.z)
+        super().__init__(product.algebra, product.a, product.b, sums.epilogue, sums.z)
         self._product, self._sums = product, sums
 
     def _matrices(self, dz: Array) -> tuple[Array, Array, Array]:

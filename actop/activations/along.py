@@ -13,6 +13,7 @@ from actop.functor.functions import (
     fma,
     log_total,
     nonpositive,
+    rough_exp,
     sqrt,
     unusual,
 )
@@ -32,8 +33,8 @@ def _log_sum_exp(gap: Value, axis: int, keepdims: bool = True) -> Value:
 
     That term's 1 would round away the digits of the others, so they are also summed without it.
     """
-    e = exp(gap)
-    return log_total(row_sum(e, axis, keepdims), row_sum(where(gap < 0, e, 0), axis, keepdims))
+    terms = exp(gap), where(gap == 0, 0, rough_exp(gap)), gap == 0
+    return log_total(*(row_sum(term, axis, keepdims) for term in terms))
 
 
 @builtin(saves_output=True)

@@ -31,7 +31,7 @@ _INTRINSICS = {
     "absolute": "fabs",
     **{name: name for name in ("fma", "sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
 }
-RARE = ("libm", "rarely")
+RARE = ("libm", "rarely", "mostly")
 """The operations on (needed, usual, *inputs) that call a function in the lanes that need it."""
 _ORDERED = {"less": "<", "less_equal": "<=", "equal": "=="}
 
@@ -121,7 +121,9 @@ class Arithmetic:
                 return builder.bitcast(result, self.type)
             case "unusual":
                 return args[0]
-            case "libm" | "rarely":
+            case "mostly" if self.lanes is None:  # a branch would stop a user's loop vectorising
+                return self._by_program(value.payload, args[2:])
+            case "libm" | "rarely" | "mostly":
                 return self.rarely(value, [args])[0]
         raise AssertionError(f"{op} should have been lowered")
 

@@ -10,11 +10,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from actop.functor.axis import COUNT, is_reduction
+from actop.functor.axis import COUNT, REDUCTIONS, is_reduction
 from actop.functor.derive import ONE, gradient, product, slope, total, unmarked
 from actop.functor.expression import Value, node, walk, where
-from actop.functor.ranges import ranges
+from actop.functor.ranges import is_for_unusual_rows, ranges
 
+_LINEAR = ("add", "subtract", "negative", "where", *REDUCTIONS)
 _ROOTS = ("sqrt", "cbrt", "power")  # finite where their slopes are not
 
 
@@ -53,17 +54,41 @@ def _per_row(factor: Value, finished: Value, x: Value) -> Value:
 
 
 def _per_element(factor: Value, finished: Value, x: Value) -> Value:
-    """`gradient` for a factor per row: 0 * inf is zero, at less cost than `rescue` would have.
+    """`gradient` for a factor per row, which is zero where a sum has overflowed.
 
-    A row whose variance is zero has an infinite factor, and one whose sum has overflowed has none.
+    0 * inf is zero here too, at less cost than `rescue` would have.
     """
-    result = gradient(factor, finished, x)
-    has_root = any(value.op in _ROOTS for value in walk([factor], is_leaf=is_reduction))
-    is_bounded = ranges(walk([finished]))[finished].size < math.inf
-    if finished.op == "constant" or (is_bounded and not has_root):
-        return result
-    is_edge = (factor == 0) | (abs(factor) == math.inf)
-    return where(result != result, where(is_edge, 0, math.nan), result)
+    if finished.op == "add" and finished.args[0] is finished.args[1]:  # a square's could overflow
+        factor, finished = factor * 2, finished.args[0]
+    result, known = gradient(factor, finished, x), ranges(walk([finished]))
+
+    def is_finite(value: Value) -> bool:
+        sizes = [known[arg].size for arg in value.args]
+        if value.op in ("multiply", "times") and min(sizes) <= 1:
+            return True
+        return (
+            value.op in _LINEAR or value.is_condition or not sizes or known[value].size < math.inf
+        )
+
+    nodes = walk([finished], lambda value: is_reduction(value) or is_for_unusual_rows(value))
+    return result if all(map(is_finite, nodes)) else _without_nan(result, factor == 0)
+
+
+def _without_nan(value: Value, condition: Value) -> Value:
+    return where(value != value, where(condition, 0, math.nan), value)
+
+
+def _through(reduction: Value, own: Value, finished: Value, x: Value) -> Value:
+    """The gradient of x from that of a reduction, and the slope of its terms.
+
+    A root of a sum has an infinite slope at zero, where that of the terms may vanish faster.
+    """
+    has_root = any(value.op in _ROOTS for value in walk([own], is_reduction))
+    is_steep, term = abs(own) == math.inf, reduction.args[0]
+    if has_root and ranges(walk([term]))[term].low >= 0:  # each term is then at its least
+        own, has_root = where(is_steep & (reduction == 0), 0, own), False
+    result = _per_element(_weighted(reduction, own), finished, x)
+    return _counting(reduction, _without_nan(result, is_steep) if has_root else result)
 
 
 class _Seed(NamedTuple):
@@ -88,16 +113,13 @@ def pull_back(
     def share(seeds: list[_Seed], x: Value) -> Value:
         return total(seed.times_gradient(slope(seed.y, x, seed.leaves), x) for seed in seeds)
 
-    def through(reduction: Value, own: Value, finished: Value, x: Value) -> Value:
-        return _counting(reduction, _per_element(_weighted(reduction, own), finished, x))
-
     for cut in reversed(cuts):
         summed = share(of_elements, cut)
         own = total([summed if summed.is_constant(0) else node("sum", summed), share(of_rows, cut)])
         if own.is_constant(0) or cut.op == "mean_error":
             continue
         if is_reduction(cut):
-            of_elements.append(_Seed(cut.args[0], opaque, partial(through, cut, own)))
+            of_elements.append(_Seed(cut.args[0], opaque, partial(_through, cut, own)))
         else:
             of_rows.append(_Seed(cut, opaque - {cut}, partial(_per_row, own)))
     return tuple(share(of_elements, x) for x in xs)

@@ -19,6 +19,13 @@ COEFFICIENTS: dict[str, dict[str, tuple[float, ...]]] = {
             2.5060992825877144e-08,
         ),
     },
+    # The same with a term less in float32
+    "expm1_rough": {
+        "float32": (  # relative error 2^-23.2
+            0.4999922811985016, 0.16667108237743378, 0.041890524327754974,
+            0.008313169702887535,
+        ),
+    },
     # r / expm1(r) = 1 - r / 2 + r^2 P(r^2), |r| <= ln 2 / 2
     "bernoulli": {
         "float32": (  # relative error 2^-28.7

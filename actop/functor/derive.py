@@ -9,7 +9,6 @@ the ordinary ones do, but `rescue` steps in where one of them leaves the range o
 
 from collections.abc import Iterable
 
-import actop.functor.elementary  # noqa: F401  (fills the register)
 from actop.functor.expression import (
     FALSE,
     TRUE,

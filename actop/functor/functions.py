@@ -10,6 +10,11 @@ def exp(x: ValueLike) -> Value:
     return apply("exp", x)
 
 
+def rough_exp(x: ValueLike) -> Value:
+    """exp(x) for an x <= 0, within 3 + |x| / 20 ULP, which saves float32 two instructions."""
+    return apply("rough_exp", x)
+
+
 def expm1(x: ValueLike) -> Value:
     return apply("expm1", x)
 
@@ -102,9 +107,9 @@ def nonpositive(x: ValueLike) -> Value:
     return apply("nonpositive", x)
 
 
-def log_total(total: Value, others: Value) -> Value:
-    """log(total), for a sum of one or more ones and of `others`, which has more digits."""
-    return apply("log_total", total, others)
+def log_total(total: Value, others: Value, ones: Value) -> Value:
+    """log(total), where `total` is `others` plus a whole number, and has lost their digits."""
+    return apply("log_total", total, others, ones)
 
 
 def unusual(condition: Value) -> Value:

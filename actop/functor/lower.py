@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
+import actop.functor.elementary  # noqa: F401  (fills the register)
 from actop.functor.expression import Value, node, rewrite
 from actop.functor.precision import Precision, for_dtype
 from actop.functor.program import Program

@@ -30,6 +30,8 @@ def may_mix_nans(program: Program) -> bool:
     for value in program.nodes():
         if value.op == "rarely" or is_reduction(value):
             return True
+        if value.op == "mostly" and may_mix_nans(value.payload):
+            return True
         found = frozenset().union(*(sources[arg] for arg in _may_pass_nan(value)))
         is_negated = any(arg.op == "negative" and sources[arg] for arg in value.args)
         if value.op in _ARITHMETIC and (len(found) > 1 or is_negated):

@@ -18,7 +18,7 @@ from actop.functor.expression import FALSE, Value, ValueLike, node, rewrite, sub
 from actop.functor.functions import fma, ordinary
 from actop.functor.precision import SINGLE, Precision
 from actop.functor.program import Program
-from actop.functor.ranges import ranges
+from actop.functor.ranges import is_for_unusual_rows, ranges
 from actop.functor.records import RECORDS, Range
 from actop.functor.underflow import NEGLIGIBLE
 
@@ -57,7 +57,8 @@ def with_rescues(program: Program, precision: Precision) -> Program:
 
 
 def _is_leaf(value: Value) -> bool:
-    return value.op in ("input", "parameter", "count", "result", *REDUCTIONS)
+    is_known = value.op in ("input", "parameter", "count", "result", *REDUCTIONS)
+    return is_known or is_for_unusual_rows(value)
 
 
 def _rescued(p: Precision, slope: Value, live: Value, variable: Value | None = None) -> Value:

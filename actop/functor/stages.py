@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from actop.functor.axis import is_reduction
-from actop.functor.expression import Value, walk
+from actop.functor.expression import Value, number, walk
 
 _WORTH_KEEPING = 8  # operations; fewer are as quick to repeat as to store and load
 
@@ -18,6 +18,12 @@ class Total(NamedTuple):
     @classmethod
     def of(cls, reduction: Value) -> "Total":
         return cls(reduction.args[0], reduction.op == "amax")
+
+    @property
+    def counted(self) -> Value | None:
+        """The condition, if this is a count of where that holds."""
+        is_count = self.term.op == "where" and self.term is number(self.term.args[0])
+        return self.term.args[0] if is_count and not self.is_max else None
 
     def __eq__(self, other: object) -> bool:  # a node's own == builds a comparison
         return isinstance(other, Total) and other.term is self.term and other.is_max == self.is_max

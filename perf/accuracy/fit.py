@@ -97,6 +97,13 @@ FITS = {
         {"float32": 5, "float64": 10},
         lambda _: (-0.3467, 0.3467),
     ),
+    "expm1_rough": Fit(
+        "The same with a term less in float32",
+        lambda r: (mp.expm1(r) - r) / r**2,
+        lambda r: mp.exp(r) / r**2,
+        {"float32": 4},
+        lambda _: (-0.3467, 0.3467),
+    ),
     "bernoulli": Fit(
         "r / expm1(r) = 1 - r / 2 + r^2 P(r^2), |r| <= ln 2 / 2",
         of_root(lambda r: (r / mp.expm1(r) - 1 + r / 2) / r**2),

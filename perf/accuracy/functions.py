@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import mpmath as mp
@@ -31,6 +31,7 @@ class Function:
     inputs: int = 1
     # Where terms cancel: the size of those, whose last place then counts as the ULP.
     terms: Callable | None = None
+    is_scaled: bool = False  # by a parameter of 1, which calls for the form that keeps subnormals
 
     def __str__(self):
         return self.name
@@ -38,6 +39,9 @@ class Function:
     @cached_property
     def operator(self):
         f = library(self.name)
+        if self.is_scaled:
+            one, two = (lambda x, *, k=1.0: f(x) * k), lambda a, b, *, k=1.0: f(a, b) * k
+            return actop.activation(one if self.inputs == 1 else two)
         return actop.activation((lambda x: f(x)) if self.inputs == 1 else lambda a, b: f(a, b))
 
     def bound(self, dtype):
@@ -71,6 +75,10 @@ class Function:
     def judge(self, xs):
         terms = self.terms and self.terms(*xs)
         return Judge(self.exact, xs, least_size=terms, knows_nan=True)
+
+
+def scaled(function):
+    return replace(function, is_scaled=True)
 
 
 def near(function):

@@ -10,7 +10,8 @@ import torch
 
 import actop
 from actop.operator import bind
-from perf.accuracy.functions import FUNCTIONS, library
+from perf.accuracy.contract import worst
+from perf.accuracy.functions import FUNCTIONS, library, scaled
 from tests.support import assert_same_bits
 
 LIFT = 2.0**100
@@ -50,6 +51,18 @@ def test_each_function_reads_and_gives_subnormal_numbers(name, rng, device):
     np.testing.assert_allclose(actual[judged], exact[judged], rtol=6e-7, atol=4 * SMALLEST)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("name", ["exp", "exp2", "expit", "log", "log10", "power", "logaddexp"])
+def test_a_function_that_keeps_subnormals_keeps_its_bound(name, dtype, device):
+    function = scaled(FUNCTIONS[name])
+    count, edge = (100_000, 128) if dtype == torch.float32 else (300, 1024)
+    wide = (torch.rand(count, dtype=dtype) * 2 - 1) * edge
+    limits = torch.tensor([0, math.inf, -math.inf, math.nan], dtype=dtype)
+    x = torch.cat([wide, wide.exp2(), torch.randn_like(wide), limits]).to(device)
+    error, at = worst(function, *function.operands(x))
+    assert error <= function.bound(dtype).ulp, at
+
+
 @pytest.mark.parametrize(
     ("formula", "x"),
     [
@@ -87,7 +100,10 @@ def test_on_every_path():
     x = np.full((40, 40), -90, np.float32)
     expected = operator(x)
     assert expected == pytest.approx(x)
-    assert_same_bits(numba.njit(lambda x: operator(x))(x), expected)
+    each = numba.njit(lambda x: operator(x))
+    assert_same_bits(each(x), expected)
+    points = np.linspace(-110, 90, 41, dtype=np.float32)
+    assert_same_bits(np.float32([each(point) for point in points]), operator(points))
     assert_same_bits(actop.matmul(x, np.eye(40, dtype=np.float32), activation=operator), expected)
     weight = np.ones((1, 1, 1, 1), np.float32)
     assert_same_bits(actop.conv2d(x[None, None], weight, activation=operator)[0, 0], expected)

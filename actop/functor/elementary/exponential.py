@@ -5,8 +5,9 @@ other term of that series is zero, so it takes half the work, and its rounding n
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import partial
 from typing import TypeAlias
 
 from actop.functor import functions as f
@@ -16,6 +17,7 @@ from actop.functor.elementary.primitives import (
     at_least,
     at_most,
     bitwise,
+    mostly,
     vanishing_quotient,
     without_headroom,
 )
@@ -99,22 +101,32 @@ def _clamp_halved(p: Precision, x: Value, halvings: int = 1) -> Value:
     return at_most(at_least(x, underflow_point(p, halvings)), (p.bias + 1.25) * math.log(2))
 
 
-def _whole_range(p: Precision, x: Value) -> tuple[int, Halvings]:
-    """The halvings of an exponential's scale: (at the bottom of its range, everywhere).
-
-    The top needs 2^(bias + 1), which does not exist, so half of it is built.
-    """
-    return (-p.headroom, (x < 0, -p.headroom, 1)) if p.headroom else (1, 1)
-
-
 def saturation_point(p: Precision) -> float:
     """exp of this is too large to notice an added 1."""
     return (p.fraction_bits + 4) * math.log(2)
 
 
-def exp_without_overflow(p: Precision, x: Value) -> Value:
-    s, q = split_exp(p, at_least(x, underflow_point(p, -p.headroom)), halvings=-p.headroom)
-    return without_headroom(p, fma(s, q, s))
+def _scaled_exp(
+    p: Precision, x: Value, tails: Sequence[Value], halvings: Halvings, scale: float
+) -> Value:
+    """exp(x + any tail), halved as asked, and times a power of two at no cost."""
+    s, r = reduced(p, x, halvings=halvings)
+    return s * horner([c * scale for c in (1, 1, *p.coefficients("expm1"))], sum(tails, r))
+
+
+def exp_without_overflow(p: Precision, x: Value, *tails: Value) -> Value:
+    x = at_least(x, underflow_point(p, -p.headroom))
+    if p.headroom:
+        return _scaled_exp(p, x, tails, -p.headroom, 2.0**-p.headroom)
+    s, q = split_exp(p, x)
+    return fma(s, q, s)
+
+
+def _exp_over_all(p: Precision, x: Value, *tails: Value) -> Value:
+    """From the least subnormal number to overflow, which no one scale can span."""
+    halvings = x < 0, -p.headroom, 1
+    halved = _scaled_exp(p, _clamp_halved(p, x, -p.headroom), tails, halvings, 1)
+    return halved * _with(halvings, lambda count: 2.0**count)
 
 
 def _exp_range(x: Range) -> Range:
@@ -131,11 +143,27 @@ def _exp_range(x: Range) -> Range:
     tail=unbounded.exponential,
     is_level_at_zero=True,
 )
-def exp(p: Precision, x: Value, tail: Value | None = None) -> Value:
-    lowest, halvings = _whole_range(p, x)
-    s, q = split_exp(p, _clamp_halved(p, x, lowest), tail, halvings=halvings)
-    rest = _with(halvings, lambda count: 2.0**count)
-    return s * fma(q, rest, rest)
+def exp(p: Precision, x: Value, *tails: Value) -> Value:
+    if p.headroom:
+        is_huge, usual = x > (p.bias - p.headroom) * math.log(2), exp_without_overflow(p, x, *tails)
+        return mostly(is_huge, usual, partial(_exp_over_all, p), x, *tails)
+    # The top of the range needs 2^(bias + 1), which does not exist: build half of it.
+    s, q = split_exp(p, _clamp_halved(p, x), *tails, halvings=1)
+    return s * fma(q, 2, 2)
+
+
+@elementary(
+    slope=lambda y, x: y,
+    range=Range(0, 1),
+    approximation=approximate.exp,
+    is_level_at_zero=True,
+    plain=f.exp,
+)
+def _rough_exp(p: Precision, x: Value) -> Value:
+    if p.bits == 64 or p.headroom:
+        return exp_without_overflow(p, x)
+    s, r = reduced(p, at_least(x, underflow_point(p)), pieces=1)
+    return fma(s, fma(p.polynomial("expm1_rough", r), r * r, r), s)
 
 
 @elementary(
@@ -146,12 +174,20 @@ def exp(p: Precision, x: Value, tail: Value | None = None) -> Value:
     tail=lambda p, x: unbounded.exponential(p, x * math.log(2)),
     is_level_at_zero=True,
 )
-def exp2(p: Precision, x: Value, tail: Value | None = None) -> Value:
-    lowest, halvings = _whole_range(p, x)
-    x = at_most(at_least(x, lowest - p.bias), p.bias + 1.25)
+def exp2(p: Precision, x: Value, *tails: Value) -> Value:
+    if not p.headroom:
+        return _exp2(p, 1, at_most(at_least(x, 1 - p.bias), p.bias + 1.25), *tails)
+
+    def over_all(x: Value, *tails: Value) -> Value:
+        return _exp2(p, (x < 0, -p.headroom, 1), at_most(x, p.bias + 1.25), *tails)
+
+    x = at_least(x, -p.headroom - p.bias)
+    return mostly(x > p.bias - p.headroom, _exp2(p, -p.headroom, x, *tails), over_all, x, *tails)
+
+
+def _exp2(p: Precision, halvings: Halvings, x: Value, *tails: Value) -> Value:
     s, n = _nearest_power(p, x, math.log(2), halvings)
-    r = x - n if tail is None else (x - n) + tail
-    rest = _with(halvings, lambda count: 2.0**count)
+    r, rest = sum(tails, x - n), _with(halvings, lambda count: 2.0**count)
     return s * fma(p.polynomial("exp2", r), r * rest, rest)
 
 
@@ -212,4 +248,5 @@ def expit(p: Precision, x: Value) -> Value:
     right, left = -underflow_point(p, p.headroom), -(p.bias + 1 + p.headroom) * math.log(2)
     s, r = reduced(p, at_least(at_most(x, right), left), rate=-1, halvings=p.headroom)
     b = bernoulli(p, r)
-    return without_headroom(p, vanishing_quotient(b + r, fma(s, b, without_headroom(p, b + r))))
+    top = without_headroom(p, b + r)
+    return vanishing_quotient(top, fma(s, b, top))

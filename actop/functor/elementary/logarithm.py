@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 from actop.functor.elementary import approximate
@@ -16,19 +17,20 @@ from actop.functor.elementary.primitives import (
     exact_sum,
     exponent_of,
     is_nothing,
+    mostly,
     normalised,
 )
-from actop.functor.expression import FALSE, Value, ValueLike, apply, number, where
+from actop.functor.expression import FALSE, TRUE, Value, ValueLike, apply, number, where
 from actop.functor.functions import clip, copysign, detach, expit, fma, over
 from actop.functor.precision import Precision
-from actop.functor.records import ANY, NEGATIVE, POSITIVE, Range, elementary
+from actop.functor.records import ANY, NEGATIVE, POSITIVE, Range, elementary, record
 
 _LN10 = Fraction("2.30258509299404568401799145468436420760110148862877297603333")
 
 
-def split_log(p: Precision, x: Value) -> tuple[Value, Value]:
-    """(k, f) for a positive, finite x."""
-    start, (x, offset) = p.pattern(math.sqrt(0.5)), normalised(p, x)
+def split_log(p: Precision, x: Value, is_small: Value | None = None) -> tuple[Value, Value]:
+    """(k, f) for a positive, finite x. Where `is_small` is given and holds, `x` is scaled up."""
+    start, (x, offset) = p.pattern(math.sqrt(0.5)), normalised(p, x, is_small)
     moved = bitwise(x, "add", p.pattern(1) - start)
     fraction = bitwise(bitwise(moved, "and_", 2**p.fraction_bits - 1), "add", start)
     return exponent_of(p, moved, offset), fraction - 1
@@ -39,34 +41,59 @@ def reduced_log(p: Precision, f: Value) -> Value:
     return fma(p.polynomial("log", f), f * f, f)
 
 
-def _join_log(p: Precision, x: Value, k: Value, f: Value) -> Value:
-    high, low = p.pieces(LN2, 2)
-    return with_limits(p, x, fma(k, high, fma(k, low, reduced_log(p, f))))
-
-
 def with_limits(p: Precision, x: Value, logarithm: Value) -> Value:
-    small = where(x < 0, math.nan, -math.inf)
-    return where(is_nothing(p, x), small, where(x < math.inf, logarithm, x))
+    return _with_low_limits(p, x, where(x < math.inf, logarithm, x))
 
 
-@elementary(numpy="log", torch="log", slope=lambda y, x: over(1, x))
-def log(p: Precision, x: Value) -> Value:
-    return _join_log(p, x, *split_log(p, x))
+def _with_low_limits(p: Precision, x: Value, logarithm: Value, *, is_signed: bool = True) -> Value:
+    return where(is_nothing(p, x), where((x < 0) & is_signed, math.nan, -math.inf), logarithm)
 
 
-@elementary(numpy="log2", torch="log2", slope=lambda y, x: over(1 / math.log(2), x))
-def log2(p: Precision, x: Value) -> Value:
-    k, f = split_log(p, x)
-    return with_limits(p, x, fma(p.polynomial("log2", f), f, k))
+def _logarithm(
+    join: Callable[..., Value], p: Precision, x: Value, *, is_signed: bool = True
+) -> Value:
+    """`join` makes it from k and f. Scaling up every x is cheaper than choosing the subnormal."""
+
+    def general(x: Value) -> Value:
+        return with_limits(p, x, join(p, *split_log(p, x)))
+
+    if not p.reads_subnormals:
+        return general(x)
+    usual = _with_low_limits(p, x, join(p, *split_log(p, x, TRUE)), is_signed=is_signed)
+    return mostly(~(x < p.largest * p.epsilon / 2), usual, general, x)
 
 
-@elementary(numpy="log10", torch="log10", slope=lambda y, x: over(1 / math.log(10), x))
-def log10(p: Precision, x: Value) -> Value:
+def _join_log(p: Precision, k: Value, f: Value) -> Value:
+    high, low = p.pieces(LN2, 2)
+    return fma(k, high, fma(k, low, reduced_log(p, f)))
+
+
+def _join_log2(p: Precision, k: Value, f: Value) -> Value:
+    return fma(p.polynomial("log2", f), f, k)
+
+
+def _join_log10(p: Precision, k: Value, f: Value) -> Value:
     """The small terms are added first, so that a power of ten gives a whole number."""
-    k, f = split_log(p, x)
     (octave, octave_tail), (rate, rate_tail) = p.pieces(LN2 / _LN10, 2), p.pieces(1 / _LN10, 2)
     small = fma(fma(p.polynomial("log", f) * rate, f, rate_tail), f, k * octave_tail)
-    return with_limits(p, x, fma(k, octave, fma(f, rate, small)))
+    return fma(k, octave, fma(f, rate, small))
+
+
+for _name, _join, _base in (
+    ("log", _join_log, math.e),
+    ("log2", _join_log2, 2),
+    ("log10", _join_log10, 10),
+):
+    record(
+        _name,
+        numpy=_name,
+        torch=_name,
+        lowering=partial(_logarithm, _join),
+        shortcut=(POSITIVE, partial(_logarithm, _join, is_signed=False)),
+        slope=partial(lambda rate, y, x: over(rate, x), 1 / math.log(_base)),
+    )
+
+log = partial(_logarithm, _join_log)
 
 
 def log_of_sum(p: Precision, total: Value, lost: Value, doubled: Value | None = None) -> Value:
@@ -74,7 +101,8 @@ def log_of_sum(p: Precision, total: Value, lost: Value, doubled: Value | None = 
     p = replace(p, reads_subnormals=False)  # a sum with 1 is never that small
     k, f = split_log(p, total)
     scale = bitwise((p.rounder + p.bias) - at_most(k, p.bias), "shl", p.fraction_bits)  # 2^-k
-    return _join_log(p, total, k if doubled is None else k + doubled, fma(lost, scale, f))
+    k = k if doubled is None else k + doubled
+    return with_limits(p, total, _join_log(p, k, fma(lost, scale, f)))
 
 
 def log1p_of_fraction(p: Precision, x: Value) -> Value:
@@ -96,15 +124,17 @@ def log1p(p: Precision, x: Value, doubled: Value | None = None) -> Value:
     return log_of_sum(p, total, x - (total - 1), doubled)
 
 
-def _plain_log_total(total: Value, others: Value) -> Value:
+def _plain_log_total(total: Value, others: Value, _: Value) -> Value:
     """In a form that gives another library's autograd the same slopes."""
     excess = total - 1
     return apply("log1p", excess + detach(where(total < 2, others - excess, 0)))
 
 
-@elementary(slope=lambda y, total, others: (1 / total, 0), range=POSITIVE, plain=_plain_log_total)
-def _log_total(p: Precision, total: Value, others: Value) -> Value:
-    return log1p(p, where(total < 2, others, total - 1))
+@elementary(
+    slope=lambda y, total, others, ones: (1 / total, 0, 0), range=POSITIVE, plain=_plain_log_total
+)
+def _log_total(p: Precision, total: Value, others: Value, ones: Value) -> Value:
+    return log1p(p, others + (ones - 1))
 
 
 def long_log(p: Precision, x: Value) -> tuple[Value, Value]:

@@ -1,10 +1,12 @@
 """Operations that exist only in lowered graphs, and error-free sums and products."""
 
+from collections.abc import Callable
 from fractions import Fraction
 
-from actop.functor.expression import FALSE, Value, ValueLike, apply, node, where
+from actop.functor.expression import FALSE, Value, ValueLike, apply, input_at, node, where
 from actop.functor.functions import copysign, fma
 from actop.functor.precision import Precision
+from actop.functor.program import Program
 
 LN2 = Fraction("0.69314718055994530941723212145817656807550013436025525412068")
 
@@ -19,7 +21,7 @@ def at_most(x: Value, bound: ValueLike) -> Value:
 
 
 def vanishing_quotient(a: Value, b: Value) -> Value:
-    """`quotient` for an `a` near 1 and any larger `b`. From 2^126 to infinity it may give 0."""
+    """`quotient` for an `a` from 2^-64 to 2, and any larger `b`. From 2^126 on it may give 0."""
     return apply("vanishing_quotient", a, b)
 
 
@@ -34,9 +36,10 @@ def power_of_two(p: Precision, n: Value) -> Value:
     return bitwise(n + (p.rounder + p.bias), "shl", p.fraction_bits)
 
 
-def normalised(p: Precision, x: Value) -> tuple[Value, Value]:
+def normalised(p: Precision, x: Value, is_tiny: Value | None = None) -> tuple[Value, Value]:
     """(x scaled up if it is subnormal, the offset that `exponent_of` needs), for an x >= 0."""
-    is_tiny = x < p.smallest_normal if p.reads_subnormals else FALSE
+    if is_tiny is None:
+        is_tiny = x < p.smallest_normal if p.reads_subnormals else FALSE
     offset = 1 / p.epsilon + p.bias
     return x * where(is_tiny, 1 / p.epsilon, 1), where(is_tiny, offset + p.fraction_bits, offset)
 
@@ -53,6 +56,12 @@ def is_nothing(p: Precision, x: Value) -> Value:
 
 def without_headroom(p: Precision, x: Value) -> Value:
     return x * 2.0**-p.headroom
+
+
+def mostly(is_rare: Value, usual: Value, general: Callable[..., Value], *args: Value) -> Value:
+    """`general(*args)`, which `usual` equals unless `is_rare`. Only vector code tests for that."""
+    inputs = map(input_at, range(len(args)))
+    return node("mostly", is_rare, usual, *args, payload=Program(len(args), 0, (general(*inputs),)))
 
 
 def with_parity(p: Precision, x: Value, shifted: Value) -> Value:

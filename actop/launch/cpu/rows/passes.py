@@ -14,7 +14,7 @@ from actop.functor.expression import FALSE, Value
 from actop.functor.stages import Stage, Total
 from actop.launch.cpu import scratch
 from actop.launch.cpu.processor import CACHE_LINE, processor
-from actop.launch.cpu.rows.running import Running, RunningMax, RunningSum
+from actop.launch.cpu.rows.running import Running, RunningCount, RunningMax, RunningSum
 from actop.launch.cpu.vectors import Vectors
 from actop.launch.job import Job, Task
 from actop.launch.kernel import Course, Kernel, RowScheme
@@ -137,6 +137,8 @@ class Passes(ABC):
     def _running(self, course: Course, total: Total) -> Running:
         if total.is_max:
             return RunningMax(self.math)
+        if total.counted is not None:
+            return RunningCount(self.math)
         return RunningSum(self.math, is_exact=course.stages.is_exact(total))
 
     def _pass(
@@ -161,7 +163,8 @@ class Passes(ABC):
                 if value in self.kept:
                     self._keep(value, position, mask, known[value])
             for total, each in running.items():
-                each.add([known[total.term] for known in tracks], mask and mask.mask)
+                term = total.term if total.counted is None else total.counted
+                each.add([known[term] for known in tracks], mask and mask.mask)
             for index in () if stage.reductions else self.outputs:
                 for position, known in zip(positions, tracks, strict=True):
                     self._store(index, position, mask, known[course.outputs[index]])

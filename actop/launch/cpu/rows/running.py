@@ -33,6 +33,26 @@ class RunningSum:
         return total if per_row.lanes else across(self._builder, self._builder.fadd, total)
 
 
+class RunningCount:
+    """Of the terms whose condition holds. Subtracting its mask of ones takes one instruction."""
+
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        self._math, self._builder = arithmetic, arithmetic.builder
+        self._kind = arithmetic.of(ir.IntType(arithmetic.precision.bits))
+        self._total = Variable(arithmetic.code, self._kind(None))
+
+    def add(self, terms: list[ir.Value], mask: ir.Value | None) -> None:
+        builder = self._builder
+        for term in terms:
+            counts = term if mask is None else builder.and_(term, mask)
+            self._total.set(builder.sub(self._total.get(), builder.sext(counts, self._kind)))
+
+    def result(self, per_row: Arithmetic) -> ir.Value:
+        total = self._total.get()
+        total = total if per_row.lanes else across(self._builder, self._builder.add, total)
+        return self._builder.sitofp(total, per_row.of(F64))
+
+
 class RunningMax:
     """NaNs are noted on the side: choosing them at each step would treble its latency."""
 
@@ -60,4 +80,4 @@ class RunningMax:
         return builder.select(has_nan, per_row.constant(element, math.nan), total)
 
 
-Running: TypeAlias = RunningSum | RunningMax
+Running: TypeAlias = RunningSum | RunningCount | RunningMax

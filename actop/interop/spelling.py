@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from actop.arrays.routine import as_returned
-from actop.functor.expression import Value, number, rewrite, walk
+from actop.functor.axis import is_reduction
+from actop.functor.expression import Value, number, rewrite, truth_of, walk, where
 from actop.functor.functions import LARGEST
 from actop.functor.precision import DOUBLE, SINGLE, Precision, for_dtype
 from actop.functor.program import Program
@@ -57,6 +58,22 @@ def function_of(value: Value) -> Callable[..., Any]:
     if hasattr(math, name) and not importlib.util.find_spec("scipy"):
         return lambda x: np.vectorize(getattr(math, name))(x).astype(x.dtype)
     return getattr(importlib.import_module("scipy.special"), name)
+
+
+def folded(old: Value, args: tuple[Value, ...]) -> Value | None:
+    """A node with these new arguments, as something simpler if constants among them allow that."""
+    if old.op == "where":
+        return where(*args)
+    if old.op in ("and", "or"):
+        return args[0] & args[1] if old.op == "and" else args[0] | args[1]
+    is_known = args and all(arg.op in ("constant", "truth") for arg in args)
+    if not is_known or old.op not in RECORDS or not RECORDS[old.op].numpy:
+        return None
+    if is_reduction(old) or old.payload is not None:
+        return None
+    with np.errstate(all="ignore"):
+        result = function_of(old)(*(np.asarray(arg.payload) for arg in args)).item()
+    return truth_of(result) if old.is_condition else number(result)
 
 
 def _is_in_a_library(value: Value) -> bool:

@@ -1,16 +1,21 @@
 """Hugging Face's gated MLPs, with `act(gate) * up` as one operator. Pickles name the class."""
 
 import copy
+import inspect
 import operator
+from types import MethodType
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from actop.activations.gated import geglu, glu, reglu, swiglu
 from actop.nn.activation import Activation
+from actop.nn.replacements import Replacement, is_exported_as_stock
 from actop.operator import functor_of
 
 _FUSED = {"silu": swiglu, "gelu": geglu, "relu": reglu, "sigmoid": glu}
+_IMMUTABLE = bool | int | float | str | MethodType | None
+_MISSING = object()
 
 
 def can_fuse(module: Any) -> bool:
@@ -32,14 +37,31 @@ class GatedMLP(nn.Module):
 
     # Their names: the activation, down, and then gate and up, or one that gives both side by side.
     parts: tuple[str, ...]
+    argument = "x"  # as that module's `forward` names it
+    # The other attributes that its `forward` read, such as a `limit` of None, and its class.
+    assumed: frozenset[str] = frozenset()
+    stock: type[nn.Module]
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Any = None, **named: Any) -> Any:
+        if x is None and self.argument in named:
+            x = named.pop(self.argument)
+        if x is None or (isinstance(named, dict) and named):  # fx passes a stand-in for it
+            raise TypeError(f"forward takes one tensor, {self.argument}")
         act, down, *projections = [getattr(self, name) for name in self.parts]
         halves = [projection(x) for projection in projections]
         gate, up = halves if len(halves) == 2 else halves[0].chunk(2, dim=-1)
-        if not can_fuse(act):
+        if not can_fuse(act) or is_exported_as_stock(gate):
             return down(act(gate) * up)
+        gate = act.widened(gate) if isinstance(act, Replacement) else gate
         return down(_FUSED[act.operator.__name__](gate, up, **act.options))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A change to what was assumed turns it back into the module that it replaced."""
+        if name in self.assumed and value is not getattr(self, name, _MISSING):
+            self.__class__ = self.stock  # type: ignore[assignment]
+            for own in ("parts", "argument", "assumed", "stock"):
+                del vars(self)[own]
+        nn.Module.__setattr__(self, name, value)
 
 
 class _ChildrenAsLeaves(fx.Tracer):
@@ -47,21 +69,39 @@ class _ChildrenAsLeaves(fx.Tracer):
         return True
 
 
-def parts_of(module: nn.Module) -> tuple[str, ...] | None:
-    """`GatedMLP.parts`, if its `forward` does just that, in training and outside it."""
-    is_candidate = type(module).__module__.startswith("transformers") and "forward" not in vars(
-        module
-    )
+def fused(module: nn.Module) -> GatedMLP | None:
+    """Its replacement, if its `forward` does just that, in training and outside it."""
+    kind = type(module)
+    is_candidate = kind.__module__.startswith("transformers") and "forward" not in vars(module)
     if not is_candidate or not 3 <= len(list(module.children())) <= 4:
         return None
-    found = {_traced_parts(module, training=training) for training in (True, False)}
-    return found.pop() if len(found) == 1 else None
+    read: set[str] = set()
+    found = {_traced_parts(module, read, training=training) for training in (True, False)}
+    if len(found) > 1 or (parts := found.pop()) is None:
+        return None
+    assumed = frozenset(read - {*parts, *dir(nn.Module), *vars(nn.Module())})
+    # A change inside an attribute, such as a `config`, would go unseen.
+    if not all(isinstance(getattr(module, name, None), _IMMUTABLE) for name in assumed):
+        return None
+    argument = next(iter(inspect.signature(module.forward).parameters))
+    new = GatedMLP()
+    vars(new).update(vars(module), parts=parts, argument=argument)
+    if assumed:
+        vars(new).update(assumed=assumed, stock=kind)
+    return new
 
 
-def _traced_parts(module: nn.Module, *, training: bool) -> tuple[str, ...] | None:
+def _traced_parts(module: nn.Module, read: set[str], *, training: bool) -> tuple[str, ...] | None:
+    """Adds to `read` the names of the attributes that `forward` asks for."""
+
+    def noting(self: nn.Module, name: str) -> Any:
+        read.add(name)
+        return object.__getattribute__(self, name)
+
     stand_in = copy.copy(module)
     stand_in.training, before = training, dict(vars(stand_in))
     try:
+        stand_in.__class__ = type("Noting", (type(module),), {"__getattribute__": noting})
         nodes = list(_ChildrenAsLeaves().trace(stand_in).nodes)
     except Exception:  # whatever a forward does that a trace cannot follow
         return None

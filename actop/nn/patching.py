@@ -6,7 +6,7 @@ from torch import nn
 
 from actop.nn import replacements
 from actop.nn.activation import Activation
-from actop.nn.gated import GatedMLP, can_fuse, parts_of
+from actop.nn.gated import GatedMLP, can_fuse, fused
 
 # The operator for each class, and the attributes that are its parameters.
 _TORCH: dict[type, tuple[str, ...]] = {
@@ -54,6 +54,19 @@ _HUGGING_FACE: dict[str, tuple[str, dict[str, Any]]] = {
     "MishActivation": ("mish", {}),
     "ReLUSquaredActivation": ("squared_relu", {}),
 }
+# Some of them keep their function in `act`. These are the names that it may have.
+_ACTS = ("gelu", "mish", "_gelu_python", "_gelu_tanh_python", "_mish_python")
+# The classes and `act`s that call `pow` or `softplus`, which autocast on a GPU runs in float32.
+_WIDENING = (
+    *("NewGELUActivation", "AccurateGELUActivation", "ReLUSquaredActivation"),
+    *("_gelu_tanh_python", "_mish_python"),
+)
+
+
+def _act_of(old: nn.Module) -> str | None:
+    """The name of its `act`, if it has one."""
+    act = getattr(old, "act", None)
+    return act and getattr(getattr(act, "func", act), "__name__", "?")
 
 
 def _equivalent(old: nn.Module) -> Activation | None:
@@ -67,9 +80,11 @@ def _equivalent(old: nn.Module) -> Activation | None:
         keywords = {attribute: getattr(old, attribute) for attribute in attributes}
     elif kind.__module__ == "transformers.activations" and kind.__name__ in _HUGGING_FACE:
         name, keywords = _HUGGING_FACE[kind.__name__]
+        if _act_of(old) not in (None, *_ACTS):
+            return None
     else:
         return None
-    usual = replacements.InPlace if hasattr(old, "inplace") else Activation
+    usual = replacements.InPlace if hasattr(old, "inplace") else replacements.Replacement
     try:
         new = _SPECIAL.get(kind, usual)(name, **keywords)
     except (TypeError, ValueError):  # parameters that actop does not take, such as a negative beta
@@ -77,18 +92,16 @@ def _equivalent(old: nn.Module) -> Activation | None:
     # Hooks, parameters, the training flag and plain attributes carry over.
     carried = {key: value for key, value in vars(old).items() if not callable(value)}
     vars(new).update({key: value for key, value in carried.items() if key not in new.options})
+    if kind.__name__ in _WIDENING or _act_of(old) in _WIDENING:
+        vars(new).update(widens=True)
     return new
 
 
 def _gated(old: nn.Module, equivalents: dict[nn.Module, Any]) -> GatedMLP | None:
-    if (parts := parts_of(old)) is None:
+    if (new := fused(old)) is None:
         return None
-    act = old.get_submodule(parts[0])
-    if not can_fuse(equivalents[act] or act):
-        return None
-    new = GatedMLP()
-    vars(new).update(vars(old), parts=parts)
-    return new
+    act = old.get_submodule(new.parts[0])
+    return new if can_fuse(equivalents[act] or act) else None
 
 
 def patch(model: nn.Module, gated: bool = False) -> list[str]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from actop.activations.quantizers import fake_quantize_asymmetric, fake_quantize_symmetric, levels
 from actop.interop.torch import private
-from actop.interop.torch.portable import grid_of
+from actop.interop.torch.spelling import grid_routine, spell
 from actop.nn.histogram import Histogram
 from actop.nn.options import WithOptions
 from actop.operator import Operator, functor_of
@@ -75,9 +75,9 @@ class Quantizer(WithOptions):
             each.detach().to(torch.promote_types(each.dtype, torch.float32))
             for each in self._ranges()
         ]
-        step, zero_point, low, high = grid_of(
-            functor_of(self.operator).variant(self._parameters_with(self.options)), wide
-        )
+        variant = functor_of(self.operator).variant(self._parameters_with(self.options))
+        grid_of, low, high = grid_routine(variant)
+        step, zero_point = spell(grid_of, wide)
         return Grid(step, zero_point.int(), low, high)
 
     def _check(self, x: Tensor) -> None:

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from actop.arrays.routine import Bound
-from actop.interop.torch import names, private
+from actop.interop.torch import names, portable, private
 from actop.interop.torch.in_place import overwrite
-from actop.interop.torch.tools import wants_torchs_own
+from actop.interop.torch.tools import is_distributed, is_exporting_to_onnx, wants_torchs_own
 from actop.nn.activation import Activation
 from actop.operator import Operator, bind, functor_of
 
@@ -23,16 +23,50 @@ def _bound(operator: Operator, _: str, *options: tuple[str, Any]) -> tuple[Bound
     return bind(operator, "forward", parameters), functor.has_slope_from_output(parameters)
 
 
-class InPlace(Activation):
+def _wants_stock_call(x: Tensor) -> bool:
+    """A DTensor lacks the backward of several, so its call goes through the operator."""
+    return wants_torchs_own(x) and (torch.compiler.is_dynamo_compiling() or not is_distributed(x))
+
+
+def is_exported_as_stock(x: Tensor) -> bool:
+    """ONNX's tools match a stock model's operators by name, so a patched model keeps those."""
+    return (
+        not torch.compiler.is_dynamo_compiling() and wants_torchs_own(x) and is_exporting_to_onnx()
+    )
+
+
+class Replacement(Activation):
+    """Stands for a stock module. Like those, it names its argument `input`."""
+
+    widens = False  # whether autocast on a GPU has the stock module compute in float32
+
+    def widened(self, x: Tensor) -> Tensor:
+        is_cast = self.widens and private.is_autocasting() and isinstance(x, Tensor)
+        if not is_cast or x.is_cpu or x.is_meta or x.dtype not in (torch.float16, torch.bfloat16):
+            return x
+        return x.float() if private.autocast_dtype(x) else x
+
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        x = self.widened(input) if self.widens else input
+        # The exporter writes LogSigmoid as log(sigmoid(x)), which is -inf from about -17 on.
+        if is_exported_as_stock(x) and self.operator.__name__ != "log_sigmoid":
+            bound = bind(self.operator, "forward", self._parameters_with(self.options))
+            if portable.has_name(bound, (x,)):
+                return portable.by_name(bound, (x,))
+        return self.operator(x, **self.options)
+
+
+class InPlace(Replacement):
     """For a module with an attribute `inplace`."""
 
     inplace = True
 
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         if not self.inplace:
-            return self.operator(x, **self.options)
-        if wants_torchs_own(x) and names.has_in_place_form(self.operator.__name__):
-            return getattr(F, self.operator.__name__)(x, **self.options, inplace=True)
+            return super().forward(input)
+        x, name = input, self.operator.__name__
+        if _wants_stock_call(x) and names.has_in_place_form(name):
+            return getattr(F, name)(x, **self.options, inplace=True)
         if torch.compiler.is_compiling():
             return x.copy_(super().forward(x.clone()))
         bound, from_output = _bound(self.operator, repr(self.options), *self.options.items())
@@ -42,15 +76,14 @@ class InPlace(Activation):
         return f"{super().extra_repr()}, inplace={self.inplace}"
 
 
-class Softplus(Activation):
+class Softplus(Replacement):
     # From this threshold on, torch's switch to a straight line is lost in float32's rounding.
     HIDDEN_THRESHOLD = 17
     threshold: float
+    widens = True
 
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        widens = torch.is_autocast_enabled("cuda") and x.is_cuda and x.dtype.itemsize == 2
-        x = x.float() if widens else x
-        y = self.operator(x, **self.options)
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        y = super().forward(x := self.widened(input))
         if self.threshold < self.HIDDEN_THRESHOLD:  # lowered after patching
             return torch.where(x * self.beta > self.threshold, x, y)
         return y
@@ -61,8 +94,8 @@ class PReLU(Activation):
 
     weight: Tensor
 
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        if wants_torchs_own(x):
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        if _wants_stock_call(x := input):
             return F.prelu(x, self.weight)
         weight = self.weight
         if private.is_autocasting() and not x.is_meta and x.dtype != torch.float64:
@@ -82,8 +115,8 @@ class GLU(Activation):
 
     dim: int
 
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        if wants_torchs_own(x):
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        if _wants_stock_call(x := input):
             return F.glu(x, self.dim)
         if x.shape[self.dim] % 2:
             raise ValueError(f"axis {self.dim} must have an even length, not {x.shape[self.dim]}")

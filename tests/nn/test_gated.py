@@ -19,6 +19,12 @@ def model_of(family, **options):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
+def _fused(stock):
+    patched = copy.deepcopy(stock)
+    assert "0" in actop.nn.patch(patched, gated=True)
+    return patched
+
+
 def _step(model, tokens):
     loss = model(tokens, labels=tokens).loss
     return loss, torch.autograd.grad(loss, list(model.parameters()))
@@ -67,6 +73,42 @@ def _with_forward(forward):
     return mlp
 
 
+@pytest.mark.parametrize(("family", "name"), [("llama", "x"), ("phi3", "hidden_states")])
+def test_it_takes_its_input_by_the_same_name(family, name):
+    stock, x = model_of(family).model.layers[0].mlp, torch.randn(3, 16)
+    patched = _fused(nn.Sequential(stock))
+    assert_close(patched[0](**{name: x}), stock(x))
+    assert_close(torch.fx.symbolic_trace(patched[0])(x), stock(x))
+    with pytest.raises(TypeError, match=f"one tensor, {name}"):
+        patched[0](x, other=x)
+
+
+def _limited(self, x):
+    gate = self.act_fn(self.gate_proj(x))
+    gate = gate if self.limit is None else gate.clamp(max=self.limit)
+    return self.down_proj(gate * self.up_proj(x))
+
+
+def test_a_limit_that_is_set_afterwards():
+    stock, x = nn.Sequential(_with_forward(_limited)), torch.randn(3, 16) * 100
+    stock[0].limit = None
+    patched = _fused(stock)
+    patched[0].limit, patched[0].unrelated = None, 1
+    assert type(patched[0]) is not type(stock[0])
+    unlimited = patched(x)
+    stock[0].limit = patched[0].limit = 0.01
+    assert_close(patched(x), stock(x))
+    assert not torch.allclose(patched(x), unlimited)
+
+
+def test_a_widening_activation_widens_when_fused(device):
+    stock = nn.Sequential(model_of("llama", hidden_act="gelu_new").model.layers[0].mlp).to(device)
+    stock[0].down_proj, x = nn.Identity(), torch.randn(3, 16, device=device)
+    patched = _fused(stock)
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(patched(x), stock(x), rtol=0.03, atol=1e-4)
+
+
 def _noting(self, x):
     self.last = x
     return self.down_proj(self.up_proj(x) * self.act_fn(self.gate_proj(x)))
@@ -77,6 +119,9 @@ def _noting(self, x):
     [
         lambda: model_of("llama", hidden_act="mish").model.layers[0].mlp,
         lambda: _with_forward(_noting),
+        lambda: _with_forward(
+            lambda s, x: s.config.mlp_bias or s.down_proj(s.act_fn(s.gate_proj(x)) * s.up_proj(x))
+        ),
         lambda: _with_forward(
             lambda s, x: s.down_proj(s.act_fn(s.gate_proj(x)) * (s.up_proj(x) + 1))
         ),

@@ -4,6 +4,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.tensor import (
     DTensor,
     Partial,
@@ -13,10 +14,20 @@ from torch.distributed.tensor import (
     init_device_mesh,
 )
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.overrides import BaseTorchFunctionMode
 from torch.testing import assert_close
 
 import actop
+from tests.support import ALONG, OPERATORS
+from tests.tools.everything import built_in
 from tests.tools.subjects import guarded, rounded_weights, straight_through
+
+MODULES = [nn.Hardswish(True), nn.ReLU6(True), nn.Hardsigmoid(), nn.LogSigmoid(), nn.GLU()]
+
+
+def _patched(module):
+    actop.nn.patch(model := nn.Sequential(module))
+    return lambda x, w: model(x * w)
 
 
 def work(rank):
@@ -43,6 +54,17 @@ def work(rank):
             found = y, *torch.autograd.grad(y.full_tensor().square().sum(), leaves)
             expected = whole, *torch.autograd.grad(whole.square().sum(), (x, w))
             assert_close([t.full_tensor() for t in found], expected, rtol=1e-4, atol=1e-4)
+    for function in [*map(built_in, (*OPERATORS, *ALONG)), *map(_patched, MODULES)]:
+        leaves = [
+            distribute_tensor(t.detach(), mesh, [p]).requires_grad_()
+            for t, p in [(x, Shard(0)), (w, Replicate())]
+        ]
+        y = function(*leaves).full_tensor()
+        with BaseTorchFunctionMode():  # so that torch's own operators are the reference
+            whole = function(x, w)
+        found = torch.autograd.grad(y.square().sum(), leaves[0])[0].full_tensor()
+        expected = torch.autograd.grad(whole.square().sum(), x)[0]
+        assert_close((y, found), (whole, expected), rtol=1e-4, atol=1e-4)
     halves = DTensor.from_local(x.detach() / 2, mesh, [Partial()])
     assert_close(guarded(halves).full_tensor(), guarded(x))
 

@@ -151,7 +151,9 @@ def _exprel_slope(y: Value, x: Value) -> Value:
     scipy="exprel",
     slope=_exprel_slope,
     range=POSITIVE,
-    plain=lambda x: where((x == 0) | (x == math.inf), x + 1, f.expm1(x) / x),
+    plain=lambda x: where(
+        (abs(x) < 1e-20) | (x == math.inf), x + 1, f.expm1(x / 2) / x * (f.exp(x / 2) + 1)
+    ),
 )
 def exprel(p: Precision, x: Value) -> Value:
     """expm1(x) / x. Both are scaled down, since expm1 overflows before the quotient does."""

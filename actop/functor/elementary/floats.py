@@ -23,9 +23,13 @@ def _is_ordinary(p: Precision, x: Value) -> Value:
     return (abs(x) >= p.smallest_normal) & (abs(x) < math.inf)
 
 
-@elementary(
-    slope=flat, plain=lambda x: apply("floor", apply("log2", abs(x) + number(x == 0) * 0.5)) + 1
-)
+def _plain_exponent(x: Value) -> Value:
+    """Just below a power of two the logarithm rounds to a whole number, so a comparison decides."""
+    near = rint(apply("log2", abs(x)))
+    return where((x != 0) & (abs(x) < math.inf), near + (abs(x) >= apply("exp2", near)), 0)
+
+
+@elementary(slope=flat, plain=_plain_exponent)
 def _exponent(p: Precision, x: Value) -> Value:
     unit = 2.0**p.fraction_bits  # under its bits an integer reads as a float
     biased = bitwise(bitwise(abs(x), "lshr", p.fraction_bits), "or_", p.pattern(unit))
@@ -34,7 +38,7 @@ def _exponent(p: Precision, x: Value) -> Value:
 
 @elementary(
     slope=lambda y, x: apply("exp2", -apply("exponent", x)),
-    plain=lambda x: x * apply("exp2", -apply("exponent", x)),
+    plain=lambda x: x / apply("exp2", apply("exponent", x) - 1) * 0.5,
 )
 def _mantissa(p: Precision, x: Value) -> Value:
     sign_and_fraction = bitwise(x, "and_", 2 ** (p.bits - 1) + 2**p.fraction_bits - 1)

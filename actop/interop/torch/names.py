@@ -15,6 +15,10 @@ _IN_PLACE = (
     *("hardtanh", "hardsigmoid", "hardswish", "threshold"),
 )
 _ALIKE = (*_IN_PLACE, "gelu", "softsign", "hardshrink", "softshrink", "tanhshrink", "softplus")
+_SHARDED = (
+    *("relu", "sigmoid", "tanh", "gelu", "gelu_new", "quick_gelu", "silu", "squared_relu"),
+    *("glu", "reglu", "geglu", "swiglu", "prelu"),
+)
 _ELEMENT_WISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(F, name) for name in _ALIKE},
     "sigmoid": torch.sigmoid,
@@ -71,6 +75,11 @@ _ALONG: dict[str, Callable[..., Any]] = {
 def has_name(variant: Variant | None) -> bool:
     functor = variant and variant.functor
     return bool(functor and functor.is_builtin and functor.name in _ELEMENT_WISE | _ALONG)
+
+
+def has_sharded_backward(name: str) -> bool:
+    """Whether a DTensor can be differentiated through torch's own, in each supported version."""
+    return name in _SHARDED or name in _ALONG
 
 
 def has_in_place_form(name: str) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from actop.functor.expression import Value, input_at, rewrite, where
 from actop.functor.functions import LARGEST, clip, detach
 from actop.functor.functor import Variant
 from actop.interop import spelling
-from actop.interop.torch import names, private, tools
+from actop.interop.torch import names, onnx, private, tools
 from actop.interop.torch.library import DTYPES, check_dtypes, promote
 from actop.interop.torch.spelling import is_named, spell
 
@@ -30,7 +29,6 @@ _OTHER_SLOPES = (
     "exprel",
     "log_expit",
 )
-_ONNX_BITS = 8
 
 
 def has_name(bound: Bound, inputs: Sequence[Any]) -> bool:
@@ -40,9 +38,15 @@ def has_name(bound: Bound, inputs: Sequence[Any]) -> bool:
     return (
         are_numbers
         and is_plain
-        and names.has_name(bound.routine.variant)
         and isinstance(inputs[0], Tensor)
+        and _is_usable(bound.routine.variant, inputs[0])
     )
+
+
+def _is_usable(variant: Variant | None, x: Tensor) -> bool:
+    if not (variant and names.has_name(variant)):
+        return False
+    return not tools.is_distributed(x) or names.has_sharded_backward(variant.functor.name)
 
 
 def by_name(bound: Bound, inputs: Sequence[Any]) -> Tensor:
@@ -59,15 +63,19 @@ def by_name(bound: Bound, inputs: Sequence[Any]) -> Tensor:
 
 def call(bound: Bound, inputs: Sequence[Any]) -> Any:
     routine = bound.routine
-    if has_name(bound, inputs):
+    to_onnx = tools.is_exporting_to_onnx()
+    if has_name(bound, inputs) and (not to_onnx or onnx.has_name(routine.variant)):
         return by_name(bound, inputs)
     check_dtypes(routine, inputs)
-    if not tools.is_exporting_to_onnx():
-        return as_returned(spell(bound, inputs, _with_slopes(routine, inputs), by_name=True))
-    quantized = (
-        _quantized(bound, inputs) if routine.variant and routine.variant.functor.grid else None
-    )
-    return as_returned(spell(bound, inputs, by_name=True)) if quantized is None else quantized
+    if to_onnx:
+        return onnx.call(bound, inputs)
+    outputs = _with_slopes(routine, inputs) if _may_be_differentiated() else ()
+    return as_returned(spell(bound, inputs, outputs, by_name=True))
+
+
+def _may_be_differentiated() -> bool:
+    """Forward mode ignores `no_grad`, and `jit.trace` compares its graph with one made under it."""
+    return torch.is_grad_enabled() or private.has_tangents() or private.is_jit_tracing()
 
 
 def _with_slopes(routine: Routine, inputs: Sequence[Any]) -> tuple[Value, ...]:
@@ -106,44 +114,3 @@ def _tied(y: Value, slopes: Iterable[tuple[Value, Value]]) -> Value:
             finite = where(slope != slope, 0, clip(slope, -LARGEST, LARGEST))
             result -= detach(finite) * where(abs(x) < math.inf, detach(x) - x, 0)
     return result
-
-
-def grid_of(variant: Variant, ranges: Sequence[Tensor]) -> tuple[Tensor, Tensor, int, int]:
-    """Of a fake quantizer: (step, zero point, first level, last level)."""
-    assert variant.functor.grid
-    program, first, last = variant.functor.grid(*variant.options)
-    routine = Routine("grid", program, variant.functor.signature.inputs[1:], like=(None, None))
-    step, zero = spell(Bound(routine, ()), ranges)
-    return step, zero, first, last
-
-
-def _quantized(bound: Bound, inputs: Sequence[Any]) -> Tensor | None:
-    """A fake quantizer as QuantizeLinear and DequantizeLinear, or None if those cannot hold it.
-
-    They work on bytes, so fewer bits take a clip between them.
-    """
-    assert bound.routine.variant
-    (x, *ranges), dtype = inputs, promote(bound.routine, inputs)
-    if dtype == "float64" or not isinstance(x, Tensor) or private.is_jit_tracing():
-        return None
-    ranges = [
-        v if isinstance(v, Tensor) else x.new_full((), v, dtype=torch.float32) for v in ranges
-    ]
-    step, zero, first, last = grid_of(
-        bound.routine.variant, [each.detach().float() for each in ranges]
-    )
-    if last - first >= 2**_ONNX_BITS:
-        return None
-    axes = [x.ndim - step.ndim + axis for axis, extent in enumerate(step.shape) if extent != 1]
-    if len(axes) > 1 or step.ndim > x.ndim or (axes and x.shape[axes[0]] != step.numel()):
-        return None
-    shape, kind = step.numel() if axes else (), torch.int8 if first < 0 else torch.uint8
-    grid = step.reshape(shape), zero.reshape(shape).to(kind)
-    node = partial(torch.onnx.ops.symbolic, shape=x.shape)
-    options: dict[str, Any] = {"axis": axes[0]} if axes else {}
-    levels = node("QuantizeLinear", (x.float(), *grid), options, dtype=kind)
-    if last - first < 2**_ONNX_BITS - 1:
-        levels = node(
-            "Clip", (levels, *(levels.new_full((), end) for end in (first, last))), dtype=kind
-        )
-    return node("DequantizeLinear", (levels, *grid), options, dtype=torch.float32).to(DTYPES[dtype])

@@ -16,6 +16,7 @@ from actop.arrays import rules
 from actop.arrays.routine import Bound, Routine
 from actop.functor.axis import COUNT, Extent, is_reduction
 from actop.functor.expression import Value, walk
+from actop.functor.functor import Variant
 from actop.functor.precision import Precision, for_dtype
 from actop.functor.records import RECORDS
 from actop.interop import spelling
@@ -40,6 +41,13 @@ def _mean_error(x: Tensor, dim: int, keepdim: bool) -> Tensor:
     return (x - x.mean(dim, keepdim)).mean(dim, keepdim)
 
 
+def _ldexp(x: Tensor, n: Tensor) -> Tensor:
+    """In three steps. torch's takes one, which fails where 2^n itself is out of range."""
+    most = 2.5 * math.log2(torch.finfo(x.dtype).max)
+    third = ((n := n.clamp(-most, most)) / 3).round()
+    return x * third.exp2() * third.exp2() * (n - 2 * third).exp2()
+
+
 # These take numbers as well as tensors, though a clip only as its bounds.
 _WITH_NUMBERS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -56,7 +64,12 @@ _WITH_NUMBERS: dict[str, Callable[..., Any]] = {
     "where": torch.where,
     "clip": _clip,
 }
-_OTHERS: dict[str, Callable[..., Any]] = {"rint": torch.round, "detach": Tensor.detach}
+_OTHERS: dict[str, Callable[..., Any]] = {
+    "rint": torch.round,
+    "detach": Tensor.detach,
+    "sign": lambda x: x.sign().where(x == x, math.nan),  # torch's is 0 for a NaN
+    "ldexp": _ldexp,
+}
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "sum": torch.sum,
     "mean": torch.mean,
@@ -83,7 +96,12 @@ def _has_own_function(value: Value) -> bool:
 
 
 def spell(
-    bound: Bound, inputs: Sequence[Any], outputs: Sequence[Value] = (), *, by_name: bool = False
+    bound: Bound,
+    inputs: Sequence[Any],
+    outputs: Sequence[Value] = (),
+    *,
+    by_name: bool = False,
+    speller: "type[Speller] | None" = None,
 ) -> list[Tensor]:
     """The results, from the routine's own graph or from `outputs`.
 
@@ -97,14 +115,22 @@ def spell(
         return _has_own_function(value) or (by_name and is_named(value))
 
     graph = spelling.plain(for_dtype(outputs or routine.program.outputs, dtype), precision, is_kept)
-    speller = _Speller(routine, precision, inputs, bound.parameters)
+    words = (speller or Speller)(routine, precision, inputs, bound.parameters)
     results: list[Tensor] = []
     for place, (output, like) in enumerate(zip(graph, routine.like, strict=True)):
         own = dtype if like is None else gradient_dtypes[like]
-        y = speller.result(place, output, None if like is None else inputs[like])
+        y = words.result(place, output, None if like is None else inputs[like])
         y = y if place in routine.types.unrounded else _to(y, DTYPES[own])
         results.append(y.clone() if any(y is each for each in (*inputs, *results)) else y)
     return results
+
+
+def grid_routine(variant: Variant) -> tuple[Bound, int, int]:
+    """Of a fake quantizer: (its step and zero point from its ranges, first level, last level)."""
+    assert variant.functor.grid
+    program, first, last = variant.functor.grid(*variant.options)
+    routine = Routine("grid", program, variant.functor.signature.inputs[1:], like=(None, None))
+    return Bound(routine, ()), first, last
 
 
 def _to(value: Any, dtype: torch.dtype) -> Any:
@@ -116,16 +142,18 @@ def _elements_in(value: Value) -> set[int]:
     return {each.payload for each in walk([value], is_reduction) if each.op == "input"}
 
 
-class _Speller:
+class Speller:
+    """Turns the nodes of a graph into torch's operations, each node once."""
+
     def __init__(
         self, routine: Routine, precision: Precision, inputs: Sequence[Any], floats: Sequence[Any]
     ) -> None:
-        self._routine, self._dtype = routine, DTYPES[precision.name]
+        self._routine, self.dtype = routine, DTYPES[precision.name]
         self._inputs: list[Any] = [
-            _to(v, self._dtype) if isinstance(v, Tensor) else float(v) for v in inputs
+            _to(v, self.dtype) if isinstance(v, Tensor) else float(v) for v in inputs
         ]
-        self._floats = [_to(value, self._dtype) for value in floats]
-        self._like = next(value for value in self._inputs if isinstance(value, Tensor))
+        self._floats = [_to(value, self.dtype) for value in floats]
+        self.like = next(value for value in self._inputs if isinstance(value, Tensor))
         self._known: dict[Value, Any] = {}
         rank = max(getattr(value, "ndim", 0) for value in inputs[routine.leading :])
         self._axis: Any = None if (axis := rules.axis_of(routine, rank)) is None else axis - rank
@@ -136,7 +164,7 @@ class _Speller:
 
     def result(self, place: int, output: Value, like: Any) -> Tensor:
         """`like` is the input that it is the gradient of, if any."""
-        y, extent = self._tensor(self._value(output)), rules.extents(self._routine)[1][place]
+        y, extent = self.tensor(self._value(output)), rules.extents(self._routine)[1][place]
         is_per_row = like is None and extent is not Extent.FULL
         is_shaped = self._is_reduced(output) if is_per_row else self._is_whole(output)
         y = y if is_shaped else self._broadcast(y)
@@ -161,10 +189,10 @@ class _Speller:
         shaped = [each for each in self._inputs if getattr(each, "ndim", 0)]
         return torch.broadcast_tensors(tensor, *shaped)[0]
 
-    def _tensor(self, value: Any) -> Tensor:
+    def tensor(self, value: Any) -> Tensor:
         if isinstance(value, Tensor):
             return value
-        return self._like.new_full((), value, dtype=torch.bool if type(value) is bool else None)
+        return self.like.new_full((), value, dtype=torch.bool if type(value) is bool else None)
 
     def _value(self, root: Value) -> Any:
         known = self._known
@@ -181,34 +209,36 @@ class _Speller:
         if op in ("constant", "truth"):
             return value.payload
         if value is COUNT:
-            return self._broadcast(self._tensor(1.0)).sum(self._axis, keepdim=True)
+            return self._broadcast(self.tensor(1.0)).sum(self._axis, keepdim=True)
         if is_reduction(value):
-            x, is_whole = self._tensor(args[0]), self._is_whole(value.args[0])
+            x, is_whole = self.tensor(args[0]), self._is_whole(value.args[0])
             return _REDUCTIONS[op](x if is_whole else self._broadcast(x), self._axis, True)
         if op == "where" and _is_number(args[0]):
             chosen, other = args[1:] if args[0] else args[:0:-1]
-            return chosen if _is_number(other) else torch.where(self._tensor(True), chosen, other)
+            return chosen if _is_number(other) else torch.where(self.tensor(True), chosen, other)
         if all(map(_is_number, args)) and RECORDS[op].numpy:
             with np.errstate(all="ignore"):
                 return spelling.function_of(value)(*map(np.asarray, args)).item()
-        return self._call(value, args)
+        return self.call(value, args)
 
-    def _call(self, value: Value, args: list[Any]) -> Tensor:
+    def call(self, value: Value, args: list[Any]) -> Tensor:
         op = value.op
         if op == "call":
             count = len(value.payload.functor.signature.inputs)
-            return names.call(value.payload, [self._tensor(args[0]), *args[1:count]], args[count:])
+            return names.call(value.payload, [self.tensor(args[0]), *args[1:count]], args[count:])
         if op == "narrow":
-            return _to(_to(self._tensor(args[0]), DTYPES[value.payload]), self._dtype)
+            return _to(_to(self.tensor(args[0]), DTYPES[value.payload]), self.dtype)
         if op == "polygamma":
-            return torch.polygamma(int(args[0]), self._tensor(args[1]))
+            return torch.polygamma(int(args[0]), self.tensor(args[1]))
         if op == "nextafter":
-            pair = (_to(self._tensor(each), DTYPES[value.payload]) for each in args)
-            return _to(torch.nextafter(*pair), self._dtype)
+            pair = (_to(self.tensor(each), DTYPES[value.payload]) for each in args)
+            return _to(torch.nextafter(*pair), self.dtype)
         if op not in _WITH_NUMBERS:
             name = RECORDS[op].torch.partition(" ")[0]
             function = _OTHERS.get(op) or getattr(torch, name, None) or getattr(torch.special, name)
-            return function(*map(self._tensor, args))
+            return function(*map(self.tensor, args))
         if op == "clip" or (op == "where" and all(map(_is_number, args[1:]))):
-            args[op == "where"] = self._tensor(args[op == "where"])
+            args[op == "where"] = self.tensor(args[op == "where"])
+        if op == "divide" and _is_number(args[0]) and args[0] != 1:
+            args[0] = self.tensor(args[0])  # or torch would multiply it by a rounded reciprocal
         return _WITH_NUMBERS[op](*args)

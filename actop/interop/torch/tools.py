@@ -44,6 +44,11 @@ def is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
+def is_distributed(value: Any) -> bool:
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    return isinstance(value, dtensor)
+
+
 def wants_torchs_own(x: Any, *others: Any) -> bool:
     """For a module or a layer, which then makes the very calls that a stock model would."""
     if torch.compiler.is_dynamo_compiling():

@@ -48,6 +48,14 @@ def test_a_jagged_result_still_adds_to_its_input():
         assert_close((guarded(own) + own).values(), guarded(own.values()) + own.values())
 
 
+def test_a_jagged_result_pads_as_its_input_does(device):
+    rows = [torch.randn(n, 3, device=device) for n in (3, 1, 4)]
+    x = torch.nested.nested_tensor(rows, layout=torch.jagged, requires_grad=True)
+    for function in (actop.gelu, guarded, actop.softmax, lambda x: pair(x, 0.5)[0]):
+        expected = nn.utils.rnn.pad_sequence(list(map(function, rows)), batch_first=True)
+        assert_close(function(x).to_padded_tensor(0.0), expected)
+
+
 @pytest.mark.parametrize("kind", [nn.GELU, nn.ReLU])
 def test_a_padded_transformer_encoder_in_inference(kind, device):
     layer = nn.TransformerEncoderLayer(8, 2, 16, activation=kind(), batch_first=True)

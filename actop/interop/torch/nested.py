@@ -8,6 +8,7 @@ from torch import Tensor
 
 from actop.arrays import rules
 from actop.arrays.routine import Bound, as_returned, as_tuple
+from actop.interop.torch import private
 
 
 def call(
@@ -35,5 +36,5 @@ def call(
     if not (is_packed and is_shared) or axis == 1 or any(v.ndim > first.ndim - 2 for v in others):
         return None
     values = tuple(v.values() if isinstance(v, Tensor) and v.is_nested else v for v in inputs)
-    wrap = torch.nested.nested_tensor_from_jagged
-    return as_returned([wrap(y, jagged.offsets()) for y in as_tuple(dense(own, values))])
+    wrap, lengths = torch.nested.nested_tensor_from_jagged, private.known_lengths(first)
+    return as_returned([wrap(y, jagged.offsets(), **lengths) for y in as_tuple(dense(own, values))])

@@ -146,6 +146,11 @@ def quick_empty(device: torch.device) -> Callable[..., torch.Tensor] | None:
     return getattr(_C._dynamo.guards, f"_empty_strided_{device.type}")
 
 
+def known_lengths(jagged: Any) -> dict[str, Any]:
+    """A jagged tensor's shortest and longest length, or None where it has not been told them."""
+    return {"min_seqlen": jagged._maybe_min_seqlen, "max_seqlen": jagged._maybe_max_seqlen}
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

@@ -14,10 +14,12 @@ class Activation(WithOptions):
 
     Keywords fix its parameters and any further inputs, and each is an attribute that may be set
     later. An `nn.Parameter` becomes a parameter of the module, and another tensor a buffer, under
-    the input's name. The remaining inputs are the arguments of `forward`, in order.
+    the input's name. The remaining inputs are the arguments of `forward`, in order. A name that a
+    module has its own use for, such as `training`, gains an underscore as an attribute.
     """
 
     operator: Operator
+    renamed: tuple[tuple[str, str], ...] = ()  # (a held input, its attribute), where those differ
 
     def __init__(self, operator: Operator | str, /, **keywords: Any) -> None:
         super().__init__()
@@ -26,12 +28,26 @@ class Activation(WithOptions):
         self.held = tuple(name for name in inputs if name in keywords)
         self.options = {name: value for name, value in keywords.items() if name not in inputs}
         self.operator = operator
+        self._rename()
         for name in self.held:
-            value = keywords[name]
+            value, attribute = keywords[name], dict(self.renamed).get(name, name)
             if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-                self.register_buffer(name, value)
+                self.register_buffer(attribute, value)
             else:
-                setattr(self, name, value)
+                setattr(self, attribute, value)
+
+    def _rename(self) -> None:
+        signature = functor_of(self.operator).signature
+        among = (*signature.inputs, *signature.kinds)
+        if taken := list(filter(self._is_taken, self.held)):
+            self.renamed = tuple((name, self._attribute(name, among)) for name in taken)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "renamed" not in state:  # an older pickle holds a number under the taken name itself
+            self._rename()
+            for name, attribute in self.renamed:
+                vars(self)[attribute] = state[name] if name == "training" else vars(self).pop(name)
 
     def _owner(self) -> Operator | None:
         return vars(self).get("operator")
@@ -49,6 +65,8 @@ class Activation(WithOptions):
                 raise TypeError(f"{functor.name} has no input left for forward to take")
             functor.check("value", functor.signature.bind((), (), self.options)[1])
             self.free = tuple(each for each in inputs if each not in self.held)
+        if self.renamed and callable(getattr(type(self), name, None)) and not callable(value):
+            name = dict(self.renamed).get(name, name)  # or the value would only hide a method
         super().__setattr__(name, value)
 
     def forward(self, *inputs: Tensor) -> Any:
@@ -59,7 +77,9 @@ class Activation(WithOptions):
         given.update(zip(self.free, inputs, strict=False))
         if len(inputs) > len(self.free) or any(name not in given for name in self.free):
             raise TypeError(f"expected ({', '.join(self.free)}), got {len(inputs)} tensors")
-        arrays = [getattr(self, n) if n in self.held else given[n] for n in signature.inputs]
+        renamed = dict(self.renamed)
+        given.update({name: getattr(self, renamed.get(name, name)) for name in self.held})
+        arrays = [given[name] for name in signature.inputs]
         return self.operator(*arrays, **self.options)
 
     def extra_repr(self) -> str:

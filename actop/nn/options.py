@@ -1,5 +1,6 @@
 """An operator's parameters as attributes of the module that applies it."""
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
@@ -16,36 +17,50 @@ class WithOptions(nn.Module):
         """The operator whose parameters the options are, once the module has one."""
         raise NotImplementedError
 
-    def _is_option(self, name: str) -> bool:
-        owner = self._owner()
-        if owner is None or name not in functor_of(owner).signature.kinds:
-            return False
-        return name not in _TAKEN and not hasattr(type(self), name)
+    def _is_taken(self, name: str) -> bool:
+        """Whether the module has a use of its own for an attribute of this name."""
+        return name in _TAKEN or hasattr(type(self), name)
+
+    def _attribute(self, name: str, among: Collection[str]) -> str:
+        """The attribute for one of the operator's names: `training_` for `training`, and so on."""
+        attribute = name
+        while self._is_taken(attribute) or (attribute != name and attribute in among):
+            attribute += "_"
+        return attribute
+
+    def _option(self, attribute: str) -> str | None:
+        """The parameter that this attribute stands for, if any."""
+        if (owner := self._owner()) is None:
+            return None
+        signature = functor_of(owner).signature
+        among = (*signature.inputs, *signature.kinds)
+        found = (name for name in signature.kinds if self._attribute(name, among) == attribute)
+        return next(found, None)
 
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if not self._is_option(name):
+            if (option := self._option(name)) is None:
                 raise
-        return self._parameters_with(self.options)[name]
+        return self._parameters_with(self.options)[option]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_option(name):
-            self._replace_options({**self.options, name: value})
+        if option := self._option(name):
+            self._replace_options({**self.options, option: value})
         else:
             super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        if self._is_option(name):
-            self._replace_options({key: v for key, v in self.options.items() if key != name})
+        if option := self._option(name):
+            self._replace_options({key: v for key, v in self.options.items() if key != option})
         else:
             super().__delattr__(name)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         # Older pickles of patched modules hold a second copy, which was never read.
-        for name in filter(self._is_option, list(state)):
+        for name in filter(self._option, list(state)):
             del vars(self)[name]
 
     def _parameters_with(self, options: dict[str, Any]) -> dict[str, Any]:
@@ -61,4 +76,4 @@ class WithOptions(nn.Module):
         self.options = options  # a new dict, since a shallow copy of the module shares the old one
 
 
-_TAKEN = {*vars(nn.Module()), "operator", "options", "held", "free"}
+_TAKEN = {*vars(nn.Module()), "operator", "options", "held", "free", "renamed"}

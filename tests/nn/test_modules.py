@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import actop
@@ -100,6 +101,89 @@ def test_patch_keeps_the_dtype_under_autocast(module, device):
     actop.nn.patch(patched)
     with torch.autocast(device, torch.bfloat16):
         assert_close(patched(x), original(x))
+
+
+HUGGING_FACE = ["gelu", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python", "quick_gelu"]
+HUGGING_FACE += ["gelu_pytorch_tanh", "gelu_python_tanh", "silu", "mish", "relu2"]
+
+
+def _every_patched_pair(library):
+    if library == "torch":
+        modules = copy.deepcopy(MODULES)
+    else:
+        known = pytest.importorskip("transformers.activations").ACT2FN
+        modules = [known[name] for name in HUGGING_FACE if name in known]
+    for module in modules:
+        patched = copy.deepcopy(original := nn.Sequential(module))
+        assert actop.nn.patch(patched) == ["0"]
+        yield original, patched
+
+
+@pytest.mark.parametrize("library", ["torch", "transformers"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_every_replacement_keeps_the_dtype_under_autocast(library, dtype, device):
+    x = torch.randn(3, 4, 5, device=device).to(dtype)
+    for models in _every_patched_pair(library):
+        with torch.autocast(device, torch.bfloat16 if dtype is torch.float32 else dtype):
+            theirs, ours = (model.to(device)(x.clone()) for model in models)
+        assert_close(ours, theirs, rtol=0.02, atol=0.02, msg=lambda m, at=models: f"{at}: {m}")
+
+
+@pytest.mark.parametrize("library", ["torch", "transformers"])
+def test_every_replacement_follows_a_gpus_autocast_without_a_gpu(library):
+    pairs = [
+        (original, patched)
+        for original, patched in _every_patched_pair(library)
+        if not (original.state_dict() or getattr(original[0], "inplace", False))  # these need one
+    ]
+    torch.set_autocast_enabled("cuda", True)  # which `torch.autocast` declines to do
+    try:
+        with FakeTensorMode(), torch.no_grad():
+            x = torch.empty(3, 4, 5, device="cuda", dtype=torch.float16)
+            dtypes = [[model(x).dtype for model in pair] for pair in pairs]
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert [ours for _, ours in dtypes] == [theirs for theirs, _ in dtypes]
+    assert {ours for _, ours in dtypes} == {torch.float16, torch.float32}
+
+
+def test_a_replacement_takes_its_input_by_name():
+    x = torch.randn(3, 4, 5)
+    for original, patched in _every_patched_pair("torch"):
+        assert_close(patched[0](input=x.clone()), original[0](input=x.clone()))
+
+
+def test_a_replaced_act_is_left_alone():
+    module = pytest.importorskip("transformers.activations").ACT2FN["gelu"]
+    module.act = torch.relu
+    assert actop.nn.patch(nn.Sequential(module)) == []
+
+
+@pytest.mark.parametrize("name", ["training", "train", "forward", "type", "options", "operator"])
+@pytest.mark.parametrize("make", [float, torch.tensor, lambda v: nn.Parameter(torch.tensor(v))])
+def test_an_input_with_a_name_that_a_module_uses(name, make):
+    operator, x = actop.activation(eval(f"lambda x, {name}: x * {name}")), torch.ones(2)
+    module = actop.nn.Activation(operator, **{name: make(3.0)}).eval()
+    assert (module.training, module(x).tolist()) == (False, [3, 3])
+    assert list(module.state_dict()) == ([] if make is float else [f"{name}_"])
+    setattr(module, f"{name}_", make(4.0))
+    assert copy.deepcopy(module).train()(x).tolist() == [4, 4]
+
+
+def test_a_parameter_with_a_name_that_a_module_uses():
+    operator = actop.activation(lambda x, type=1.0, *, training=2.0: x * training + type)
+    module, x = actop.nn.Activation(operator, type=1.0).eval(), torch.ones(1)
+    assert (module.training, module.training_, module(x).item()) == (False, 2, 3)
+    module.training_, module.type = 5.0, 2.0
+    assert module.type(torch.float64)(x).item() == 7
+
+
+def test_an_older_pickle_with_such_names():
+    operator = actop.activation(lambda x, training, type: x * training + type)
+    state = vars(nn.Module()) | {"training": 3.0, "type": 2.0, "operator": operator}
+    module = actop.nn.Activation.__new__(actop.nn.Activation)
+    module.__setstate__(state | {"held": ("training", "type"), "free": ("x",), "options": {}})
+    assert module.eval().type(torch.float32)(torch.ones(1)).item() == 5
 
 
 def test_activation_holds_further_inputs(device):

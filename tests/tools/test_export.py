@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim, export
+from torch.overrides import BaseTorchFunctionMode
 from torch.testing import assert_close
 
 import actop
@@ -25,6 +26,59 @@ def test_an_exported_program_trains_alike(subject, strict, device):
     program = export(module, (x,), dynamic_shapes=ANY_BATCH, strict=strict)
     assert "actop" not in str([node.target for node in program.graph.nodes])
     assert_trains_alike(program.module(), module, images(5, device))
+
+
+def _with_second_derivatives(module, x):
+    leaves = [x.clone().requires_grad_(), *module.parameters()]
+    first = torch.autograd.grad(module(leaves[0]).sin().sum(), leaves, create_graph=True)
+    total = sum(each.square().sum() for each in first)
+    return first, torch.autograd.grad(total, leaves, materialize_grads=True)
+
+
+@pytest.mark.parametrize("name", ["formulas", "axis"])
+def test_an_exported_program_has_the_same_second_derivatives(name):
+    module, x = SUBJECTS[name]().double(), images().double()
+    exported = export(module, (x,)).module()
+    assert_close(*(_with_second_derivatives(each, x) for each in (exported, module)))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x: np.maximum(np.sqrt(abs(x)), 1),
+        lambda x: np.exp(x * 300).clip(max=6),
+        lambda x: x / np.where(x > 0, np.sqrt(x), 1).sum(axis=-1, keepdims=True),
+        lambda x: np.where(x > 0, np.log(x), x.mean(axis=-1, keepdims=True) ** 2),
+    ],
+)
+def test_no_nan_comes_from_a_side_that_is_not_taken(formula):
+    module, x = Calls(actop.activation(formula)), torch.tensor([[-2, 0, 3, 0.001]])
+    assert_trains_alike(export(module, (x,)).module(), module, x)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_export_without_gradients_has_no_slopes(strict, mode):
+    x = images()
+    with mode():
+        program = export(Calls(subjects.straight_through), (x,), strict=strict)
+    calls = [node.target for node in program.graph.nodes if node.op == "call_function"]
+    assert calls == [torch.ops.aten.round.default]
+    assert torch.equal(program.module()(x), x.round())
+
+
+def test_forward_mode_keeps_its_slopes_under_no_grad():
+    x = torch.tensor([0.2, 3.0])
+    with torch.no_grad(), BaseTorchFunctionMode():
+        _, tangent = torch.func.jvp(subjects.straight_through, (x,), (x * 0 + 1,))
+    assert tangent.tolist() == [1.5, 0.25]
+
+
+def test_autocast_leaves_a_recorded_calls_dtype(device):
+    x = images(device=device).bfloat16()
+    with torch.autocast(device, torch.bfloat16), BaseTorchFunctionMode():
+        for operator in (actop.softmax, actop.softplus, actop.squared_relu, actop.layer_norm):
+            assert operator(x).dtype is torch.bfloat16
 
 
 class _Whole(nn.Module):

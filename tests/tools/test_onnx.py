@@ -149,6 +149,12 @@ def test_onnx_has_no_slopes_and_the_stock_models_operators():
     assert in_onnx(Calls(subjects.straight_through), images())[0] == ["Round"]
 
 
+def test_a_patched_log_sigmoid_keeps_its_tail():
+    actop.nn.patch(model := nn.Sequential(nn.LogSigmoid()))
+    x = torch.tensor([-200.0, -30, 0, 30])
+    assert_close(in_onnx(model, x, dynamo=False)[1](x), nn.LogSigmoid()(x), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize(
     ("kind", "bits", "shape", "options", "pairs"),
     [

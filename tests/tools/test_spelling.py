@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import scipy.special
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
@@ -124,6 +125,19 @@ def test_a_spelled_formula_keeps_its_tails_and_its_limits(dtype, monkeypatch):
         assert_close(
             found, expected, rtol=max(torch.finfo(dtype).eps, 3e-5), atol=1e-35, equal_nan=True
         )
+
+
+def test_where_torchs_own_functions_fail(in_torch):
+    operator = actop.activation(
+        lambda x, n: (np.sign(x), np.ldexp(x, n), *np.frexp(x), scipy.special.exprel(x))
+    )
+    x = np.array([math.nan, math.inf, 0, 1e-30, 92, 2**20 - 1 / 16, 3e38], np.float32)
+    n = np.array([0, -300, 1000, 200, 0, 0, -200], np.int32)
+    expected = np.sign(x), np.ldexp(x, n), *np.frexp(x), scipy.special.exprel(x)
+    found = in_torch(operator, torch.tensor(x), torch.tensor(n))[0]
+    assert_close(
+        found, [torch.tensor(y).float() for y in expected], rtol=1e-6, atol=0, equal_nan=True
+    )
 
 
 def test_out_and_errors():

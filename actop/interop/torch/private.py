@@ -108,7 +108,11 @@ def has_tangents() -> bool:
 @contextmanager
 def with_known_tangents(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     """A compiled graph enters a dual level without telling `forward_ad`, so this looks for one."""
-    if has_tangents() or all(torch._unpack_dual(each, 0).tangent is None for each in tensors):
+    # An export would record the search, and in inference mode it fails one of torch's assertions.
+    is_settled = (
+        has_tangents() or torch.compiler.is_exporting() or torch.is_inference_mode_enabled()
+    )
+    if is_settled or all(torch._unpack_dual(each, 0).tangent is None for each in tensors):
         yield
         return
     vars(forward_ad)["_current_level"] = 0

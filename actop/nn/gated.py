@@ -7,10 +7,11 @@ from types import MethodType
 from typing import Any
 
 from torch import fx, nn
+from torch.nn.modules import module as every_module
 
 from actop.activations.gated import geglu, glu, reglu, swiglu
 from actop.nn.activation import Activation
-from actop.nn.replacements import Replacement, is_exported_as_stock
+from actop.nn.replacements import InPlace, Replacement, is_exported_as_stock
 from actop.operator import functor_of
 
 _FUSED = {"silu": swiglu, "gelu": geglu, "relu": reglu, "sigmoid": glu}
@@ -20,7 +21,9 @@ _MISSING = object()
 
 def can_fuse(module: Any) -> bool:
     """Whether it is one of those activations, with no hook that would miss its call."""
-    if not isinstance(module, Activation) or getattr(module, "inplace", False):
+    if type(module) not in (Activation, Replacement, InPlace) or "forward" in vars(module):
+        return False
+    if getattr(module, "inplace", False):
         return False
     hooks = (
         module._forward_hooks,
@@ -30,6 +33,16 @@ def can_fuse(module: Any) -> bool:
     )
     functor = functor_of(module.operator)
     return functor.is_builtin and functor.name in _FUSED and not any(map(len, hooks))
+
+
+def _has_global_hook() -> bool:
+    hooks = (
+        every_module._global_forward_hooks,
+        every_module._global_forward_pre_hooks,
+        every_module._global_backward_hooks,
+        every_module._global_backward_pre_hooks,
+    )
+    return any(map(len, hooks))
 
 
 class GatedMLP(nn.Module):
@@ -50,7 +63,7 @@ class GatedMLP(nn.Module):
         act, down, *projections = [getattr(self, name) for name in self.parts]
         halves = [projection(x) for projection in projections]
         gate, up = halves if len(halves) == 2 else halves[0].chunk(2, dim=-1)
-        if not can_fuse(act) or is_exported_as_stock(gate):
+        if not can_fuse(act) or _has_global_hook() or is_exported_as_stock(gate):
             return down(act(gate) * up)
         gate = act.widened(gate) if isinstance(act, Replacement) else gate
         return down(_FUSED[act.operator.__name__](gate, up, **act.options))

@@ -65,6 +65,16 @@ def test_a_later_hook_on_the_activation_still_runs():
     assert not model(x).any()
 
 
+def test_a_hook_on_every_module_and_a_later_forward_still_run():
+    model, x = _fused(nn.Sequential(model_of("llama").model.layers[0].mlp)), torch.randn(3, 16)
+    act = model[0].act_fn
+    with nn.modules.module.register_module_forward_hook(lambda m, _, y: y * 0 if m is act else y):
+        assert not model(x).any()
+    assert model(x).any()
+    act.forward = torch.zeros_like
+    assert not model(x).any()
+
+
 def _with_forward(forward):
     mlp = model_of("llama").model.layers[0].mlp
     mlp.__class__ = type(

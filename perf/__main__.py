@@ -8,6 +8,7 @@ from perf import (
     compare,
     convolutions,
     embedding,
+    exported,
     fused,
     gpu,
     gpu_convolutions,
@@ -31,6 +32,7 @@ ON_CPU = [
     *(embedding.embedding, embedding.embedding_memory),
     *(convolutions.conv, convolutions.conv_gradients, convolutions.conv_memory),
     *(programs.encoder, programs.first_sentence, programs.training),
+    exported.exported,
 ]
 ON_EITHER = [
     fused.gated,

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from actop.functor.axis import Along, Extent, skipping
-from actop.functor.expression import input_at, parameter_at, where
+from actop.functor.expression import ON_TENSORS, input_at, parameter_at, where
 from actop.functor.functor import Variant
 from actop.functor.lower import lower
 from actop.functor.precision import DOUBLE, SINGLE, Precision
@@ -16,12 +16,15 @@ from actop.functor.program import Program
 from actop.launch.native.short_path import Runnable
 from actop.launch.plan import Plan
 
+_MODEST = 256  # a factor that leaves a flushed number below 1e-35
+
 
 class Types(NamedTuple):
     """Where a routine departs from the types and shapes that its formula and inputs give."""
 
     dtype: str | None = None  # replaces the promoted one, for inputs widened on their way here
     in_double: bool = False  # for a number that float32 cannot hold
+    magnifies: bool = False  # for a parameter that could bring a flushed number back into view
     unrounded: tuple[int, ...] = ()  # the outputs to give in float64
     # For a routine that reduces, from a caller that has moved or put back the axis:
     axis: int | None = None
@@ -50,7 +53,7 @@ class Routine:
     variant: Variant | None = None  # of the operator whose forward it is
 
     plans: dict[bytes, Plan] = field(default_factory=dict, init=False)  # by fingerprint
-    _lowered: dict[tuple[str, bool], Program] = field(default_factory=dict, init=False)
+    _lowered: dict[tuple[str, bool, bool], Program] = field(default_factory=dict, init=False)
     _retyped: dict[Types, Routine] = field(default_factory=dict, init=False)
     _parts: dict[tuple[int, ...], Routine] = field(default_factory=dict, init=False)
     _backwards: dict[tuple[int, ...], Routine] = field(default_factory=dict, init=False)
@@ -63,6 +66,7 @@ class Routine:
         passed = {arg for value in program.nodes() if value.op == "call" for arg in value.args}
         self._constants = [value.payload for value in passed & operands if value.op == "constant"]
         self._asks_for_double = program.asks_for_double()
+        self._asks_for_library = ON_TENSORS in set(program.nodes())
 
     @property
     def per_row(self) -> list[int]:
@@ -79,7 +83,7 @@ class Routine:
         outputs = tuple(y if like is None else where(is_masked, 0, y) for y, like in pairs)
         return replace(
             self,
-            program=Program(program.inputs + 1, program.parameters, outputs),
+            program=replace(program, inputs=program.inputs + 1, outputs=outputs),
             names=(*self.names, "mask"),
             variant=None,
             along=self.along._replace(inputs=(*self.along.inputs, Extent.FULL)),
@@ -105,14 +109,25 @@ class Routine:
         """This routine, in float64 if it asks for that, or float32 cannot hold a parameter."""
         factors = [*self._constants, *[parameters[index] for index in self._factors]]
         is_held = all(map(SINGLE.holds, factors)) and not self._asks_for_double
-        return self if is_held else self.with_types(in_double=True)
+        routine = self if is_held else self.with_types(in_double=True)
+        is_modest = all(1 / _MODEST <= abs(each) <= _MODEST for each in factors if each)
+        may_flush = is_modest or not self.program.flushes
+        return routine if may_flush else routine.with_types(magnifies=True)
 
-    def lowered(self, dtype: str, *, approximately: bool = False) -> Program:
+    def lowered(
+        self, dtype: str, *, on_tensors: bool = False, approximately: bool = False
+    ) -> Program:
         """For a call whose inputs promote to `dtype`."""
-        key = dtype, approximately
+        on_tensors &= self._asks_for_library  # or the others would be lowered twice
+        key = dtype, on_tensors, approximately
         if key not in self._lowered:
-            precision = self.precision(dtype)
-            self._lowered[key] = lower(self.program, precision, dtype, approximately=approximately)
+            self._lowered[key] = lower(
+                replace(self.program, flushes=False) if self.types.magnifies else self.program,
+                self.precision(dtype),
+                dtype,
+                on_tensors=on_tensors,
+                approximately=approximately,
+            )
         return self._lowered[key]
 
     def only(self, outputs: tuple[int, ...]) -> Routine:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from actop.functor.expression import Value, ValueLike, apply, node, number, where
+from actop.functor.expression import Value, ValueLike, apply, node, number, rewrite, where
 
 
 def exp(x: ValueLike) -> Value:
@@ -78,6 +78,12 @@ def over(a: ValueLike, b: ValueLike) -> Value:
     return apply("over", a, b)
 
 
+def ordinary(roots: Iterable[Value]) -> tuple[Value, ...]:
+    """The graph with every `times` and `over` as the operation that it computes."""
+    names = {"times": "multiply", "over": "divide"}
+    return rewrite(roots, lambda old, args: node(names[old.op], *args) if old.op in names else None)
+
+
 def fold(x: ValueLike) -> Value:
     """-|x|, taken as -x at zero.
 
@@ -94,6 +100,16 @@ def detach(x: ValueLike) -> Value:
 def nonpositive(x: ValueLike) -> Value:
     """x, with the promise that it is not above zero, which a cheaper exp can use."""
     return apply("nonpositive", x)
+
+
+def log_total(total: Value, others: Value) -> Value:
+    """log(total), for a sum of one or more ones and of `others`, which has more digits."""
+    return apply("log_total", total, others)
+
+
+def unusual(condition: Value) -> Value:
+    """A condition on a row that seldom holds, and would do no harm if it always did."""
+    return node("unusual", condition)
 
 
 def normal_pdf(x: ValueLike) -> Value:

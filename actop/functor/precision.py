@@ -2,13 +2,22 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 import numpy as np
 
 from actop.functor.coefficients import COEFFICIENTS
-from actop.functor.expression import Value, ValueLike, node, number, rewrite, truth_of, where
+from actop.functor.expression import (
+    ON_TENSORS,
+    Value,
+    ValueLike,
+    decided,
+    node,
+    number,
+    truth_of,
+    where,
+)
 from actop.functor.functions import fma
 
 
@@ -18,6 +27,14 @@ class Precision:
     bits: int
     fraction_bits: int
     bias: int
+    # These tell one node's lowering what `underflow` has found out.
+    reads_subnormals: bool = field(default=False, repr=False)
+    gives_subnormals: bool = field(default=False, repr=False)
+
+    @property
+    def headroom(self) -> int:
+        """The octaves by which an exponential is built too large, to reach the subnormal range."""
+        return self.fraction_bits + 3 if self.gives_subnormals else 0
 
     @property
     def largest(self) -> float:
@@ -90,14 +107,7 @@ def by_dtype(choice: Callable[[Precision], ValueLike]) -> Value:
     return result
 
 
-def for_dtype(roots: Iterable[Value], dtype: str) -> tuple[Value, ...]:
-    """The graph with every `by_dtype` decided."""
-
-    def decide(old: Value, args: tuple[Value, ...]) -> Value | None:
-        if old.op == "dtype_is":
-            return truth_of(old.payload == dtype)
-        if old.op == "not":
-            return ~args[0]
-        return where(*args) if old.op == "where" else None
-
-    return rewrite(roots, decide)
+def for_dtype(roots: Iterable[Value], dtype: str, *, on_tensors: bool = False) -> tuple[Value, ...]:
+    """The graph for one kind of call, with every `by_dtype` and `ON_TENSORS` decided."""
+    truths = {node("dtype_is", payload=name): truth_of(name == dtype) for name in FORMATS}
+    return decided(roots, {**truths, ON_TENSORS: truth_of(on_tensors)})

@@ -182,6 +182,20 @@ def test_rows_that_have_no_softmax(length, device):
     assert_close(actop.activation(lambda x: x.max(axis=1))(x), x.amax(1), equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("rows", "length"), [(20, 3), (2, 100), (1, 70001)])
+def test_a_dominant_term_leaves_the_others_their_digits(rows, length, dtype, device):
+    x = torch.full((rows, length), -math.inf, dtype=dtype, device=device)
+    for low in (-20, -70):
+        x[:, :3] = torch.tensor([low, 0, low])
+        near = pytest.approx([math.log1p(2 * math.exp(low))] * rows, 4 * torch.finfo(dtype).eps, 0)
+        assert actop.logsumexp(x).tolist() == near
+        assert (-actop.log_softmax(x)[:, 1]).tolist() == near
+    assert_close(actop.logsumexp.backward(1.0, x), x.softmax(1))
+    x[:, 0] = 0
+    assert actop.logsumexp(x).tolist() == pytest.approx([math.log(2)] * rows)
+
+
 def test_a_long_sum_does_not_stall(device):
     y = actop.softmax(torch.zeros((), device=device).expand(10**8).contiguous())
     assert y.min() == y.max() == torch.tensor(1e-8)
@@ -196,6 +210,58 @@ def test_the_variance_does_not_cancel(rows, length, device):
     assert not actop.layer_norm(torch.full_like(x, 0.1)).any()
 
 
+@pytest.mark.parametrize("name", FACTORS)
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [
+        *((shape, axis, torch.float32) for shape, axis in (((37, 10), 1), ((700, 100), 1))),
+        *((shape, axis, torch.float32) for shape, axis in (((7, 70001), 1), ((2100, 300), 0))),
+        *(((30, 50), 0, torch.float64), ((9, 2048), 1, torch.bfloat16)),
+    ],
+    ids=str,
+)
+def test_rows_whose_squares_leave_the_range(name, shape, axis, dtype, device):
+    """Scaling a row by a power of two changes neither its result, nor a weight's gradient."""
+    (x, dy), operator = torch.randn(2, *shape, device=device).to(dtype), actop.get(name)
+    weight = torch.randn_like(x.narrow(1 - axis, 0, 1))
+    top = math.log2(torch.finfo(dtype).max) // 1 - 4
+    powers = torch.tensor([0, top, 0, top // 2 + 4, -top // 2 - 9, 0, 20 - top], device=device)
+    scales = 2 ** powers[torch.arange(shape[1 - axis]) % 7].double().unsqueeze(axis)
+    far = (x * scales).to(dtype)
+    y, (dx, dweight) = (
+        operator(x, weight, eps=0, axis=axis),
+        operator.backward(dy, x, weight, eps=0, axis=axis),
+    )
+    found = operator.backward(dy, far, weight, eps=0, axis=axis)
+    assert_near((found[0] * scales).to(dtype), dx.double(), dtype, terms=2**12)
+    assert_near(found[1], dweight.double(), dtype)
+    assert_near(operator(far, weight, eps=0, axis=axis, out=far), y.double(), dtype)
+
+
+@pytest.mark.parametrize("name", FACTORS)
+def test_huge_rows_on_every_path(name, device):
+    operator, x = (
+        actop.get(name),
+        torch.tensor([[3e19, -3e19], [1, -1], [-3e38, 3e38]], device=device),
+    )
+    inside = actop.activation(lambda x: 2 * operator(operator(x) * 1e30))
+    for call in (operator, torch.compile(operator, backend="aot_eager"), lambda x: inside(x) / 2):
+        assert_close(call(x), x.sign())
+    x, dy = torch.tensor([[3e19, -3e19, 1e19], [1, 0, 0]], device=device)
+    expected = torch.func.vjp(lambda x: PLAIN[name](x, axis=0), x.double())[1](dy.double())[0]
+    assert_near(operator.backward(dy, x), expected, x.dtype, terms=0)
+    assert_near(inside.backward(dy / 2, x), expected, x.dtype, terms=0)
+    masked = np.ma.array(np.float32([3e19, 7, -3e19]), mask=[0, 1, 0])
+    assert operator(masked).compressed() == pytest.approx([1, -1])
+
+
+def test_a_huge_constant_row_has_only_eps_under_its_root(device):
+    x = torch.full((3, 4), 1.5e308, dtype=torch.float64, device=device)
+    dy = torch.randn_like(x)
+    assert not actop.layer_norm(x).any()
+    assert_close(actop.layer_norm.backward(dy, x), (dy - dy.mean(1, True)) / math.sqrt(1e-5))
+
+
 def test_squares_past_float16(device):
     assert (actop.rms_norm(torch.full((3, 64), 1000.0, device=device).half()) == 1).all()
 
@@ -205,7 +271,13 @@ def test_empty(device):
         assert actop.get(name)(torch.empty(0, 5, device=device)).shape[0] == 0
     rows = torch.empty(3, 0, device=device)
     assert actop.activation(lambda x: x.sum(axis=1) + 1)(rows).tolist() == [1, 1, 1]
-    assert actop.layer_norm(rows).shape == (3, 0)
+    for name in ("softmax", "log_softmax", "layer_norm", "rms_norm"):
+        assert actop.get(name)(rows).shape == actop.get(name).backward(rows, rows).shape == (3, 0)
+    assert actop.logsumexp(rows).tolist() == [-math.inf] * 3
+    assert actop.logsumexp(rows.T, axis=0, keepdims=True).tolist() == [[-math.inf] * 3]
+    assert actop.logsumexp.backward(1.0, rows).shape == (3, 0)
+    inside = actop.activation(lambda x: actop.logsumexp(actop.softmax(x) * 2))
+    assert torch.compile(inside, backend="aot_eager")(rows).tolist() == [-math.inf] * 3
     dw = actop.layer_norm.backward(rows.T, rows.T, torch.ones(3, device=device), wrt="weight")
     assert dw.tolist() == [0, 0, 0]
 
@@ -313,6 +385,26 @@ def test_as_in_torch(formula):
     assert_as_plain(actop.activation(formula), formula, torch.randn(6, 7, dtype=torch.float64))
 
 
+def test_the_arrays_decide_what_a_bare_variance_divides_by():
+    def spread(x):
+        return x.std(-1) * x.var(1) + isinstance(x, torch.nn.Module)  # naming torch changes nothing
+
+    operator, x = actop.activation(spread), torch.randn(6, 7, dtype=torch.float64)
+    for _ in range(2):  # planned, and then on the short path
+        np.testing.assert_allclose(operator(x.numpy()), spread(x.numpy()), rtol=1e-13)
+        assert_as_plain(operator, spread, x.clone())
+    assert_close(torch.compile(operator, backend="aot_eager")(x), spread(x))
+    assert_close(torch.export.export(actop.nn.Activation(operator), (x,)).module()(x), spread(x))
+
+
+def test_a_formula_in_torchs_words_has_torchs_variance_on_any_array():
+    def spread(x):
+        return x.std(-1) + F.silu(x).sum(-1)
+
+    x = torch.randn(6, 7, dtype=torch.float64)
+    np.testing.assert_allclose(actop.activation(spread)(x.numpy()), spread(x), rtol=1e-13)
+
+
 def test_ties_share_the_slope():
     x = [[1.0, 3, 3, 0], [2, 2, 2, 2]]
     assert actop.activation(lambda x: x.max(axis=1)).backward([1, 4], x).tolist() == [
@@ -387,7 +479,11 @@ X = np.ones((3, 4))
             ValueError,
             "range",
         ),
-        (lambda: actop.softmax(X[:, :0]), ValueError, "empty row"),
+        (lambda: actop.activation(lambda x: x.max(1))(X[:, :0]), ValueError, "empty row"),
+        (lambda: actop.activation(lambda x: torch.std(x, False))(X), TypeError, "must be an int"),
+        (lambda: actop.activation(lambda x: x.var(True))(X), TypeError, "must be an int"),
+        (lambda: actop.activation(lambda x: F.layer_norm(x, (3,)))(X), ValueError, "has 4 elem"),
+        (lambda: actop.activation(lambda x: F.rms_norm(x, [5])).backward(X, X), ValueError, "5,"),
         (lambda: actop.layer_norm(X, eps=-1), ValueError, "eps >= 0"),
         (lambda: actop.logsumexp.backward(X, X), ValueError, r"output's shape \(3,\)"),
         (lambda: actop.logsumexp(X, out=X.copy()), ValueError, r"shape \(3,\)"),

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from actop.functor.elementary.logic import is_boolean
-from actop.functor.expression import Value, apply, node, number, truth_of
+from actop.functor.expression import TRUE, Value, apply, node, number, truth_of
 from actop.functor.functions import sqrt
-from actop.functor.precision import SINGLE, Precision
+from actop.functor.precision import Precision
 from actop.functor.records import ANY, POSITIVE, Range, record
 
 Reduction = Callable[..., Value]
@@ -16,7 +16,7 @@ Reduction = Callable[..., Value]
 def _reduce(op: str, x: Value, axis: Any, keepdims: bool) -> Value:
     if isinstance(axis, list) and len(axis) == 1:
         (axis,) = axis
-    if axis is None or isinstance(axis, list | Value | float):
+    if axis is None or isinstance(axis, list | Value | float | bool):
         raise TypeError("an activation reduces along one axis, which must be an int, as in axis=-1")
     return node(op, number(x), payload=(operator.index(axis), bool(keepdims)))
 
@@ -32,6 +32,11 @@ def row_mean(x: Value, axis: int, keepdims: bool = True) -> Value:
 def row_max(x: Value, axis: int, keepdims: bool = True) -> Value:
     result = _reduce("amax", x, axis, keepdims)
     return truth_of(result) if is_boolean(x) else result
+
+
+def row_supremum(x: Value, axis: int, keepdims: bool = True) -> Value:
+    """The largest element, or -inf if there is none."""
+    return _reduce("supremum", x, axis, keepdims)
 
 
 def row_min(x: Value, axis: int, keepdims: bool = True) -> Value:
@@ -106,11 +111,12 @@ def _sum_range(x: Range) -> Range:
 
 def _mean_error(p: Precision, x: Value) -> Value:
     """A kernel's float64 total shows that of a float32 mean. In float64 it takes a pass."""
-    return node("mean_error", x) if p is SINGLE else node("mean", x - node("mean", x))
+    return node("mean_error", x) if p.bits == 32 else node("mean", x - node("mean", x))
 
 
 record("sum", numpy="sum", call=_in_numpy(row_sum), range=_sum_range)
 record("mean", numpy="mean", call=_in_numpy(row_mean), range=_sum_range)
+record("unusual", plain=lambda condition: TRUE)  # see `functor.unusual`
 record("mean_error", lowering=_mean_error)
 record("amax", numpy="max amax", call=_in_numpy(row_max), range=lambda x: x)
 record("amin", numpy="min amin", call=_in_numpy(row_min))

@@ -44,7 +44,7 @@ def _spell(bound: Bound, inputs: Sequence[Any]) -> list[Tensor]:
         for place, value in enumerate(values)
         if not isinstance(value, Tensor)
     }
-    outputs = substitute(for_dtype(routine.program.outputs, dtype), numbers)
+    outputs = substitute(for_dtype(routine.program.outputs, dtype, on_tensors=True), numbers)
     try:
         outputs = in_onnx(
             outputs, routine.precision(dtype), lambda v: is_named(v) and has_name(v.payload)

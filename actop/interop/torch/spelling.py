@@ -48,6 +48,12 @@ def _ldexp(x: Tensor, n: Tensor) -> Tensor:
     return x * third.exp2() * third.exp2() * (n - 2 * third).exp2()
 
 
+def _amax(x: Tensor, dim: int, keepdim: bool) -> Tensor:
+    """-inf for an empty row, where torch's raises. A symbolic size is never 0."""
+    is_empty = type(x.shape[dim]) is int and x.shape[dim] == 0
+    return x.sum(dim, keepdim) - math.inf if is_empty else x.amax(dim, keepdim)
+
+
 # These take numbers as well as tensors, though a clip only as its bounds.
 _WITH_NUMBERS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -73,7 +79,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "sum": torch.sum,
     "mean": torch.mean,
-    "amax": torch.amax,
+    "amax": _amax,
     "mean_error": _mean_error,
 }
 
@@ -114,7 +120,8 @@ def spell(
     def is_kept(value: Value) -> bool:
         return _has_own_function(value) or (by_name and is_named(value))
 
-    graph = spelling.plain(for_dtype(outputs or routine.program.outputs, dtype), precision, is_kept)
+    graph = for_dtype(outputs or routine.program.outputs, dtype, on_tensors=True)
+    graph = spelling.plain(graph, precision, is_kept)
     words = (speller or Speller)(routine, precision, inputs, bound.parameters)
     results: list[Tensor] = []
     for place, (output, like) in enumerate(zip(graph, routine.like, strict=True)):

@@ -7,6 +7,7 @@ from actop.codegen.builder import Code, Int
 from actop.kernels.embedding.work import BagWork
 from actop.launch import jit
 from actop.launch.cpu import loops
+from actop.launch.cpu.scratch import DONE
 from actop.launch.kernel import Kernel
 
 PER_TASK = 4096  # offsets, and as many indices
@@ -23,9 +24,9 @@ def address(kernel: Kernel, *, checks: bool) -> int:
         _measure_bags(work, first, last)
         if checks:
             _check(work, first, last)
-        code.builder.ret_void()
+        code.give(DONE)
 
-    return jit.function((kernel.key, "scan", checks), partial(loops.define, emit))
+    return jit.function((kernel.key, "scan", checks), partial(loops.define, emit, flushes=True))
 
 
 def _measure_bags(work: BagWork, first: Int, last: Int) -> None:
@@ -56,6 +57,8 @@ def _check(work: BagWork, first: Int, last: Int) -> None:
         with code.range(begin, again) as position, code.when(is_bad(position)):
             note(position)
 
+    with code.when(first == 0):
+        work.check_ends()
     find(first, last.min(bags.offset_count), work.is_bad_offset, partial(work.note, "bad_offset"))
     with code.range(0, bags.feature_count) as number:
         begin, end = (work.offset(edge * bags.batch) for edge in (number, number + 1))

@@ -21,7 +21,7 @@ To the program, the first input is the finished sum.
 """
 
 PRUNED = -1
-MOST_COLUMNS = 2**16  # of a table; on a CPU, a bag's sums lie on the stack
+MOST_COLUMNS = 2**16  # of a table
 NOTHING_FOUND = 0x7F7F7F7F7F7F7F7F  # in a `Report`; a GPU fills it in a byte at a time
 
 
@@ -144,6 +144,12 @@ class BagWork:
     def is_bad_offset(self, position: Int) -> Int:
         offset, before = self.given_offset(position), self.given_offset((position - 1).max(0))
         return (offset < before) | (offset < 0) | (offset > self.index_count)
+
+    def check_ends(self) -> None:
+        """Notes the first or the last offset as bad if it leaves an index in no bag."""
+        for bag, end in ((self.code.integer(0), 0), (self.bag_count, self.index_count)):
+            with self.code.when(self.offset(bag) != end):
+                self.note("bad_offset", bag)
 
     def is_bad_index(self, position: Int, rows: Int) -> Int:
         return ~(self.index(position) - PRUNED).is_below(rows - PRUNED)

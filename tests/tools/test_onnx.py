@@ -10,6 +10,7 @@ import scipy.special
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.nn.utils.parametrize import register_parametrization
 from torch.testing import assert_close
 
 import actop
@@ -147,6 +148,14 @@ def test_onnx_has_no_slopes_and_the_stock_models_operators():
             == in_onnx(stock, images(), dynamo=dynamo)[0]
         )
     assert in_onnx(Calls(subjects.straight_through), images())[0] == ["Round"]
+
+
+def test_few_bits_leave_the_next_layers_bias_alone():
+    linear, x = nn.Linear(6, 6), torch.randn(200, 6)
+    register_parametrization(linear, "weight", actop.nn.SymmetricQuantizer(3, (6, 1)))
+    model = nn.Sequential(actop.nn.AsymmetricQuantizer(3), linear, actop.nn.AsymmetricQuantizer(3))
+    actop.nn.calibrate(model, [x])
+    assert_close(in_onnx(model, x)[1](x), model(x))
 
 
 def test_a_patched_log_sigmoid_keeps_its_tail():

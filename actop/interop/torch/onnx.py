@@ -84,7 +84,7 @@ class _Speller(Speller):
 def _quantized(bound: Bound, inputs: Sequence[Any]) -> Tensor | None:
     """A fake quantizer as QuantizeLinear and DequantizeLinear, or None if those cannot hold it.
 
-    They work on bytes, so fewer bits take a clip between them.
+    They work on bytes, so fewer bits take a clip as well.
     """
     assert bound.routine.variant
     (x, *ranges), dtype = inputs, promote(bound.routine, inputs)
@@ -105,8 +105,15 @@ def _quantized(bound: Bound, inputs: Sequence[Any]) -> Tensor | None:
     node = partial(torch.onnx.ops.symbolic, shape=x.shape)
     options: dict[str, Any] = {"axis": axes[0]} if axes else {}
     levels = node("QuantizeLinear", (x.float(), *grid), options, dtype=kind)
-    if last - first < 2**_BITS - 1:
+    # Where a DequantizeLinear feeds a product, ONNX Runtime rounds the bias to the product of the
+    # operands' steps, which few bits make coarse. A clip after it keeps the two apart.
+    clips_last = not axes and last - first < 2 ** (_BITS - 1)
+    if last - first < 2**_BITS - 1 and not clips_last:
         levels = node(
             "Clip", (levels, *(levels.new_full((), end) for end in (first, last))), dtype=kind
         )
-    return node("DequantizeLinear", (levels, *grid), options, dtype=torch.float32).to(DTYPES[dtype])
+    y = node("DequantizeLinear", (levels, *grid), options, dtype=torch.float32)
+    if clips_last:
+        ends = (((end - zero) * step).reshape(()) for end in (first, last))
+        y = node("Clip", (y, *ends), dtype=torch.float32)
+    return y.to(DTYPES[dtype])

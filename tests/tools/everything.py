@@ -129,7 +129,7 @@ def _slack(name, x, y, exact):
         return 16 * info.eps * (1 + y.abs().nan_to_num(0, 0))
     if name == "std":  # its square may be subnormal
         return info.tiny**0.5
-    return 4 * info.eps * (name in ("log_softmax", "logsumexp"))
+    return 4 * info.eps * (name == "logsumexp")  # its logarithm may cancel the largest
 
 
 def misses(found, x, y):
@@ -142,7 +142,7 @@ def misses(found, x, y):
         bound = 16 * info.eps * exact.abs() + _slack(name, x, y, exact) + 1e3 * info.tiny
         is_right = ((got - exact).abs() <= bound.nan_to_num(0, 0)) | (got == exact)
         is_right |= got.isnan() & exact.isnan()
-        if name.endswith(("mean", "var", "std", "layer_norm")):  # a kernel adds a row up in float64
+        if name.endswith(("mean", "var", "std")):  # a kernel adds a row up in float64
             is_right |= x.nan_to_num(0, 0, 0).abs().sum(-1, keepdim=True).isinf()
         if not is_right.all():
             wrong[name] = [each[~is_right][0].item() for each in (x, y, got, exact)]

@@ -182,6 +182,7 @@ _FORMS: dict[str, Callable[..., Value]] = {
     "cbrt": _cbrt,
     "exp2": lambda p, x: 2**x,
     "expm1": lambda p, x: clip(apply("tanh", x * 0.5) * (exp(x) + 1), low=-1),
+    "expit": lambda p, x: where(x < 0, exp(-abs(x)), 1) / (exp(-abs(x)) + 1),
     "log1p": _log1p,
     "log2": lambda p, x: _log_to_base(2, x),
     "log10": lambda p, x: _log_to_base(10, x),

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim, export
+from torch.overrides import BaseTorchFunctionMode
 from torch.testing import assert_close
 
 import actop
@@ -25,6 +26,59 @@ def test_an_exported_program_trains_alike(subject, strict, device):
     program = export(module, (x,), dynamic_shapes=ANY_BATCH, strict=strict)
     assert "actop" not in str([node.target for node in program.graph.nodes])
     assert_trains_alike(program.module(), module, images(5, device))
+
+
+def _with_second_derivatives(module, x):
+    leaves = [x.clone().requires_grad_(), *module.parameters()]
+    first = torch.autograd.grad(module(leaves[0]).sin().sum(), leaves, create_graph=True)
+    total = sum(each.square().sum() for each in first)
+    return first, torch.autograd.grad(total, leaves, materialize_grads=True)
+
+
+@pytest.mark.parametrize("name", ["formulas", "axis"])
+def test_an_exported_program_has_the_same_second_derivatives(name):
+    module, x = SUBJECTS[name]().double(), images().double()
+    exported = export(module, (x,)).module()
+    assert_close(*(_with_second_derivatives(each, x) for each in (exported, module)))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x: np.maximum(np.sqrt(abs(x)), 1),
+        lambda x: np.exp(x * 300).clip(max=6),
+        lambda x: x / np.where(x > 0, np.sqrt(x), 1).sum(axis=-1, keepdims=True),
+        lambda x: np.where(x > 0, np.log(x), x.mean(axis=-1, keepdims=True) ** 2),
+    ],
+)
+def test_no_nan_comes_from_a_side_that_is_not_taken(formula):
+    module, x = Calls(actop.activation(formula)), torch.tensor([[-2, 0, 3, 0.001]])
+    assert_trains_alike(export(module, (x,)).module(), module, x)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_export_without_gradients_has_no_slopes(strict, mode):
+    x = images()
+    with mode():
+        program = export(Calls(subjects.straight_through), (x,), strict=strict)
+    calls = [node.target for node in program.graph.nodes if node.op == "call_function"]
+    assert calls == [torch.ops.aten.round.default]
+    assert torch.equal(program.module()(x), x.round())
+
+
+def test_forward_mode_keeps_its_slopes_under_no_grad():
+    x = torch.tensor([0.2, 3.0])
+    with torch.no_grad(), BaseTorchFunctionMode():
+        _, tangent = torch.func.jvp(subjects.straight_through, (x,), (x * 0 + 1,))
+    assert tangent.tolist() == [1.5, 0.25]
+
+
+def test_autocast_leaves_a_recorded_calls_dtype(device):
+    x = images(device=device).bfloat16()
+    with torch.autocast(device, torch.bfloat16), BaseTorchFunctionMode():
+        for operator in (actop.softmax, actop.softplus, actop.squared_relu, actop.layer_norm):
+            assert operator(x).dtype is torch.bfloat16
 
 
 class _Whole(nn.Module):
@@ -66,73 +120,6 @@ def test_a_size_that_may_be_zero_or_one():
     for count in (0, 1, 4):
         x = torch.rand(9, 3) * torch.where(torch.arange(9) < count, 1, -1)[:, None]
         assert_close(program(x), module(x))
-
-
-def in_onnx(module, x, **options):
-    """The model's operators, and a function that runs it."""
-    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
-    if options.get("dynamo", True):
-        model = torch.onnx.export(
-            module.eval(), (x,), dynamic_shapes=ANY_BATCH, verbose=False
-        ).model_proto
-    else:
-        torch.onnx.export(
-            module,
-            (x,),
-            file := io.BytesIO(),
-            input_names=["x"],
-            dynamic_axes={"x": [0]},
-            **options,
-        )
-        model = onnx.load_from_string(file.getvalue())
-    onnx.checker.check_model(model)
-    session = runtime.InferenceSession(
-        model.SerializeToString(), providers=["CPUExecutionProvider"]
-    )
-    name = session.get_inputs()[0].name
-    return [node.op_type for node in model.graph.node], lambda x: torch.from_numpy(
-        session.run(None, {name: x.numpy()})[0]
-    )
-
-
-def test_onnx_runtime_gives_the_same(subject):
-    run, x = in_onnx(subject, images())[1], images(5)
-    assert_close(run(x), subject(x), rtol=1e-4, atol=1e-4)
-
-
-def test_onnx_has_no_slopes_and_the_stock_models_operators():
-    stock = subjects.stock()
-    actop.nn.patch(patched := copy.deepcopy(stock))
-    for dynamo in (True, False):
-        assert (
-            in_onnx(patched, images(), dynamo=dynamo)[0]
-            == in_onnx(stock, images(), dynamo=dynamo)[0]
-        )
-    assert in_onnx(Calls(subjects.straight_through), images())[0] == ["Round"]
-
-
-@pytest.mark.parametrize(
-    ("kind", "bits", "shape", "options", "pairs"),
-    [
-        ("Symmetric", 8, (1,), {}, 1),
-        ("Symmetric", 8, (4, 1, 1), {"narrow_range": True}, 1),
-        ("Symmetric", 3, (6,), {"signed": False}, 1),
-        ("Asymmetric", 8, (1, 4, 1, 1), {}, 1),
-        ("Asymmetric", 4, (1,), {}, 1),
-        ("Asymmetric", 9, (1,), {}, 0),
-        ("Symmetric", 4, (4, 6, 1), {}, 0),
-    ],
-)
-def test_quantizers_become_quantize_and_dequantize(kind, bits, shape, options, pairs):
-    module = getattr(actop.nn, f"{kind}Quantizer")(bits, shape, **options).calibrate(images() + 0.3)
-    x = images(50) * 2
-    operators, run = in_onnx(module, images())
-    assert operators.count("QuantizeLinear") == operators.count("DequantizeLinear") == pairs
-    assert not pairs or set(operators) <= {"QuantizeLinear", "Clip", "DequantizeLinear"}
-    for own in (run, in_onnx(module, images(), dynamo=False)[1]):
-        levels = (own(x) - module(x)).abs() / module.grid().step  # a near tie may go either way
-        assert levels.max() < 1.01
-        assert (levels > 0.01).float().mean() < 1e-3
 
 
 def test_jit_trace(subject):

@@ -31,16 +31,20 @@ def _is_ordinary(p: Precision, x: Value) -> Value:
     return ~is_nothing(p, abs(x)) & (abs(x) < math.inf)
 
 
-@elementary(
-    slope=flat, plain=lambda x: apply("floor", apply("log2", abs(x) + number(x == 0) * 0.5)) + 1
-)
+def _plain_exponent(x: Value) -> Value:
+    """Just below a power of two the logarithm rounds to a whole number, so a comparison decides."""
+    near = rint(apply("log2", abs(x)))
+    return where((x != 0) & (abs(x) < math.inf), near + (abs(x) >= apply("exp2", near)), 0)
+
+
+@elementary(slope=flat, plain=_plain_exponent)
 def _exponent(p: Precision, x: Value) -> Value:
     return where(_is_ordinary(p, x), exponent_of(p, *normalised(p, abs(x))) + 1, 0)
 
 
 @elementary(
     slope=lambda y, x: apply("exp2", -apply("exponent", x)),
-    plain=lambda x: x * apply("exp2", -apply("exponent", x)),
+    plain=lambda x: x / apply("exp2", apply("exponent", x) - 1) * 0.5,
 )
 def _mantissa(p: Precision, x: Value) -> Value:
     fraction = bitwise(normalised(p, abs(x))[0], "and_", 2**p.fraction_bits - 1)

@@ -13,6 +13,7 @@ from actop.functor.functor import Variant
 from actop.functor.lower import lower
 from actop.functor.precision import DOUBLE, SINGLE, Precision
 from actop.functor.program import Program
+from actop.functor.rescue import with_rescues
 from actop.launch.native.short_path import Runnable
 from actop.launch.plan import Plan
 
@@ -73,6 +74,11 @@ class Routine:
         """The outputs that have one value for each row, and are no sums of a gradient."""
         extents = self.along.outputs if self.along else ()
         return [j for j, e in enumerate(extents) if e is not Extent.FULL and self.like[j] is None]
+
+    @cached_property
+    def has_rescues(self) -> bool:
+        """Whether plain arithmetic could lose one of its slopes."""
+        return any(value.op == "rarely" for value in with_rescues(self.program, SINGLE).nodes())
 
     @cached_property
     def with_mask(self) -> Routine:

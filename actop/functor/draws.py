@@ -4,15 +4,19 @@ import pickle
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
+from functools import partial
+from gc import get_referents
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from actop.functor.expression import Value
-from actop.functor.snapshot import reach
+from actop.functor.snapshot import is_own, names_in
 
 _RETRIES = 8
+_MOST_ITEMS = 100  # in a container that is searched
 _PAUSE = 0.02  # seconds, in which another thread that draws would show itself
 _TELLTALES = re.compile(
     r"\w*(rand|rng)\w*|(normal|uniform|bernoulli|poisson|exponential|r?sample|rvs|secrets)_?"
@@ -24,7 +28,7 @@ def without_draws(
     what: str, formula: Callable[..., Any], trace: Callable[[], tuple[Value, ...]]
 ) -> tuple[Value, ...]:
     """The graphs that `trace` gives. Only a formula that looks as if it draws is run again."""
-    names, objects = reach(formula)
+    names, objects = _reach(formula)
     own = [each for each in objects if issubclass(type(each), _GENERATORS)]
     graphs = trace()
     if not (own or any(map(_TELLTALES.fullmatch, names))):
@@ -43,6 +47,27 @@ def without_draws(
             "element: pass the noise as an input"
         )
     return graphs
+
+
+def _reach(formula: Callable[..., Any]) -> tuple[set[str], list[Any]]:
+    """The names in the code of the formula and of its helpers, and the objects that those name."""
+    names, met, waiting = {"__call__", "forward", "_modules"}, dict[int, Any](), [formula]
+    while waiting:
+        if id(value := waiting.pop()) in met:
+            continue
+        met[id(value)] = value
+        if type(value) is FunctionType and is_own(value.__module__, formula):
+            names |= (own := names_in(value.__code__))
+            waiting += [value.__globals__[name] for name in own & value.__globals__.keys()]
+            waiting += [*get_referents(*value.__closure__ or ()), value.__defaults__]
+        elif type(value) in (MethodType, BuiltinMethodType, partial, tuple, list, dict):
+            is_large = isinstance(value, Sized) and len(value) > _MOST_ITEMS
+            waiting += [] if is_large else get_referents(value)
+        elif type(value) is not ModuleType or is_own(value.__name__, formula):
+            classes = [each for each in type(value).__mro__ if is_own(each.__module__, formula)]
+            for space in (getattr(owner, "__dict__", {}) for owner in (value, *classes)):
+                waiting += [space[name] for name in names if name in space]
+    return names, list(met.values())
 
 
 def _state(generators: list[Any]) -> bytes:

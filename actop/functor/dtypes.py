@@ -70,8 +70,9 @@ def is_current(name: str) -> bool:
 
 
 def name_of(dtype: Any) -> str:
-    is_torch = type(dtype).__module__ == "torch"
-    name = str(dtype).removeprefix("torch.") if is_torch else np.dtype(dtype).name
+    name = str(dtype).removeprefix("torch.")
+    if name != "bfloat16" and type(dtype).__module__ != "torch":  # NumPy has no such name
+        name = np.dtype(dtype).name
     if name not in FORMATS and not name.startswith(("int", "uint", "bool")):
         raise TypeError(f"an activation computes with real numbers, and cannot convert to {name}")
     return name

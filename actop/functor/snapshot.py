@@ -10,7 +10,7 @@ import copy
 import sys
 from collections.abc import Callable
 from functools import partial
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -25,16 +25,15 @@ def snapshot(formula: Callable[..., Any]) -> Callable[..., Any]:
     return _Copier(formula).copy(formula, frozenset())
 
 
-def reach(formula: Callable[..., Any]) -> tuple[set[str], list[Any]]:
-    """The names in the formula's code and its helpers', and the objects that they can read."""
-    copier = _Copier(formula)
-    copier.copy(formula, frozenset())
-    for kind in {type(each) for each in copier.met}:  # a copy shares its class, and so its methods
-        for owner in kind.__mro__ if copier.is_own(kind.__module__) else ():
-            for method in vars(owner).values():
-                if isinstance(method, FunctionType):
-                    copier.copy(method, frozenset())
-    return copier.names, copier.met
+def is_own(module: str | None, formula: Callable[..., Any]) -> bool:
+    """Whether a module is the user's: in the formula's package, or not an installed library."""
+    package, home = (
+        str(name or "").partition(".")[0] for name in (module, getattr(formula, "__module__", ""))
+    )
+    if package in ("actop", "torch") or package in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package == home or not ("site-packages" in file or "dist-packages" in file)
 
 
 class Namespace:
@@ -55,16 +54,15 @@ class Namespace:
         return isinstance(instance, self._original)
 
 
-def _names_in(code: CodeType) -> Names:
+def names_in(code: CodeType) -> Names:
     """The globals and attributes that this code may read."""
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return frozenset(code.co_names).union(*inner)
 
 
 class _Copier:
     def __init__(self, formula: Callable[..., Any]) -> None:
-        self._package, self._depth = str(getattr(formula, "__module__", "")).partition(".")[0], 0
-        self.names, self.met = set[str](), list[Any]()
+        self._is_own, self._depth = partial(is_own, formula=formula), 0
         self._copies: dict[object, Any] = {}  # by identity, which keeps cycles and sharing
 
     def copy(self, value: Any, names: Names) -> Any:
@@ -73,7 +71,6 @@ class _Copier:
         if key in self._copies or self._depth >= _MOST_DEPTH:
             return self._copies.get(key, value)
         self._depth += 1
-        self.met.append(value.__self__ if type(value) is BuiltinMethodType else value)
         try:
             return self._new_copy(value, names)
         finally:
@@ -82,9 +79,9 @@ class _Copier:
     def _new_copy(self, value: Any, names: Names) -> Any:
         again = partial(self.copy, names=names)
         if isinstance(value, FunctionType):
-            return self._function(value) if self.is_own(value.__module__) else value
+            return self._function(value) if self._is_own(value.__module__) else value
         if isinstance(value, MethodType):
-            names |= _names_in(value.__code__) if hasattr(value, "__code__") else frozenset()
+            names |= names_in(value.__code__) if hasattr(value, "__code__") else frozenset()
             return MethodType(again(value.__func__), self.copy(value.__self__, names))
         if type(value) is partial:
             return partial(again(value.func), *again(value.args), **again(value.keywords))
@@ -96,17 +93,8 @@ class _Copier:
             return self._container(value, again) if len(value) <= _MOST_ITEMS else value
         return self._instance(value, names)
 
-    def is_own(self, module: str | None) -> bool:
-        """Whether a module is the user's: the formula's package, or not an installed library."""
-        package = (module or "").partition(".")[0]
-        if package == "actop" or package in sys.stdlib_module_names:
-            return False
-        file = getattr(sys.modules.get(package), "__file__", None) or ""
-        return package == self._package or not ("site-packages" in file or "dist-packages" in file)
-
     def _function(self, function: FunctionType) -> FunctionType:
-        names, closure = _names_in(function.__code__), function.__closure__ or ()
-        self.names |= names
+        names, closure = names_in(function.__code__), function.__closure__ or ()
         scope, cells = dict(function.__globals__), tuple(CellType() for _ in closure)
         new = self._copies[id(function)] = FunctionType(function.__code__, scope, closure=cells)
         for name in names & scope.keys():
@@ -122,9 +110,9 @@ class _Copier:
 
     def _namespace(self, original: ModuleType | type, names: Names) -> Any:
         if isinstance(original, ModuleType):
-            read = names & vars(original).keys() if self.is_own(original.__name__) else set()
+            read = names & vars(original).keys() if self._is_own(original.__name__) else set()
         else:  # an enumeration, for one, is more than a namespace
-            is_plain = type(original) is type and self.is_own(original.__module__)
+            is_plain = type(original) is type and self._is_own(original.__module__)
             read = {n for n in names if is_plain and isinstance(getattr(original, n, None), _DATA)}
         if not read:
             return original
@@ -144,7 +132,7 @@ class _Copier:
 
     def _instance(self, original: Any, names: Names) -> Any:
         kind, state = type(original), getattr(original, "__dict__", {})
-        is_read = self.is_own(kind.__module__) or not names.isdisjoint(state)
+        is_read = self._is_own(kind.__module__) or not names.isdisjoint(state)
         if not is_read or hasattr(kind, "__del__"):  # a second owner would close its resource
             return original
         new = self._shallow(original)

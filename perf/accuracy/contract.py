@@ -64,7 +64,11 @@ class Case:
         return [x]
 
     def judge(self, xs):
-        return Judge(self.exact, xs, is_mixed=self.bound(xs[0].dtype).is_mixed)
+        """A subnormal gate has few digits, and is then multiplied by up to a few hundred."""
+        is_gated = self.name.endswith("glu") and xs[0].itemsize > 2
+        least = torch.tensor(32 * torch.finfo(xs[0].dtype).tiny, dtype=torch.float64)
+        least = least.to(xs[0].device) if is_gated else None
+        return Judge(self.exact, xs, is_mixed=self.bound(xs[0].dtype).is_mixed, least_size=least)
 
     def _pick(self, results):
         return results[self.output] if isinstance(results, tuple) else results

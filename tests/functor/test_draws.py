@@ -35,6 +35,7 @@ class Noisy(torch.nn.Module):
         lambda x: x + torch.empty(()).normal_(),
         lambda x: 0 * x if generator.random() < 1e-9 else x,
         Noisy(),
+        torch.nn.Sequential(torch.nn.Tanh(), Noisy()),
     ],
 )
 def test_a_draw_is_refused(formula):

@@ -177,3 +177,11 @@ def test_methods_need_no_torch():
         assert actop.activation(lambda x: x.clamp(min=0).pow(2) + x.relu().detach())(3.0) == 12
         assert "torch" not in sys.modules
     """)
+
+
+def test_bfloat16_needs_no_other_library():
+    script("""
+        import actop, torch
+        x = torch.tensor([1.234567])
+        assert actop.activation(lambda x: x.bfloat16())(x) == x.bfloat16()
+    """)

@@ -123,7 +123,7 @@ def test_a_subnormal_float32_is_not_tiny_in_float64():
         lambda x: np.log1p(np.exp(x)),
         lambda x: 1 / (1 + np.exp(-x)),
         lambda x: actop.gelu(0.5 * x + 1),
-        lambda x: x * np.tanh(np.exp(-x * x) + 1),
+        lambda x: np.tanh(x) * np.exp(-x * x),
     ],
 )
 def test_a_formula_that_cannot_show_it_still_flushes(formula):

@@ -207,3 +207,12 @@ def test_what_is_fused(device):
     assert ("torch.ops.actop.softplus" in code_of(lambda x: actop.softplus(3 * x))) == (
         device == "cpu"
     )
+
+
+@pytest.mark.parametrize(
+    ("formula", "point"), [(lambda x: 1 / (1 + np.exp(-x)), -90), (lambda x: (0 * x) ** 0.7, 2)]
+)
+def test_a_compiled_slope_is_not_nan(formula, point, device):
+    compiled = torch.compile(actop.activation(formula), backend="aot_eager", fullgraph=True)
+    x = torch.full((3,), float(point), device=device, requires_grad=True)
+    assert torch.autograd.grad(compiled(x).sum(), x)[0].tolist() == [0, 0, 0]

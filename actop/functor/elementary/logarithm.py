@@ -211,7 +211,7 @@ def logit(p: Precision, x: Value) -> Value:
     """log1p(|2x - 1| / min(x, 1 - x)), since log(x / (1 - x)) cancels near a half."""
     lead = fma(x, 2, -1)
     # The quotient would overflow for a subnormal x, and there the 1 that is added does not show.
-    is_tiny = x < p.smallest_normal if p.reads_subnormals else FALSE
+    is_tiny = abs(x) < p.smallest_normal if p.reads_subnormals else FALSE
     nearer = where(x < 0.5, fma(x, where(is_tiny, 1 / p.epsilon, 1), 0), 1 - x)
     size = log1p(p, abs(lead) / nearer)
     return copysign(where(is_tiny, size - math.log(p.epsilon), size), lead)

@@ -25,7 +25,7 @@ def is_fused(bound: Bound, inputs: Sequence[Any]) -> bool:
     tensors = [value for value in inputs if isinstance(value, Tensor)]
     if not all(tensor.is_cpu for tensor in tensors) or private.has_unknown_sizes(tensors):
         return True
-    return _is_cheap(bound.routine.program)
+    return _is_cheap(bound.routine.program) and not bound.routine.has_rescues
 
 
 def _is_cheap(program: Program) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 from actop.arrays import rules
 from actop.arrays.routine import Bound, Routine
 from actop.functor.axis import COUNT, Extent, is_reduction
-from actop.functor.expression import Value, walk
+from actop.functor.expression import Value, rewrite, walk, where
 from actop.functor.functor import Variant
 from actop.functor.precision import Precision, for_dtype
 from actop.functor.records import RECORDS
@@ -101,6 +101,13 @@ def _has_own_function(value: Value) -> bool:
     return value.op in _OTHERS or (bool(RECORDS[value.op].torch) and value.op != "ndtr")
 
 
+def _with_exact_zero(old: Value, args: tuple[Value, ...]) -> Value | None:
+    """A compiled graph has no branch to rescue a slope in, but 0 * inf need not be a NaN there."""
+    if old.op != "times" or any(arg.op == "constant" for arg in args):
+        return None
+    return where((args[0] == 0) | (args[1] == 0), 0, args[0] * args[1])
+
+
 def spell(
     bound: Bound,
     inputs: Sequence[Any],
@@ -121,6 +128,7 @@ def spell(
         return _has_own_function(value) or (by_name and is_named(value))
 
     graph = for_dtype(outputs or routine.program.outputs, dtype, on_tensors=True)
+    graph = rewrite(graph, _with_exact_zero) if routine.has_rescues else graph
     graph = spelling.plain(graph, precision, is_kept)
     words = (speller or Speller)(routine, precision, inputs, bound.parameters)
     results: list[Tensor] = []

@@ -82,5 +82,7 @@ def _for_arguments(p: Precision, value: Value, own: float, args: list[Range]) ->
 
 
 def _is_square(value: Value) -> bool:
-    a, b = value.args
-    return a is b if value.op == "multiply" else b.op == "constant" and b.payload >= 2
+    if value.op == "power":
+        return value.args[1].op == "constant" and value.args[1].payload >= 2
+    a, b = (arg.args[0] if arg.op == "negative" else arg for arg in value.args)
+    return a is b

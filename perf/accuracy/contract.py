@@ -64,10 +64,10 @@ class Case:
         return [x]
 
     def judge(self, xs):
-        """A subnormal gate has few digits, and is then multiplied by up to a few hundred."""
+        """A subnormal gate has few digits, and is then multiplied by about its exponent."""
         is_gated = self.name.endswith("glu") and xs[0].itemsize > 2
-        least = torch.tensor(32 * torch.finfo(xs[0].dtype).tiny, dtype=torch.float64)
-        least = least.to(xs[0].device) if is_gated else None
+        tiny = torch.finfo(xs[0].dtype).tiny
+        least = xs[0].double().new_tensor(tiny * -math.log2(tiny) / 4) if is_gated else None
         return Judge(self.exact, xs, is_mixed=self.bound(xs[0].dtype).is_mixed, least_size=least)
 
     def _pick(self, results):

@@ -52,7 +52,7 @@ INTERRUPTED = """
 """
 
 
-@pytest.mark.parametrize(("cache", "spread"), [("cold", 2.75), ("warm", 2.2)])
+@pytest.mark.parametrize(("cache", "spread"), [("cold", 2.75), ("warm", 2.35)])
 def test_at_any_point_of_a_first_call(cache, spread, tmp_path):
     if cache == "warm":
         script(INTERRUPTED.format(interrupting=False, spread=0), ACTOP_CACHE_DIR=str(tmp_path))

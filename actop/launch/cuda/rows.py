@@ -108,7 +108,8 @@ class RowThread:
 
     def _passes(self, index: Int) -> None:
         self.has_row = self.has_task & (index < self.job[Field.ROWS])
-        self.row, known, held = self._row_at(index), Known(), self._held()
+        self.row = self._row_at(index)
+        known, held = Known(), self._held()
         if held and self.sums and self.scheme.team >= WARP:
             self._prefetch(held, self._row_at(index + self.job[Field.TASKS]))
         *reducing, last = self.usual.stages

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -290,7 +291,8 @@ def _forward_routine(variant: Variant) -> Routine:
     if functor.is_builtin and len(inputs) == 1:
         forward.approximate_in = ("float16", "bfloat16")
     if functor.gradients:
-        forward.gradients = functor.gradients.variant_with(variant.options).forward()[0]
+        gradients, _ = functor.gradients.variant_with(variant.options).forward()
+        forward.gradients = dataclasses.replace(gradients, flushes=program.flushes)
     if functor.has_backward_from_output:
         title, program = f"{functor.name}.backward_from_output", variant.backward_from_output()
         along = along and along._replace(inputs=along.outputs * 2)

@@ -16,7 +16,7 @@ from time import perf_counter
 import click
 import numpy as np
 
-ELEMENTS = {"cpu": 2**16, "cuda": 2**25}
+ELEMENTS = {"cpu": 2**15, "cuda": 2**25}
 TURNS, TURN = 31, 0.004  # seconds
 
 

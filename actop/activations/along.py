@@ -44,6 +44,14 @@ def softmax(x: Value, *, axis: int = -1) -> Value:
     return e * (1 / clip(row_sum(e, axis), low=1))  # as it is, so a flushed `e` stays negligible
 
 
+@written_out(softmax, "gradients")
+def _softmax_gradient(gradient: Value, x: Value, *, axis: int) -> Value:
+    """A derived one would check for 0 * inf, which cannot arise here."""
+    e = exp(_below_top(x, axis))
+    inverse = 1 / row_sum(e, axis)
+    return e * inverse * (gradient - row_sum(gradient * e, axis) * inverse)
+
+
 @written_out(softmax, "from_output")
 def _softmax_from_output(gradient: Value, y: Value, *, axis: int) -> Value:
     return y * (gradient - row_sum(gradient * y, axis))
@@ -54,6 +62,12 @@ def log_softmax(x: Value, *, axis: int = -1) -> Value:
     """x - logsumexp(x)."""
     x = _below_top(x, axis)
     return x - _log_sum_exp(x, axis)
+
+
+@written_out(log_softmax, "gradients")
+def _log_softmax_gradient(gradient: Value, x: Value, *, axis: int) -> Value:
+    e = exp(_below_top(x, axis))
+    return fma(e, -row_sum(gradient, axis) / row_sum(e, axis), gradient)
 
 
 @written_out(log_softmax, "from_output")

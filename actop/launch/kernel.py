@@ -14,6 +14,7 @@ from actop.functor.unusual import versions
 
 WARP = 32
 BLOCK = 128  # threads on a GPU, unless a row needs more
+REGISTERS = 2**16  # of a GPU's multiprocessor
 
 
 class Access(Enum):

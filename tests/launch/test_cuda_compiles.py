@@ -164,3 +164,11 @@ def test_rows(shape, capability):
     gpu.call(actop.softmax, "forward", [x])
     gpu.call(actop.logsumexp, "forward", [x.astype(float)], out=np.ones(shape[1]), axis=0)
     gpu.call(actop.layer_norm, "backward", [x, x, x[0], 0.0])
+
+
+def test_many_totals_along_a_first_axis_fit_shared_memory():
+    gpu, x = CompilesOnly(), np.ones((400, 37))
+    gpu.call(actop.layer_norm, "forward", [x, 1.0, 0.0], axis=0)
+    moments = actop.activation(lambda x: sum((x**k).sum(axis=0) for k in range(-2, 5)))
+    gpu.call(moments, "forward", [x])
+    assert all(kernel.scheme.lanes_cross_rows for kernel in gpu.kernels)

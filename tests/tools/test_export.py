@@ -59,7 +59,7 @@ def test_no_nan_comes_from_a_side_that_is_not_taken(formula):
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_an_export_without_gradients_has_no_slopes(strict, mode):
-    x = images()
+    subjects.straight_through(x := images())  # torch 2.11 would record the modes that tracing sets
     with mode():
         program = export(Calls(subjects.straight_through), (x,), strict=strict)
     calls = [node.target for node in program.graph.nodes if node.op == "call_function"]

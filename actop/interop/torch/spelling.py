@@ -64,7 +64,7 @@ _WITH_NUMBERS: dict[str, Callable[..., Any]] = {
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": operator.eq,
-    "not_equal": operator.ne,
+    "not_equal": lambda a, b: ~(a == b),  # torch 2.11 cannot shard `ne` of two tensors
     "and": operator.and_,
     "or": operator.or_,
     "where": torch.where,

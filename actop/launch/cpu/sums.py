@@ -7,13 +7,21 @@ from llvmlite import ir
 from actop.codegen import totals
 from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import F64, WORD, Code, Int, Variable
-from actop.functor.precision import DOUBLE
+from actop.functor.precision import DOUBLE, Precision
+from actop.functor.stages import Total
 from actop.launch.cpu import scratch
 from actop.launch.cpu.vectors import Vectors, store_scalar
 from actop.launch.job import Task
+from actop.launch.kernel import Kernel
 
 MAX_COLUMN_TILE = 2048
 _MOST_ON_STACK = 2**16  # bytes, which spares up to three summed outputs a call to malloc
+
+
+def _precision(kernel: Kernel, index: int) -> Precision:
+    """A maximum needs no wider type, and nor does a task's count of where a condition holds."""
+    total = Total(kernel.outputs[index], kernel.is_max)
+    return kernel.precision if total.is_max or total.counted is not None else DOUBLE
 
 
 class RowSum:
@@ -22,21 +30,21 @@ class RowSum:
     def __init__(self, task: Task, index: int, lanes: int) -> None:
         self.task, self.index = task, index
         self.builder, self.is_max = task.job.code.builder, task.job.kernel.is_max
-        self.total = Variable(task.job.code, totals.nothing(ir.VectorType(F64, lanes), self.is_max))
+        self.math = Arithmetic(task.job.code, _precision(task.job.kernel, index), lanes)
+        self.total = Variable(task.job.code, totals.nothing(self.math.type, self.is_max))
 
     def add(self, vectors: Vectors, value: ir.Value) -> None:
         if vectors.mask is not None:
             value = self.builder.select(
                 vectors.mask, value, totals.nothing(value.type, self.is_max)
             )
-        terms = vectors.math.convert(value, vectors.math.of(F64))
+        terms = self.math.convert(value)
         self.total.set(totals.combiner(self.builder, self.is_max)(self.total.get(), terms))
 
     def finish(self) -> None:
         job, address = self.task.job, self.task.sum_address(self.index)
-        total = totals.across(
-            self.builder, totals.combiner(self.builder, self.is_max), self.total.get()
-        )
+        lanes = self.math.convert(self.total.get(), self.math.of(F64))
+        total = totals.across(self.builder, totals.combiner(self.builder, self.is_max), lanes)
         store_scalar(Arithmetic(job.code, DOUBLE), job.kernel.operands[self.index], address, total)
 
 
@@ -48,13 +56,13 @@ def column_rooms(code: Code, summed: Sequence[int]) -> dict[int, Int]:
 
 
 class ColumnSums:
-    """One number for each column of the tile. A maximum needs no wider type."""
+    """One number for each column of the tile."""
 
     def __init__(self, task: Task, index: int, lanes: int, room: Int) -> None:
         """The numbers are kept at `room`."""
         self.task, self.index, self.lanes = task, index, lanes
         code, kernel = task.job.code, task.job.kernel
-        self.math = Arithmetic(code, kernel.precision if kernel.is_max else DOUBLE, lanes)
+        self.math = Arithmetic(code, _precision(kernel, index), lanes)
         self.combine = totals.combiner(code.builder, kernel.is_max)
         self.begin, self.end = task.columns()
         self.totals = room

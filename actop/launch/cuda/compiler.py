@@ -11,7 +11,7 @@ import numpy as np
 
 from actop.codegen.builder import Code, Int
 from actop.launch import cache, jit, job
-from actop.launch.cuda.loops import GLOBAL_MEMORY, Thread
+from actop.launch.cuda.loops import GLOBAL_MEMORY, Thread, blocks_for
 from actop.launch.cuda.rows import RowThread
 from actop.launch.kernel import BLOCK, Kernel
 
@@ -55,7 +55,9 @@ def source_of(kernel: Kernel) -> Source:
         (RowThread if kernel.scheme else Thread)(code, kernel, word, capability).emit()
 
     source, scheme = Source(kernel.key, job.length(kernel), emit), kernel.scheme
-    return source._replace(block=scheme.block, blocks=scheme.blocks) if scheme else source
+    if scheme:
+        return source._replace(block=scheme.block, blocks=scheme.blocks)
+    return source._replace(blocks=blocks_for(kernel))
 
 
 def ptx(source: Source, capability: tuple[int, int]) -> str:

@@ -12,16 +12,31 @@ from actop.functor.expression import input_at
 from actop.functor.precision import DOUBLE
 from actop.launch.cuda.sums import ColumnSums, RowSum
 from actop.launch.cuda.units import WARP_SHIFT, Elements, RaggedUnit, Team, Unit, lanes_of, prefetch
-from actop.launch.job import Field, Job, Row, Task
-from actop.launch.kernel import BLOCK, Access, Kernel, Sums
+from actop.launch.job import Field, Job, Row, Task, ceil_div
+from actop.launch.kernel import BLOCK, REGISTERS, Access, Kernel, Sums
 
 GLOBAL_MEMORY = 1  # the address space
+_SPARE_REGISTERS = 24  # for addresses and bounds
 _THREADS_AHEAD = 2**16  # a megabyte of input; eight would outrun an H200's cache
 
 
 def is_one_unit_per_thread(kernel: Kernel) -> bool:
     used = (*kernel.program.used_inputs(), *kernel.outputs)
     return kernel.is_flat and all(kernel.operands[i].access is Access.CONTIGUOUS for i in used)
+
+
+def blocks_for(kernel: Kernel) -> int | None:
+    """How many blocks must fit a multiprocessor's registers, if the assembler needs telling.
+
+    It would give every thread the registers that a rescued slope takes, and fewer would fit.
+    """
+    nodes = kernel.program.nodes()
+    if not any(value.op == "rarely" for value in nodes):
+        return None
+    held = lanes_of(kernel) * (len(kernel.operands) + len(kernel.summed))
+    operations = sum(bool(value.args) for value in nodes)
+    registers = _SPARE_REGISTERS + (held + operations // 4) * kernel.precision.bits // 32
+    return REGISTERS // (ceil_div(registers, 8) * 8 * BLOCK) or None  # they come in eights
 
 
 class Thread:

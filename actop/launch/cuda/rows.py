@@ -22,6 +22,7 @@ from actop.launch.cuda.units import Elements, Unit, prefetch, shared_array
 from actop.launch.job import Field, Job
 from actop.launch.kernel import WARP, Course, Kernel
 
+_MOST_SLOTS = 5  # of 8 KB at most, within a block's 48 KB
 _WARP_VOTE, _BLOCK_VOTE = "vote.sync.any.pred p, p, -1", "bar.red.or.pred p, 0, p"
 
 
@@ -60,6 +61,9 @@ class RowThread:
         sizes = {kernel.operands[i].itemsize for i in self.outputs or kernel.outputs}
         self.writes_halves = sizes == {2} and kernel.precision is not DOUBLE
         self.has_task = self.index < self.job[Field.TASKS]
+        # Those that are never used take no room.
+        self.slots = [shared_array(code, F64, self.scheme.block) for _ in range(_MOST_SLOTS)]
+        self.slots_taken = 0
 
     def _row_at(self, index: Int) -> list[Int]:
         """A team without a row repeats the last, since the whole warp must join in exchanges."""
@@ -115,22 +119,19 @@ class RowThread:
         *reducing, last = self.usual.stages
         for stage in reducing:
             self._take(self.usual, stage, self._per_row(stage, known), held)
-        with self._unless_alarmed(self._per_row(last, known)):
-            self._take(self.usual, last, known, held)
-
-    @contextmanager
-    def _unless_alarmed(self, known: Known) -> Iterator[None]:
-        """Around the last pass. An unusual row starts again, from memory, to spare registers."""
+        self._per_row(last, known)
         if self.alarm is FALSE:
-            yield
+            self._take(self.usual, last, known, held)
             return
-        with self.code.either(self._shared(known[self.alarm]), likely=False) as (then, otherwise):
-            with then:
-                own, held = Known(), self._held()
-                for stage in self.general.stages:
-                    self._take(self.general, stage, self._per_row(stage, own), held)
-            with otherwise:
-                yield
+        # Without a branch before the last pass, its loads can be under way during the others.
+        has_row, is_unusual = self.has_row, self._shared(known[self.alarm])
+        self.has_row = has_row & ~is_unusual
+        self._take(self.usual, last, known, held)
+        self.has_row = has_row
+        with self.code.when(is_unusual, likely=False):  # again from memory, to spare registers
+            known, held = Known(), self._held()
+            for stage in self.general.stages:
+                self._take(self.general, stage, self._per_row(stage, known), held)
 
     def _shared(self, condition: ir.Value) -> Int:
         """Whether it holds for any row whose threads take part in this team's exchanges."""
@@ -283,17 +284,28 @@ class RowThread:
         return {total: self._over_lanes(total, part, warps) for total, part in parts.items()}
 
     def _over_warps(self, own: dict[Total, ir.Value]) -> dict[Total, ir.Value]:
-        block, whole = self.scheme.block, {}
-        slots = {total: shared_array(self.code, value.type, block) for total, value in own.items()}
-        for total, value in own.items():
-            self.builder.store(value, slots[total](self.thread))
-        if own:
+        """Through slots in shared memory, which are used again once all have been."""
+        block, whole, pairs = self.scheme.block, {}, list(own.items())
+        for start in range(0, len(pairs), _MOST_SLOTS):
+            group = pairs[start : start + _MOST_SLOTS]
+            if self.slots_taken + len(group) > _MOST_SLOTS:
+                self.code.call("llvm.nvvm.barrier0", VOID)
+                self.slots_taken = 0
+            slots = self.slots[self.slots_taken :]
+            self.slots_taken += len(group)
+            for (_, value), slot in zip(group, slots, strict=False):
+                self.builder.store(value, self._as(value, slot(self.thread)))
             self.code.call("llvm.nvvm.barrier0", VOID)
-        for total, slot in slots.items():
-            members = range(0, block, block // self.scheme.team)
-            parts = [self.builder.load(slot(self.place + first)) for first in members]
-            whole[total] = totals.in_pairs(self._combiner(total), parts)
+            for (total, value), slot in zip(group, slots, strict=False):
+                places = (
+                    self.place + first for first in range(0, block, block // self.scheme.team)
+                )
+                parts = [self.builder.load(self._as(value, slot(place))) for place in places]
+                whole[total] = totals.in_pairs(self._combiner(total), parts)
         return whole
+
+    def _as(self, value: ir.Value, pointer: ir.Value) -> ir.Value:
+        return self.builder.bitcast(pointer, value.type.as_pointer(pointer.type.addrspace))
 
     def _over_lanes(self, total: Total, value: ir.Value, count: int) -> ir.Value:
         for shift in range(count.bit_length() - 1):

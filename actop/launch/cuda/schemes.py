@@ -10,7 +10,7 @@ from actop.functor.precision import SINGLE
 from actop.launch import job
 from actop.launch.cuda.units import LOAD_BYTES, lanes_of
 from actop.launch.job import Grid, Tiling, ceil_div
-from actop.launch.kernel import WARP, Access, Kernel, RowScheme, Sums
+from actop.launch.kernel import REGISTERS, WARP, Access, Kernel, RowScheme, Sums
 from actop.launch.plan import Rows
 
 # Columns in one thread's registers:
@@ -23,7 +23,6 @@ _LARGEST_TEAM, _STREAMING_TEAM, _LARGEST_ACROSS = 1024, 512, 32
 _MOST_ACROSS = 2048  # columns, unless the rows are enough
 _ENOUGH_ROWS = 64  # blocks, to fill the GPU; fewer long rows go a pass at a time
 _CACHED_ROW = 2**17  # bytes; with two such on each multiprocessor, they fill the L2 cache
-_REGISTERS = 2**16  # of a multiprocessor
 _SPARE, _LEAST_REGISTERS, _MOST_REGISTERS = 32, 64, 255  # of a thread: beside its values; in all
 # A team that also sums a weight's gradient takes several rows, and has a row of scratch.
 _LEAST_STEPS, _MOST_STEPS = 8, 64
@@ -44,13 +43,13 @@ def row_kernel(rows: Rows) -> tuple[Kernel, list[int]] | None:
     columns, steps = scheme.pieces * scheme.lanes, 1
     registers = _registers(rows, kernel, columns)
     if rows.has_sums:
-        if not scheme.is_held or registers > min(_REGISTERS // scheme.block, _MOST_REGISTERS):
+        if not scheme.is_held or registers > min(REGISTERS // scheme.block, _MOST_REGISTERS):
             return None
         steps = ceil_div(rows.rows * scheme.team, _SUMMING_THREADS)
         steps = min(max(steps, _LEAST_STEPS), _MOST_STEPS, rows.rows)
     elif columns > _MOST_WITH_WEIGHTS:
         scheme = scheme._replace(deferred=rows.shared)
-    blocks = max(1, _REGISTERS // (registers * scheme.block))
+    blocks = max(1, REGISTERS // (registers * scheme.block))
     kernel = replace(kernel, scheme=scheme._replace(blocks=blocks))
     tiling = Tiling(length, steps, scheme.team.bit_length() - 1)
     return kernel, job.pack(kernel, grid, tiling, length * rows.precision.bits // 8)

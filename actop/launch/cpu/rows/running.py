@@ -9,6 +9,7 @@ from llvmlite import ir
 from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import F64, I1, Variable
 from actop.codegen.totals import across, in_pairs, larger, nothing
+from actop.launch.cpu.processor import processor
 
 
 class RunningSum:
@@ -34,23 +35,31 @@ class RunningSum:
 
 
 class RunningCount:
-    """Of the terms whose condition holds. Subtracting its mask of ones takes one instruction."""
+    """Of the terms whose condition holds, in one instruction for each.
+
+    With AVX-512 that is a masked addition of floats. Otherwise a mask is -1 as an integer.
+    """
 
     def __init__(self, arithmetic: Arithmetic) -> None:
-        self._math, self._builder = arithmetic, arithmetic.builder
-        self._kind = arithmetic.of(ir.IntType(arithmetic.precision.bits))
+        self._builder, self._has_masks = arithmetic.builder, processor().vector_bytes == 64
+        integers = arithmetic.of(ir.IntType(arithmetic.precision.bits))
+        self._kind = arithmetic.type if self._has_masks else integers
         self._total = Variable(arithmetic.code, self._kind(None))
 
     def add(self, terms: list[ir.Value], mask: ir.Value | None) -> None:
-        builder = self._builder
-        for term in terms:
-            counts = term if mask is None else builder.and_(term, mask)
-            self._total.set(builder.sub(self._total.get(), builder.sext(counts, self._kind)))
+        builder, kind, total = self._builder, self._kind, self._total.get()
+        for holds in (term if mask is None else builder.and_(term, mask) for term in terms):
+            if self._has_masks:
+                total = builder.select(holds, builder.fadd(total, kind([1.0] * kind.count)), total)
+            else:
+                total = builder.sub(total, builder.sext(holds, kind))
+        self._total.set(total)
 
     def result(self, per_row: Arithmetic) -> ir.Value:
-        total = self._total.get()
-        total = total if per_row.lanes else across(self._builder, self._builder.add, total)
-        return self._builder.sitofp(total, per_row.of(F64))
+        builder, total = self._builder, self._total.get()
+        if not per_row.lanes:
+            total = across(builder, builder.fadd if self._has_masks else builder.add, total)
+        return (builder.fpext if self._has_masks else builder.sitofp)(total, per_row.of(F64))
 
 
 class RunningMax:

@@ -1,14 +1,15 @@
 """This checkout's kernels beside another's: python -m perf.against OTHER [--device cuda] [PATTERN]
 
 Each checkout has a process of its own, and they take turns on the same random data. A figure is
-this one's time over the other's, as the median of the turns. On the CPU they use one thread and
-arrays that fit the cache, where an added instruction shows most.
+this one's time over the other's. Where arrays lie can cost a third, so each side counts its best
+of several sets. On the CPU they use one thread and arrays that fit the cache, where an added
+instruction shows most.
 """
 
 import multiprocessing
 import re
-import statistics
 import sys
+from collections import deque
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -17,7 +18,8 @@ import click
 import numpy as np
 
 ELEMENTS = {"cpu": 2**15, "cuda": 2**25}
-TURNS, TURN = 31, 0.004  # seconds
+ROUNDS, TURNS = 7, 5
+TURN = 0.003  # seconds
 
 
 def cases(actop):
@@ -85,9 +87,11 @@ def serve(checkout, device, pipe):
     torch.set_num_threads(1)
     wait, table = torch.cuda.synchronize if device == "cuda" else lambda: None, cases(actop)
     pipe.send(list(table))
+    earlier = deque(maxlen=ROUNDS)
     while request := pipe.recv():
         if not isinstance(request, int):
             call, sample = prepare(table[request[0]], request[1], device)
+            earlier.append(call)  # whose memory the next arrays would otherwise take
             pipe.send(sample)
             continue
         call(), wait()
@@ -101,6 +105,16 @@ def serve(checkout, device, pipe):
 def ask(pipe, request):
     pipe.send(request)
     return pipe.recv()
+
+
+def race(pipes, name, method):
+    """Each checkout's median time, on new arrays."""
+    for pipe in pipes:
+        pipe.send((name, method))
+    ours, theirs = (pipe.recv() for pipe in pipes)
+    np.testing.assert_allclose(ours, theirs, 1e-3, 1e-4 * abs(theirs).max())
+    calls = max(1, round(TURN / ask(pipes[0], 3)))
+    return np.median([[ask(pipe, calls) for pipe in pipes] for _ in range(TURNS)], axis=0)
 
 
 @click.command(help=__doc__)
@@ -119,13 +133,9 @@ def main(other, pattern, device):
     for name in filter(re.compile(pattern).search, names):
         ratios = []
         for method in ("forward", "backward"):
-            for pipe in pipes:
-                pipe.send((name, method))
-            ours, theirs = (pipe.recv() for pipe in pipes)
-            np.testing.assert_allclose(ours, theirs, 1e-3, 1e-4 * abs(theirs).max())
-            calls = max(1, round(TURN / ask(pipes[0], 3)))
-            turns = [ask(pipes[0], calls) / ask(pipes[1], calls) for _ in range(TURNS)]
-            ratios.append(statistics.median(turns))
+            rounds = [race(pipes, name, method) for _ in range(ROUNDS)]
+            ours, theirs = np.min(rounds, axis=0)
+            ratios.append(ours / theirs)
         print(f"| {name:40} | {ratios[0]:7.2f} | {ratios[1]:8.2f} |", flush=True)
     for pipe in pipes:
         pipe.send(None)

@@ -41,7 +41,8 @@ def _log_sum_exp(gap: Value, axis: int, keepdims: bool = True) -> Value:
 def softmax(x: Value, *, axis: int = -1) -> Value:
     """exp(x) / sum(exp(x))."""
     e = exp(_below_top(x, axis))
-    return e * (1 / clip(row_sum(e, axis), low=1))  # as it is, so a flushed `e` stays negligible
+    # The clip changes nothing, but shows that neither flushing nor the slope needs care.
+    return e * (1 / clip(row_sum(e, axis), 1, 2.0**48))
 
 
 @written_out(softmax, "gradients")

@@ -3,7 +3,7 @@
 from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic
-from actop.codegen.builder import F64, Code
+from actop.codegen.builder import F64, Code, Variable
 from actop.functor.expression import Value
 from actop.functor.precision import Precision
 
@@ -34,6 +34,12 @@ class PtxArithmetic(Arithmetic):
         if op in _BOUNDED and self.has_nan_maximum:
             return self._instruction(_BOUNDED[op], args)
         match op:
+            case "mostly":
+                needed, usual, *inputs = args
+                result = Variable(self.code, usual)
+                with self.code.when(self.any(needed), likely=False):
+                    result.set(self._by_program(value.payload, inputs))
+                return result.get()
             case "approximate":
                 return self._instruction(f"{value.payload}.approx.ftz", args)
             case "quotient" if self.precision.bits == 32:

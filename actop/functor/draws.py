@@ -51,7 +51,8 @@ def without_draws(
 
 def _reach(formula: Callable[..., Any]) -> tuple[set[str], list[Any]]:
     """The names in the code of the formula and of its helpers, and the objects that those name."""
-    names, met, waiting = {"__call__", "forward", "_modules"}, dict[int, Any](), [formula]
+    names, met = {"__call__", "forward", "_modules"}, dict[int, Any]()
+    waiting: list[Any] = [formula]
     while waiting:
         if id(value := waiting.pop()) in met:
             continue

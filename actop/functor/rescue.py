@@ -130,7 +130,8 @@ def _may_be_wrongly_infinite(chain: _Chain, known: dict[Value, Range]) -> bool:
     for value in chain.nodes:
         inherits = not overflows.isdisjoint(value.args)
         grows = any(arg.op == "constant" and abs(arg.payload) >= 1 for arg in value.args)
-        if value.op == "over" and (inherits or value.args[1] in members):
+        may_flush = value.args[-1] in members and known[value.args[-1]].least_size < 4 / _HUGE
+        if value.op == "over" and (inherits or may_flush):
             return True
         if value.op == "times" and inherits and not grows:
             return True
@@ -185,6 +186,10 @@ def _loss(chain: _Chain, known: dict[Value, Range]) -> ValueLike:
     terms: list[ValueLike]
     for value in chain.nodes:
         first, last = value.args[0], value.args[-1]
+        if known[value].least_size > SINGLE.smallest_normal and losses.keys().isdisjoint(
+            value.args
+        ):
+            continue
         if value.op in _TAILS:
             terms = [1]
         elif value.op in _PRODUCTS:
@@ -204,4 +209,4 @@ def _loss(chain: _Chain, known: dict[Value, Range]) -> ValueLike:
             losses[value] = where(first, *terms[1:])
         else:
             losses[value] = reduce(add, [t for t in terms if isinstance(t, Value) or t] or [0])
-    return losses[chain.nodes[-1]]
+    return losses.get(chain.nodes[-1], 0)

@@ -59,7 +59,7 @@ def without_headroom(p: Precision, x: Value) -> Value:
 
 
 def mostly(is_rare: Value, usual: Value, general: Callable[..., Value], *args: Value) -> Value:
-    """`general(*args)`, which `usual` equals unless `is_rare`. Only vector code tests for that."""
+    """`general(*args)`, which `usual` equals unless `is_rare`. Scalar CPU code takes it always."""
     inputs = map(input_at, range(len(args)))
     return node("mostly", is_rare, usual, *args, payload=Program(len(args), 0, (general(*inputs),)))
 

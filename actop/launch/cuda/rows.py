@@ -4,6 +4,7 @@ If the row fits their registers it is read once. Otherwise each pass reads it ag
 A team that also sums a weight's gradient takes several rows in turn.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import product
@@ -124,14 +125,22 @@ class RowThread:
             self._take(self.usual, last, known, held)
             return
         # Without a branch before the last pass, its loads can be under way during the others.
-        has_row, is_unusual = self.has_row, self._shared(known[self.alarm])
+        has_row, is_unusual = self.has_row, Int(self.builder, known[self.alarm])
         self.has_row = has_row & ~is_unusual
         self._take(self.usual, last, known, held)
-        self.has_row = has_row
-        with self.code.when(is_unusual, likely=False):  # again from memory, to spare registers
-            known, held = Known(), self._held()
-            for stage in self.general.stages:
-                self._take(self.general, stage, self._per_row(stage, known), held)
+        with self.code.when(self._shared(is_unusual.ir), likely=False):
+            rare = copy.copy(self)
+            rare.has_row = has_row & is_unusual
+            rare._in_general()
+
+    def _in_general(self) -> None:
+        """Takes an unusual row again. To spare registers, it is held only if sums need that."""
+        if not self.sums:
+            self.scheme = self.scheme._replace(is_held=False, pieces=1, lanes=1)
+            self.is_aligned = False
+        known, held = Known(), self._held()
+        for stage in self.general.stages:
+            self._take(self.general, stage, self._per_row(stage, known), held)
 
     def _shared(self, condition: ir.Value) -> Int:
         """Whether it holds for any row whose threads take part in this team's exchanges."""

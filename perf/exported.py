@@ -48,7 +48,7 @@ def exported(run):
             assert_close(calls["actop"](), calls["torch"]())
             least = 0.95 if what == "no_grad" else None
             show_ratio(f"xIELU, exported with {what}", run.race(calls), "torch", least=least)
-    for name in ("silu", "gelu")[: run.size(None, 1)]:
+    for name in run.size(("silu", "gelu", "softplus"), ("softplus",)):
         functions = {"actop": actop.get(name), "torch": getattr(F, name)}
         calls = {k: _in_onnx_runtime(_Applies(f), x) for k, f in functions.items()}
         assert_close(calls["actop"](), calls["torch"]())

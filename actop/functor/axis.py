@@ -47,6 +47,8 @@ def reduces(roots: Iterable[Value]) -> bool:
 def broadcast_with(result: Value, operands: Iterable[object]) -> Value:
     """`result`, with the axes of any operands that folding a constant has taken out of it."""
     shaped = {each: None for each in operands if isinstance(each, Value) and each.op != "constant"}
+    if shaped.keys() <= set(result.args):
+        return result
     reached = set(walk([result], is_leaf=shaped.__contains__))
     lost = [each for each in shaped if each not in reached]
     if not lost:
@@ -57,6 +59,8 @@ def broadcast_with(result: Value, operands: Iterable[object]) -> Value:
 
 def without_idle_shapes(roots: tuple[Value, ...]) -> tuple[Value, ...]:
     """An element-wise formula's graph without "like", which may hold on to unused reductions."""
+    if not any(value.op == "like" for value in walk(roots)):
+        return roots
     bare = rewrite(roots, lambda old, args: args[0] if old.op == "like" else None)
     if reduces(bare):
         return roots

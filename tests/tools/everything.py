@@ -132,8 +132,11 @@ def _slack(name, x, y, exact):
     return 4 * info.eps * (name == "logsumexp")  # its logarithm may cancel the largest
 
 
-def misses(found, x, y):
-    """By name, an input at which one of `everything` is over 16 ULP from actop's kernel."""
+def misses(found, x, y, rough=()):
+    """By name, an input at which one of `everything` is over 16 ULP from actop's kernel.
+
+    The `rough` built-ins count the ULP of 1 too, and only moderate inputs.
+    """
     info, wrong = torch.finfo(x.dtype), {}
     names = [name for names in everything() for name in names]
     for name, got, exact in zip(names, found, Together(everything().values())(x, y), strict=True):
@@ -142,6 +145,11 @@ def misses(found, x, y):
         bound = 16 * info.eps * exact.abs() + _slack(name, x, y, exact) + 1e3 * info.tiny
         is_right = ((got - exact).abs() <= bound.nan_to_num(0, 0)) | (got == exact)
         is_right |= got.isnan() & exact.isnan()
+        if name in rough:
+            is_moderate = ((x.abs() <= 1e3) & (y.abs() <= 1e3)).all(-1, keepdim=True)
+            is_right |= ~is_moderate | (
+                (got - exact).abs() <= bound + 16 * info.eps * (1 + y.abs())
+            )
         if name.endswith(("mean", "var", "std")):  # a kernel adds a row up in float64
             is_right |= x.nan_to_num(0, 0, 0).abs().sum(-1, keepdim=True).isinf()
         if not is_right.all():

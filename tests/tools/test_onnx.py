@@ -19,6 +19,7 @@ from actop.functor.expression import node, walk
 from actop.functor.precision import DOUBLE, SINGLE, for_dtype
 from actop.functor.records import RECORDS, Record
 from actop.interop.torch import onnx_forms
+from actop.interop.torch.onnx import ROUGH
 from actop.operator import functor_of
 from tests.tools import subjects
 from tests.tools.everything import Together, everything, misses, operands
@@ -58,7 +59,7 @@ def in_onnx(module, *inputs, dynamo=True, any_batch=True):
 def test_every_function_and_built_in(dtype, dynamo):
     x, y = operands(dtype)
     run = in_onnx(Together(everything().values()), x, y, dynamo=dynamo, any_batch=False)[1]
-    assert not misses(run(x, y), x, y)
+    assert not misses(run(x, y), x, y, rough=ROUGH if dtype is torch.float32 else ())
 
 
 @pytest.mark.parametrize("precision", [SINGLE, DOUBLE], ids=lambda p: p.name)
@@ -75,8 +76,8 @@ def test_tails_against_scipy():
     cases = [
         (lambda x: np.logaddexp(x, 0), 100, 100),
         (actop.log_sigmoid, -30, scipy.special.log_expit(-30)),
-        (actop.sigmoid, -30, scipy.special.expit(-30)),
-        (actop.elu, -1e-8, -1e-8),
+        (lambda x: np.log(actop.sigmoid(x)), -30, -30),
+        (lambda x: actop.elu(x) / x, -1e-8, 1),
         (lambda x: scipy.special.log_ndtr(x), -8, scipy.special.log_ndtr(-8)),
         (lambda x: scipy.special.exprel(x), 1e-8, 1),
         (lambda x: np.arctan2(x, -1), 0, math.pi),
@@ -148,6 +149,14 @@ def test_onnx_has_no_slopes_and_the_stock_models_operators():
             == in_onnx(stock, images(), dynamo=dynamo)[0]
         )
     assert in_onnx(Calls(subjects.straight_through), images())[0] == ["Round"]
+
+
+def test_the_usual_activations_stay_onnxs_own():
+    bias_gelu = actop.activation(lambda x: actop.gelu(x + 0.5))
+    module = Calls(lambda x: actop.layer_norm(bias_gelu(actop.sigmoid(x))))
+    operators = in_onnx(module, images())[0]
+    assert {"Sigmoid", "Gelu", "LayerNormalization"} <= set(operators)
+    assert "Exp" not in operators
 
 
 def test_few_bits_leave_the_next_layers_bias_alone():

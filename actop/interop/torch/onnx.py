@@ -11,23 +11,33 @@ from actop.arrays.routine import Bound, as_returned
 from actop.functor.expression import Value, input_at, number, parameter_at, substitute
 from actop.functor.functor import Variant
 from actop.functor.precision import SINGLE, for_dtype
+from actop.interop.spelling import needed
 from actop.interop.torch import names, private
 from actop.interop.torch.library import DTYPES, promote
 from actop.interop.torch.onnx_forms import in_onnx
 from actop.interop.torch.spelling import Speller, grid_routine, is_named, spell
 
-# The built-ins that stay one operator. ONNX Runtime's Sigmoid, Gelu and Elu, for example, are right
-# only to an absolute error, and so have no digit right in a tail or near zero.
+# The built-ins that stay ONNX's own operators.
 _EXACT = ("relu", "relu6", "tanh", "softmax")
+# These do too, since spelling them out takes ONNX Runtime up to 20 times as long. But its kernels
+# are right only to an absolute error, so not where a formula could magnify that, nor in float64.
+ROUGH = (
+    *("sigmoid", "silu", "gelu", "gelu_new", "quick_gelu", "mish", "elu", "selu", "leaky_relu"),
+    *("hardsigmoid", "hardswish", "glu", "geglu", "swiglu", "log_softmax", "layer_norm"),
+)
+_LINEAR = ("add", "subtract", "multiply", "negative")
 _BITS = 8
 # onnxscript drops `x + c` and `x - c` if |c| <= 1e-8, and `x * c` and `x / c` if |c - 1| <= 1e-5.
 _NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
 _NEAR = 1e-4
 
 
-def has_name(variant: Variant | None) -> bool:
+def has_name(variant: Variant | None, *, may_be_rough: bool) -> bool:
     """Whether torch's own operator for this built-in is exported well."""
-    return bool(variant and names.has_name(variant) and variant.functor.name in _EXACT)
+    allowed = {*_EXACT, *(ROUGH if may_be_rough else ())}
+    if private.is_jit_tracing():  # whose exporter needs the row's length as a constant
+        allowed.discard("layer_norm")
+    return bool(variant and names.has_name(variant) and variant.functor.name in allowed)
 
 
 def call(bound: Bound, inputs: Sequence[Any]) -> Any:
@@ -45,10 +55,15 @@ def _spell(bound: Bound, inputs: Sequence[Any]) -> list[Tensor]:
         if not isinstance(value, Tensor)
     }
     outputs = substitute(for_dtype(routine.program.outputs, dtype, on_tensors=True), numbers)
+    precision, around = routine.precision(dtype), (v for y in outputs for v in needed(y, is_named))
+    is_linear = all(not v.args or v.op in _LINEAR or is_named(v) for v in around)
+
+    def is_whole(value: Value) -> bool:
+        may_be_rough = is_linear and precision is SINGLE
+        return is_named(value) and has_name(value.payload, may_be_rough=may_be_rough)
+
     try:
-        outputs = in_onnx(
-            outputs, routine.precision(dtype), lambda v: is_named(v) and has_name(v.payload)
-        )
+        outputs = in_onnx(outputs, precision, is_whole)
     except NotImplementedError:
         raise NotImplementedError(
             f"{routine.title} cannot be exported to ONNX, which cannot express one of its functions"

@@ -49,7 +49,10 @@ def by_name(bound: Bound, inputs: Sequence[Any]) -> Tensor:
 def call(bound: Bound, inputs: Sequence[Any]) -> Any:
     routine = bound.routine
     to_onnx = tools.is_exporting_to_onnx()
-    if has_name(bound, inputs) and (not to_onnx or onnx.has_name(routine.variant)):
+    if has_name(bound, inputs) and (
+        not to_onnx
+        or onnx.has_name(routine.variant, may_be_rough=promote(routine, inputs) != "float64")
+    ):
         return by_name(bound, inputs)
     check_dtypes(routine, inputs)
     if to_onnx:

@@ -154,3 +154,8 @@ def test_dask_frames_with_unknown_divisions():
     for other in (x.repartition(npartitions=2), dd.from_pandas(TABLE[::-1], 3, sort=False)):
         with pytest.raises(ValueError, match="unknown divisions"):
             product(x.u, other.v).compute()
+
+
+def test_empty_rows_keep_the_other_labels():
+    x = xr.DataArray(np.ones((2, 0)), coords={"row": ["a", "b"]}, dims=("row", "column"))
+    xr.testing.assert_identical(actop.logsumexp(x), x.sum("column") - np.inf)

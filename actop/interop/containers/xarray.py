@@ -35,12 +35,13 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
 
 
 def _forward(bound: Bound, inputs: tuple[Any, ...]) -> list[Any]:
-    """apply_ufunc cannot drop a dimension, so a value per row passes through it as a view."""
-    routine = bound.routine
+    """apply_ufunc cannot drop a dimension, so it labels a view of each value per row."""
+    routine, values = bound.routine, list[Any]()
 
     def full_size(*arrays: Any) -> Any:
         shape = np.broadcast_shapes(*map(np.shape, arrays))
-        results = enumerate(bound.retyped(keepdims=True).on(*arrays))
+        values[:] = bound.retyped(keepdims=True).on(*arrays)
+        results = enumerate(values)
         return as_returned(
             [np.broadcast_to(y, shape) if j in routine.per_row else y for j, y in results]
         )
@@ -57,9 +58,8 @@ def _forward(bound: Bound, inputs: tuple[Any, ...]) -> list[Any]:
     results = list(as_tuple(returned))
     for place in routine.per_row:
         dim = results[place].dims[axis := rules.axis_of(routine, results[place].ndim)]
-        row = results[place].isel({dim: 0}).copy()
-        if isinstance(row, xr.DataArray):
-            row = row.drop_vars([k for k, v in results[place].coords.items() if dim in v.dims])
+        labels = results[place].isel({dim: slice(0)}).any(dim, keep_attrs=True)
+        row = labels.copy(data=values[place][(slice(None),) * (axis or 0) + (0, ...)])
         if rules.extents(routine)[1][place] is Extent.KEPT:
             row = (
                 row.expand_dims(dim, axis)

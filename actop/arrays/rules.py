@@ -99,7 +99,8 @@ def _check_rows(routine: Routine, along: Along, shape: tuple[int, ...]) -> None:
     if along.needs_elements and length == 0 and shape.count(0) == 1:
         raise ValueError(f"{routine.title}: an empty row has no largest or smallest element")
     for expected in along.lengths:
-        if length != expected:
+        # Dask does not know every length, and tries a call on no rows of one element.
+        if length not in (expected, -1) and shape.count(0) == (length == 0):
             raise ValueError(
                 f"{routine.title}: normalized_shape is ({expected},), "
                 f"but a row has {length} elements"

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pint
 import pytest
+import torch.nn.functional as F
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -215,3 +216,10 @@ def test_importing_and_calling_load_no_other_library():
         heavy = {"torch", "pandas", "xarray", "dask", "jax", "cupy", "ml_dtypes", "numba.cuda"}
         assert not heavy & set(sys.modules), heavy & set(sys.modules)
     """)
+
+
+def test_normalized_shape_on_dask_arrays(rng):
+    operator, x = actop.activation(lambda x: F.layer_norm(x, (4,))), rng.normal(size=(6, 4))
+    np.testing.assert_allclose(operator(da.from_array(x, 2)).compute(), actop.layer_norm(x))
+    with pytest.raises(ValueError, match="a row has 3 elements"):
+        operator(da.ones((6, 3)))

@@ -216,3 +216,13 @@ def test_a_compiled_slope_is_not_nan(formula, point, device):
     compiled = torch.compile(actop.activation(formula), backend="aot_eager", fullgraph=True)
     x = torch.full((3,), float(point), device=device, requires_grad=True)
     assert torch.autograd.grad(compiled(x).sum(), x)[0].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("formula", "point"),
+    [(lambda x: np.sqrt(x) ** 2, 0), (lambda x: np.log(1 / (1 + np.exp(-x))), -48)],
+)
+def test_a_compiled_slope_is_rescued(formula, point, device):
+    compiled = torch.compile(actop.activation(formula), backend="aot_eager", fullgraph=True)
+    x = torch.full((3,), float(point), device=device, requires_grad=True)
+    assert_close(torch.autograd.grad(compiled(x).sum(), x)[0], torch.ones_like(x))

@@ -44,8 +44,9 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any = None, accumulate: boo
         return ops.written(bound, inputs, outs, accumulate, portable.call)
     if setting is Setting.FOREIGN or any(map(tools.is_unusual, tensors)):
         return ops.written(bound, inputs, outs, accumulate, _foreign)
-    if setting is Setting.COMPILED and compiled.is_fused(bound, inputs):
-        bound = _spelled(bound, inputs)
+    if setting is Setting.COMPILED:
+        is_fused = compiled.is_fused(bound, inputs)
+        bound = _spelled(bound, inputs) if is_fused else bound.with_types(is_spelled=False)
     if given:
         return ops.compute(bound, inputs, out, accumulate)
     return _differentiably(bound, inputs, tensors)

@@ -23,9 +23,12 @@ _CHEAP = (
 def is_fused(bound: Bound, inputs: Sequence[Any]) -> bool:
     """Whether to spell it out, for the compiler to fuse it with its neighbours."""
     tensors = [value for value in inputs if isinstance(value, Tensor)]
-    if not all(tensor.is_cpu for tensor in tensors) or private.has_unknown_sizes(tensors):
+    if private.has_unknown_sizes(tensors):
         return True
-    return _is_cheap(bound.routine.program) and not bound.routine.has_rescues
+    if bound.routine.has_rescues:  # only a kernel has a branch for those
+        return False
+    is_inherited = bound.routine.types.is_spelled  # by a derivative, from what it is of
+    return is_inherited or not all(t.is_cpu for t in tensors) or _is_cheap(bound.routine.program)
 
 
 def _is_cheap(program: Program) -> bool:

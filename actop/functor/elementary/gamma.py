@@ -13,7 +13,7 @@ from actop.functor.functions import copysign, fma, rint
 from actop.functor.precision import Precision, horner
 from actop.functor.records import elementary
 
-_DIGAMMA_ZERO = Fraction("1.46163214496836234126265954232572132846819620400644635129599")
+DIGAMMA_ZERO = Fraction("1.46163214496836234126265954232572132846819620400644635129599")
 _MOST_ORDER = 20  # of polygamma; its factorials overflow float32 soon after
 
 
@@ -62,7 +62,7 @@ def digamma(p: Precision, x: Value) -> Value:
     a = abs(x)
     inverse, is_small = 1 / a, a < 1
     z = where(is_small, a - 0.5, a - 1.5)  # below 1, digamma(a) = digamma(a + 1) - 1 / a
-    high, low = p.pieces(_DIGAMMA_ZERO - Fraction(3, 2), 2)
+    high, low = p.pieces(DIGAMMA_ZERO - Fraction(3, 2), 2)
     near = p.polynomial("digamma", z) * ((z - high) - low)
     # On the left, digamma(x) = digamma(a + 1) + pi cot(pi a), and that adds 1 / a to digamma(a).
     series = fma(p.polynomial("digamma_far", inverse), inverse, copysign(0.5, -x)) * inverse

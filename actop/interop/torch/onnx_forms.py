@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from actop.functor.coefficients import ERFC_CENTRE
+from actop.functor.elementary.gamma import DIGAMMA_ZERO
 from actop.functor.elementary.trigonometric import PI
 from actop.functor.expression import Value, apply, node, number, rewrite, walk, where
 from actop.functor.functions import (
@@ -38,7 +39,6 @@ _KEPT = (
 # hyperbolic functions.
 _KEPT_IN_SINGLE = ("tan", "arcsin", "arccos", "arctan", "erf")
 _EXTREMES = ("maximum", "minimum")
-_DIGAMMA_ZERO = Fraction("1.46163214496836234126265954232572132846819620400644635129599")
 _LN2, _ROOT_HALF = math.log(2), math.sqrt(0.5)
 
 
@@ -162,7 +162,7 @@ def _digamma(p: Precision, x: Value) -> Value:
     """The pieces of its lowering, with digamma(x) = digamma(1 - x) - pi cot(pi x) on the left."""
     a = where(x < 0, 1 - x, x)
     z = where(a < 1, a - 0.5, a - 1.5)
-    high, low = p.pieces(_DIGAMMA_ZERO - Fraction(3, 2), 2)
+    high, low = p.pieces(DIGAMMA_ZERO - Fraction(3, 2), 2)
     near = p.polynomial("digamma", z) * ((z - high) - low) - where(a < 1, 1 / a, 0)
     far = log(a) + (p.polynomial("digamma_far", 1 / a) / a - 0.5) / a
     pole = where(x == rint(x), math.nan, math.pi / apply("tan", (x - rint(x)) * math.pi))

@@ -48,8 +48,9 @@ def exported(run):
             assert_close(calls["actop"](), calls["torch"]())
             least = 0.95 if what == "no_grad" else None
             show_ratio(f"xIELU, exported with {what}", run.race(calls), "torch", least=least)
-    for name in run.size(("silu", "gelu", "softplus"), ("softplus",)):
-        functions = {"actop": actop.get(name), "torch": getattr(F, name)}
+    for name in run.size(("silu", "gelu", "softplus", "layer_norm"), ("softplus",)):
+        shape = {"normalized_shape": x.shape[-1:]} if name == "layer_norm" else {}
+        functions = {"actop": actop.get(name), "torch": partial(getattr(F, name), **shape)}
         calls = {k: _in_onnx_runtime(_Applies(f), x) for k, f in functions.items()}
         assert_close(calls["actop"](), calls["torch"]())
         show_ratio(f"{name} in ONNX Runtime", run.race(calls), "torch")

@@ -153,10 +153,15 @@ def test_onnx_has_no_slopes_and_the_stock_models_operators():
 
 def test_the_usual_activations_stay_onnxs_own():
     bias_gelu = actop.activation(lambda x: actop.gelu(x + 0.5))
-    module = Calls(lambda x: actop.layer_norm(bias_gelu(actop.sigmoid(x))))
+    module = Calls(lambda x: bias_gelu(actop.sigmoid(x)))
     operators = in_onnx(module, images())[0]
-    assert {"Sigmoid", "Gelu", "LayerNormalization"} <= set(operators)
+    assert {"Sigmoid", "Gelu"} <= set(operators)
     assert "Exp" not in operators
+
+
+def test_a_huge_row_is_normalised():
+    x = torch.tensor([[3e19, -3e19], [1e3, -1e3]])
+    assert_close(in_onnx(Calls(actop.layer_norm), x)[1](x), x.sign())
 
 
 def test_few_bits_leave_the_next_layers_bias_alone():

@@ -23,7 +23,7 @@ _EXACT = ("relu", "relu6", "tanh", "softmax")
 # are right only to an absolute error, so not where a formula could magnify that, nor in float64.
 ROUGH = (
     *("sigmoid", "silu", "gelu", "gelu_new", "quick_gelu", "mish", "elu", "selu", "leaky_relu"),
-    *("hardsigmoid", "hardswish", "glu", "geglu", "swiglu", "log_softmax", "layer_norm"),
+    *("hardsigmoid", "hardswish", "glu", "geglu", "swiglu", "log_softmax"),
 )
 _LINEAR = ("add", "subtract", "multiply", "negative")
 _BITS = 8
@@ -34,9 +34,7 @@ _NEAR = 1e-4
 
 def has_name(variant: Variant | None, *, may_be_rough: bool) -> bool:
     """Whether torch's own operator for this built-in is exported well."""
-    allowed = {*_EXACT, *(ROUGH if may_be_rough else ())}
-    if private.is_jit_tracing():  # whose exporter needs the row's length as a constant
-        allowed.discard("layer_norm")
+    allowed = _EXACT + ROUGH if may_be_rough else _EXACT
     return bool(variant and names.has_name(variant) and variant.functor.name in allowed)
 
 

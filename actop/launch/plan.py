@@ -19,7 +19,7 @@ Allocator: TypeAlias = Callable[[Any], Any]
 
 class Step(NamedTuple):
     launch: Launch
-    job: bytes  # without the addresses and parameters, which each call fills in
+    job: bytes  # to which each call adds its arrays' addresses, and its parameters
     operands: bytes  # a word each: its place among the call's inputs, results and scratch
 
 

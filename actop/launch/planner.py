@@ -1,7 +1,8 @@
 """From layouts to steps. Nearly always one; a sum may add a small one to finish it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -12,17 +13,23 @@ from actop.launch import job
 from actop.launch.job import Grid, ceil_div
 from actop.launch.kernel import Access, Kernel, Operand, Sums
 from actop.launch.layout import Axis, Layout, broadcast, merged_axes
-from actop.launch.plan import Backend, Rows, Step
+from actop.launch.plan import Backend, Launch, Rows, Step
 
 _SMALL = 16  # a temporary has at most one element for this many of the whole
 _WORTH_HOISTING = 8  # operations
 
 
 class Buffer(NamedTuple):
-    """A layout, and its place among a call's inputs, results and scratch."""
+    """A view of one of a call's arrays, which are numbered: inputs, results, and then scratch."""
 
     place: int
     layout: Layout
+    offset: int = 0  # bytes from the array's first element to the view's
+
+    def viewed(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "Buffer":
+        """Another view of the same memory, which starts `offset` bytes further on."""
+        layout = Layout(self.layout.dtype, tuple(shape), tuple(strides))
+        return Buffer(self.place, layout, self.offset + offset)
 
 
 class Loop(NamedTuple):
@@ -49,6 +56,7 @@ class Planner:
     fixed: tuple[float, ...] = ()  # the last parameters of each program, which no call changes
     steps: list[Step] = field(default_factory=list)
     scratch: list[Layout] = field(default_factory=list)
+    _is_spare: list[bool] = field(default_factory=list)  # for each entry of `scratch`
 
     def add(self, loop: Loop) -> None:
         if 0 in loop.shape:
@@ -56,7 +64,7 @@ class Planner:
             return
         used = loop.program.used_inputs()
         inputs = [
-            buffer if index in used else Buffer(buffer.place, Layout(buffer.layout.dtype, (), ()))
+            buffer if index in used else buffer.viewed((), ())
             for index, buffer in enumerate(loop.inputs)
         ]
         layouts = [buffer.layout for buffer in (*inputs, *loop.outputs)]
@@ -105,8 +113,22 @@ class Planner:
         ]
 
     def reserve(self, layout: Layout) -> Buffer:
+        """Scratch memory for a dense layout, which lasts as long as the call."""
+        for index, held in enumerate(self.scratch):
+            if self._is_spare[index] and held.dtype == layout.dtype:
+                self.scratch[index] = max(held, layout, key=lambda each: each.size)
+                self._is_spare[index] = False
+                return Buffer(self.operands + index, layout)
         self.scratch.append(layout)
+        self._is_spare.append(False)
         return Buffer(self.operands + len(self.scratch) - 1, layout)
+
+    @contextmanager
+    def temporarily(self) -> Iterator[None]:
+        """Lets later steps reuse the scratch that is reserved within the block."""
+        before = list(self._is_spare)
+        yield
+        self._is_spare[:] = before + [True] * (len(self.scratch) - len(before))
 
     def _add_kernel(self, loop: Loop, axes: list[Axis]) -> None:
         kept, groups = _kept_axes(loop, axes), _sum_groups(loop, axes)
@@ -179,9 +201,16 @@ class Planner:
     def add_step(self, loop: Loop, kernel: Kernel, buffers: list[Buffer], words: list[int]) -> None:
         end = job.Field.ADDRESSES + len(buffers) + kernel.program.parameters
         words[end - len(self.fixed) : end] = map(DOUBLE.pattern, self.fixed)
-        launch = self.backend.launcher(kernel, words, math.prod(loop.shape))
-        places = [buffer.place for buffer in buffers]
-        self.steps.append(Step(launch, job.to_bytes(words), job.to_bytes(places)))
+        self.add_launch(self.backend.launcher(kernel, words, math.prod(loop.shape)), words, buffers)
+
+    def add_launch(
+        self, launch: Launch, words: list[int], buffers: Sequence[Buffer], tables: bytes = b""
+    ) -> None:
+        """Adds the step that runs a compiled kernel on a job, which any `tables` follow."""
+        first = job.Field.ADDRESSES
+        words[first : first + len(buffers)] = [buffer.offset for buffer in buffers]
+        places = job.to_bytes([buffer.place for buffer in buffers])
+        self.steps.append(Step(launch, job.to_bytes(words) + tables, places))
 
 
 def _sum_groups(loop: Loop, axes: list[Axis]) -> list[list[int]]:
@@ -231,6 +260,4 @@ class _PartialSums:
         """A summed output, described on the buffer's axes."""
         extents = [axis.extent if axis.strides[index] else 1 for axis in self._kept]
         strides = self._with_pieces([axis.strides[index] for axis in self._kept], 0)
-        return Buffer(
-            buffer.place, Layout(buffer.layout.dtype, self._with_pieces(extents, 1), strides)
-        )
+        return buffer.viewed(self._with_pieces(extents, 1), strides)

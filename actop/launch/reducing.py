@@ -162,8 +162,8 @@ class _Reducing:
         self.planner.add_step(loop, kernel, buffers, words)
         if summed:
             results = [
-                Buffer(place, Layout(layout.dtype, (layout.size,), (self._stride(layout),)))
-                for place, layout in loop.only(summed).outputs
+                output.viewed((output.layout.size,), (self._stride(output.layout),))
+                for output in loop.only(summed).outputs
             ]
             self.planner.add_pieces(loop, [buffers[count + j] for j in summed], results)
         return True

@@ -33,7 +33,6 @@ from actop.launch.cpu.processor import processor
 from actop.launch.job import Field, Grid, Tiling, ceil_div
 from actop.launch.kernel import Kernel
 from actop.launch.layout import Layout
-from actop.launch.plan import Step
 from actop.launch.planner import Buffer
 
 _CYCLE = 4e-10  # seconds
@@ -170,9 +169,9 @@ class CpuSteps(Steps):
     ) -> None:
         words = job.pack(kernel, grid, Tiling(1)) + flatten(own)
         words[Field.TASKS] = tasks
-        content = job.to_bytes(words) + b"".join(t.astype(np.int64).tobytes() for t in tables)
+        content = b"".join(t.astype(np.int64).tobytes() for t in tables)
         launch = self.planner.backend.launch_of(function, cycles * _CYCLE)  # type: ignore[attr-defined]
-        self.planner.steps.append(Step(launch, content, job.to_bytes([b.place for b in buffers])))
+        self.planner.add_launch(launch, words, buffers, content)
 
 
 def _is_depthwise(geometry: Geometry, filters: Filters) -> bool:

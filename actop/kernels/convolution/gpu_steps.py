@@ -16,7 +16,6 @@ from actop.launch.cuda.units import LOAD_BYTES
 from actop.launch.job import Field, Tiling, ceil_div
 from actop.launch.kernel import BLOCK
 from actop.launch.layout import Layout
-from actop.launch.plan import Step
 from actop.launch.planner import Buffer, Loop
 
 # A sum is cut until there are so many blocks, if each piece keeps so many terms.
@@ -106,8 +105,8 @@ class GpuSteps(Steps):
         program, piece_stride = epilogue, 0
         if count > 1:
             pieces, program = self.pieces(result, count), self._bare
-            dtype, (_, *shape), (piece_stride, *strides) = pieces.layout
-            buffers = [a, b, Buffer(pieces.place, Layout(dtype, tuple(shape), tuple(strides)))]
+            _, (_, *shape), (piece_stride, *strides) = pieces.layout
+            buffers = [a, b, pieces.viewed(shape, strides)]
         grid = grid_of(buffers, inner, outer)
         kernel, backend = kernel_of(program, self.precision, buffers, grid), self.planner.backend
         words = job.pack(kernel, grid, Tiling(1), piece_stride)
@@ -119,8 +118,7 @@ class GpuSteps(Steps):
             runs_across = abs(problem.groups.step.a) < abs(_step(problem.rows).a)
             source = gpu_plain.source(kernel, runs_across=runs_across)
         launch: Any = backend.launch_of(source, BLOCK)  # type: ignore[attr-defined]
-        places = job.to_bytes([buffer.place for buffer in buffers])
-        self.planner.steps.append(Step(launch, job.to_bytes(words), places))
+        self.planner.add_launch(launch, words, buffers)
         if count > 1 and epilogue.outputs[0] is input_at(0):
             self.copy(pieces, result)
         elif count > 1:

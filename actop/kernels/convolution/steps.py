@@ -53,7 +53,7 @@ class Steps(ABC):
         """Room for so many parts of the result's sums, along a new first axis."""
         dtype, shape, strides = result.layout
         if count == 1 and dtype == self.precision.name:
-            return Buffer(result.place, Layout(dtype, (1, *shape), (0, *strides)))
+            return result.viewed((1, *shape), (0, *strides))
         order = 2**62, *strides
         return self.planner.reserve(Layout.dense(self.precision.name, (count, *shape), order))
 

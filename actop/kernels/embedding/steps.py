@@ -23,8 +23,8 @@ from actop.launch import job
 from actop.launch.job import Grid, Tiling, ceil_div
 from actop.launch.kernel import Access, Kernel, Operand, Sums
 from actop.launch.layout import Axis, Layout
-from actop.launch.plan import Launch, Step
-from actop.launch.planner import Buffer
+from actop.launch.plan import Launch
+from actop.launch.planner import Buffer, Planner
 
 NO_PIECES = job.to_bytes([62, 0])
 """The extra words of a call without pieces. By this shift, one would be longer than any bag."""
@@ -109,7 +109,7 @@ class Steps(ABC):
         BadOffsetError or BadIndexError before it writes.
         """
 
-    def step(self, buffers: Sequence[Buffer], batch: int) -> Step:
+    def add(self, planner: Planner, buffers: Sequence[Buffer], batch: int) -> None:
         """`buffers` are in the order of `operands_of`.
 
         The job has a column and a task for each index, so `job.resize` fits it to another count.
@@ -120,7 +120,7 @@ class Steps(ABC):
         (per_task, launch), (down, along) = self._cut(bags, count), _strides(layouts)
         words = job.pack(self.kernel, Grid(Axis(count, along), [Axis(1, down)]), Tiling(1))
         words += bags._replace(per_task=per_task)
-        return Step(launch, job.to_bytes(words), job.to_bytes([each.place for each in buffers]))
+        planner.add_launch(launch, words, buffers)
 
     def _raise_if_bad(self, report: Report) -> None:
         if report.bad_offset != NOTHING_FOUND:

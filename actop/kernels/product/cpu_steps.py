@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from actop.functor.precision import Precision
 from actop.functor.program import Program
@@ -16,8 +16,7 @@ from actop.launch.cpu.processor import processor
 from actop.launch.job import Grid, Tiling, ceil_div
 from actop.launch.kernel import Access, Kernel, Operand, Sums
 from actop.launch.layout import Axis, Layout
-from actop.launch.plan import Step
-from actop.launch.planner import Buffer
+from actop.launch.planner import Buffer, Planner
 
 # On Zen 3, large products stay within 5% from half to twice each of the next three.
 _MOST_ROWS = 768  # of a task, whose sums wait in scratch
@@ -134,9 +133,13 @@ def _tiling(grid: Grid, scheme: Scheme, lanes: int, most_panels: int) -> Tiling:
     return min(choices, key=cost)
 
 
-def step(
-    backend: Cpu, epilogue: Program, precision: Precision, sizes: Sizes, buffers: Sequence[Buffer]
-) -> Step:
+def add(
+    planner: Planner,
+    epilogue: Program,
+    precision: Precision,
+    sizes: Sizes,
+    buffers: Sequence[Buffer],
+) -> None:
     """`buffers` are a, which has the type of the sums, b, the epilogue's inputs and the result."""
     grid, size = Grid(sizes.columns, sizes.batch, [sizes.rows]), precision.bits // 8
     operands = [
@@ -162,5 +165,5 @@ def step(
     vectors = sizes.results / grid.columns * ceil_div(grid.columns, lanes)
     seconds = vectors * (terms + len(epilogue.nodes()) + 8) * _LANE_SECONDS
     seconds += sum(b.layout.size * b.layout.itemsize for b in buffers) * _BYTE_SECONDS
-    launch = backend.launch_of(cpu_tiles.address(kernel, scheme), seconds)
-    return Step(launch, job.to_bytes(words), job.to_bytes([buffer.place for buffer in buffers]))
+    launch = cast(Cpu, planner.backend).launch_of(cpu_tiles.address(kernel, scheme), seconds)
+    planner.add_launch(launch, words, buffers)

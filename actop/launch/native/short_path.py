@@ -157,7 +157,8 @@ class _Run:
         words, count = py.content(job), py.length(operands) // WORD
         with code.range(0, count) as index:
             address = code.word(self._addresses, code.word(py.content(operands), index))
-            code.set_word(words, index + Field.ADDRESSES, address)
+            offset = code.word(words, index + Field.ADDRESSES)
+            code.set_word(words, index + Field.ADDRESSES, address + offset)
         with code.range(0, py.length(parameters)) as index:
             bits = py.float_bits(py.item(parameters, index))
             code.set_word(words, count + index + Field.ADDRESSES, bits)

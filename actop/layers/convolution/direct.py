@@ -42,7 +42,7 @@ def fused(convolution: Convolution, out: Any) -> Array:
 
     def add_steps(planner: Planner, buffers: list[Buffer]) -> None:
         if "bias" in epilogue.addends:
-            place, (own, shape, strides) = buffers[2]
+            place, (own, shape, strides), _ = buffers[2]
             buffers[2] = Buffer(place, Layout(own, (*shape, 1, 1), (*strides, 0, 0)))
         steps = _steps(planner, algebra.device(convolution.x), convolution.geometry, bound, dtype)
         steps.forward(bound.routine.lowered(dtype), list(map(_with_four_axes, buffers)))

@@ -95,8 +95,7 @@ class LookupPlanner:
         draft.keep_apart(self._options.routine.program.parameters, summed=FURTHER)
         planner, buffers = draft.planner, draft.buffers
         streams = tuple(streams_of(draft.arrays)) if library is NUMBA else ()
-        step = self._steps_for((library, streams), planner, buffers).step(buffers, batch)
-        planner.steps.append(step)
+        self._steps_for((library, streams), planner, buffers).add(planner, buffers, batch)
         # A coarse fingerprint rounds the length of every list that is as long as the indices.
         others = [view.layout.shape for view in (views[OFFSETS], *views[FURTHER:])]
         is_alone = views[INDICES].layout.shape not in others

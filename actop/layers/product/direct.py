@@ -69,8 +69,7 @@ def _plan(product: Product, arrays: tuple[Any, ...], out: Any) -> tuple[Plan, bo
     if buffers[0].layout.dtype != precision.name:
         buffers[0] = copy_step(planner, buffers[0], parameters, precision.name)
     program, sizes = routine.lowered(product.dtype), _sizes(product, buffers)
-    backend: Any = planner.backend
-    planner.steps.append(cpu_steps.step(backend, program, precision, sizes, buffers))
+    cpu_steps.add(planner, program, precision, sizes, buffers)
     return draft.plan(), False
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from actop.functor.precision import Precision
 from actop.functor.program import Program
@@ -18,21 +18,34 @@ Allocator: TypeAlias = Callable[[Any], Any]
 
 
 class Step(NamedTuple):
+    """One launch of a kernel of actop's."""
+
     launch: Launch
     job: bytes  # to which each call adds its arrays' addresses, and its parameters
     operands: bytes  # a word each: its place among the call's inputs, results and scratch
 
 
+class LibraryStep(NamedTuple):
+    """Work that a Python function hands to an array library, such as a product by BLAS."""
+
+    function: Callable[..., Any]  # takes the call's operation, and then the operands' arrays
+    operands: bytes  # as a `Step`'s
+    makes: int | None = None  # the place of the array that the function allocates and returns
+
+
+Origin: TypeAlias = tuple[Allocator, int] | Literal[False] | None
+"""An allocator and its input's place; False for an array that a step makes; None for `out`."""
+
+
 class Plan(NamedTuple):
     """All that a checked call does. `native.short_path` runs it."""
 
-    steps: tuple[Step, ...]
-    # For each result and then each scratch buffer, an allocator and the place of its input.
-    # A result that the caller gives as `out` has None.
-    allocators: tuple[tuple[Allocator, int] | None, ...]
-    results: int
-    before: Callable[[tuple[Any, ...]], object] | None  # gets the results, before they are written
-    after: Callable[[Any], Any] | None  # gets what the call would return, and may replace it
+    steps: tuple[Step | LibraryStep, ...]
+    origins: tuple[Origin, ...]  # of each result, and then of each scratch buffer
+    results: int = 1
+    # These get the results before they are written, and what the call would return, to replace it.
+    before: Callable[[tuple[Any, ...]], object] | None = None
+    after: Callable[[Any], Any] | None = None
 
 
 class Rows(NamedTuple):

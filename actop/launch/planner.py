@@ -13,7 +13,7 @@ from actop.launch import job
 from actop.launch.job import Grid, ceil_div
 from actop.launch.kernel import Access, Kernel, Operand, Sums
 from actop.launch.layout import Axis, Layout, broadcast, merged_axes
-from actop.launch.plan import Backend, Launch, Rows, Step
+from actop.launch.plan import Backend, Launch, LibraryStep, Rows, Step
 
 _SMALL = 16  # a temporary has at most one element for this many of the whole
 _WORTH_HOISTING = 8  # operations
@@ -54,7 +54,7 @@ class Planner:
     operands: int  # the call's inputs and results, after which scratch is counted
     may_stream: bool = False  # the result goes to aligned memory that is neither fresh nor read
     fixed: tuple[float, ...] = ()  # the last parameters of each program, which no call changes
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Step | LibraryStep] = field(default_factory=list)
     scratch: list[Layout] = field(default_factory=list)
     _is_spare: list[bool] = field(default_factory=list)  # for each entry of `scratch`
 

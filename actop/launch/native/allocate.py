@@ -1,5 +1,6 @@
-"""`empty_like` without the argument parsing, which takes longer than a small kernel."""
+"""New arrays and views without the argument parsing, which takes longer than a small kernel."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,14 @@ from actop.launch import jit
 from actop.launch.job import to_bytes
 from actop.launch.layout import Layout
 from actop.launch.native import recycle
-from actop.launch.native.arrays import numpy_api, read_ndarray, read_tensor, registered
+from actop.launch.native.arrays import WRITEABLE, NdArray, numpy_api, read_ndarray, read_tensor, registered
 from actop.launch.native.python import Builtin, Python
 from actop.launch.plan import Allocator
 
-_NEW_FROM_DESCR = 94  # its place in NumPy's table of C functions
-_WRITEABLE = 0x400
+_NEW_FROM_DESCR, _SET_BASE = 94, 282  # their places in NumPy's table of C functions
 
 jit.provide("actop_new_array", numpy_api(_NEW_FROM_DESCR))
+jit.provide("actop_set_base", numpy_api(_SET_BASE))
 
 
 def _new_ndarray(py: Python, bound: Int, arguments: Int) -> None:
@@ -39,11 +40,24 @@ def _new_ndarray(py: Python, bound: Int, arguments: Int) -> None:
 
     def create(data: Int) -> Int:
         """NumPy allocates if `data` is zero, and would then take any flag to mean F order."""
-        kind, flags = registered(py, "ndarray"), code.c_int(code.choose(data == 0, 0, _WRITEABLE))
+        kind, flags = registered(py, "ndarray"), code.c_int(code.choose(data == 0, 0, WRITEABLE))
         geometry = code.c_int(ndim.value), shape.value, strides.value
         return code.call_word("actop_new_array", kind, py.retain(dtype), *geometry, data, flags, 0)
 
     code.give(recycle.allocate(py, size.value, create))
+
+
+def _ndarray_view(py: Python, bound: Int, arguments: Int) -> None:
+    """(ndarray) -> a view of it. Bind it to the words of an offset, a shape and strides."""
+    code, array, words = py.code, py.code.word(arguments, 0), py.content(bound)
+    ndim, header = py.length(bound) // (2 * WORD), read_ndarray(py, array)
+    kind, dtype = registered(py, "ndarray"), py.retain(code.read(array, NdArray.dtype.offset))
+    geometry = code.c_int(ndim), words + WORD, words + (1 + ndim) * WORD
+    data, flags = header.data + code.word(words, 0), code.c_int(header.element & WRITEABLE)
+    view = code.call_word("actop_new_array", kind, dtype, *geometry, data, flags, 0)
+    py.raise_if(view == 0)
+    code.call_int("actop_set_base", view, py.retain(array))  # which a new view cannot refuse
+    code.give(view)
 
 
 def _tensor_like(py: Python, bound: Int, arguments: Int) -> None:
@@ -62,6 +76,7 @@ def _tensor_like(py: Python, bound: Int, arguments: Int) -> None:
 
 
 _ndarrays = Builtin("new_ndarray", _new_ndarray)
+_views = Builtin("ndarray_view", _ndarray_view)
 tensor_like = Builtin("tensor_like", _tensor_like)
 
 
@@ -71,3 +86,8 @@ def ndarray_allocator(dtype: np.dtype[Any], layout: Layout | None) -> Allocator:
         recycle.install()
     words = layout and to_bytes([*layout.shape, *layout.strides])
     return _ndarrays.bind((dtype, dtype.itemsize, words))
+
+
+def ndarray_viewer(layout: Layout, offset: int) -> Callable[[Any], Any]:
+    """A function that views any ndarray with this shape and these strides. It checks nothing."""
+    return _views.bind(to_bytes([offset, *layout.shape, *layout.strides]))

@@ -19,7 +19,7 @@ from actop.codegen.builder import I8, I32, WORD, Int
 from actop.launch.native.python import HEADER_SIZE, Builtin, Fields, Python, capsule_address, share
 
 MOST_AXES = 64
-_WRITEABLE = 0x400
+WRITEABLE = 0x400
 
 
 class NdArray(ctypes.Structure):
@@ -88,7 +88,8 @@ class TorchFunctions(NamedTuple):
     default_dtype: Callable[[], object]
     is_negated: Callable[..., bool]
     is_inference: Callable[..., bool]
-    record: Callable[..., Any]  # (bound, inputs) -> the results under autograd, or None
+    is_autocasting: Callable[[], bool]  # on any device
+    autocast_dtype: Callable[..., object]  # on a tensor's device
 
 
 class _Registry(ctypes.Structure):
@@ -189,7 +190,7 @@ def read_ndarray(py: Python, array: Int) -> Header:
         strides=read(array, NdArray.strides.offset),
         stride_unit=py.code.integer(1),
         itemsize=read(dtype, _DType.itemsize.offset),
-        element=number << 16 | order | read(array, NdArray.flags.offset, I32) & _WRITEABLE,
+        element=number << 16 | order | read(array, NdArray.flags.offset, I32) & WRITEABLE,
         device=py.code.integer(0),
     )
 

@@ -83,14 +83,14 @@ class Fingerprint:
         self._decline_if((count > MOST_OPERANDS) | (self._out_is_tuple & (outputs.value == 0)))
         self._decline_if((accumulate != py["True"]) & (accumulate != py["False"]))
 
-        key_words = count * (outputs.value * 2 + (2 * MOST_AXES + 5)) + 4
+        key_words = count * (outputs.value * 2 + (2 * MOST_AXES + 5)) + 6
         lists = _lists(py, *[count] * 3, *[count * 2 * MOST_AXES] * 2, key_words)
         self.addresses, self._lows, self._highs, self._geometry, self._extents, self._key = lists
         # Of the first array, which the others are compared with.
         self._rank, self._batch, self.size = code.variable(-1), code.variable(1), code.variable(1)
         # Each is not zero if that holds of some operand.
         self._has_other_shape, self._needs_exact = code.variable(0), code.variable(0)
-        self._has_tensor, self.wants_gradient = code.variable(0), code.variable(0)
+        self._has_tensor, self._wants_gradient = code.variable(0), code.variable(0)
 
         self._key.append(first_output << 16 | count << 1 | code.flag(accumulate == py["True"]))
         with code.range(0, count) as index:
@@ -101,6 +101,7 @@ class Fingerprint:
                 with is_output:
                     operand.value = self.given(index - first_output)
             self._add(operand.value, is_output=index >= first_output)
+        self._key.append(self._wants_gradient.value)
 
     def given(self, place: Int) -> Int:
         """An entry of `out`."""
@@ -187,8 +188,10 @@ class Fingerprint:
 
     def _add_array(self, array: Int, reader: Int, is_tensor: Int, is_output: Int) -> None:
         py, code = self._py, self._code
-        with code.when(is_tensor & ~self._is_admitted):
-            self._check_tensor(array, is_output)
+        with code.when(is_tensor):
+            with code.when(~self._is_admitted):
+                self._check_tensor(array, is_output)
+            self._add_tensor(array)
         header = read_array(py, array, reader, self._decline)
         self._decline_if(header.ndim > MOST_AXES)
         misaligned = code.flag((header.data & (header.itemsize - 1)) != 0)
@@ -213,16 +216,23 @@ class Fingerprint:
     def _check_tensor(self, tensor: Int, is_output: Int) -> None:
         py, code = self._py, self._code
         with code.when(self._has_tensor.value == 0):
-            self._has_tensor.value = code.integer(1)
             modes = registered(py, "modes")
             with code.range(0, py.length(modes)) as index:
                 self._check_mode(py.fields(py.item(modes, index), Watcher))
-        requires_grad = py.attribute(tensor, registered(py, "requires_grad"))
-        with code.when(self._borrow(requires_grad) == py["True"]):
-            self.wants_gradient.value = code.flag(self._ask("grad_enabled") == py["True"])
         self._decline_if(self._ask("is_negated", tensor) == py["True"])
         with code.when(is_output), code.when(self._ask("is_inference", tensor) == py["True"]):
             self._decline_if(self._ask("inference_enabled") != py["True"])
+
+    def _add_tensor(self, tensor: Int) -> None:
+        """Notes the settings of torch's that change a plan: autocast, and a wanted gradient."""
+        py, code = self._py, self._code
+        with code.when(self._has_tensor.value == 0):
+            self._has_tensor.value = code.integer(1)
+            with code.when(self._ask("is_autocasting") == py["True"]):
+                self._key.append(self._ask("autocast_dtype", tensor))
+        requires_grad = py.attribute(tensor, registered(py, "requires_grad"))
+        with code.when(self._borrow(requires_grad) == py["True"]):
+            self._wants_gradient.value = code.flag(self._ask("grad_enabled") == py["True"])
 
     def _check_mode(self, mode: dict[str, Int]) -> None:
         py, code, answer = self._py, self._code, self._code.variable(0)

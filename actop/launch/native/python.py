@@ -109,6 +109,9 @@ class Python:
     def item(self, items: Int, index: IntLike) -> Int:
         return self.code.word(items + tuple.__basicsize__, index)
 
+    def item_address(self, items: Int, index: Int) -> Int:
+        return items + tuple.__basicsize__ + index * WORD
+
     def set_item(self, items: Int, index: IntLike, value: Int) -> None:
         """Fills a place in a new tuple, which takes over the reference."""
         self.code.set_word(items + tuple.__basicsize__, index, value)

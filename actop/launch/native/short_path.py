@@ -1,4 +1,4 @@
-"""`short_path.call(bound, inputs, out, accumulate, planner)`: finds a call's plan, and runs it.
+"""`short_path.call(op, inputs, out, accumulate, planner)`: finds a call's plan, and runs it.
 
 With None as `planner`, the arguments are as the user gave them, and it gives None for a call that
 has no plan or needs a closer look. Otherwise Python has admitted them, and for a call without a
@@ -6,29 +6,29 @@ plan it asks `planner(coarse fingerprint or None, exact fingerprint)`.
 """
 
 from actop.codegen.builder import VOID, WORD, Int, Variable
+from actop.launch import jit
 from actop.launch.job import Field, resize
 from actop.launch.native.arrays import read_array, reader_of, registered
-from actop.launch.native.fingerprint import Fingerprint
+from actop.launch.native.fingerprint import MOST_OPERANDS, Fingerprint
 from actop.launch.native.python import HEADER_SIZE, Builtin, Python
-from actop.launch.plan import Plan, Step
+from actop.launch.plan import LibraryStep, Plan, Step
 
 _MOST_ON_STACK = 1024  # bytes, for the addresses of a call's arrays
 
+jit.provide("actop_LibraryStep", id(LibraryStep))
+
 
 class Runnable:
-    """What the short path reads of `bound`. Neither attribute may be assigned twice."""
+    """What the short path reads of an operation. Neither attribute may be assigned twice."""
 
     __slots__ = ("parameters", "plans")  # CPython stores them after the header, in this order
     parameters: tuple[float, ...]
     plans: dict[bytes, Plan]  # by fingerprint
 
-    def __init__(self, parameters: tuple[float, ...], plans: dict[bytes, Plan]) -> None:
-        self.parameters, self.plans = parameters, plans
-
 
 def _short_path(py: Python, _: Int, arguments: Int) -> None:
     code = py.code
-    bound, inputs, out, accumulate, planner = (code.word(arguments, index) for index in range(5))
+    op, inputs, out, accumulate, planner = (code.word(arguments, index) for index in range(5))
     is_admitted = planner != py["None"]
 
     def decline() -> None:
@@ -38,14 +38,9 @@ def _short_path(py: Python, _: Int, arguments: Int) -> None:
         py.give_none()
 
     fingerprint = Fingerprint(py, inputs, out, accumulate, is_admitted, decline)
-    with code.when(fingerprint.wants_gradient.value != 0):
-        with code.when((out != py["None"]) | (accumulate == py["True"])):
-            py.give_none()
-        code.give(py.call(registered(py, "record"), bound, inputs))
-
-    parameters, plans = (code.word(bound + HEADER_SIZE, slot) for slot in range(2))
+    parameters, plans = (code.word(op + HEADER_SIZE, slot) for slot in range(2))
     plan, size = _find(py, fingerprint, plans, planner)
-    _Run(py, plan, fingerprint, inputs).emit(parameters, size)
+    _Run(py, plan, fingerprint, inputs).emit(op, parameters, size)
 
 
 def _find(py: Python, fingerprint: Fingerprint, plans: Int, planner: Int) -> tuple[Int, Int]:
@@ -77,7 +72,7 @@ class _Run:
     def __init__(self, py: Python, plan: Int, fingerprint: Fingerprint, inputs: Int) -> None:
         self._py, self._code, self._fingerprint, self._inputs = py, py.code, fingerprint, inputs
         self._owned, self._plan = plan, py.fields(plan, Plan)
-        self._count = py.length(self._plan["allocators"])
+        self._count = py.length(self._plan["origins"])
 
         def give_up() -> None:
             py.release(plan)
@@ -88,7 +83,7 @@ class _Run:
         self._arrays = py.code.allocate(size, give_up, _MOST_ON_STACK)
         self._made, self._addresses = py.code.variable(0), self._arrays + self._count * WORD
 
-    def emit(self, parameters: Int, size: Int) -> None:
+    def emit(self, op: Int, parameters: Int, size: Int) -> None:
         py, code, plan = self._py, self._code, self._plan
         self._gather_arrays()
         with code.when(plan["before"] != py["None"]):
@@ -101,9 +96,12 @@ class _Run:
         steps = plan["steps"]
         with code.range(0, py.length(steps)) as index:
             is_last = index == py.length(steps) - 1  # those before it do not depend on the size
-            self._launch(
-                py.fields(py.item(steps, index), Step), parameters, code.choose(is_last, size, 0)
-            )
+            step = py.item(steps, index)
+            with code.either(py.type_of(step) == py["LibraryStep"]) as (by_library, by_kernel):
+                with by_library:
+                    self._call(py.fields(step, LibraryStep), op, is_last)
+                with by_kernel:
+                    self._launch(py.fields(step, Step), parameters, code.choose(is_last, size, 0))
         returned = self._results()
         with code.when((plan["after"] != py["None"]) & (returned.value != 0)):
             replaced = py.call(plan["after"], returned.value)
@@ -123,7 +121,7 @@ class _Run:
 
     def _gather_arrays(self) -> None:
         py, code, known = self._py, self._code, self._fingerprint.addresses
-        first, allocators = py.length(self._inputs), self._plan["allocators"]
+        first, origins = py.length(self._inputs), self._plan["origins"]
         with code.range(0, known.count.value) as index:
             code.set_word(self._addresses, index, known[index])
 
@@ -132,16 +130,17 @@ class _Run:
             self._made.value += 1
 
         with code.range(0, self._count) as index:
-            entry = py.item(allocators, index)
-            with code.either(entry == py["None"]) as (given, new):
-                with given:
-                    keep(py.retain(self._fingerprint.given(index)))
-                with new:
-                    like = py.item(self._inputs, py.as_int(py.item(entry, 1)))
-                    array = py.call(py.item(entry, 0), like)
-                    self._fail_if(array == 0)
-                    keep(array)
-                    code.set_word(self._addresses, first + index, self._address_of(array))
+            origin = py.item(origins, index)
+            with code.when(origin == py["None"]):
+                keep(py.retain(self._fingerprint.given(index)))
+            with code.when(origin == py["False"]):
+                keep(code.integer(0))
+            with code.when(py.type_of(origin) == py["tuple"]):
+                like = py.item(self._inputs, py.as_int(py.item(origin, 1)))
+                array = py.call(py.item(origin, 0), like)
+                self._fail_if(array == 0)
+                keep(array)
+                code.set_word(self._addresses, first + index, self._address_of(array))
 
     def _address_of(self, array: Int) -> Int:
         py, code = self._py, self._code
@@ -149,6 +148,27 @@ class _Run:
         with code.when((kind != registered(py, "ndarray")) & (kind != registered(py, "tensor"))):
             reader.value = reader_of(py, kind)
         return read_array(py, array, reader.value, lambda: self._finish(0)).data
+
+    def _call(self, step: dict[str, Int], op: Int, is_last: Int) -> None:
+        py, code, operands = self._py, self._code, step["operands"]
+        first, count = py.length(self._inputs), py.length(operands) // WORD
+        arguments = code.stack(1 + MOST_OPERANDS)
+        code.set_word(arguments, 0, op)
+        with code.range(0, count) as index:
+            place = code.word(py.content(operands), index)
+            of_inputs = py.item_address(self._inputs, place)
+            where = code.choose(place < first, of_inputs, self._arrays + (place - first) * WORD)
+            code.set_word(arguments, 1 + index, code.word(where, 0))
+        answer = code.call_word("PyObject_Vectorcall", step["function"], arguments, 1 + count, 0)
+        self._fail_if(answer == 0)
+        with code.either(step["makes"] == py["None"]) as (unused, made):
+            with unused:
+                py.release(answer)
+            with made:
+                place = py.as_int(step["makes"])
+                code.set_word(self._arrays, place - first, answer)
+                with code.when(~is_last):  # a last step may return anything, such as a tuple
+                    code.set_word(self._addresses, place, self._address_of(answer))
 
     def _launch(self, step: dict[str, Int], parameters: Int, size: Int) -> None:
         py, code, operands = self._py, self._code, step["operands"]

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import actop
+from actop.kernels.cpu import Cpu
 from actop.launch.cpu import pools
-from actop.launch.cpu.backend import Cpu
 from actop.launch.cpu.driver import gate
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)

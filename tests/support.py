@@ -12,7 +12,7 @@ import torch
 
 import actop
 from actop.arrays.numpy_library import Numpy
-from actop.launch.cuda import backend
+from actop.kernels.cuda import Cuda
 
 ROOT = Path(__file__).parent.parent
 HALVES = [torch.float16, torch.bfloat16]
@@ -28,8 +28,8 @@ class PlannedForGpu(Numpy):
     """Plans calls on host arrays as a GPU would. A subclass says what a launch does."""
 
     has_approximate_instructions, streaming_bytes = True, math.inf
-    most_pieces = backend.Cuda.most_pieces
-    tiling, row_kernel = staticmethod(backend.tiling), staticmethod(backend.row_kernel)
+    most_pieces = Cuda.most_pieces
+    tiling, row_kernel = staticmethod(Cuda.tiling), staticmethod(Cuda.row_kernel)
 
     def backend(self, arrays):
         return self

@@ -7,8 +7,9 @@ from typing import Any
 
 from actop.arrays.library import Array, Result
 from actop.arrays.numpy_library import NumpyLike, as_number, numpy_dtype
+from actop.kernels.cuda import Cuda
 from actop.launch.cuda import compiler, driver
-from actop.launch.cuda.backend import Cuda, gpu
+from actop.launch.cuda.devices import gpu
 from actop.launch.layout import Layout
 from actop.launch.native.arrays import readers
 from actop.launch.plan import Allocator, Backend

@@ -10,7 +10,7 @@ import numpy as np
 from actop.arrays.library import CPU, Array, Library, Result, unsupported
 from actop.arrays.routine import Routine, as_returned, as_tuple
 from actop.codegen.storage import FLOATS
-from actop.launch.cpu.backend import Cpu
+from actop.kernels.cpu import Cpu
 from actop.launch.cpu.driver import CHOSEN_POOL
 from actop.launch.layout import Layout
 from actop.launch.native.allocate import ndarray_allocator

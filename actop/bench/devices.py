@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actop.launch.cuda import compiler
-from actop.launch.cuda.backend import gpu
+from actop.launch.cuda.devices import gpu
 from actop.layers.devices import entries
 
 

@@ -10,7 +10,7 @@ from actop.launch import cache
 from actop.launch.cpu import pools
 from actop.launch.cpu.limits import get_num_threads, limits
 from actop.launch.cpu.processor import processor
-from actop.launch.cuda.backend import gpu
+from actop.launch.cuda.devices import gpu
 
 _PACKAGES = ("numpy", "numba", "llvmlite", "numba-cuda", "torch")
 

@@ -15,7 +15,7 @@ from actop.bench.baselines import Baseline, baselines
 from actop.bench.devices import GpuArrays
 from actop.bench.subjects import array_count, at_defaults, find
 from actop.bench.timing import seconds_per_call, typical
-from actop.launch.cpu.backend import Cpu
+from actop.kernels.cpu import Cpu
 from actop.launch.cpu.tuning import settle
 from actop.operator import functor_of
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from actop.bench.subjects import at_defaults
 from actop.functor.precision import DOUBLE, SINGLE, Precision
-from actop.launch.cpu import backend, tuning
+from actop.kernels import cpu
+from actop.launch.cpu import tuning
 from actop.launch.cpu.limits import get_num_threads
 from actop.launch.kernel import Access, Kernel, Operand, Sums
 
@@ -28,6 +29,6 @@ def measure(name: str, method: str) -> Iterator[Tuned]:
     threads = get_num_threads()
     for precision in (SINGLE, DOUBLE):
         kernel = dense_kernel(name, method, precision)
-        cost = backend.cost(kernel)
+        cost = cpu.cost(kernel)
         work = tuning.overhead(threads).break_even(threads) if threads > 1 else None
         yield Tuned(cost, work and work / cost)

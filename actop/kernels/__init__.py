@@ -1,1 +1,1 @@
-"""Kernels that make sums of their own, and end in a formula."""
+"""Every loop over array elements, for the CPU and for CUDA, and the two back ends."""

@@ -12,7 +12,7 @@ import numpy as np
 from actop.arrays.cuda_libraries import NUMBA, streams_of
 from actop.arrays.library import Array
 from actop.launch.cuda import compiler
-from actop.launch.cuda.backend import gpu
+from actop.launch.cuda.devices import gpu
 from actop.layers.cublas import CUPY_ALGEBRA
 from actop.layers.dispatch import Producer, Pullback
 from actop.layers.epilogue import Epilogue

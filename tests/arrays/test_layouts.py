@@ -144,7 +144,7 @@ def test_more_than_two_billion_elements(device):
 
 
 def test_a_result_past_the_last_cache(rng, monkeypatch, kernels):
-    monkeypatch.setattr("actop.launch.cpu.backend.Cpu.streaming_bytes", 64)
+    monkeypatch.setattr("actop.kernels.cpu.Cpu.streaming_bytes", 64)
     for dtype, size in itertools.product((np.float16, np.float32), (100, 70_001)):
         x, memory = rng.normal(size=size).astype(dtype), np.zeros(300_000, np.uint8)
         for offset in (0, 4, 20, 1):

@@ -5,9 +5,9 @@ import threading
 from pathlib import Path
 
 from actop.codegen.builder import I32, VOID, Code
-from actop.kernels.convolution import gpu_work
+from actop.kernels.cpu import Cpu
+from actop.kernels.product import gpu_work
 from actop.launch import jit
-from actop.launch.cpu.backend import Cpu
 from actop.launch.cuda.compiler import Source
 from actop.launch.kernel import BLOCK
 from actop.layers.convolution import direct

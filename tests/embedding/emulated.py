@@ -16,8 +16,8 @@ from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import F32, I32, VOID, Code
 from actop.functor.precision import SINGLE
 from actop.kernels.embedding import gpu_bags
+from actop.kernels.toolkit.cpu_vectors import storage
 from actop.launch import jit
-from actop.launch.cpu.vectors import storage
 from actop.launch.kernel import BLOCK
 from actop.layers.embedding import gpu_rows
 from tests.embedding.reference import fenced

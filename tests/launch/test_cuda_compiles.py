@@ -10,6 +10,7 @@ import pytest
 import actop
 from actop.arrays.execute import execute
 from actop.arrays.routine import Bound
+from actop.kernels.cuda import source_of
 from actop.launch.cuda import compiler
 from actop.operator import bind, functor_of
 from perf.accuracy.functions import FUNCTIONS
@@ -31,7 +32,7 @@ class CompilesOnly(PlannedForGpu):
         self.capability, self.kernels = capability, []
 
     def launcher(self, kernel, words, size):
-        assert compiler.cubin(compiler.source_of(kernel), self.capability)[1].startswith(b"\x7fELF")
+        assert compiler.cubin(source_of(kernel), self.capability)[1].startswith(b"\x7fELF")
         self.kernels.append(kernel)
         return lambda *_: None
 
@@ -89,13 +90,13 @@ def test_a_rescued_slope():
     gpu, operator = CompilesOnly(), actop.activation(lambda x: np.log(x**-2.5 / (1 + np.exp(-x))))
     for dtype in DTYPES:
         gpu.call(operator, "backward", [np.ones(64, dtype)] * 2)
-    assert "rarely_" in compiler.ptx(compiler.source_of(gpu.kernels[-1]), gpu.capability)
+    assert "rarely_" in compiler.ptx(source_of(gpu.kernels[-1]), gpu.capability)
 
 
 def test_ptx_newer_than_the_linker():
     gpu = CompilesOnly()
     gpu.call(actop.gelu, "forward", [np.ones(64, np.float32)])
-    text = compiler.ptx(compiler.source_of(gpu.kernels[0]), gpu.capability)
+    text = compiler.ptx(source_of(gpu.kernels[0]), gpu.capability)
     newer, count = re.subn(r"\.version \S+", ".version 9.99", text)
     assert count == 1
     assert compiler._link(newer, gpu.capability).startswith(b"\x7fELF")
@@ -106,7 +107,7 @@ def test_ptx_newer_than_the_linker():
 def test_loads_are_16_bytes_and_float32_stays_float32():
     gpu = CompilesOnly()
     gpu.call(actop.gelu, "forward", [np.ones(64, np.float32)])
-    text = compiler.ptx(compiler.source_of(gpu.kernels[0]), gpu.capability)
+    text = compiler.ptx(source_of(gpu.kernels[0]), gpu.capability)
     assert "ld.global.v4" in text
     assert "st.global.v4" in text
     assert ".f64" not in text
@@ -116,7 +117,7 @@ def test_short_forms_serve_only_what_the_sweep_checks():
     def is_short(operator, role, dtype):
         gpu = CompilesOnly()
         gpu.call(operator, role, [np.ones(64, dtype)] * (1 + (role == "backward")))
-        return "ex2.approx" in compiler.ptx(compiler.source_of(gpu.kernels[0]), gpu.capability)
+        return "ex2.approx" in compiler.ptx(source_of(gpu.kernels[0]), gpu.capability)
 
     assert [is_short(actop.gelu, "forward", dtype) for dtype in DTYPES] == [1, 1, 0, 0]
     assert [is_short(actop.gelu, "backward", dtype) for dtype in DTYPES] == [0, 1, 0, 0]
@@ -136,7 +137,7 @@ def test_without_the_extra_the_gpu_says_what_is_missing():
             return real(name)
         metadata.version = version
         import actop
-        from actop.launch.cuda.backend import gpu
+        from actop.launch.cuda.devices import gpu
         print(actop.relu(-1.0))
         try:
             gpu(0)

@@ -17,8 +17,9 @@ import actop
 from actop.arrays.execute import execute
 from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import F64, VOID, Code
+from actop.kernels.elementwise import gpu_loops as loops
+from actop.kernels.elementwise import gpu_sums as sums
 from actop.launch import jit
-from actop.launch.cuda import loops, sums
 from actop.launch.job import Field
 from actop.operator import bind
 from tests.support import PlannedForGpu

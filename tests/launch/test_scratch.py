@@ -47,7 +47,7 @@ def test_running_out_of_memory_is_an_error_and_the_next_call_works():
     script(
         """
         import contextlib, ctypes, resource, numpy as np, actop
-        from actop.launch.cpu.backend import Cpu
+        from actop.kernels.cpu import Cpu
         from actop.launch.cpu.processor import processor
         malloc, free = (libc := ctypes.CDLL(None)).malloc, libc.free
         malloc.restype, free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import actop
-from actop.launch.cpu.backend import Cpu
+from actop.kernels.cpu import Cpu
 from actop.operator import bind
 from tests.support import DTYPES, assert_same_bits
 

@@ -10,8 +10,9 @@ from llvmlite import binding, ir
 import actop
 from actop.bench.tune import dense_kernel
 from actop.functor.precision import DOUBLE, SINGLE
+from actop.kernels.elementwise import cpu_loops
+from actop.kernels.toolkit import cpu_function, cpu_vectors
 from actop.launch import jit, llvm
-from actop.launch.cpu import loops, vectors
 from actop.launch.cpu.processor import Processor
 from tests.support import script
 
@@ -62,7 +63,7 @@ def test_narrower_processors(name, features):
 @pytest.mark.parametrize("name", ["tanh", "softplus", "gelu"])
 def test_kernels_are_vector_code_that_calls_no_library(name, precision):
     kernel = dense_kernel(name, "forward", precision)
-    loops.build(kernel, module := ir.Module(), "inspected")
+    cpu_loops.build(kernel, module := ir.Module(), "inspected")
     called = set(re.findall(r'call [^@\n]*@"([\w.]+)', str(module)))
     assert any(function.startswith("llvm.fma.v") for function in called)
     # An intrinsic that the processor lacks would become a call, which names its function.
@@ -79,13 +80,13 @@ def test_kernels_are_vector_code_that_calls_no_library(name, precision):
     ids=["Arm", "AVX-512"],
 )
 def test_kernels_compile_for_other_processors(triple, target, instruction, monkeypatch):
-    for module in (loops, vectors):
+    for module in (cpu_loops, cpu_function, cpu_vectors):
         monkeypatch.setattr(module, "processor", lambda: target)
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     module = ir.Module()
     module.triple = f"{triple}-unknown-linux-gnu"
-    loops.build(dense_kernel("gelu", "forward", SINGLE), module, "kernel")
+    cpu_loops.build(dense_kernel("gelu", "forward", SINGLE), module, "kernel")
     machine = binding.Target.from_triple(module.triple).create_target_machine(cpu=target.name)
     assembly = machine.emit_assembly(binding.parse_assembly(str(module)))
     assert re.search(instruction, assembly)

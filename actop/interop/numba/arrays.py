@@ -12,8 +12,8 @@ from actop.codegen.builder import I64, Code
 from actop.codegen.storage import NUMBER
 from actop.functor.precision import Precision
 from actop.functor.program import Program
+from actop.kernels.elementwise import cpu_loops
 from actop.launch import jit, job
-from actop.launch.cpu import loops
 from actop.launch.job import Field, Grid, Tiling
 from actop.launch.kernel import Access, Kernel, Operand, Sums
 from actop.launch.layout import Axis
@@ -81,11 +81,11 @@ def emit(
 def _run(code: Code, kernel: Kernel, operands: list[Any], size: Any) -> None:
     module, symbol = code.builder.module, f"actop_{jit.digest(kernel.key)}"
     if symbol not in module.globals:
-        loops.build(kernel, module, symbol)
+        cpu_loops.build(kernel, module, symbol)
         for name in (symbol, f"{symbol}_tasks"):
             module.globals[name].linkage = "internal"
     row = Axis(1, tuple(operand.itemsize for operand in kernel.operands))
-    fields = job.pack(kernel, Grid(row), Tiling(loops.FLAT_TILE))
+    fields = job.pack(kernel, Grid(row), Tiling(cpu_loops.FLAT_TILE))
     fields[Field.ADDRESSES : Field.ADDRESSES + len(operands)] = operands
     words = code.words(*fields)
     with code.when(size != 0):

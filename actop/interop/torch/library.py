@@ -14,9 +14,9 @@ from actop.arrays.numpy_library import as_number
 from actop.arrays.routine import Bound, Routine
 from actop.codegen.storage import FLOATS, STORED
 from actop.interop.torch import private
-from actop.launch.cpu.backend import Cpu
+from actop.kernels.cpu import Cpu
+from actop.kernels.cuda import Cuda
 from actop.launch.cpu.driver import NUMBAS_POOL
-from actop.launch.cuda.backend import Cuda
 from actop.launch.layout import Layout
 from actop.launch.native.allocate import tensor_like
 from actop.launch.native.arrays import TorchFunctions, register_tensors

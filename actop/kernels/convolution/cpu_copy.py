@@ -11,12 +11,11 @@ from actop.codegen.arithmetic import Arithmetic, type_suffix
 from actop.codegen.builder import I32, VOID, Code, Int
 from actop.codegen.storage import ITEMSIZE, STORED
 from actop.functor.precision import Precision
-from actop.kernels.convolution import words
 from actop.kernels.convolution.geometry import Box
+from actop.kernels.toolkit import cpu_function, words
+from actop.kernels.toolkit.cpu_vectors import load_scalar, storage, transposed
 from actop.launch import jit
-from actop.launch.cpu import loops
 from actop.launch.cpu.processor import processor
-from actop.launch.cpu.vectors import load_scalar, storage, transposed
 
 
 class Copy(NamedTuple):
@@ -45,7 +44,7 @@ class Call(NamedTuple):
 
 def _build(copy: Copy, module: ir.Module, symbol: str) -> None:
     code = Code.define(module, symbol, VOID, arguments=1)
-    loops.use_whole_vectors(code)
+    cpu_function.use_whole_vectors(code)
     _Copier(code, copy).emit()
     code.builder.ret_void()
 

@@ -11,17 +11,16 @@ from typing import Any, NamedTuple
 
 from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import WORD, Code, Int
-from actop.kernels.convolution import words
 from actop.kernels.convolution.cpu_copy import Call
 from actop.kernels.convolution.cpu_patch import Patch
 from actop.kernels.convolution.cpu_scratch import Blocks, scratch
 from actop.kernels.convolution.cpu_tiles import Factors, Lanes, panel_vectors
 from actop.kernels.convolution.geometry import CHANNEL, COLUMN, IMAGE, ROW, Box, Filters
-from actop.kernels.epilogue import emit_row
+from actop.kernels.toolkit import cpu_function, words
+from actop.kernels.toolkit.epilogue import emit_row
 from actop.launch import jit, job
-from actop.launch.cpu import loops
 from actop.launch.cpu.processor import processor
-from actop.launch.cpu.scratch import DONE
+from actop.launch.cpu.status import DONE
 from actop.launch.job import Job
 from actop.launch.kernel import Kernel
 
@@ -63,7 +62,7 @@ def address(kernel: Kernel, scheme: Scheme) -> int:
         _Forward(code, kernel, scheme).emit()
 
     # A subnormal operand may meet a huge one, so only results are flushed.
-    define = partial(loops.define, emit, flushes=kernel.flushes, reads_subnormals=True)
+    define = partial(cpu_function.define, emit, flushes=kernel.flushes, reads_subnormals=True)
     return jit.function((kernel.key, scheme), define)
 
 

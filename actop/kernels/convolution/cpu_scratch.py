@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from actop.codegen.builder import I32, Code, Int
 from actop.kernels.convolution.geometry import CHANNEL, COLUMN, IMAGE, ROW, Box
+from actop.kernels.toolkit.cpu_scratch import take
 from actop.launch.cpu.processor import CACHE_LINE
-from actop.launch.cpu.scratch import take
 
 
 class Blocks(NamedTuple):

@@ -27,7 +27,7 @@ from actop.kernels.convolution.geometry import (
     unit_axis,
 )
 from actop.kernels.convolution.steps import Steps, grid_of, kernel_of
-from actop.kernels.convolution.words import flatten
+from actop.kernels.toolkit.words import flatten
 from actop.launch import job
 from actop.launch.cpu.processor import processor
 from actop.launch.job import Field, Grid, Tiling, ceil_div

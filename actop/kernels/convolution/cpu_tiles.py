@@ -13,9 +13,8 @@ from llvmlite import ir
 from actop.codegen.arithmetic import Arithmetic, type_suffix
 from actop.codegen.builder import I64, VOID, WORD, Code, Int, IntLike, Variable
 from actop.functor.precision import Precision
-from actop.kernels.convolution import words
+from actop.kernels.toolkit import cpu_function, words
 from actop.launch import jit
-from actop.launch.cpu import loops
 from actop.launch.cpu.processor import processor
 
 AT_A_TIME = 512  # terms, so that their part of a panel stays in the L2 cache
@@ -54,7 +53,7 @@ def panel_vectors() -> int:
 def address(lanes: Lanes, precision: Precision) -> int:
     def build(module: ir.Module, symbol: str) -> None:
         code = Code.define(module, symbol, VOID, arguments=1)
-        loops.use_whole_vectors(code)
+        cpu_function.use_whole_vectors(code)
         _Tiles(code, lanes, precision).emit()
         code.builder.ret_void()
 

@@ -10,15 +10,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from actop.codegen.builder import WORD, Code, Int
-from actop.kernels.convolution import words
 from actop.kernels.convolution.cpu_copy import Call
 from actop.kernels.convolution.cpu_patch import Patch
 from actop.kernels.convolution.cpu_scratch import Blocks, scratch
 from actop.kernels.convolution.cpu_tiles import Factors
 from actop.kernels.convolution.geometry import Box
+from actop.kernels.toolkit import cpu_function, words
 from actop.launch import jit, job
-from actop.launch.cpu import loops
-from actop.launch.cpu.scratch import DONE
+from actop.launch.cpu.status import DONE
 from actop.launch.job import Field
 from actop.launch.kernel import Kernel
 
@@ -47,7 +46,9 @@ def address(kernel: Kernel, *, is_depthwise: bool) -> int:
         _Weights(code, kernel, is_depthwise).emit()
 
     key = kernel.key, "weight gradient", is_depthwise
-    return jit.function(key, partial(loops.define, emit, flushes=True, reads_subnormals=True))
+    return jit.function(
+        key, partial(cpu_function.define, emit, flushes=True, reads_subnormals=True)
+    )
 
 
 class _Weights:

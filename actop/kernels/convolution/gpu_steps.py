@@ -5,14 +5,14 @@ from typing import Any
 
 from actop.functor.expression import input_at
 from actop.functor.program import Program
-from actop.kernels.convolution import gpu_plain, gpu_tiles
 from actop.kernels.convolution.geometry import CHANNEL, COLUMN, IMAGE, ROW, Box, is_channels_last
-from actop.kernels.convolution.gpu_tiles import Scheme
-from actop.kernels.convolution.gpu_work import Place, Problem, Run, Runs
 from actop.kernels.convolution.steps import Steps, grid_of, kernel_of
-from actop.kernels.convolution.words import flatten
+from actop.kernels.product import gpu_plain, gpu_tiles
+from actop.kernels.product.gpu_tiles import Scheme
+from actop.kernels.product.gpu_work import Place, Problem, Run, Runs
+from actop.kernels.toolkit.gpu_units import LOAD_BYTES
+from actop.kernels.toolkit.words import flatten
 from actop.launch import job
-from actop.launch.cuda.units import LOAD_BYTES
 from actop.launch.job import Field, Tiling, ceil_div
 from actop.launch.kernel import BLOCK
 from actop.launch.layout import Layout

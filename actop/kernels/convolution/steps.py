@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from actop.functor.precision import DOUBLE, Precision
 from actop.functor.program import Program
 from actop.kernels.convolution.geometry import Geometry
-from actop.kernels.epilogue import after_operands
+from actop.kernels.toolkit.epilogue import after_operands
 from actop.launch.job import Grid
 from actop.launch.kernel import Access, Kernel, Operand, Sums
 from actop.launch.layout import Axis, Layout

@@ -12,10 +12,11 @@ from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import WORD, Code, Int
 from actop.kernels.embedding.cpu_sums import AHEAD, Run
 from actop.kernels.embedding.work import INDICES, WEIGHTS, BagWork, Pooling
-from actop.kernels.epilogue import emit_row
+from actop.kernels.toolkit import cpu_function, cpu_scratch
+from actop.kernels.toolkit.epilogue import emit_row
 from actop.launch import jit
-from actop.launch.cpu import loops, scratch
 from actop.launch.cpu.processor import CACHE_LINE, processor
+from actop.launch.cpu.status import DONE
 from actop.launch.kernel import Access, Kernel
 
 BAG_COST = 2  # indices' worth of time to start and finish a bag
@@ -40,9 +41,9 @@ def address(kernel: Kernel, pooling: Pooling, role: str) -> int:
 
     def emit(code: Code) -> None:
         getattr(_Bags(code, kernel, pooling), role)(*code.arguments[1:])
-        code.give(scratch.DONE)
+        code.give(DONE)
 
-    define = partial(loops.define, emit, flushes=kernel.flushes)
+    define = partial(cpu_function.define, emit, flushes=kernel.flushes)
     return jit.function((kernel.key, pooling, role), define)
 
 
@@ -59,7 +60,7 @@ class _Bags:
             *(w for i in (INDICES, WEIGHTS) for w in (self.job.addresses[i], self.job.stride(i)))
         )
         size = sums_bytes(self.bags.widest)
-        self.zeros = scratch.take(code, size * 2, _MOST_ON_STACK)
+        self.zeros = cpu_scratch.take(code, size * 2, _MOST_ON_STACK)
         self.sums = self.zeros + size
         with code.range(0, size // WORD) as place:
             code.set_word(self.zeros, place, 0)

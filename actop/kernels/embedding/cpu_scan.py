@@ -5,9 +5,9 @@ from functools import partial
 
 from actop.codegen.builder import Code, Int
 from actop.kernels.embedding.work import BagWork
+from actop.kernels.toolkit import cpu_function
 from actop.launch import jit
-from actop.launch.cpu import loops
-from actop.launch.cpu.scratch import DONE
+from actop.launch.cpu.status import DONE
 from actop.launch.kernel import Kernel
 
 PER_TASK = 4096  # offsets, and as many indices
@@ -26,7 +26,9 @@ def address(kernel: Kernel, *, checks: bool) -> int:
             _check(work, first, last)
         code.give(DONE)
 
-    return jit.function((kernel.key, "scan", checks), partial(loops.define, emit, flushes=True))
+    return jit.function(
+        (kernel.key, "scan", checks), partial(cpu_function.define, emit, flushes=True)
+    )
 
 
 def _measure_bags(work: BagWork, first: Int, last: Int) -> None:

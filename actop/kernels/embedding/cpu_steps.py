@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from actop.kernels.cpu import Cpu
 from actop.kernels.embedding import cpu_bags, cpu_scan, cpu_sums
 from actop.kernels.embedding.steps import NO_PIECES, Steps
 from actop.kernels.embedding.work import INDICES, NOTHING_FOUND, WEIGHTS, Bags, Report
-from actop.launch.cpu.backend import Cpu
 from actop.launch.cpu.processor import CACHE_LINE
 from actop.launch.job import ceil_div, to_bytes
 from actop.launch.plan import Launch

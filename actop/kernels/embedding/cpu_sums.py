@@ -20,10 +20,10 @@ from actop.kernels.embedding.work import (
     read_feature,
     stride_of,
 )
+from actop.kernels.toolkit.cpu_function import use_whole_vectors
+from actop.kernels.toolkit.cpu_vectors import load_scalar, storage
 from actop.launch import jit
-from actop.launch.cpu.loops import use_whole_vectors
 from actop.launch.cpu.processor import CACHE_LINE, processor
-from actop.launch.cpu.vectors import load_scalar, storage
 from actop.launch.job import ceil_div
 from actop.launch.kernel import Operand
 

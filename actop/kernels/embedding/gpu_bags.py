@@ -18,9 +18,9 @@ from actop.functor.expression import input_at
 from actop.functor.precision import Precision
 from actop.kernels.embedding.gpu_sums import BagSums, Scheme
 from actop.kernels.embedding.work import FURTHER, BagWork, Feature, word_count
-from actop.kernels.epilogue import finish_element
+from actop.kernels.toolkit.epilogue import finish_element
+from actop.kernels.toolkit.gpu_units import Elements, RaggedUnit, lanes_of, shared_array
 from actop.launch.cuda.compiler import Source
-from actop.launch.cuda.units import Elements, RaggedUnit, lanes_of, shared_array
 from actop.launch.kernel import BLOCK, Kernel
 
 PIECE_BLOCKS = 1024  # the most that take pieces: about as many as a large GPU runs at once

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from actop.functor.precision import SINGLE
+from actop.kernels.cuda import Cuda
 from actop.kernels.embedding import gpu_bags
 from actop.kernels.embedding.gpu_sums import Scheme
 from actop.kernels.embedding.steps import NO_PIECES, Steps
 from actop.kernels.embedding.work import NOTHING_FOUND, Bags, Report
-from actop.launch.cuda.backend import Cuda
 from actop.launch.job import ceil_div, to_bytes
 from actop.launch.kernel import BLOCK
 from actop.launch.plan import Launch

@@ -10,7 +10,7 @@ from llvmlite import ir
 from actop.codegen.builder import F32, I32, Code, Int, Variable
 from actop.codegen.storage import ITEMSIZE, STORED
 from actop.kernels.embedding.work import WEIGHTS, BagWork, Coding, Feature, Pooling, is_row
-from actop.launch.cuda.units import LOAD_BYTES, Elements
+from actop.kernels.toolkit.gpu_units import LOAD_BYTES, Elements
 
 _AND_OR = "lop3.b32 $0, $1, $2, $3, 0xEA;"
 _ONE, _FRACTION_BITS = 127, 23  # float32's exponent field for 1, and the bits below that field

@@ -18,7 +18,7 @@ from actop.kernels.embedding.work import (
     Report,
     Table,
 )
-from actop.kernels.epilogue import after_operands
+from actop.kernels.toolkit.epilogue import after_operands
 from actop.launch import job
 from actop.launch.job import Grid, Tiling, ceil_div
 from actop.launch.kernel import Access, Kernel, Operand, Sums

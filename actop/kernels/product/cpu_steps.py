@@ -6,11 +6,11 @@ from typing import NamedTuple, cast
 
 from actop.functor.precision import Precision
 from actop.functor.program import Program
-from actop.kernels.epilogue import after_operands
+from actop.kernels.cpu import Cpu
 from actop.kernels.product import cpu_tiles
 from actop.kernels.product.cpu_tiles import Depth, Packing, Scheme
+from actop.kernels.toolkit.epilogue import after_operands
 from actop.launch import job
-from actop.launch.cpu.backend import Cpu
 from actop.launch.cpu.limits import get_num_threads
 from actop.launch.cpu.processor import processor
 from actop.launch.job import Grid, Tiling, ceil_div

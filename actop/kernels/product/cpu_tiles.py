@@ -14,11 +14,12 @@ from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic, type_suffix
 from actop.codegen.builder import I32, Code, Int, IntLike, Variable
-from actop.kernels.epilogue import emit_epilogue
+from actop.kernels.toolkit import cpu_function, cpu_scratch
+from actop.kernels.toolkit.cpu_vectors import Vectors, load_scalar, transposed
+from actop.kernels.toolkit.epilogue import emit_epilogue
 from actop.launch import jit
-from actop.launch.cpu import loops, scratch
 from actop.launch.cpu.processor import CACHE_LINE, processor
-from actop.launch.cpu.vectors import Vectors, load_scalar, transposed
+from actop.launch.cpu.status import DONE
 from actop.launch.job import Field, Job, Task, length
 from actop.launch.kernel import Access, Kernel
 
@@ -68,7 +69,7 @@ def address(kernel: Kernel, scheme: Scheme) -> int:
         _Product(code, kernel, scheme).emit()
 
     # A subnormal operand may meet a huge one, so only results are flushed.
-    define = partial(loops.define, emit, flushes=kernel.flushes, reads_subnormals=True)
+    define = partial(cpu_function.define, emit, flushes=kernel.flushes, reads_subnormals=True)
     return jit.function((kernel.key, scheme), define)
 
 
@@ -101,7 +102,7 @@ class _Product:
         self.strip_bytes = self.at_a_time * (self.scheme.rows * self.size * self.scheme.packs_a)
         all_sums = (self.sums_bytes * panels).max(kept_rows * self.pitch)
         size = all_sums + self.panel_bytes * panels + self.strip_bytes * _BAND
-        self.sums = scratch.take(code, size)
+        self.sums = cpu_scratch.take(code, size)
         self.panels = self.sums + all_sums
         self.strips = self.panels + self.panel_bytes * panels
         with code.range(*code.arguments[1:]) as index:
@@ -112,7 +113,7 @@ class _Product:
                 self._dots()
             else:
                 self._tiles()
-        code.give(scratch.DONE)
+        code.give(DONE)
 
     def _fma(self, a: ir.Value, b: ir.Value, total: Variable) -> None:
         name = f"llvm.fma.{type_suffix(self.math.type)}"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from actop.codegen.builder import I32, VOID, Int
 from actop.launch.cpu import feedback
 from actop.launch.cpu.feedback import Contest
-from actop.launch.cpu.scratch import OUT_OF_MEMORY
+from actop.launch.cpu.status import OUT_OF_MEMORY
 from actop.launch.cpu.team import Tasks, Team, ThreadingLayer, nanoseconds, run_shared
 from actop.launch.native.python import Builtin, Fields, Python, c_api, share
 

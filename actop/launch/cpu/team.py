@@ -12,7 +12,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from actop.codegen.builder import I32, VOID, Code, Int
-from actop.launch.cpu.scratch import DONE, OUT_OF_MEMORY
+from actop.launch.cpu.status import DONE, OUT_OF_MEMORY
 from actop.launch.native.python import Fields, Python
 
 _SHARE_BYTES = (

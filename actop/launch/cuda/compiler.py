@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actop.codegen.builder import Code, Int
-from actop.launch import cache, jit, job
-from actop.launch.cuda.loops import GLOBAL_MEMORY, Thread, blocks_for
-from actop.launch.cuda.rows import RowThread
-from actop.launch.kernel import BLOCK, Kernel
+from actop.launch import cache, jit
+from actop.launch.kernel import BLOCK
 
+_GLOBAL_MEMORY = 1  # the address space
 MISSING_EXTRA = (
     "actop needs numba-cuda to run on a GPU: install actop with its extra "
     "[cuda13] or [cuda12], whichever matches the driver"
@@ -50,23 +49,13 @@ class Source(NamedTuple):
     blocks: int | None = None  # that a multiprocessor must have registers for
 
 
-def source_of(kernel: Kernel) -> Source:
-    def emit(code: Code, word: Callable[[int], Int], capability: tuple[int, int]) -> None:
-        (RowThread if kernel.scheme else Thread)(code, kernel, word, capability).emit()
-
-    source, scheme = Source(kernel.key, job.length(kernel), emit), kernel.scheme
-    if scheme:
-        return source._replace(block=scheme.block, blocks=scheme.blocks)
-    return source._replace(blocks=blocks_for(kernel))
-
-
 def ptx(source: Source, capability: tuple[int, int]) -> str:
     cuda = load_numba_cuda()
     from numba.cuda import types
     from numba.cuda.extending import intrinsic
 
     def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
-        code = Code(builder, GLOBAL_MEMORY)
+        code = Code(builder, _GLOBAL_MEMORY)
         words = arguments[0]
         source.emit(code, lambda i: code.integer(builder.extract_value(words, i)), capability)
 

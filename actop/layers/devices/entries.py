@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from actop.arrays.library import CPU, Array
 from actop.launch.cpu.limits import get_num_threads
 from actop.launch.cpu.processor import processor
-from actop.launch.cuda.backend import gpu
+from actop.launch.cuda.devices import gpu
 from actop.layers.devices import scheduler
 from actop.layers.devices.copies import copy_for
 from actop.layers.devices.work import SLOTS, Box, Slot, Work, piece_of

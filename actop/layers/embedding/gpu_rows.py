@@ -4,7 +4,7 @@ import numpy as np
 
 from actop.kernels.embedding.gpu_steps import MOST_ROWS, UNIT
 from actop.kernels.embedding.work import Coding, Table
-from actop.launch.cuda.backend import gpu
+from actop.launch.cuda.devices import gpu
 from actop.launch.cuda.memory import Memory
 from actop.launch.job import ceil_div
 from actop.layers.embedding.rows import PackedRows, affine_bytes

@@ -1,82 +1,31 @@
 """The CPU kernel, `status kernel(job, first_task, last_task)`, as explicit vector code."""
 
-from collections.abc import Callable
 from functools import partial
-from itertools import product
 
 from llvmlite import ir
 
-from actop.codegen.arithmetic import RARE, Arithmetic, Known
-from actop.codegen.builder import I32, I64, VOID, Code, Int, IntLike
-from actop.functor.expression import Value, input_at
-from actop.launch import jit
-from actop.launch.cpu import rows
+from actop.codegen.arithmetic import Arithmetic, Known
+from actop.codegen.builder import Code, Int, IntLike
+from actop.functor.expression import input_at
+from actop.kernels.elementwise.cpu_sums import ColumnSums, RowSum, column_rooms
+from actop.kernels.toolkit.cpu_function import define
+from actop.kernels.toolkit.cpu_vectors import Vectors, evaluate_together, load_scalar
 from actop.launch.cpu.processor import CACHE_LINE, processor
-from actop.launch.cpu.scratch import DONE
-from actop.launch.cpu.sums import ColumnSums, RowSum, column_rooms
-from actop.launch.cpu.vectors import Vectors, load_scalar
+from actop.launch.cpu.status import DONE
 from actop.launch.job import Field, Job, Task
 from actop.launch.kernel import Access, Kernel, Sums
 
-# Round to nearest and mask every exception. Subnormals stall x86 tenfold, unless it flushes them.
-_MXCSR, _FLUSH_TO_ZERO, _SUBNORMALS_ARE_ZERO = 0x1F80, 0x8000, 0x40
 _WORTH_ALIGNING = 256  # columns; aligning a shorter row costs more than it saves
 _SHORT_LOOP = 10  # operations per element, up to which the processor's own prefetch keeps up
-_WITH_LATENCY = ("add", "subtract", "multiply", "fma")
 _AHEAD = 4096  # bytes; a quarter of this gains half as much
 FLAT_TILE = 64  # threads divide a single row at multiples of this many columns
 
 
-def address(kernel: Kernel) -> int:
-    """The kernel's machine code, compiled or read from the cache on first use."""
-    return jit.function(kernel.key, partial(build, kernel))
-
-
 def build(kernel: Kernel, module: ir.Module, symbol: str) -> None:
     def emit(code: Code) -> None:
-        if kernel.scheme:
-            rows.emit(code, kernel)
-        else:
-            _Loops(code, kernel).emit()
+        _Loops(code, kernel).emit()
 
     define(emit, module, symbol, flushes=kernel.flushes, is_streaming=kernel.streaming)
-
-
-def define(
-    emit: Callable[[Code], None],
-    module: ir.Module,
-    symbol: str,
-    *,
-    flushes: bool,
-    is_streaming: bool = False,
-    reads_subnormals: bool = False,
-) -> None:
-    """Any kernel's function, around the body that `emit` writes."""
-    # A function of its own, so that no arithmetic can move across the change of mode.
-    body = Code.define(module, f"{symbol}_tasks", I64, arguments=3)
-    body.builder.function.attributes.add("noinline")
-    use_whole_vectors(body)
-    emit(body)
-
-    code = Code.define(module, symbol, I64, arguments=3)
-    if processor().is_x86:
-        saved = code.reserve(I32)
-        code.call("llvm.x86.sse.stmxcsr", VOID, saved)
-        flushing = _FLUSH_TO_ZERO if reads_subnormals else _FLUSH_TO_ZERO | _SUBNORMALS_ARE_ZERO
-        mode = _MXCSR | flushing if flushes else _MXCSR
-        code.call("llvm.x86.sse.ldmxcsr", VOID, code.pointer(code.words(mode), I32))
-    status = code.call_word(f"{symbol}_tasks", *code.arguments)
-    if processor().is_x86:
-        code.call("llvm.x86.sse.ldmxcsr", VOID, saved)
-    if is_streaming:
-        code.builder.fence("seq_cst")
-    code.give(status)
-
-
-def use_whole_vectors(code: Code) -> None:
-    """Without this LLVM splits 512-bit vectors in two. llvmlite's own `add` refuses a string."""
-    width = f'"min-legal-vector-width"="{processor().vector_bytes * 8}"'
-    set.add(code.builder.function.attributes, width)
 
 
 def _unrolling(kernel: Kernel, operations: int) -> tuple[int, bool]:
@@ -93,22 +42,6 @@ def _unrolling(kernel: Kernel, operations: int) -> tuple[int, bool]:
     if operations >= 25 and kernel.is_flat and processor().is_x86:
         return 6, True
     return 4, False
-
-
-def evaluate_together(
-    math: Arithmetic, nodes: list[Value], tracks: list[Known], *, in_lockstep: bool
-) -> None:
-    """Each operation for every track, before the next operation for any."""
-    for value, known in product(nodes, tracks):
-        if value.op in RARE and value not in known:
-            results = math.rarely(value, [[each[arg] for arg in value.args] for each in tracks])
-            for each, result in zip(tracks, results, strict=True):
-                each[value] = result
-        math.evaluate([value], known)
-        if in_lockstep and len(tracks) > 1 and value.op in _WITH_LATENCY:
-            # An x86 vector goes through an empty instruction, which LLVM keeps in order.
-            vector = known[value]
-            known[value] = math.code.assembly("", "=v,0", vector.type, [vector], ordered=True)
 
 
 class _Loops:

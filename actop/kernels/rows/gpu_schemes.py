@@ -7,8 +7,8 @@ import math
 from dataclasses import replace
 
 from actop.functor.precision import SINGLE
+from actop.kernels.toolkit.gpu_units import LOAD_BYTES, lanes_of
 from actop.launch import job
-from actop.launch.cuda.units import LOAD_BYTES, lanes_of
 from actop.launch.job import Grid, Tiling, ceil_div
 from actop.launch.kernel import REGISTERS, WARP, Access, Kernel, RowScheme, Sums
 from actop.launch.plan import Rows

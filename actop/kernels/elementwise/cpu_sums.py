@@ -9,8 +9,8 @@ from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import F64, WORD, Code, Int, Variable
 from actop.functor.precision import DOUBLE, Precision
 from actop.functor.stages import Total
-from actop.launch.cpu import scratch
-from actop.launch.cpu.vectors import Vectors, store_scalar
+from actop.kernels.toolkit import cpu_scratch
+from actop.kernels.toolkit.cpu_vectors import Vectors, store_scalar
 from actop.launch.job import Task
 from actop.launch.kernel import Kernel
 
@@ -51,7 +51,7 @@ class RowSum:
 def column_rooms(code: Code, summed: Sequence[int]) -> dict[int, Int]:
     """The address of a tile's totals, for each of these outputs."""
     size = MAX_COLUMN_TILE * WORD
-    start = scratch.take(code, code.integer(size * len(summed)), _MOST_ON_STACK)
+    start = cpu_scratch.take(code, code.integer(size * len(summed)), _MOST_ON_STACK)
     return {index: start + size * place for place, index in enumerate(summed)}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from actop.codegen.builder import Code, Int, Variable
-from actop.kernels.convolution.gpu_work import B, GpuWork, word_count
+from actop.kernels.product.gpu_work import B, GpuWork, word_count
 from actop.launch.cuda.compiler import Source
 from actop.launch.kernel import BLOCK, Kernel
 

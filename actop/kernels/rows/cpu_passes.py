@@ -12,10 +12,11 @@ from actop.codegen.arithmetic import Arithmetic, Known
 from actop.codegen.builder import I32, Code, Int, IntLike
 from actop.functor.expression import FALSE, Value
 from actop.functor.stages import Stage, Total
-from actop.launch.cpu import scratch
+from actop.kernels.rows.cpu_running import Running, RunningCount, RunningMax, RunningSum
+from actop.kernels.toolkit import cpu_scratch
+from actop.kernels.toolkit.cpu_vectors import Vectors
 from actop.launch.cpu.processor import CACHE_LINE, processor
-from actop.launch.cpu.rows.running import Running, RunningCount, RunningMax, RunningSum
-from actop.launch.cpu.vectors import Vectors
+from actop.launch.cpu.status import DONE
 from actop.launch.job import Job, Task
 from actop.launch.kernel import Course, Kernel, RowScheme
 
@@ -68,12 +69,12 @@ class Passes(ABC):
         self.buffer_bytes = positions * (processor().vector_bytes // self.step) + CACHE_LINE
         size = self.buffer_bytes * self._most_at_once()
         if kept:
-            memory = scratch.take(code, size * len(kept))
+            memory = cpu_scratch.take(code, size * len(kept))
             self.buffers |= {key: memory + size * place for place, key in enumerate(kept)}
         with code.range(first, last) as index:
             self.is_last_task = index + 1 == last
             self._task(Task(self.job, index))
-        code.give(scratch.DONE)
+        code.give(DONE)
 
     def _passes(self, loaded: set[Value]) -> None:
         """`loaded` are the inputs that already lie in their buffers."""

@@ -16,10 +16,10 @@ from llvmlite import ir
 
 from actop.codegen.builder import Code, Int, Variable
 from actop.codegen.ptx import PtxArithmetic
-from actop.kernels.convolution import words
-from actop.kernels.epilogue import finish_element
+from actop.kernels.toolkit import words
+from actop.kernels.toolkit.epilogue import finish_element
+from actop.kernels.toolkit.gpu_units import Elements
 from actop.launch import job
-from actop.launch.cuda.units import Elements
 from actop.launch.job import Job
 from actop.launch.kernel import Kernel
 

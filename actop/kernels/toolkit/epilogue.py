@@ -9,9 +9,8 @@ from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import Int
 from actop.functor.expression import Value, input_at, substitute
 from actop.functor.program import Program
-from actop.launch.cpu.loops import evaluate_together
-from actop.launch.cpu.vectors import Vectors, load_scalar
-from actop.launch.cuda.units import Elements
+from actop.kernels.toolkit.cpu_vectors import Vectors, evaluate_together, load_scalar
+from actop.kernels.toolkit.gpu_units import Elements
 from actop.launch.job import Job
 from actop.launch.kernel import Access
 

@@ -2,9 +2,7 @@
 
 from actop.codegen.builder import Code, Int
 from actop.launch.cpu.processor import CACHE_LINE
-
-DONE, OUT_OF_MEMORY = 0, -1
-"""What `kernel(words, first_task, last_task)` returns. The launch raises MemoryError for -1."""
+from actop.launch.cpu.status import OUT_OF_MEMORY
 
 
 def take(code: Code, size: Int, most_on_stack: int = 0) -> Int:

@@ -4,7 +4,7 @@ from llvmlite import ir
 
 from actop.codegen import totals
 from actop.codegen.builder import F64, I32, Code, Int, Variable
-from actop.launch.cuda.units import WARP_SHIFT, Elements, Team, lanes_of
+from actop.kernels.toolkit.gpu_units import WARP_SHIFT, Elements, Team, lanes_of
 from actop.launch.job import Task
 
 _EXCHANGE = (

@@ -1,16 +1,18 @@
 """How a GPU cuts work into tasks, and its loaded kernels."""
 
-import functools
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from actop.launch import jit
-from actop.launch.cuda import compiler, driver
-from actop.launch.cuda.loops import is_one_unit_per_thread
+from actop.codegen.builder import Code, Int
+from actop.kernels.elementwise.gpu_loops import Thread, blocks_for, is_one_unit_per_thread
+from actop.kernels.rows.gpu_passes import RowThread
+from actop.kernels.rows.gpu_schemes import row_kernel
+from actop.kernels.toolkit.gpu_units import WARP_SHIFT, lanes_of
+from actop.launch import job
+from actop.launch.cuda.compiler import Source
+from actop.launch.cuda.devices import gpu, loaded
 from actop.launch.cuda.memory import Memory, scratch
-from actop.launch.cuda.schemes import row_kernel
-from actop.launch.cuda.units import WARP_SHIFT, lanes_of
 from actop.launch.job import Field, Grid, Tiling, ceil_div
 from actop.launch.kernel import Kernel, Sums
 from actop.launch.plan import Launch
@@ -41,15 +43,14 @@ def tiling(kernel: Kernel, grid: Grid) -> Tiling:
     return Tiling(sweep * steps, 1, shift)
 
 
-@functools.cache
-def gpu(ordinal: int) -> driver.Gpu:
-    """Raises RuntimeError, saying what is missing."""
-    compiler.version()
-    with jit.indivisible():
-        return driver.Gpu(ordinal)
+def source_of(kernel: Kernel) -> Source:
+    def emit(code: Code, word: Callable[[int], Int], capability: tuple[int, int]) -> None:
+        (RowThread if kernel.scheme else Thread)(code, kernel, word, capability).emit()
 
-
-_loaded: dict[tuple[int, str], int] = {}  # handles, by GPU and kernel
+    source, scheme = Source(kernel.key, job.length(kernel), emit), kernel.scheme
+    if scheme:
+        return source._replace(block=scheme.block, blocks=scheme.blocks)
+    return source._replace(blocks=blocks_for(kernel))
 
 
 class Cuda:
@@ -63,15 +64,11 @@ class Cuda:
         self._ordinal, self._gpu, self.stream = ordinal, gpu(ordinal), stream
 
     def launcher(self, kernel: Kernel, words: list[int], size: int) -> Launch:
-        return self.launch_of(compiler.source_of(kernel), 1 << words[Field.TEAM_SHIFT])
+        return self.launch_of(source_of(kernel), 1 << words[Field.TEAM_SHIFT])
 
-    def launch_of(self, source: compiler.Source, threads_per_task: int) -> Launch:
-        key, gpu = (self._ordinal, source.key), self._gpu
-        if key not in _loaded:
-            with jit.indivisible():
-                image = compiler.cubin(source, gpu.capability, gpu.driver_version)
-                _loaded[key] = _loaded.get(key) or gpu.load(*image)
-        return gpu.launcher(_loaded[key], self.stream, source.block, threads_per_task)
+    def launch_of(self, source: Source, threads_per_task: int) -> Launch:
+        handle = loaded(self._ordinal, source)
+        return self._gpu.launcher(handle, self.stream, source.block, threads_per_task)
 
     def allocate(self, size: int) -> Memory:
         return Memory(self._gpu, size)

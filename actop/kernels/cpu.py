@@ -6,13 +6,18 @@ from functools import partial
 
 import numpy as np
 
+from actop.codegen.builder import Code
 from actop.codegen.storage import NUMBER
 from actop.functor.precision import DOUBLE
-from actop.launch import job
+from actop.kernels.elementwise import cpu_loops
+from actop.kernels.elementwise.cpu_loops import FLAT_TILE
+from actop.kernels.elementwise.cpu_sums import MAX_COLUMN_TILE
+from actop.kernels.rows.cpu_across import AcrossRows
+from actop.kernels.rows.cpu_along import AlongRows
+from actop.kernels.toolkit.cpu_function import define
+from actop.launch import jit, job
 from actop.launch.cpu import driver, threads, tuning
-from actop.launch.cpu.loops import FLAT_TILE, address
 from actop.launch.cpu.processor import last_cache_bytes
-from actop.launch.cpu.sums import MAX_COLUMN_TILE
 from actop.launch.job import Field, Grid, Tiling, ceil_div
 from actop.launch.kernel import Access, Kernel, RowScheme, Sums
 from actop.launch.layout import Axis
@@ -74,6 +79,17 @@ class Cpu:
         """For any kernel's function, which takes about this long on one thread."""
         always = self.parallel == "always"
         return threads.launcher(function, seconds, self._limit, self._pool, always=always)
+
+
+def address(kernel: Kernel) -> int:
+    """The kernel's machine code, compiled or read from the cache on first use."""
+    if not (scheme := kernel.scheme):
+        return jit.function(kernel.key, partial(cpu_loops.build, kernel))
+
+    def emit(code: Code) -> None:
+        (AcrossRows if scheme.lanes_cross_rows else AlongRows)(code, kernel, scheme).emit()
+
+    return jit.function(kernel.key, partial(define, emit, flushes=kernel.flushes))
 
 
 def _along(rows: Rows) -> tuple[Kernel, list[int]] | None:

@@ -18,8 +18,8 @@ from actop.codegen.ptx import PtxArithmetic
 from actop.functor.expression import FALSE, input_at
 from actop.functor.precision import DOUBLE
 from actop.functor.stages import Stage, Total
-from actop.launch.cuda.sums import exchange
-from actop.launch.cuda.units import Elements, Unit, prefetch, shared_array
+from actop.kernels.elementwise.gpu_sums import exchange
+from actop.kernels.toolkit.gpu_units import Elements, Unit, prefetch, shared_array
 from actop.launch.job import Field, Job
 from actop.launch.kernel import WARP, Course, Kernel
 

@@ -10,12 +10,19 @@ from actop.codegen.builder import Code, Int
 from actop.codegen.ptx import PtxArithmetic
 from actop.functor.expression import input_at
 from actop.functor.precision import DOUBLE
-from actop.launch.cuda.sums import ColumnSums, RowSum
-from actop.launch.cuda.units import WARP_SHIFT, Elements, RaggedUnit, Team, Unit, lanes_of, prefetch
+from actop.kernels.elementwise.gpu_sums import ColumnSums, RowSum
+from actop.kernels.toolkit.gpu_units import (
+    WARP_SHIFT,
+    Elements,
+    RaggedUnit,
+    Team,
+    Unit,
+    lanes_of,
+    prefetch,
+)
 from actop.launch.job import Field, Job, Row, Task, ceil_div
 from actop.launch.kernel import BLOCK, REGISTERS, Access, Kernel, Sums
 
-GLOBAL_MEMORY = 1  # the address space
 _SPARE_REGISTERS = 24  # for addresses and bounds
 _THREADS_AHEAD = 2**16  # a megabyte of input; eight would outrun an H200's cache
 

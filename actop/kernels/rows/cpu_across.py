@@ -8,8 +8,8 @@ from llvmlite import ir
 from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import Code, Int, IntLike
 from actop.functor.expression import Value, input_at
-from actop.launch.cpu.rows.passes import Passes
-from actop.launch.cpu.vectors import Vectors, load_scalar, transposed
+from actop.kernels.rows.cpu_passes import Passes
+from actop.kernels.toolkit.cpu_vectors import Vectors, load_scalar, transposed
 from actop.launch.job import Task
 from actop.launch.kernel import Access, Kernel, RowScheme
 

@@ -12,10 +12,10 @@ from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import Code, Int
 from actop.functor.expression import FALSE, Value, input_at
 from actop.functor.stages import Stage
+from actop.kernels.elementwise.cpu_sums import ColumnSums
+from actop.kernels.rows.cpu_passes import MOST_AT_ONCE, Passes
+from actop.kernels.toolkit.cpu_vectors import Vectors, load_scalar, store_scalar
 from actop.launch.cpu.processor import CACHE_LINE
-from actop.launch.cpu.rows.passes import MOST_AT_ONCE, Passes
-from actop.launch.cpu.sums import ColumnSums
-from actop.launch.cpu.vectors import Vectors, load_scalar, store_scalar
 from actop.launch.job import Field, Task
 from actop.launch.kernel import Access, Kernel, Operand, RowScheme
 

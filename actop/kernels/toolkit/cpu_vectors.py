@@ -1,13 +1,18 @@
 """Loading and storing a run of a row's columns as one vector."""
 
+from itertools import product
+
 from llvmlite import ir
 
-from actop.codegen.arithmetic import Arithmetic, type_suffix
+from actop.codegen.arithmetic import RARE, Arithmetic, Known, type_suffix
 from actop.codegen.builder import I32, I64, VOID, Int
 from actop.codegen.storage import STORED, Storage
+from actop.functor.expression import Value
 from actop.launch.cpu.processor import processor
 from actop.launch.job import Job
 from actop.launch.kernel import Access, Operand
+
+_WITH_LATENCY = ("add", "subtract", "multiply", "fma")
 
 
 class Vectors:
@@ -69,6 +74,22 @@ class Vectors:
 
     def _active(self) -> ir.Value:
         return self.math.constant(ir.IntType(1), 1) if self.mask is None else self.mask
+
+
+def evaluate_together(
+    math: Arithmetic, nodes: list[Value], tracks: list[Known], *, in_lockstep: bool
+) -> None:
+    """Each operation for every track, before the next operation for any."""
+    for value, known in product(nodes, tracks):
+        if value.op in RARE and value not in known:
+            results = math.rarely(value, [[each[arg] for arg in value.args] for each in tracks])
+            for each, result in zip(tracks, results, strict=True):
+                each[value] = result
+        math.evaluate([value], known)
+        if in_lockstep and len(tracks) > 1 and value.op in _WITH_LATENCY:
+            # An x86 vector goes through an empty instruction, which LLVM keeps in order.
+            vector = known[value]
+            known[value] = math.code.assembly("", "=v,0", vector.type, [vector], ordered=True)
 
 
 def transposed(math: Arithmetic, square: list[ir.Value]) -> list[ir.Value]:

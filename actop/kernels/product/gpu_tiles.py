@@ -13,9 +13,9 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from actop.codegen.builder import I32, I64, VOID, Code, Int, Variable
-from actop.kernels.convolution.gpu_work import A, B, GpuWork, Place, word_count
+from actop.kernels.product.gpu_work import A, B, GpuWork, Place, word_count
+from actop.kernels.toolkit.gpu_units import LOAD_BYTES, WARP_SHIFT, shared_array
 from actop.launch.cuda.compiler import Source
-from actop.launch.cuda.units import LOAD_BYTES, WARP_SHIFT, shared_array
 from actop.launch.kernel import BLOCK, WARP, Kernel
 
 _RING = 2 * BLOCK  # terms in their table: one half is filled while the other is read

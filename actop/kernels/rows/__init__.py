@@ -1,0 +1,1 @@
+"""Kernels for a formula with reductions, which take each row through all its passes."""

@@ -35,9 +35,9 @@ from actop.activations.smooth import (
 )
 from actop.launch.cpu import threadpool_control
 from actop.launch.cpu.limits import get_num_threads, set_num_threads
-from actop.layers.convolution.layer import conv2d
+from actop.layers.convolution import conv2d
 from actop.layers.embedding.tables import EmbeddingTables
-from actop.layers.product.layer import linear, matmul
+from actop.layers.products import linear, matmul
 from actop.operator import Operator, activation
 
 __version__ = "0.1.0"

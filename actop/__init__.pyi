@@ -6,10 +6,10 @@ from actop.activations.catalogue import get as get
 from actop.activations.catalogue import names as names
 from actop.launch.cpu.limits import get_num_threads as get_num_threads
 from actop.launch.cpu.limits import set_num_threads as set_num_threads
-from actop.layers.convolution.layer import conv2d as conv2d
+from actop.layers.convolution import conv2d as conv2d
 from actop.layers.embedding.tables import EmbeddingTables as EmbeddingTables
-from actop.layers.product.layer import linear as linear
-from actop.layers.product.layer import matmul as matmul
+from actop.layers.products import linear as linear
+from actop.layers.products import matmul as matmul
 from actop.operator import Operator as Operator
 from actop.operator import activation as activation
 

@@ -11,16 +11,20 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, overlo
 
 import numpy as np
 
-from actop.arrays.form import Form
-from actop.arrays.routine import Bound, Routine, as_returned, as_tuple
+from actop.arrays.imports import imported, is_compiling, lazy
+from actop.arrays.op import as_returned, as_tuple
 from actop.functor.element import Element, unwrap, wrap
 from actop.functor.expression import Value
 from actop.functor.functor import Formula, Functor, Role, Variant
 from actop.interop import pickling, tokens
-from actop.interop.imports import imported
-from actop.interop.route import has_proxy, load, route
+from actop.interop.route import has_proxy, library_of, route
+from actop.interop.writes import Watch
+from actop.launch import jit
 from actop.launch.native import call_slot
 from actop.launch.native.short_path import short_path
+from actop.ops.formula.bound import Bound
+from actop.ops.formula.form import Form
+from actop.ops.formula.routine import Routine
 
 F = TypeVar("F", bound=Formula)
 P = ParamSpec("P")
@@ -36,12 +40,7 @@ def _public_method(method: str, doc: str) -> Callable[..., Any]:
     def call(
         self: Operator, /, *arrays: Any, out: Any = None, accumulate: bool = False, **keywords: Any
     ) -> Any:
-        is_numpy = arrays and type(arrays[0]) is np.ndarray
-        if (
-            not is_numpy
-            and (torch := getattr(imported, "torch", None))
-            and torch.compiler.is_dynamo_compiling()
-        ):
+        if not (arrays and type(arrays[0]) is np.ndarray) and is_compiling():
             from actop.interop.torch.dynamo import traced_call
 
             return traced_call(self._token, method, arrays, out, accumulate, keywords)
@@ -121,12 +120,27 @@ class Operator(call_slot.QuickCall):
         "backward_from_output", "dx from `(dy, y)`, for an operator whose output decides its slope."
     )
 
+    def vjp(self, /, *arrays: Any, **keywords: Any) -> tuple[Any, Callable[..., Any]]:
+        """y, and a function that is `backward` with all its arguments but dy, wrt and out given."""
+        if "out" in keywords or "accumulate" in keywords:
+            raise TypeError(f"{self.__name__}.vjp takes no out, which could overwrite an input")
+        y, values = self(*arrays, **keywords), (*arrays, *keywords.values())
+        watch = None if is_compiling() else Watch(self.__name__, library_of(values), values)
+
+        def backward(dy: Any, *, wrt: Any = None, out: Any = None, accumulate: bool = False) -> Any:
+            if watch:
+                watch.check()
+            chosen = {} if wrt is None else {"wrt": wrt}
+            return self.backward(dy, *arrays, out=out, accumulate=accumulate, **chosen, **keywords)
+
+        return y, backward
+
     def grad(self, wrt: str | int = 0) -> Self:
         """The slope of each element, unsummed, as an operator with the same arguments.
 
         `wrt` is the name or the position of an input.
         """
-        if (torch := getattr(imported, "torch", None)) and torch.compiler.is_dynamo_compiling():
+        if is_compiling():
             from actop.interop.torch.dynamo import made_slope
 
             return getattr(self, made_slope(self._token, wrt))
@@ -166,7 +180,7 @@ class Operator(call_slot.QuickCall):
         accumulate: bool,
         keywords: dict[str, Any],
     ) -> Any:
-        """Any call that the short path did not take."""
+        """Makes any call that the short path did not take."""
         if symbols := _SYMBOLS.intersection(map(type, (*arrays, *keywords.values()))):
             if method != "forward" or out is not None or accumulate:
                 raise TypeError(
@@ -193,7 +207,7 @@ class Operator(call_slot.QuickCall):
         if y is None and has_proxy(inputs):
             keywords |= {} if out is None else {"out": out, "accumulate": accumulate}
             function = self if method == "forward" else getattr(self, method)
-            return load("torch.fx").record(function, bound, inputs, (arrays, keywords))
+            return _fx_recorder()(function, bound, inputs, (arrays, keywords))
         y = route(bound, inputs, out, accumulate) if y is None else y
         return (y,) if form.wraps_result else y
 
@@ -234,7 +248,9 @@ class Operator(call_slot.QuickCall):
     @functools.cached_property
     def _numba_type_(self) -> Any:
         """How numba types this object when compiled code refers to it."""
-        return load("numba.values").OperatorType(self, self._functor)
+        with jit.indivisible():
+            from actop.interop.numba.values import OperatorType
+        return OperatorType(self, self._functor)
 
     def __repr__(self) -> str:
         return f"<actop.Operator {self.__name__}>"
@@ -249,8 +265,15 @@ class Operator(call_slot.QuickCall):
         return self
 
 
+@lazy
+def _fx_recorder() -> Callable[..., Any]:
+    from actop.interop.torch.fx import record
+
+    return record
+
+
 def functor_of(operator: Operator) -> Functor:
-    """For the rest of the package. With `bind`, it is all that they need of an operator."""
+    """An operator's functor. With `bind`, it is all that the rest of the package needs of one."""
     return operator._functor
 
 
@@ -324,7 +347,7 @@ def _public_signature(declared: inspect.Signature) -> inspect.Signature:
 
 
 def _key(method: str, keywords: dict[str, Any], arrays: set[str]) -> tuple[object, ...] | None:
-    """Tells apart what == does not: 1, 1.0 and True, and the two zeros. None for other values."""
+    """A key for these keywords, if they have one. It tells 1, 1.0 and True apart, and the zeros."""
     key: tuple[object, ...] = (method,)
     for name, value in keywords.items():
         if name in arrays:

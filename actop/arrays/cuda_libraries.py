@@ -1,11 +1,15 @@
 """CuPy arrays and numba device arrays. Neither library is imported before the user has."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
-from actop.arrays.library import Array, Result
+from actop.arrays.imports import lazy, needing_cupy
+from actop.arrays.library import Array, Result, Scope
 from actop.arrays.numpy_library import NumpyLike, as_number, numpy_dtype
 from actop.kernels.cuda import Cuda
 from actop.launch.cuda import compiler, driver
@@ -15,13 +19,24 @@ from actop.launch.native.arrays import readers
 from actop.launch.plan import Allocator, Backend
 
 
+@lazy
+def _cupy() -> Any:
+    with needing_cupy():
+        import cupy
+    return cupy
+
+
 class _OnGpu(NumpyLike):
     describe: Callable[[Array], tuple[Any, ...]]  # its entry in `readers`
 
-    def admit(self, name: str, value: Any) -> Array:
-        return self.stage(name, value) if self.owns(value) else as_number(name, value)
+    @property
+    def namespace(self) -> Any:
+        return _cupy()
 
-    def stage(self, name: str, out: Array) -> Array:
+    def admit(self, name: str, value: Any) -> Array:
+        return self.stage(value) if self.owns(value) else as_number(name, value)
+
+    def stage(self, out: Array) -> Array:
         readers.setdefault(type(out), self.describe)
         return out
 
@@ -34,7 +49,14 @@ class _Cupy(_OnGpu):
         return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
     def location(self, array: Array) -> tuple[int, int]:
-        return array.data.ptr, array.device.id
+        return array.data.ptr, array.data.device_id
+
+    def viewer(self, layout: Layout, offset: int) -> Callable[[Array], Array]:
+        make, dtype = _cupy().ndarray, numpy_dtype(layout.dtype)
+        return lambda array: make(layout.shape, dtype, array.data + offset, layout.strides)
+
+    def scope(self, arrays: Sequence[Array]) -> Scope:
+        return partial(_cupy().cuda.Device, self.device(arrays[0]))
 
     def allocator(self, result: Result, prototype: Array) -> tuple[Layout, Allocator]:
         cupy, dtype, device = sys.modules["cupy"], numpy_dtype(result.dtype), prototype.device
@@ -92,14 +114,43 @@ class _Numba(_OnGpu):
 
         return layout, allocate
 
+    def viewer(self, layout: Layout, offset: int) -> Callable[[Array], Array]:
+        """Gives CuPy's views of the memory, since numba has no functions on arrays."""
+        cupy, dtype = _cupy(), numpy_dtype(layout.dtype)
+        steps = zip(layout.shape, layout.strides, strict=True)
+        size = sum((n - 1) * max(step, 0) for n, step in steps) + dtype.itemsize
+
+        def view(array: Array) -> Array:
+            address, ordinal = self.location(array)
+            memory = cupy.cuda.UnownedMemory(address + offset, size, array, ordinal)
+            start = cupy.cuda.MemoryPointer(memory, 0)
+            return cupy.ndarray(layout.shape, dtype, start, layout.strides)
+
+        return view
+
+    def scope(self, arrays: Sequence[Array]) -> Scope:
+        cuda, ordinal, stream = _cupy().cuda, self.device(arrays[0]), self._stream(arrays)
+
+        @contextmanager
+        def on_stream() -> Iterator[None]:
+            external = SimpleNamespace(__cuda_stream__=lambda: (0, stream()))
+            with cuda.Device(ordinal), cuda.Stream.from_external(external):
+                yield
+
+        return on_stream
+
     def backend(self, arrays: Sequence[Array]) -> Backend:
+        return Cuda(self.device(arrays[0]), self._stream(arrays))
+
+    def _stream(self, arrays: Sequence[Array]) -> Callable[[], int]:
+        """A function that makes the first array's stream wait for the others', and returns it."""
         ordinal, (first, *others) = self.location(arrays[0])[1], streams_of(arrays)
 
         def after_the_others() -> int:
             gpu(ordinal).order(others, [first])
             return first
 
-        return Cuda(ordinal, after_the_others if others else first.__int__)
+        return after_the_others if others else first.__int__
 
     def after(
         self, arrays: Sequence[Array], new: Sequence[Result | None]

@@ -2,19 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
-from actop.arrays.routine import Routine
-from actop.codegen.storage import NUMBER
+import numpy as np
+
+from actop.codegen.storage import FLOATS, NUMBER, STORED
 from actop.launch.layout import Layout
 from actop.launch.native.arrays import readers
 from actop.launch.plan import Allocator, Backend
 
 Array: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+Scope: TypeAlias = Callable[[], AbstractContextManager[object]]
 
 CPU = -1
 """The device number of host memory; GPUs count from 0."""
 
+HALVES = "float16", "bfloat16"
 COMPLEX = "complex64", "complex128"  # which only `matmul` takes
 
 
@@ -25,18 +30,22 @@ class View(NamedTuple):
 
 
 class Result(NamedTuple):
-    """What an output will be. It is made beside the input at `prototype`."""
+    """The shape, dtype and memory order of a new array."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: str
-    prototype: int
-    follows_prototype: bool  # whether it has that input's shape, and takes its memory order
-    order: tuple[int, ...] = ()  # if not, and for other than C order: strides to order its axes by
+    prototype: int = 0  # the place of the input on whose device it is made
+    follows_prototype: bool = False  # whether it has that input's shape, and takes its order
+    order: tuple[int, ...] = ()  # otherwise, strides to sort its axes by; none for C order
 
 
 def is_number(value: object) -> bool:
     """Whether an admitted input is passed by value."""
     return readers.get(type(value), True) is None
+
+
+def shape_of(value: Any) -> Shape:
+    return tuple(getattr(value, "shape", ()))
 
 
 def device_name(device: int) -> str:
@@ -50,6 +59,7 @@ def unsupported(name: str, dtype: object) -> TypeError:
 
 class Library(ABC):
     name: str
+    namespace: Any  # the module whose functions take the arrays that `viewer` gives
     is_torch = False
     before_writing: Callable[[tuple[Array, ...]], object] | None = None  # for a call with `out`
 
@@ -61,23 +71,38 @@ class Library(ABC):
         """An input as an array that a kernel can read, or as a number. Nearly always itself."""
 
     @abstractmethod
-    def dtypes(self, routine: Routine, inputs: Sequence[Array]) -> tuple[str, list[str]]:
-        """The dtype that the inputs promote to, and that of each one's gradient."""
+    def dtype(self, value: Array) -> str:
+        """The name of an input's dtype, or NUMBER for a number that takes no part in promotion."""
+
+    @abstractmethod
+    def promote(self, values: Sequence[Array]) -> str:
+        """The float or complex dtype of a result of these inputs, by the library's own rule."""
 
     @abstractmethod
     def layout(self, array: Array) -> Layout: ...
 
     @abstractmethod
     def location(self, array: Array) -> tuple[int, int]:
-        """(address, device)"""
+        """The address of an array's first element, and its device."""
 
     @abstractmethod
     def allocator(self, result: Result, prototype: Array) -> tuple[Layout, Allocator]:
-        """If the result follows a C-ordered prototype, it must serve other sizes too."""
+        """A result's layout and allocator. After a C-ordered prototype, it serves any size."""
+
+    @abstractmethod
+    def viewer(self, layout: Layout, offset: int) -> Callable[[Array], Array]:
+        """A function that views an array's memory in this layout, from `offset` bytes on."""
 
     @abstractmethod
     def backend(self, arrays: Sequence[Array]) -> Backend:
-        """For a call on these arrays, which share a device."""
+        """The back end for a call on these arrays, which share a device."""
+
+    def scope(self, arrays: Sequence[Array]) -> Scope:
+        """Makes contexts in which `namespace` works on these arrays' device and stream."""
+        return nullcontext
+
+    def device(self, array: Array) -> int:
+        return self.location(array)[1]
 
     def view(self, value: Array) -> View:
         if is_number(value):
@@ -85,16 +110,54 @@ class Library(ABC):
         address, device = self.location(value)
         return View(address, self.layout(value), device)
 
+    def check_dtypes(self, names: Sequence[str], values: Sequence[Any], *others: str) -> None:
+        """Raises unless each input holds real numbers, or has one of the `others` as its dtype."""
+        for name, value in zip(names, values, strict=True):
+            if (dtype := self.dtype(value)) not in STORED and dtype not in (NUMBER, *others):
+                raise unsupported(name, value.dtype)
+
+    def gradient_dtype(self, value: Array, promoted: str, working: str) -> str:
+        """The dtype of an input's gradient, in a call that is computed in `working`."""
+        if (own := self.dtype(value)) in FLOATS:
+            return own
+        return working if own == NUMBER else promoted if self.is_torch else "float64"
+
+    def extremes(self, array: Array) -> tuple[Any, Any]:
+        """The least and the greatest element of an array that is not empty."""
+        return array.min(), array.max()
+
+    def autocast(self, array: Array) -> str | None:
+        """The dtype in which products on this array's device are to be made just now, if any."""
+        return None
+
+    def wants_gradient(self, values: Sequence[Array]) -> bool:
+        """Whether autograd must record a call on these inputs."""
+        return False
+
+    def versions(self, values: Sequence[Array]) -> list[int]:
+        """Counts of the writes to these arrays, if the library keeps any."""
+        return []
+
+    def check_for_numpy(self, title: str, inputs: Sequence[Array], out: Any) -> None:  # noqa: B027
+        """Raises if a call on NumPy's views of these host arrays would miss something."""
+
+    def as_numpy(self, value: Array) -> Any:
+        """NumPy's view of a host array. A number stays as it is."""
+        return value if is_number(value) else np.asarray(value)
+
     def after(
         self, arrays: Sequence[Array], new: Sequence[Result | None]
     ) -> Callable[..., Any] | None:
         """A plan's `after`, for a call on these arrays that makes these new results."""
         return None
 
-    def stage(self, name: str, out: Array) -> Array:
-        """What to write to in place of `out`, nearly always itself. Raises if nothing can be."""
+    def check_writable(self, name: str, out: Array) -> None:  # noqa: B027
+        """Raises if an array of this library cannot be written."""
+
+    def stage(self, out: Array) -> Array:
+        """The array that a kernel writes in place of `out`. Nearly always `out` itself."""
         return out
 
     def deliver(self, out: Array, written: Array) -> Array:
-        """`out`, brought up to date if something else was written in its place."""
+        """Returns `out`, brought up to date if another array was written in its place."""
         return out

@@ -1,19 +1,19 @@
 """NumPy arrays, and whatever NumPy can read."""
 
-import sys
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
 
-from actop.arrays.library import CPU, Array, Library, Result, unsupported
-from actop.arrays.routine import Routine, as_returned, as_tuple
-from actop.codegen.storage import FLOATS
+from actop.arrays.imports import lazy
+from actop.arrays.library import CPU, Array, Library, Result
+from actop.arrays.op import as_returned, as_tuple
+from actop.codegen.storage import FLOATS, NUMBER
 from actop.kernels.cpu import Cpu
 from actop.launch.cpu.driver import CHOSEN_POOL
 from actop.launch.layout import Layout
-from actop.launch.native.allocate import ndarray_allocator
+from actop.launch.native.allocate import ndarray_allocator, ndarray_viewer
 from actop.launch.native.arrays import readers
 from actop.launch.plan import Allocator, Backend
 
@@ -30,8 +30,24 @@ def float_name(dtype: np.dtype[Any]) -> str | None:
     return name if name in FLOATS else None
 
 
+@lazy
+def _bfloat16() -> type:
+    import ml_dtypes
+
+    return ml_dtypes.bfloat16
+
+
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(sys.modules["ml_dtypes"].bfloat16 if name == "bfloat16" else name)
+    return np.dtype(_bfloat16() if name == "bfloat16" else name)
+
+
+@lru_cache
+def _promoted(*dtypes: np.dtype[Any]) -> str:
+    # As a ufunc does: np.result_type has no answer for bfloat16 with float16.
+    common = reduce(
+        lambda a, b: np.add.resolve_dtypes((a, b, None))[-1], dtypes or [np.dtype(float)]
+    )
+    return float_name(common) or (common.name if common.kind == "c" else "float64")
 
 
 def _is_real(dtype: np.dtype[Any]) -> bool:
@@ -60,22 +76,14 @@ def _is_on_a_device(value: Any) -> bool:
 class NumpyLike(Library):
     """A library with NumPy's dtypes, shapes and strides."""
 
-    def dtypes(self, routine: Routine, inputs: Sequence[Array]) -> tuple[str, list[str]]:
-        own = [None if type(value) in NUMBERS else value.dtype for value in inputs]
-        for name, dtype in zip(routine.names, own, strict=True):
-            if dtype is not None and not _is_real(dtype):
-                raise unsupported(name, dtype)
-        deciding = [dtype for dtype in own[routine.leading :] if dtype is not None]
-        # As a ufunc does: np.result_type has no answer for bfloat16 with float16.
-        common = reduce(
-            lambda a, b: np.add.resolve_dtypes((a, b, None))[-1], deciding or [np.dtype(float)]
-        )
-        promoted = float_name(common) or "float64"
-        working = routine.precision(promoted).name
-        return promoted, [working if d is None else float_name(d) or "float64" for d in own]
+    def dtype(self, value: Array) -> str:
+        return NUMBER if type(value) in NUMBERS else float_name(value.dtype) or value.dtype.name
+
+    def promote(self, values: Sequence[Array]) -> str:
+        return _promoted(*[value.dtype for value in values if type(value) not in NUMBERS])
 
     def layout(self, array: Array) -> Layout:
-        return Layout(float_name(array.dtype) or array.dtype.name, array.shape, array.strides)
+        return Layout(self.dtype(array), array.shape, array.strides)
 
     def result_layout(self, result: Result, prototype: Array) -> Layout:
         is_reordered = result.follows_prototype and not prototype.flags["C_CONTIGUOUS"]
@@ -84,12 +92,17 @@ class NumpyLike(Library):
 
 
 class Numpy(NumpyLike):
-    name = "NumPy array"
+    name, namespace = "NumPy array", np
 
     def owns(self, value: object) -> bool:
         return isinstance(value, np.ndarray)
 
     def admit(self, name: str, value: Any) -> Array:
+        array = self.as_array(name, value)
+        return _in_native_order(array) if isinstance(array, np.ndarray) else array
+
+    def as_array(self, name: str, value: Any) -> Array:
+        """An input as an ndarray or a number. A byte-swapped array stays so, and is not copied."""
         if type(value) in NUMBERS or (isinstance(value, np.generic) and _is_real(value.dtype)):
             return as_number(name, value)
         if not isinstance(value, np.ndarray) and _is_on_a_device(value):
@@ -98,12 +111,18 @@ class Numpy(NumpyLike):
                 "pass a CUDA tensor, a CuPy array or a numba device array"
             )
         try:
-            return _in_native_order(np.asarray(value))
+            return np.asarray(value)
         except ValueError as error:
             raise ValueError(f"{name} is not an array: {error}") from None
 
     def location(self, array: Array) -> tuple[int, int]:
         return array.__array_interface__["data"][0], CPU
+
+    def device(self, array: Array) -> int:
+        return CPU
+
+    def viewer(self, layout: Layout, offset: int) -> Callable[[Array], Array]:
+        return ndarray_viewer(layout, offset)
 
     def allocator(self, result: Result, prototype: Array) -> tuple[Layout, Allocator]:
         layout = self.result_layout(result, prototype)
@@ -125,9 +144,11 @@ class Numpy(NumpyLike):
 
         return with_scalars if any(is_scalar) else None
 
-    def stage(self, name: str, out: Array) -> Array:
+    def check_writable(self, name: str, out: Array) -> None:
         if not out.flags.writeable:
             raise ValueError(f"{name} is read-only")
+
+    def stage(self, out: Array) -> Array:
         return _in_native_order(np.asarray(out))
 
     def deliver(self, out: Array, written: Array) -> Array:

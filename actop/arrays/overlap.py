@@ -1,5 +1,6 @@
 """Whether arrays share memory, from their addresses alone, on any device."""
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,8 +42,17 @@ def overlaps(a: View, b: View) -> bool:
         return True
 
 
-def coincide(a: View, b: View, rank: int) -> bool:
+def is_at_risk(read: View, written: Sequence[View], *, is_read_once: bool) -> bool:
+    """Whether a write could change an input before its last read. In place, it need not."""
+    return read.device is not None and any(
+        overlaps(read, target) and not (is_read_once and _coincide(read, target))
+        for target in written
+    )
+
+
+def _coincide(a: View, b: View) -> bool:
     """Whether each element of one lies exactly on the same element of the other."""
+    rank = max(len(a.layout.shape), len(b.layout.shape))
     return (
         a.address == b.address
         and (a.layout.itemsize, a.layout.size) == (b.layout.itemsize, b.layout.size)

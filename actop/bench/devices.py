@@ -9,7 +9,7 @@ import numpy as np
 
 from actop.launch.cuda import compiler
 from actop.launch.cuda.devices import gpu
-from actop.layers.devices import entries
+from actop.ops.devices import entries
 
 
 class GpuArrays(NamedTuple):

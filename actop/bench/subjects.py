@@ -6,8 +6,8 @@ import pkgutil
 import sys
 
 from actop.activations.catalogue import get, names
-from actop.arrays.routine import Bound
 from actop.operator import Operator, bind, functor_of
+from actop.ops.formula.bound import Bound
 
 
 def benchable() -> list[str]:

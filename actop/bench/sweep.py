@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from actop.arrays.execute import forget_plans
-from actop.arrays.routine import Routine, as_returned, as_tuple
+from actop.arrays.op import as_returned, as_tuple
 from actop.bench.baselines import Baseline, baselines
 from actop.bench.devices import GpuArrays
 from actop.bench.subjects import array_count, at_defaults, find
@@ -18,6 +18,7 @@ from actop.bench.timing import seconds_per_call, typical
 from actop.kernels.cpu import Cpu
 from actop.launch.cpu.tuning import settle
 from actop.operator import functor_of
+from actop.ops.formula.routine import Routine
 
 OPERATORS = ("relu", "sigmoid", "tanh", "softrelu")
 SHAPES = ((1, 1, 28, 28), (1, 3, 28, 28), (50, 1, 18, 32), (50, 3, 18, 32), (20, 3, 128, 128))

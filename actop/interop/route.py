@@ -1,61 +1,105 @@
-"""Finds who handles a call's arrays. A library that the user has not imported is never asked."""
+"""Takes any operation to whoever handles its arrays. Only libraries in use are ever asked."""
 
-import importlib
-import sys
-from collections.abc import Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
-import numpy as np
-
-from actop.arrays import rules
+from actop.arrays import checks
 from actop.arrays.cuda_libraries import CUPY, NUMBA
 from actop.arrays.execute import execute
+from actop.arrays.imports import has_instance, lazy
+from actop.arrays.library import Library
 from actop.arrays.numpy_library import NUMPY
-from actop.arrays.routine import Bound
-from actop.interop.containers import subclasses
+from actop.arrays.op import Op
+from actop.interop.containers import plain, subclasses
 from actop.launch import jit
+from actop.launch.memo import remember
+from actop.launch.native.short_path import short_path
+from actop.ops.formula.bound import Bound
 
-# (library, its classes, the module that handles them). One may wrap any that come after it.
-_CONTAINERS = (
-    ("xarray", ("DataArray", "Dataset", "Variable"), "xarray"),
-    ("dask.dataframe", ("Series", "DataFrame"), "dask_frames"),
-    ("pandas", ("Series", "DataFrame", "Index"), "pandas"),
-    ("dask.array", ("Array",), "dask_arrays"),
-    ("numpy.ma", ("MaskedArray",), "masked_arrays"),
-)
+Handler: TypeAlias = Callable[[Any, tuple[Any, ...], Any, bool], Any]  # with `route`'s arguments
+
+# Both depend only on the types of a call's arguments.
+_handlers: dict[tuple[type, ...], Handler] = {}
+_libraries: dict[tuple[type, ...], Library] = {}
 
 
-@cache
-def load(name: str) -> Any:
+def run(op: Op, inputs: tuple[Any, ...], out: Any = None, accumulate: bool = False) -> Any:
+    """Runs an operation: by the plan of an earlier call like this one, or else by `route`."""
+    results = short_path.call(op, inputs, out, accumulate, None)
+    return route(op, inputs, out, accumulate) if results is None else results
+
+
+def route(op: Op, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
+    op, outs = op.for_inputs(inputs), checks.outputs_of(op, out, accumulate)
+    key = (type(op), *map(type, inputs), type(out), *map(type, outs))
+    handler = _handlers.get(key) or remember(_handlers, key, _handler(op, inputs, outs, out))
+    return handler(op, inputs, out, accumulate)
+
+
+def _handler(op: Op, inputs: Sequence[Any], outs: Sequence[Any], out: Any) -> Handler:
+    """A container is listed before those that it may wrap. Only a formula's result keeps it."""
+    has, keeps = partial(has_instance, (*inputs, *outs)), isinstance(op, Bound)
     with jit.indivisible():  # a fork in the middle of an import would hang the child
-        return importlib.import_module(f"actop.interop.{name}")
+        if has_proxy(inputs):
+            from actop.interop.torch import fx
+
+            return fx.call
+        if has_instance(inputs, "torch", "Tensor"):
+            from actop.interop.torch import call
+
+            return call.call
+        if keeps and has("xarray", "DataArray", "Dataset", "Variable"):
+            from actop.interop.containers import xarray
+
+            return xarray.call
+        if keeps and has("dask.dataframe", "Series", "DataFrame"):
+            from actop.interop.containers import dask_frames
+
+            return dask_frames.call
+        if keeps and has("pandas", "Series", "DataFrame", "Index"):
+            from actop.interop.containers import pandas
+
+            return pandas.call
+        if has("dask.array", "Array"):
+            from actop.interop.containers import dask_arrays
+
+            return dask_arrays.call if keeps else dask_arrays.by_axes
+        if keeps and has("numpy.ma", "MaskedArray"):
+            from actop.interop.containers import masked_arrays
+
+            return masked_arrays.call
+    if (library := library_of(inputs)) is not NUMPY:
+        return partial(_on_gpu, library)
+    if not keeps:
+        return plain.call
+    return subclasses.call if subclasses.is_concerned((*inputs, *outs), out) else _on_numpy
 
 
-def _instances(values: Sequence[Any], library: str, names: Sequence[str]) -> bool:
-    module = sys.modules.get(library)
-    classes = tuple(getattr(module, name) for name in names if hasattr(module, name))
-    return any(isinstance(value, classes) for value in values)
+_on_numpy = partial(execute, NUMPY)
+
+
+def _on_gpu(library: Library, op: Op, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
+    checks.check_inputs(op, library, inputs)
+    return execute(library, op, inputs, out, accumulate)
 
 
 def has_proxy(values: Sequence[Any]) -> bool:
     """Whether `torch.fx` is tracing the call."""
-    return _instances(values, "torch.fx", ("Proxy",))
+    return has_instance(values, "torch.fx", "Proxy")
 
 
-def route(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
-    bound = bound.for_inputs(inputs)
-    if _instances(inputs, "torch", ("Tensor",)):
-        return load("torch.autograd").call(bound, inputs, out, accumulate)
-    values = (*inputs, *rules.outputs_of(bound.routine, out, accumulate))
-    if not all(type(value) is np.ndarray or value is None for value in values):
-        for library, classes, handler in _CONTAINERS:
-            if _instances(values, library, classes):
-                return load(f"containers.{handler}").call(bound, inputs, out, accumulate)
-        for gpu_library in (CUPY, NUMBA):
-            if any(map(gpu_library.owns, inputs)):
-                rules.check_inputs(bound.routine, gpu_library, inputs)
-                return execute(gpu_library, bound, inputs, out, accumulate)
-        if subclasses.is_concerned(values, out):
-            return subclasses.call(bound, inputs, out, accumulate)
-    return execute(NUMPY, bound, inputs, out, accumulate)
+def library_of(values: Sequence[Any]) -> Library:
+    """The library of the tensors or GPU arrays among these values, or else NumPy."""
+    if (library := _libraries.get(key := tuple(map(type, values)))) is None:
+        owners = (each for each in (CUPY, NUMBA) if any(map(each.owns, values)))
+        library = _torch() if has_instance(values, "torch", "Tensor") else next(owners, NUMPY)
+        remember(_libraries, key, library)
+    return library
+
+
+@lazy
+def _torch() -> Library:
+    from actop.interop.torch.library import TORCH
+
+    return TORCH

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from actop.arrays.routine import as_returned
+from actop.arrays.op import as_returned
 from actop.functor.axis import is_reduction
 from actop.functor.expression import Value, number, rewrite, truth_of, walk, where
 from actop.functor.functions import LARGEST

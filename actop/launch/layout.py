@@ -29,6 +29,11 @@ class Layout(NamedTuple):
     def itemsize(self) -> int:
         return ITEMSIZE[self.dtype]
 
+    def has_order_of(self, other: "Layout") -> bool:
+        """Whether two layouts put each element at the same address. Axes of length 1 may differ."""
+        rank = len(self.shape)
+        return self[:2] == other[:2] and self.strides_over(rank) == other.strides_over(rank)
+
     def strides_over(self, rank: int) -> tuple[int, ...]:
         """The strides when broadcast to this rank: zero along an axis that the array lacks."""
         own = (s if n != 1 else 0 for n, s in zip(self.shape, self.strides, strict=True))

@@ -119,6 +119,10 @@ class Planner:
                 self.scratch[index] = max(held, layout, key=lambda each: each.size)
                 self._is_spare[index] = False
                 return Buffer(self.operands + index, layout)
+        return self.add_scratch(layout)
+
+    def add_scratch(self, layout: Layout) -> Buffer:
+        """A place for scratch that no earlier step has used."""
         self.scratch.append(layout)
         self._is_spare.append(False)
         return Buffer(self.operands + len(self.scratch) - 1, layout)

@@ -1,1 +1,1 @@
-"""Layers: a sum of products, then one fused pass for the bias, the residual and the activation."""
+"""The layers as users call them. Each turns its arguments into an `Op`, and runs that."""

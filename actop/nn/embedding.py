@@ -10,10 +10,10 @@ from actop.kernels.embedding.gpu_steps import MOST_ROWS
 from actop.kernels.embedding.work import Coding, Mode, Table
 from actop.layers.embedding.given import given
 from actop.layers.embedding.gpu_rows import padded_bytes
-from actop.layers.embedding.lookup import Lookup
-from actop.layers.embedding.planning import TableSet
+from actop.layers.embedding.lookup import look_up
 from actop.layers.embedding.quantizing import quantized_parts
 from actop.layers.embedding.rows import affine_bytes, check_width
+from actop.ops.lookup import TableSet
 
 _TITLE = "QuantizedEmbeddingBag"
 _ALIGNMENT = 16  # bytes, that a GPU's loads need
@@ -111,10 +111,12 @@ class QuantizedEmbeddingBag(nn.Module):
             input, weights = _flat(input), None if weights is None else _flat(weights)
         elif offsets is None or input.ndim != 1:
             raise ValueError(f"{_TITLE}: input must have two axes, or one and come with offsets")
-        lookup, dtype = self._lookup(has_last), self._like.dtype
-        return lookup.run(input, offsets, weights, self.mode, None, None, dtype, self.check, None)
+        table, dtype = self._table_set(has_last), self._like.dtype
+        return look_up(
+            table, input, offsets, weights, self.mode, None, None, dtype, self.check, None
+        )
 
-    def _lookup(self, has_last_offset: bool) -> Lookup:
+    def _table_set(self, has_last_offset: bool) -> TableSet:
         """For the buffers as they are now: `.to` and `load_state_dict` may replace them."""
         codes, affine = self.codes, self.scale_bias
         # A storage that has been freed and made smaller may have its old address again.
@@ -128,8 +130,8 @@ class QuantizedEmbeddingBag(nn.Module):
             vars(self)["_lookups"] = key, (lookups := {})
         if has_last_offset not in lookups:
             tables, device = [self._table()], codes.get_device()
-            source = TableSet(_TITLE, tables, device, self.padding_idx, has_last_offset)
-            lookups[has_last_offset] = Lookup(source)
+            own = TableSet(_TITLE, tables, device, self.padding_idx, has_last_offset)
+            lookups[has_last_offset] = own
         return lookups[has_last_offset]
 
     def _table(self) -> Table:

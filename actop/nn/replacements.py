@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from actop.arrays.routine import Bound
 from actop.interop.torch import names, portable, private
 from actop.interop.torch.in_place import overwrite
 from actop.interop.torch.tools import is_distributed, is_exporting_to_onnx, wants_torchs_own
 from actop.nn.activation import Activation
 from actop.operator import Operator, bind, functor_of
+from actop.ops.formula.bound import Bound
 
 
 @lru_cache(maxsize=256)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import actop
-from actop.layers.devices import entries, scheduler
+from actop.ops.devices import entries, scheduler
 from tests.convolution.reference import Case, is_last, last
 from tests.layers.reference import FLOATS, draw, silu, wide
 

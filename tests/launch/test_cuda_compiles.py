@@ -9,10 +9,10 @@ import pytest
 
 import actop
 from actop.arrays.execute import execute
-from actop.arrays.routine import Bound
 from actop.kernels.cuda import source_of
 from actop.launch.cuda import compiler
 from actop.operator import bind, functor_of
+from actop.ops.formula.bound import Bound
 from perf.accuracy.functions import FUNCTIONS
 from perf.accuracy.reference import REFERENCES
 from tests.support import OPERATORS, PlannedForGpu, script

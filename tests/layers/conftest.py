@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from actop.layers import libraries
-from actop.layers.devices import entries
+from actop.ops.devices import entries
 from tests.kinds import KINDS, marked
 from tests.layers import simulated_cupy
 

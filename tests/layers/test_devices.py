@@ -13,8 +13,8 @@ import torch
 
 import actop
 from actop.layers import libraries
-from actop.layers.devices import entries, scheduler
-from actop.layers.devices.work import Tile
+from actop.ops.devices import entries, scheduler
+from actop.ops.devices.work import Tile
 from tests.layers import simulated_cupy
 from tests.layers.reference import FLOATS, SHAPES, assert_product, draw, silu, wide
 from tests.support import script
@@ -169,7 +169,7 @@ def test_arrays_on_a_gpu_are_refused():
 def test_a_missing_extra_is_named():
     done = script("""
         import sys, numpy as np, actop
-        from actop.layers.devices import entries
+        from actop.ops.devices import entries
         sys.modules["cupy"], entries.gpu = None, int
         try:
             actop.matmul(np.ones((2, 2)), np.ones((2, 2)), devices=[0])

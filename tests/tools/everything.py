@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import actop
-from actop.arrays.routine import as_returned, as_tuple
+from actop.arrays.op import as_returned, as_tuple
 from actop.functor.element import unwrap, wrap
 from actop.functor.records import RECORDS
 from actop.operator import functor_of

@@ -1,8 +1,8 @@
 """Dask arrays stay lazy: one task per block, which yields every result of that block at once."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import dask
 import dask.array as da
@@ -10,10 +10,13 @@ import numpy as np
 from dask.array.utils import meta_from_array
 from dask.utils import parse_bytes
 
-from actop.arrays import rules
-from actop.arrays.numpy_library import NUMBERS
-from actop.arrays.routine import Bound, as_returned, as_tuple
+from actop.arrays import checks
+from actop.arrays.numpy_library import NUMBERS, NUMPY, numpy_dtype
+from actop.arrays.op import Op, as_returned, as_tuple
+from actop.interop.containers import plain
 from actop.interop.containers.rows import Kept
+from actop.ops.formula import rules
+from actop.ops.formula.bound import Bound
 
 
 def _stays(value: Any) -> bool:
@@ -36,7 +39,7 @@ def _shape(array: Any) -> tuple[int, ...]:
 
 
 def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
-    rules.refuse_out(bound.routine, out, "Dask arrays, which are lazy")
+    checks.refuse_out(bound, out, "Dask arrays, which are lazy")
     routine = bound.routine
     arrays = [v if _stays(v) else da.asanyarray(v) for v in inputs]
     shape = rules.domain(routine, [_shape(array) for array in arrays])
@@ -116,3 +119,54 @@ def _result(
 
 def _pick(results: Any, place: int, extra_axes: int) -> Any:
     return as_tuple(results)[place][(np.newaxis,) * extra_axes + (...,)]
+
+
+class _Phantom(NamedTuple):
+    """As much of a lazy array as an operation's checks ask about."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    strides: tuple[int, ...]
+
+
+def by_axes(op: Op, inputs: Sequence[Any], out: Any, _: bool, each_block: Any = None) -> Any:
+    """Runs an operation other than a formula, cut along the axes that it leaves independent."""
+    checks.refuse_out(op, out, "Dask arrays, which are lazy")
+    like = next(meta_from_array(value) for value in inputs if isinstance(value, da.Array))
+    arrays = list(map(_as_lazy, op.names, inputs))
+    shapes = list(map(_shape, arrays))
+    phantoms = [
+        _Phantom(shape, array.dtype, (0,) * len(shape)) if isinstance(array, da.Array) else array
+        for array, shape in zip(arrays, shapes, strict=True)
+    ]
+    result = op.results(NUMPY, phantoms)[0]
+    if (axes := op.axes(list(map(len, shapes)))) is None:
+        raise TypeError(f"{op.title}: gradients take no Dask arrays; map them over the blocks")
+    arguments: list[Any] = [each_block or op.again, None]
+    for name, array, shape, own in zip(op.names, arrays, shapes, axes.inputs, strict=True):
+        whole = {place: -1 for place, axis in enumerate(own) if axis not in axes.independent}
+        if any(shape[place] == -1 for place in whole):
+            raise ValueError(
+                f"{op.title}: only the batch of {name} may have unknown chunks: "
+                "call compute_chunk_sizes"
+            )
+        arguments += [array.rechunk(whole), own] if isinstance(array, da.Array) else [array, None]
+    extents = zip(axes.result, result.shape, strict=True)
+    return da.blockwise(
+        _on_blocks,
+        axes.result,
+        *arguments,
+        new_axes={axis: extent for axis, extent in extents if axis not in axes.independent},
+        concatenate=True,
+        meta=np.empty_like(like, numpy_dtype(result.dtype), shape=(0,) * len(result.shape)),
+        token=op.title,
+    )
+
+
+def _as_lazy(name: str, value: Any) -> Any:
+    """An array that is not lazy becomes one block, so that only the batch decides the cuts."""
+    plain.check_plain(name, meta_from_array(value) if isinstance(value, da.Array) else value)
+    if _stays(value):
+        return value if isinstance(value, da.Array) else NUMPY.admit(name, value)
+    array = value if hasattr(value, "__array_function__") else np.asarray(value)
+    return da.from_array(array, chunks=-1, asarray=False)

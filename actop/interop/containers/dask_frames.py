@@ -9,8 +9,10 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 
-from actop.arrays import rules
-from actop.arrays.routine import Bound, as_returned, as_tuple
+from actop.arrays import checks
+from actop.arrays.op import as_returned, as_tuple
+from actop.ops.formula import rules
+from actop.ops.formula.bound import Bound
 
 _PARTITIONED = (dd.DataFrame, dd.Series)  # an Index is a Series
 
@@ -76,7 +78,7 @@ def _total(boxes: Any, dtype: Any) -> Any:
 
 
 def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
-    rules.refuse_out(bound.routine, out, "Dask DataFrames, which are lazy")
+    checks.refuse_out(bound, out, "Dask DataFrames, which are lazy")
     values = _partitioned_alike(bound.routine.title, inputs)
     routine, rank = bound.routine, max(v.ndim for v in values if isinstance(v, _PARTITIONED))
     if (axis := rules.axis_of(routine, rank)) == 0:  # a row must lie in one partition

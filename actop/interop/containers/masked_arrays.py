@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from actop.arrays import rules
+from actop.arrays import checks
 from actop.arrays.execute import execute
 from actop.arrays.numpy_library import NUMPY
-from actop.arrays.routine import Bound, as_returned, as_tuple
+from actop.arrays.op import as_returned, as_tuple
 from actop.interop.containers.rows import Kept
+from actop.ops.formula import rules
+from actop.ops.formula.bound import Bound
 
 
 def _data(value: Any) -> Any:
@@ -24,7 +26,7 @@ def _reduced(mask: Any, shape: tuple[int, ...]) -> Any:
 
 def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
     routine = bound.routine
-    outs = rules.outputs_of(routine, out, accumulate)
+    outs = checks.outputs_of(bound, out, accumulate)
     shape = rules.domain(routine, [np.shape(value) for value in inputs])
     masked = [value for value in inputs if isinstance(value, np.ma.MaskedArray)]
     mask, kept = np.zeros(shape, bool), Kept(bound, inputs, len(shape))

@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from actop.arrays import rules
+from actop.arrays import checks
 from actop.arrays.numpy_library import NUMBERS
-from actop.arrays.routine import Bound, Routine, as_returned
+from actop.arrays.op import as_returned
 from actop.functor.axis import Extent
+from actop.ops.formula import rules
+from actop.ops.formula.bound import Bound
+from actop.ops.formula.routine import Routine
 
 _LABELLED = (pd.Series, pd.DataFrame)
 _PANDAS = (*_LABELLED, pd.Index)
@@ -185,7 +188,7 @@ def _goes_by_column(routine: Routine, inputs: tuple[Any, ...], alignment: _Align
 
 def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
     routine = bound.routine
-    outs = rules.outputs_of(routine, out, accumulate)
+    outs = checks.outputs_of(bound, out, accumulate)
     if any(isinstance(entry, _PANDAS) for entry in outs):
         raise TypeError(f"{routine.title}: out must be a NumPy array, not a pandas object")
     # A dy with one value for each row has no part in the join.

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from actop.arrays import rules
-from actop.arrays.routine import Bound
 from actop.functor.axis import Extent
+from actop.ops.formula import rules
+from actop.ops.formula.bound import Bound
 
 
 class Kept:

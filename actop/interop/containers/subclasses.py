@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from actop.arrays import rules
-from actop.arrays.routine import Bound, as_returned
+from actop.arrays import checks
+from actop.arrays.op import as_returned
+from actop.ops.formula.bound import Bound
 
 
 def _is_subclass(value: Any) -> bool:
@@ -42,7 +43,7 @@ class _AsUfunc:
 
 def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
     routine = bound.routine
-    outs = rules.outputs_of(routine, out, accumulate)
+    outs = checks.outputs_of(bound, out, accumulate)
     owners: list[Any] = [value for value in (*inputs, *outs) if takes_over(value)]
     if not owners:
         return _wrapped(bound, inputs)

@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from actop.arrays import rules
+from actop.arrays import checks
 from actop.arrays.numpy_library import float_name
-from actop.arrays.routine import Bound, as_returned, as_tuple
+from actop.arrays.op import as_returned, as_tuple
 from actop.functor.axis import Extent
+from actop.ops.formula import rules
+from actop.ops.formula.bound import Bound
 
 _NAMED = (xr.DataArray, xr.Variable)
 
@@ -18,7 +20,7 @@ def _join() -> Any:
 
 
 def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
-    rules.refuse_out(bound.routine, out, "xarray objects; pass their .data")
+    checks.refuse_out(bound, out, "xarray objects; pass their .data")
     options = xr.get_options()
     dims = {frozenset(value.dims) for value in inputs if isinstance(value, _NAMED)}
     if len(dims) > 1 and not options.get("arithmetic_broadcast", True):

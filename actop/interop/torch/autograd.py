@@ -1,106 +1,31 @@
-"""Tensors under autograd and torch.func.
+"""Operations as nodes of autograd, and formulas under torch.func.
 
-A routine's backward and its tangent are routines too, and go through `call` again. That gives
-derivatives of any order, in either mode, each in one fused pass.
+A backward and a tangent are operations too, and are routed like any other. That gives derivatives
+of any order, in either mode, each in one fused pass.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from actop.arrays import rules
-from actop.arrays.routine import Bound, as_returned, as_tuple
-from actop.functor.signature import SYMBOLIC_FLOATS
-from actop.interop.torch import compiled, nested, ops, portable, private, tools
-from actop.interop.torch.library import (
-    TORCH,
-    check_dtypes,
-    keeping,
-    open_short_path,
-    promote,
-    with_tensors,
-)
-from actop.interop.torch.tools import Setting
+from actop.arrays.op import Op, as_returned, as_tuple
+from actop.interop.route import run
+from actop.interop.torch import ops, private
+from actop.interop.torch.call import call, name_of
+from actop.interop.torch.library import TORCH, keeping, promote, with_tensors
 from actop.launch.native.short_path import short_path
+from actop.ops.formula import rules
+from actop.ops.formula.bound import Bound
 
 
-def call(bound: Bound, inputs: tuple[Any, ...], out: Any = None, accumulate: bool = False) -> Any:
-    routine, setting = bound.routine, tools.setting_of(inputs)
-    rules.check_inputs(routine, TORCH, inputs)
-    tensors = [value for value in inputs if isinstance(value, Tensor)]
-    outs = rules.outputs_of(routine, out, accumulate)
-    given = [entry for entry in outs if entry is not None]
-    if given and any(map(_has_derivative, (*tensors, *filter(TORCH.owns, given)))):
-        raise ValueError(
-            f"{routine.title}: out cannot be used with a tensor that requires grad or is being "
-            "transformed; leave out out, or detach the tensor"
-        )
-    if setting is Setting.RECORDED:
-        return ops.written(bound, inputs, outs, accumulate, portable.call)
-    if setting is Setting.FOREIGN or any(map(tools.is_unusual, tensors)):
-        return ops.written(bound, inputs, outs, accumulate, _foreign)
-    if setting is Setting.COMPILED:
-        is_fused = compiled.is_fused(bound, inputs)
-        bound = _spelled(bound, inputs) if is_fused else bound.with_types(is_spelled=False)
-    if given:
-        return ops.compute(bound, inputs, out, accumulate)
-    return _differentiably(bound, inputs, tensors)
-
-
-def _spelled(bound: Bound, inputs: Sequence[Any]) -> Bound:
-    check_dtypes(bound.routine, inputs)
-    return bound.with_types(is_spelled=True)
-
-
-def _foreign(bound: Bound, inputs: tuple[Any, ...]) -> Any:
-    """On tensors that actop's kernels cannot read."""
-    tensors = [value for value in inputs if isinstance(value, Tensor)]
-    if any(t.is_nested for t in tensors) and (y := nested.call(call, bound, inputs)) is not None:
-        return y
-    if any(map(tools.is_unusual, tensors)):
-        with suppress(RuntimeError):  # torch does not take it either
-            if portable.has_name(bound, inputs):
-                return portable.by_name(bound, inputs)
-        list(map(TORCH.admit, bound.routine.names, inputs))  # which says why not
-    if portable.has_name(bound, inputs):
-        return portable.by_name(bound, inputs)
-    return _differentiably(_spelled(bound, inputs), inputs, tensors)
-
-
-def _differentiably(bound: Bound, inputs: tuple[Any, ...], tensors: list[Tensor]) -> Any:
-    if private.is_transformed(tensors):
-        bound, inputs = with_tensors(bound, inputs)
-        return _apply_transformable(bound, *inputs)
-    if private.has_tangents() or (
-        torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-    ):
-        return _nodes[bound.routine.title](bound, *inputs)
-    return ops.compute(bound, inputs)
-
-
-def repeat_or_call(bound: Bound, inputs: tuple[Any, ...]) -> Any:
-    results = short_path.call(bound, inputs, None, False, None)
-    return call(bound, inputs) if results is None else results
-
-
-def _has_derivative(tensor: Tensor) -> bool:
-    return (
-        (tensor.requires_grad and torch.is_grad_enabled())
-        or private.is_func_wrapper(tensor)
-        or forward_ad.unpack_dual(tensor).tangent is not None
-    )
-
-
-def _save(ctx: Any, bound: Bound, inputs: Sequence[Any], output: Any, has_tangents: bool) -> None:
-    routine = bound.routine
+def _save(ctx: Any, op: Any, inputs: Sequence[Any], output: Any, has_tangents: bool) -> None:
+    saves_output = type(op) is Bound and op.routine.saves_output
     # Along an axis, the gradient from the output is not also the tangent.
-    ctx.from_output = routine.saves_output and not (routine.along and has_tangents)
-    ctx.bound, ctx.numbers, saved = bound, None, (output,) if ctx.from_output else inputs
+    ctx.from_output = saves_output and not (op.routine.along and has_tangents)
+    ctx.op, ctx.numbers, saved = op, None, (output,) if ctx.from_output else inputs
     if len(saved) > 1 and not all(map(TORCH.owns, saved)):
         ctx.numbers = [None if isinstance(value, Tensor) else value for value in saved]
         saved = [value if isinstance(value, Tensor) else None for value in saved]
@@ -118,7 +43,7 @@ def _saved(ctx: Any) -> tuple[Any, ...]:
 
 
 def _gradients(
-    bound: Bound, saved: tuple[Any, ...], dys: Sequence[Tensor | None], needed: Sequence[bool]
+    op: Any, saved: tuple[Any, ...], dys: Sequence[Tensor | None], needed: Sequence[bool]
 ) -> list[Tensor | None]:
     wanted = tuple([index for index, need in enumerate(needed) if need])
     given = [dy for dy in dys if dy is not None]
@@ -126,14 +51,14 @@ def _gradients(
         return [None] * len(needed)
     if len(given) < len(dys):
         used = tuple(place for place, dy in enumerate(dys) if dy is not None)
-        bound = Bound(bound.routine.only(used), bound.parameters)
-    backward = Bound(bound.routine.backward(wanted), bound.parameters)
+        op = Bound(op.routine.only(used), op.parameters)
+    backward = op.backward(wanted)
     if not any(map(private.is_legacy_batch, given)):
-        found = repeat_or_call(backward, (*given, *saved))
-    elif bound.routine.along:
-        found = _one_at_a_time(backward, (*given, *saved))
+        found = run(backward, (*given, *saved))
+    elif isinstance(op, Bound) and not op.routine.along:
+        found = tuple(_batched_gradient(op, saved, given, index) for index in wanted)
     else:
-        found = tuple(_batched_gradient(bound, saved, given, index) for index in wanted)
+        found = _one_at_a_time(backward, (*given, *saved))
     gradients = iter(as_tuple(found))
     return [next(gradients) if need else None for need in needed]
 
@@ -141,7 +66,7 @@ def _gradients(
 def _batched_gradient(
     bound: Bound, saved: tuple[Any, ...], dys: Sequence[Any], index: int
 ) -> Tensor:
-    """For `is_grads_batched=True`, whose batches only torch's own operators can read."""
+    """An element-wise gradient for `is_grads_batched`, whose batches only torch can read."""
     expanded = torch.broadcast_tensors(*map(_at_least_single, with_tensors(bound, saved)[1]))
     tangent = bound.routine.with_types(dtype=None).tangent((index,))
     slopes = as_tuple(call(Bound(tangent, bound.parameters), (1.0, *expanded)))
@@ -149,8 +74,8 @@ def _batched_gradient(
     return total.sum_to_size(saved[index].shape).to(saved[index].dtype)
 
 
-def _one_at_a_time(backward: Bound, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
-    """The same along an axis, where a gradient is no product with a slope."""
+def _one_at_a_time(backward: Op, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+    """Runs a backward on each entry of such a batch, where a gradient is not dy times a slope."""
     batches = [v for v in inputs if isinstance(v, Tensor) and private.is_legacy_batch(v)]
     if not batches:
         return as_tuple(call(backward, tuple(inputs)))
@@ -163,14 +88,14 @@ def _one_at_a_time(backward: Bound, inputs: Sequence[Any]) -> tuple[Tensor, ...]
 
 
 def _at_least_single(tensor: Tensor) -> Tensor:
-    """So that a slope is not rounded to a half before it meets dy."""
+    """Widens halves, so that a slope is not rounded to one before it meets dy."""
     return tensor.float() if tensor.itemsize == 2 else tensor
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
-        bound, saved, first = ctx.bound, _saved(ctx), dys[0]
+        bound, saved, first = ctx.op, _saved(ctx), dys[0]
         if not ctx.from_output:
             return None, *_gradients(bound, saved, dys, ctx.needs_input_grad[1:])
         if first is None:
@@ -181,27 +106,25 @@ class _Differentiable(torch.autograd.Function):
         if private.is_legacy_batch(first):
             y = _at_least_single(*saved)
             return None, (first * call(from_output, (torch.ones_like(y), y))).to(first.dtype)
-        return None, repeat_or_call(from_output, (first, *saved))
+        return None, run(from_output, (first, *saved))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
-        routine = ctx.bound.routine
+        routine = ctx.op.routine
         moving = tuple(index for index, tangent in enumerate(tangents) if tangent is not None)
         routine = routine.from_output if ctx.from_output else routine.tangent(moving)
         inputs = *(tangents[index] for index in moving), *_saved(ctx)
-        return call(Bound(routine, ctx.bound.parameters), inputs)
+        return call(Bound(routine, ctx.op.parameters), inputs)
 
 
 class _Eager(_Differentiable):
     """The older form of Function, which saves 20 microseconds of argument binding."""
 
     @staticmethod
-    def forward(ctx: Any, bound: Bound, *inputs: Any) -> Any:
-        y = short_path.call(bound, inputs, None, False, None)
-        if y is None:
-            rules.check_inputs(bound.routine, TORCH, inputs)
-            y = ops.compute(bound, inputs)
-        _save(ctx, bound, inputs, y, private.has_tangents())
+    def forward(ctx: Any, op: Op, *inputs: Any) -> Any:
+        if (y := short_path.call(op, inputs, None, False, None)) is None:
+            y = ops.compute(op, inputs)
+        _save(ctx, op, inputs, y, private.has_tangents())
         return y
 
 
@@ -243,23 +166,10 @@ class _Transformable(_Differentiable):
         return as_returned(shaped), as_returned([0] * len(shaped))
 
 
-class _Nodes(dict[str, Callable[..., Any]]):
-    """`_Eager.apply` by a routine's title. torch names a node, in profiles too, after its class."""
-
-    def __missing__(self, title: str) -> Callable[..., Any]:
-        kind = type(f"actop::{ops.name_of(title)}", (_Eager,), {})
-        return self.setdefault(title, private.direct_apply(kind))
+@cache
+def node_of(title: str) -> Callable[..., Any]:
+    """A function `(op, *inputs)` that records a call. torch names a node after its class."""
+    return private.direct_apply(type(f"actop::{name_of(title)}", (_Eager,), {}))
 
 
-_nodes = _Nodes()
-_apply_transformable: Callable[..., Any] = _Transformable.apply
-
-
-def _record(bound: Bound, inputs: tuple[Any, ...]) -> Any:
-    """The short path comes straight here with tensors that want a gradient, a layer's too."""
-    is_whole = isinstance(bound, Bound) and len(inputs) == len(bound.routine.names)
-    return _nodes[bound.routine.title](bound, *inputs) if is_whole else None
-
-
-SYMBOLIC_FLOATS.add(torch.SymFloat)
-open_short_path(_record)
+transformable: Callable[..., Any] = _Transformable.apply

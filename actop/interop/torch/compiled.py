@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actop.arrays.routine import Bound
 from actop.functor.program import Program
 from actop.functor.records import RECORDS
 from actop.interop.torch import private
+from actop.ops.formula.bound import Bound
 
 # On the CPU, Inductor's code is quick for what takes a few instructions, and for one of these.
 # Such a formula is 1.1 to 1.9 times as quick fused with a neighbour; gelu and tanh are slower.

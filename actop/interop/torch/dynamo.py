@@ -1,13 +1,13 @@
 """Under torch.compile, a call enters the graph whole; `compiled` then decides what it becomes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from actop.interop.route import load
 from actop.interop.tokens import live
-from actop.interop.torch import private
+from actop.interop.torch import library, private, tools  # noqa: F401  (it admits symbolic floats)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -19,13 +19,17 @@ def traced_call(
     accumulate: bool,
     keywords: dict[str, Any],
 ) -> Any:
-    load("torch.autograd")
     arrays, keywords = tree_map(_plain, (arrays, keywords))
     tensors = [
         value for value in tree_leaves((arrays, keywords)) if isinstance(value, torch.Tensor)
     ]
     with private.with_known_tangents(tensors):
         return getattr(live[token], method)(*arrays, out=out, accumulate=accumulate, **keywords)
+
+
+def is_traceable(arrays: Sequence[Any]) -> bool:
+    """Whether a layer on these arrays can be traced, without a look at their values."""
+    return isinstance(arrays[0], torch.Tensor) and not tools.are_wide_integers(arrays)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

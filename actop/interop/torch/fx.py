@@ -5,8 +5,9 @@ from typing import Any
 
 from torch.fx import Proxy
 
-from actop.arrays.routine import Bound
+from actop.arrays.op import Op
 from actop.interop.torch import names
+from actop.ops.formula.bound import Bound
 
 
 def record(
@@ -33,3 +34,9 @@ def record(
     y: Any = tracer.create_proxy("call_function", target, arrays, keywords)
     count = len(bound.routine.like)
     return y if count == 1 else tuple(y[place] for place in range(count))
+
+
+def call(op: Op, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
+    """Records an operation that has no node of its own, such as a layer."""
+    y = op.in_torch(inputs)(op, *inputs)
+    return y if out is None else out.copy_(y)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actop.arrays.routine import Bound
+from actop.interop.route import run
 from actop.interop.torch import private
-from actop.interop.torch.autograd import repeat_or_call
+from actop.ops.formula.bound import Bound
 
 
 class _InPlace(torch.autograd.Function):
@@ -24,7 +24,7 @@ class _InPlace(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        return repeat_or_call(ctx.gradient, (dy, *ctx.saved_tensors)), None, None
+        return run(ctx.gradient, (dy, *ctx.saved_tensors)), None, None
 
 
 def overwrite(bound: Bound, x: Tensor, *, from_output: bool) -> Tensor:

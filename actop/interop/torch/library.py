@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from actop.arrays.library import Array, Library, Result, unsupported
-from actop.arrays.numpy_library import as_number
-from actop.arrays.routine import Bound, Routine
-from actop.codegen.storage import FLOATS, STORED
+from actop.arrays.numpy_library import as_number, numpy_dtype
+from actop.codegen.storage import ITEMSIZE, NUMBER
+from actop.functor.signature import SYMBOLIC_FLOATS
 from actop.interop.torch import private
 from actop.kernels.cpu import Cpu
 from actop.kernels.cuda import Cuda
@@ -21,8 +21,10 @@ from actop.launch.layout import Layout
 from actop.launch.native.allocate import tensor_like
 from actop.launch.native.arrays import TorchFunctions, register_tensors
 from actop.launch.plan import Allocator, Backend
+from actop.ops.formula.bound import Bound
+from actop.ops.formula.routine import Routine
 
-DTYPES = {name: getattr(torch, name) for name in STORED}
+DTYPES = {name: getattr(torch, name) for name in ITEMSIZE if name != NUMBER}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _HUGE_RESULT = 2**24  # bytes; malloc recycles smaller blocks, so their pages are already mapped
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
@@ -54,30 +56,13 @@ class InferenceTensorError(ValueError, RuntimeError):
     """A bad call is a ValueError here, and this one is a RuntimeError in torch."""
 
 
-def check_dtypes(routine: Routine, values: Sequence[Any]) -> None:
-    for name, value in zip(routine.names, values, strict=True):
-        if isinstance(value, Tensor) and value.dtype not in _NAMES:
-            raise unsupported(name, value.dtype)
-
-
 def promote(routine: Routine, values: Sequence[Any], batch_axes: int = 0) -> str:
-    """torch's rule: floats with axes decide, or else those without, or else the default."""
-    floats = [
-        v for v in values[routine.leading :] if isinstance(v, Tensor) and v.is_floating_point()
-    ]
-    deciding = [t.dtype for t in floats if t.ndim > batch_axes] or [t.dtype for t in floats]
-    return routine.types.dtype or _NAMES[common_float(deciding)]
-
-
-def common_float(dtypes: Sequence[torch.dtype]) -> torch.dtype:
-    """An exported graph would keep a call to `torch.promote_types`."""
-    if all(dtype == dtypes[0] for dtype in dtypes):
-        return dtypes[0] if dtypes else torch.get_default_dtype()
-    return torch.float64 if torch.float64 in dtypes else torch.float32
+    """The dtype of a routine's results. The tensors have so many axes that vmap put in front."""
+    return routine.types.dtype or TORCH.promote(values[routine.leading :], batch_axes)
 
 
 def keeping(dtype: str, bound: Bound, tensors: Sequence[Tensor]) -> Bound:
-    """`bound`, for tensors that stand in for inputs which promoted to `dtype`."""
+    """Adapts a call to tensors that stand in for inputs which promoted to `dtype`."""
     return bound if promote(bound.routine, tensors) == dtype else bound.with_types(dtype=dtype)
 
 
@@ -117,7 +102,7 @@ def _on_huge_pages(allocate: Allocator, like: Tensor) -> Tensor:
 
 
 class _Torch(Library):
-    name, is_torch = "tensor", True
+    name, namespace, is_torch = "tensor", torch, True
     before_writing = staticmethod(private.bump_versions)
 
     def owns(self, value: object) -> bool:
@@ -131,11 +116,23 @@ class _Torch(Library):
             return value.clone()
         return value.resolve_neg() if value.is_neg() else value
 
-    def dtypes(self, routine: Routine, inputs: Sequence[Array]) -> tuple[str, list[str]]:
-        promoted = promote(routine, inputs)
-        working = routine.precision(promoted).name
-        own = [_NAMES[value.dtype] if isinstance(value, Tensor) else working for value in inputs]
-        return promoted, [dtype if dtype in FLOATS else promoted for dtype in own]
+    def dtype(self, value: Array) -> str:
+        return _NAMES.get(value.dtype, "unsupported") if isinstance(value, Tensor) else NUMBER
+
+    def promote(self, values: Sequence[Array], batch_axes: int = 0) -> str:
+        """torch's rule: floats with axes decide, or else those without, or else the default.
+
+        An exported graph would keep a call to `torch.promote_types`.
+        """
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        floats = [t for t in tensors if t.dtype.is_floating_point or t.dtype.is_complex]
+        dtypes = {t.dtype for t in floats if t.ndim > batch_axes} or {t.dtype for t in floats}
+        if len(dtypes) < 2:
+            return _NAMES[dtypes.pop() if dtypes else torch.get_default_dtype()]
+        is_double = not dtypes.isdisjoint((torch.float64, torch.complex128))
+        if any(dtype.is_complex for dtype in dtypes):
+            return "complex128" if is_double else "complex64"
+        return "float64" if is_double else "float32"
 
     def layout(self, array: Array) -> Layout:
         itemsize = array.itemsize
@@ -144,6 +141,15 @@ class _Torch(Library):
 
     def location(self, array: Array) -> tuple[int, int]:
         return array.data_ptr(), array.get_device()
+
+    def device(self, array: Array) -> int:
+        return array.get_device()
+
+    def viewer(self, layout: Layout, offset: int) -> Callable[[Array], Array]:
+        shape, strides = layout.shape, [stride // layout.itemsize for stride in layout.strides]
+        if not (ahead := offset // layout.itemsize):
+            return lambda tensor: tensor.as_strided(shape, strides)
+        return lambda tensor: tensor.as_strided(shape, strides, tensor.storage_offset() + ahead)
 
     def allocator(self, result: Result, prototype: Array) -> tuple[Layout, Allocator]:
         layout = Layout.dense(result.dtype, result.shape, result.order)
@@ -170,23 +176,57 @@ class _Torch(Library):
         # numba's OpenMP pool is torch's too, and two team sizes would thrash it.
         return Cpu(torch.get_num_threads, NUMBAS_POOL)
 
-    def stage(self, name: str, out: Array) -> Array:
+    def extremes(self, array: Array) -> tuple[Any, Any]:
+        if array.is_meta:  # which has no values
+            return 0, 0
+        # torch cannot compare unsigned integers of more than a byte.
+        is_comparable = array.dtype.is_signed or array.itemsize == 1
+        return super().extremes(array if is_comparable else array.double())
+
+    def autocast(self, array: Array) -> str | None:
+        is_due = private.is_autocasting() and isinstance(array, Tensor)
+        return _NAMES.get(private.autocast_dtype(array)) if is_due else None
+
+    def wants_gradient(self, values: Sequence[Array]) -> bool:
+        return torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
+
+    def versions(self, values: Sequence[Array]) -> list[int]:
+        return [
+            private.version(v) for v in values if isinstance(v, Tensor) and not v.is_inference()
+        ]
+
+    def check_for_numpy(self, title: str, inputs: Sequence[Array], out: Any) -> None:
+        tensors = [value for value in (*inputs, out) if isinstance(value, Tensor)]
+        if self.wants_gradient(tensors) or private.is_watched(tensors):
+            raise ValueError(
+                f"{title}: devices is forward only, and a tensor requires grad or is being "
+                "transformed; detach it, or use torch.no_grad()"
+            )
+        if out is not None and (out.is_conj() or out.is_neg()):
+            raise ValueError(f"{title}: with devices, out must not be a conjugated view")
+
+    def as_numpy(self, value: Array) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value.dtype is torch.bfloat16:
+            return value.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
+        return value.numpy(force=True)
+
+    def check_writable(self, name: str, out: Array) -> None:
         _check(name, out)
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise InferenceTensorError(
                 f"{name} is an inference tensor, which cannot be written outside inference mode"
             )
+
+    def stage(self, out: Array) -> Array:
         return out.resolve_neg() if out.is_neg() else out
 
     def deliver(self, out: Array, written: Array) -> Array:
         return out if out is written else out.copy_(written)
 
 
-TORCH = _Torch()
-
-
-def open_short_path(record: Callable[..., Any]) -> None:
-    """`record` takes the calls that autograd must see."""
+def _open_short_path() -> None:
     functions = TorchFunctions(
         modes=private.WATCHERS,
         grad_enabled=torch.is_grad_enabled,
@@ -194,8 +234,14 @@ def open_short_path(record: Callable[..., Any]) -> None:
         default_dtype=torch.get_default_dtype,
         is_negated=Tensor.is_neg,
         is_inference=Tensor.is_inference,
-        record=record,
+        is_autocasting=private.is_autocasting,
+        autocast_dtype=private.autocast_dtype,
     )
     register_tensors(
         private.PLAIN_TYPES, private.dlpack_table(), private.storage_offsets(), functions
     )
+
+
+TORCH = _Torch()
+SYMBOLIC_FLOATS.add(torch.SymFloat)
+_open_short_path()

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actop.arrays import rules
-from actop.arrays.routine import Bound, as_returned, as_tuple
+from actop.arrays.op import as_returned, as_tuple
 from actop.interop.torch import private
+from actop.ops.formula import rules
+from actop.ops.formula.bound import Bound
 
 
 def call(

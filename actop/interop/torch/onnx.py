@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actop.arrays.routine import Bound, as_returned
+from actop.arrays.op import as_returned
 from actop.functor.expression import Value, input_at, number, parameter_at, substitute
 from actop.functor.functor import Variant
 from actop.functor.precision import SINGLE, for_dtype
@@ -16,6 +16,7 @@ from actop.interop.torch import names, private
 from actop.interop.torch.library import DTYPES, promote
 from actop.interop.torch.onnx_forms import in_onnx
 from actop.interop.torch.spelling import Speller, grid_routine, is_named, spell
+from actop.ops.formula.bound import Bound
 
 # The built-ins that stay ONNX's own operators.
 _EXACT = ("relu", "relu6", "tanh", "softmax")

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actop.arrays.routine import Bound, as_returned
+from actop.arrays.op import as_returned
 from actop.functor.functor import Variant
 from actop.interop.torch import names, onnx, private, tools
-from actop.interop.torch.library import DTYPES, check_dtypes, promote
+from actop.interop.torch.library import DTYPES, TORCH, promote
 from actop.interop.torch.slopes import with_slopes
 from actop.interop.torch.spelling import spell
+from actop.ops.formula.bound import Bound
 
 
 def has_name(bound: Bound, inputs: Sequence[Any]) -> bool:
@@ -37,7 +38,7 @@ def by_name(bound: Bound, inputs: Sequence[Any]) -> Tensor:
     x, *rest = inputs
     with private.unseen():
         if not tools.is_unusual(x):
-            check_dtypes(bound.routine, inputs)
+            TORCH.check_dtypes(bound.names, inputs)
         dtype = x.dtype if tools.is_unusual(x) else DTYPES[promote(bound.routine, inputs)]
         is_converted = x.dtype is not dtype
     x = x.to(dtype) if is_converted else x
@@ -54,7 +55,7 @@ def call(bound: Bound, inputs: Sequence[Any]) -> Any:
         or onnx.has_name(routine.variant, may_be_rough=promote(routine, inputs) != "float64")
     ):
         return by_name(bound, inputs)
-    check_dtypes(routine, inputs)
+    TORCH.check_dtypes(bound.names, inputs)
     if to_onnx:
         return onnx.call(bound, inputs)
     floats = [i for i, v in enumerate(inputs) if isinstance(v, Tensor) and v.is_floating_point()]

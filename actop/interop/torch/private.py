@@ -123,13 +123,19 @@ def with_known_tangents(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 
 
 def is_watched(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether torch must see a call on these tensors, for another reason than autograd."""
     return is_traced(tensors) or is_transformed(tensors) or has_tangents() or has_function_mode()
 
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
-    if is_autocasting() and torch.is_autocast_enabled(kind := tensor.device.type):
-        return torch.get_autocast_dtype(kind)
-    return None
+    """The dtype that autocast asks for on a tensor's device, if any."""
+    kind = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
+    is_on = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
 
 
 def dlpack_table() -> object:

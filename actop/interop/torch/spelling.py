@@ -12,8 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actop.arrays import rules
-from actop.arrays.routine import Bound, Routine
 from actop.functor.axis import COUNT, Extent, is_reduction
 from actop.functor.expression import Value, rewrite, walk, where
 from actop.functor.functor import Variant
@@ -22,6 +20,9 @@ from actop.functor.records import RECORDS
 from actop.interop import spelling
 from actop.interop.torch import names
 from actop.interop.torch.library import DTYPES, TORCH
+from actop.ops.formula import rules
+from actop.ops.formula.bound import Bound
+from actop.ops.formula.routine import Routine
 
 
 def _clip(x: Tensor, low: Any, high: Any) -> Tensor:
@@ -121,7 +122,7 @@ def spell(
     Inputs and parameters are tensors or numbers. With `by_name`, built-ins become torch's own.
     """
     routine = bound.routine
-    dtype, gradient_dtypes = TORCH.dtypes(routine, inputs)
+    dtype, gradient_dtypes = rules.dtypes(routine, TORCH, inputs)
     precision = routine.precision(dtype)
 
     def is_kept(value: Value) -> bool:

@@ -40,6 +40,13 @@ def is_unusual(tensor: Tensor) -> bool:
     return not is_dense or tensor.is_quantized or tensor.dtype.is_complex
 
 
+def are_wide_integers(arrays: Sequence[Any]) -> bool:
+    """Whether these are integers so wide that only their values tell if a sum of them is exact."""
+    dtypes = [each.dtype for each in arrays if isinstance(each, Tensor)]
+    are_integers = not any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
+    return are_integers and any(dtype.itemsize > 2 for dtype in dtypes[:2])
+
+
 def is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
@@ -50,7 +57,7 @@ def is_distributed(value: Any) -> bool:
 
 
 def wants_torchs_own(x: Any, *others: Any) -> bool:
-    """For a module or a layer, which then makes the very calls that a stock model would."""
+    """Whether a module must make the very calls that a stock model would."""
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.is_exporting()
     if (

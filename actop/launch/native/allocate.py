@@ -10,7 +10,14 @@ from actop.launch import jit
 from actop.launch.job import to_bytes
 from actop.launch.layout import Layout
 from actop.launch.native import recycle
-from actop.launch.native.arrays import WRITEABLE, NdArray, numpy_api, read_ndarray, read_tensor, registered
+from actop.launch.native.arrays import (
+    WRITEABLE,
+    NdArray,
+    numpy_api,
+    read_ndarray,
+    read_tensor,
+    registered,
+)
 from actop.launch.native.python import Builtin, Python
 from actop.launch.plan import Allocator
 
@@ -52,7 +59,7 @@ def _ndarray_view(py: Python, bound: Int, arguments: Int) -> None:
     code, array, words = py.code, py.code.word(arguments, 0), py.content(bound)
     ndim, header = py.length(bound) // (2 * WORD), read_ndarray(py, array)
     kind, dtype = registered(py, "ndarray"), py.retain(code.read(array, NdArray.dtype.offset))
-    geometry = code.c_int(ndim), words + WORD, words + (1 + ndim) * WORD
+    geometry = code.c_int(ndim), words + WORD, words + (ndim + 1) * WORD
     data, flags = header.data + code.word(words, 0), code.c_int(header.element & WRITEABLE)
     view = code.call_word("actop_new_array", kind, dtype, *geometry, data, flags, 0)
     py.raise_if(view == 0)

@@ -158,8 +158,8 @@ class _Run:
             place = code.word(py.content(operands), index)
             of_inputs = py.item_address(self._inputs, place)
             where = code.choose(place < first, of_inputs, self._arrays + (place - first) * WORD)
-            code.set_word(arguments, 1 + index, code.word(where, 0))
-        answer = code.call_word("PyObject_Vectorcall", step["function"], arguments, 1 + count, 0)
+            code.set_word(arguments, index + 1, code.word(where, 0))
+        answer = code.call_word("PyObject_Vectorcall", step["function"], arguments, count + 1, 0)
         self._fail_if(answer == 0)
         with code.either(step["makes"] == py["None"]) as (unused, made):
             with unused:

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from actop.arrays.imports import has_instance
+from actop.interop.route import library_of
 from actop.launch.native.arrays import storage_spans
 from actop.layers.embedding.gpu_rows import GpuRows
 from actop.layers.embedding.rows import Bytes, PackedRows
-from actop.layers.libraries import has_instance, load
 
 
 class Borrowed:
@@ -24,7 +25,7 @@ class Borrowed:
         self._places = [i for i, own in owners.items() if has_instance([own], "torch", "Tensor")]
         self.tensors = tuple(owners[place] for place in self._places)
         if self.tensors:
-            load("tensors")  # which tells generated code where a tensor keeps its storage
+            library_of(self.tensors)  # whose import tells generated code how to read tensors
             self._spans = storage_spans.call(self.tensors)
 
     def has_moved(self) -> bool:

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from actop.arrays.cuda_libraries import CUPY, NUMBA
-from actop.arrays.library import COMPLEX, unsupported
-from actop.layers.libraries import algebra_of, has_instance
+from actop.arrays.library import Library, is_number
+from actop.arrays.numpy_library import NUMPY
+from actop.interop.containers import plain
+from actop.interop.route import library_of
 
 
 class Given(NamedTuple):
-    """A matrix."""
+    """A matrix that a user has given."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -20,27 +22,20 @@ class Given(NamedTuple):
 
 
 def given(name: str, array: Any) -> Given:
-    if NUMBA.owns(array):
-        layout, device = NUMBA.layout(array), NUMBA.location(array)[1]
-        found = Given(layout.shape, layout.dtype, device, lambda rows: array[rows].copy_to_host())
-    else:
-        algebra = algebra_of([array])
-        array = algebra.admit(name, array)
-        if not hasattr(array, "shape"):
-            raise TypeError(f"{name} must be an array, not a number")
-        read = _reader(array)
-        found = Given(tuple(array.shape), algebra.dtype(array), algebra.device(array), read)
-    if len(found.shape) != 2:
-        raise ValueError(
-            f"{name} must have two axes, not shape {found.shape}: pass a list of tables"
-        )
-    if found.dtype in COMPLEX:
-        raise unsupported(name, found.dtype)
-    return found
+    library = library_of([array])
+    array = plain.as_array(name, array) if library is NUMPY else library.admit(name, array)
+    if is_number(array):
+        raise TypeError(f"{name} must be an array, not a number")
+    library.check_dtypes([name], [array])
+    if len(shape := tuple(array.shape)) != 2:
+        raise ValueError(f"{name} must have two axes, not shape {shape}: pass a list of tables")
+    return Given(shape, library.dtype(array), library.device(array), _reader(library, array))
 
 
-def _reader(array: Any) -> Callable[[slice], NDArray[Any]]:
-    if has_instance([array], "torch", "Tensor"):
+def _reader(library: Library, array: Any) -> Callable[[slice], NDArray[Any]]:
+    if library.is_torch:
         is_half = array.itemsize == 2 and array.is_floating_point()  # NumPy has no bfloat16
         return lambda rows: (array[rows].float() if is_half else array[rows]).numpy(force=True)
-    return (lambda rows: array[rows].get()) if CUPY.owns(array) else array.__getitem__
+    if library is NUMBA:
+        return lambda rows: array[rows].copy_to_host()
+    return (lambda rows: array[rows].get()) if library is CUPY else array.__getitem__

@@ -1,64 +1,57 @@
-"""Runs a lookup in some tables through the operators' short path."""
+"""From the arguments of a lookup in some tables to its operation."""
 
 import operator
 from collections.abc import Sequence
-from contextlib import nullcontext
+from functools import lru_cache
 from typing import Any
 
-from actop.kernels.embedding.steps import BadIndexError, BadOffsetError, Features
+import numpy as np
+
+from actop.arrays.numpy_library import NUMPY
+from actop.interop.containers import plain
+from actop.interop.route import library_of, route
+from actop.kernels.embedding.steps import BadIndexError, BadOffsetError
 from actop.kernels.embedding.work import Mode
-from actop.launch.memo import remember
-from actop.launch.native.short_path import Runnable, short_path
-from actop.layers.embedding import checks
-from actop.layers.embedding.planning import LookupOptions, LookupPlanner, TableSet
-from actop.layers.epilogue import ActivationLike, epilogue_of
-from actop.layers.libraries import has_instance, load
-
-_MOST_PLANNERS = 1024
+from actop.launch.native.short_path import short_path
+from actop.layers.activation import FIXED, ActivationLike, Applied
+from actop.ops.epilogue import Epilogue
+from actop.ops.lookup import NO_WEIGHTS, Lookup, TableSet
 
 
-class Lookup:
-    """Whoever makes it keeps the tables' memory alive."""
+def look_up(
+    tables: TableSet,
+    indices: Any,
+    offsets: Any,
+    weights: Any,
+    mode: Mode,
+    features: Sequence[int] | None,
+    activation: ActivationLike,
+    dtype: Any,
+    check: bool,
+    out: Any,
+) -> Any:
+    epilogue, further = (_kept if type(activation) in FIXED else _new)(tables.title, activation)
+    chosen = None if features is None else tuple(map(operator.index, features))
+    lookup = Lookup(tables, epilogue, (mode, chosen, weights is not None, dtype, check))
+    inputs = indices, offsets, NO_WEIGHTS if weights is None else weights, *further
+    try:
+        if (y := short_path.call(lookup, inputs, out, False, None)) is not None:
+            return y
+        if library_of(inputs[:1]) is NUMPY:  # the indices decide, and others are read as arrays
+            inputs = tuple(map(_as_array, lookup.names, inputs))
+        return route(lookup, inputs, out, False)
+    except (BadOffsetError, BadIndexError) as error:
+        raise lookup.explained(error, *inputs[:2]) from None
 
-    def __init__(self, table_set: TableSet) -> None:
-        self._table_set = table_set
-        self._kept: dict[object, Any] = {}
-        self._planners: dict[tuple[Any, ...], LookupPlanner] = {}  # by options
 
-    def run(
-        self,
-        indices: Any,
-        offsets: Any,
-        weights: Any,
-        mode: Mode,
-        features: Sequence[int] | None,
-        activation: ActivationLike,
-        dtype: Any,
-        check: bool,
-        out: Any,
-    ) -> Any:
-        epilogue = epilogue_of(self._table_set.title, activation)
-        bound = epilogue.bound.for_inputs(epilogue.inputs) if epilogue.inputs else epilogue.bound
-        is_weighted = weights is not None
-        chosen = None if features is None else tuple(map(operator.index, features))
-        options = bound.routine, mode, chosen, is_weighted, dtype, check
-        planner = self._planners.get(options) or self._new_planner(LookupOptions(*options))
-        inputs = indices, offsets, weights if is_weighted else checks.NO_WEIGHTS, *epilogue.inputs
-        call = Runnable(bound.parameters, planner.plans)
-        try:
-            y = short_path.call(call, inputs, out, False, None)
-            if y is not None:
-                return y
-            is_tensor = has_instance([indices], "torch", "Tensor")
-            with load("tensors").in_profile(self._table_set.title) if is_tensor else nullcontext():
-                return planner.plan_and_run(call, inputs, out)
-        except (BadOffsetError, BadIndexError) as error:
-            raise planner.explained(error, inputs) from None
+def _new(title: str, activation: ActivationLike) -> tuple[Epilogue, tuple[Any, ...]]:
+    applied = Applied.of(title, activation)
+    return applied.epilogue(title), tuple(applied.further.values())
 
-    def _new_planner(self, options: LookupOptions) -> LookupPlanner:
-        table_set = self._table_set
-        numbers = checks.table_numbers(table_set.title, options.features, len(table_set.tables))
-        tables = [table_set.tables[number] for number in numbers]
-        features = Features(tables, table_set.padding, self._kept)
-        planner = LookupPlanner(table_set, options, numbers, features)
-        return remember(self._planners, options, planner, _MOST_PLANNERS)
+
+_kept = lru_cache(256)(_new)
+
+
+def _as_array(name: str, value: Any) -> Any:
+    is_empty = isinstance(value, list | tuple) and not value  # which NumPy takes for floats
+    return np.empty(0, np.int64) if is_empty else plain.as_array(name, value)

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from actop.arrays.imports import is_compiling
 from actop.arrays.library import CPU
-from actop.interop.imports import imported
 from actop.kernels.embedding.work import Coding, Mode
+from actop.layers.activation import ActivationLike
 from actop.layers.embedding import quantizing
 from actop.layers.embedding.borrowed import Borrowed
 from actop.layers.embedding.given import Given, given
 from actop.layers.embedding.gpu_rows import GpuRows
-from actop.layers.embedding.lookup import Lookup
-from actop.layers.embedding.planning import TableSet
+from actop.layers.embedding.lookup import look_up
 from actop.layers.embedding.rows import (
     Bytes,
     PackedLayout,
@@ -27,7 +27,7 @@ from actop.layers.embedding.rows import (
     chunks,
     coding_in,
 )
-from actop.layers.epilogue import ActivationLike
+from actop.ops.lookup import TableSet
 
 FORMAT_VERSION = 1
 Held: TypeAlias = PackedRows | GpuRows
@@ -38,13 +38,13 @@ class _State(NamedTuple):
     """All that depends on where the rows lie, so that it is replaced in one step."""
 
     held: tuple[Held, ...]
-    lookup: Lookup
+    table_set: TableSet
     borrowed: Borrowed
 
     @classmethod
     def of(cls, held: Sequence[Held]) -> "_State":
         table_set = TableSet("EmbeddingTables", [rows.table for rows in held], held[0].device)
-        return cls(tuple(held), Lookup(table_set), Borrowed(held))
+        return cls(tuple(held), table_set, Borrowed(held))
 
 
 class EmbeddingTables:
@@ -106,15 +106,14 @@ class EmbeddingTables:
         and sample b. `features` says which table each feature reads.
         """
         arguments = indices, offsets, weights, mode, features, activation, dtype, check, out
-        torch = None if type(indices) is np.ndarray else getattr(imported, "torch", None)
-        if torch and torch.compiler.is_dynamo_compiling():
+        if type(indices) is not np.ndarray and is_compiling():
             from actop.interop.torch.dynamo import outside_graph
 
             return outside_graph(self._look_up, *arguments)
-        return self._current().lookup.run(*arguments)
+        return look_up(self._current().table_set, *arguments)
 
     def _look_up(self, *arguments: Any) -> Any:
-        return self._current().lookup.run(*arguments)
+        return look_up(self._current().table_set, *arguments)
 
     def __len__(self) -> int:
         return len(self._held)

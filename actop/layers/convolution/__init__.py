@@ -1,1 +1,0 @@
-"""`conv2d`: its checks, the methods that make its sums, and their gradients."""

@@ -1,0 +1,152 @@
+"""What `linear`, `matmul` and `conv2d` share: the way from a user's arguments to a `Layer`."""
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from actop.activations.catalogue import get
+from actop.arrays.imports import is_compiling
+from actop.interop import tokens
+from actop.interop.route import run
+from actop.layers.activation import FIXED, ActivationLike, Applied
+from actop.layers.backward import Backward
+from actop.operator import Operator
+from actop.ops.devices import sharing
+from actop.ops.layer import Layer
+from actop.ops.sums import Sums
+
+Devices: TypeAlias = Sequence[int | Literal["cpu"]] | Literal["all"] | None
+Settings: TypeAlias = tuple[tuple[Any, ...], tuple[str, ...], tuple[complex, ...]]
+"""The options of a layer's sums, the names of its addends, and any scale and out_scale."""
+
+
+def with_addends(
+    x: Any, weight: Any, bias: Any, residual: Any
+) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    """The names of the addends that were given, and all the arrays."""
+    names, arrays = ((), (x, weight)) if bias is None else (("bias",), (x, weight, bias))
+    return (names, arrays) if residual is None else ((*names, "residual"), (*arrays, residual))
+
+
+class LayerFunction:
+    __name__: str
+    _sums: Callable[..., Sums]  # from the options
+    _inputs: tuple[str, ...] = "x", "weight", "bias", "residual"  # as `wrt` names them
+
+    def __init__(self) -> None:
+        self._token = tokens.issue(self)
+
+    def _compiles(self, *options: Any) -> bool:
+        """Whether torch has these sums. If not, a call breaks torch.compile's graph."""
+        return True
+
+    def _call(
+        self,
+        settings: Settings,
+        activation: ActivationLike,
+        arrays: tuple[Any, ...],
+        out: Any = None,
+        devices: Any = None,
+        device_memory: Any = None,
+    ) -> Any:
+        if type(arrays[0]) is not np.ndarray and is_compiling():
+            return self._in_graph(settings, activation, arrays, out, devices, device_memory)
+        layer, further = (_kept if type(activation) in FIXED else _new)(self, settings, activation)
+        if devices is None and device_memory is None:
+            return run(layer, arrays + further, out)
+        return sharing.call(layer, arrays + further, out, devices, device_memory)
+
+    def _backward_of(
+        self, settings: Settings, activation: ActivationLike, arrays: tuple[Any, ...]
+    ) -> Backward:
+        layer, further = (_kept if type(activation) in FIXED else _new)(self, settings, activation)
+        return Backward(layer.for_vjp, self._inputs, arrays + further)
+
+    def _vjp(self, *arguments: Any) -> tuple[Any, Backward]:
+        """Takes the arguments of `_backward_of`."""
+        if is_compiling():
+            from actop.interop.torch.dynamo import outside_graph
+
+            return outside_graph(self._vjp, *arguments)
+        backward = self._backward_of(*arguments)
+        return backward.forward(), backward
+
+    def _backward(self, dy: Any, wrt: Any, out: Any, *arguments: Any) -> Any:
+        """Runs the forward only if the activation's slope needs its sums."""
+        if is_compiling():
+            from actop.interop.torch.dynamo import outside_graph
+
+            return outside_graph(self._backward, dy, wrt, out, *arguments)
+        return self._backward_of(*arguments)(dy, wrt=wrt, out=out)
+
+    def _in_graph(
+        self, settings: Settings, activation: Any, arrays: tuple[Any, ...], out: Any, *sharing: Any
+    ) -> Any:
+        """Enters torch.compile's graph whole, as an operator does. Dynamo traces this method."""
+        from actop.interop.torch.dynamo import is_traceable, outside_graph, traced_call
+
+        keywords: dict[str, Any] = {}
+        operator: Any = get(activation) if isinstance(activation, str) else activation
+        if isinstance(operator, partial) and not operator.args:
+            operator, keywords = operator.func, dict(operator.keywords)
+        has_graph = operator is None or isinstance(operator, Operator)  # a function has none yet
+        is_plain = sharing[0] is None and sharing[1] is None and self._compiles(*settings[0])
+        if not (has_graph and is_plain and is_traceable(arrays)):
+            return outside_graph(self._call, settings, activation, arrays, out, *sharing)
+        token = None if operator is None else operator._token
+        own = {
+            "settings": (tuple(settings[0]), *settings[1:]),
+            "token": token,
+            "keywords": keywords,
+        }
+        return traced_call(self._token, "_traced", arrays, out, False, own)
+
+    def _traced(
+        self,
+        *arrays: Any,
+        out: Any,
+        accumulate: bool,
+        settings: Settings,
+        token: Any,
+        keywords: Any,
+    ) -> Any:
+        """Makes the call that `_in_graph` entered. A scale may be symbolic, so nothing is kept."""
+        layer, further = _new(self, settings, token and partial(tokens.live[token], **keywords))
+        return run(layer, arrays + further, out)
+
+    def _again(
+        self,
+        settings: Settings,
+        activation: Any,
+        further: Sequence[str],
+        *arrays: Any,
+        **sharing: Any,
+    ) -> Any:
+        """Makes a call on other arrays, of which the last are the activation's further inputs."""
+        own = len(arrays) - len(further)
+        given = activation and partial(activation, **dict(zip(further, arrays[own:], strict=True)))
+        return self._call(settings, given, arrays[:own], **sharing)
+
+    def __repr__(self) -> str:
+        return f"<actop.{self.__name__}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"actop:{self.__name__}",)
+
+
+def _new(
+    function: LayerFunction, settings: Settings, activation: ActivationLike
+) -> tuple[Layer, tuple[Any, ...]]:
+    """A call's operation, and the activation's further inputs."""
+    (options, addends, scales), title = settings, function.__name__
+    operator, parameters, further = applied = Applied.of(title, activation)
+    own = operator and partial(operator, **parameters)
+    again = partial(function._again, settings, own, tuple(further))
+    epilogue = applied.epilogue(title, addends, *scales)
+    return Layer(function._sums(*options), epilogue, again), tuple(further.values())
+
+
+_kept = lru_cache(256)(_new)

@@ -1,1 +1,0 @@
-"""`matmul` and `linear`."""

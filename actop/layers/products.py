@@ -1,0 +1,119 @@
+"""`matmul` and `linear`, as users call them."""
+
+import numbers
+from typing import Any
+
+from actop.arrays.numpy_library import as_number
+from actop.layers.activation import ActivationLike
+from actop.layers.backward import Backward, Wrt
+from actop.layers.function import Devices, LayerFunction, with_addends
+from actop.ops.product import sums
+
+
+class Matmul(LayerFunction):
+    """activation(scale * a @ b + out_scale * out), with the shapes of `np.matmul`."""
+
+    __name__, _inputs, _sums = "matmul", ("a", "b"), sums.Matmul
+
+    def __call__(
+        self,
+        a: Any,
+        b: Any,
+        *,
+        scale: complex = 1.0,
+        out_scale: complex = 0.0,
+        activation: ActivationLike = None,
+        out: Any = None,
+        devices: Devices = None,
+        device_memory: int | None = None,
+    ) -> Any:
+        factors = _factor("scale", scale), _factor("out_scale", out_scale)
+        if out_scale and out is None:
+            raise ValueError("matmul: out_scale needs out, an array to scale and add to")
+        names, arrays = (("out",), (a, b, out)) if out_scale else ((), (a, b))
+        return self._call(((), names, factors), activation, arrays, out, devices, device_memory)
+
+    def vjp(
+        self, a: Any, b: Any, *, scale: float = 1.0, activation: ActivationLike = None
+    ) -> tuple[Any, Backward]:
+        """The result, and `backward(dy, wrt=None, out=None)`, which gives `da, db`."""
+        return self._vjp(((), (), (_factor("scale", scale),)), activation, (a, b))
+
+    def backward(
+        self,
+        dy: Any,
+        a: Any,
+        b: Any,
+        *,
+        scale: float = 1.0,
+        activation: ActivationLike = None,
+        wrt: Wrt = None,
+        out: Any = None,
+    ) -> Any:
+        """Both steps of `vjp` at once."""
+        settings = (), (), (_factor("scale", scale),)
+        return self._backward(dy, wrt, out, settings, activation, (a, b))
+
+
+class Linear(LayerFunction):
+    """activation(x @ weight.T + bias + residual), with `weight` as (outputs, inputs)."""
+
+    __name__, _sums = "linear", sums.Linear
+
+    def __call__(
+        self,
+        x: Any,
+        weight: Any,
+        bias: Any = None,
+        *,
+        residual: Any = None,
+        activation: ActivationLike = None,
+        out: Any = None,
+        devices: Devices = None,
+        device_memory: int | None = None,
+    ) -> Any:
+        names, arrays = with_addends(x, weight, bias, residual)
+        return self._call(((), names, ()), activation, arrays, out, devices, device_memory)
+
+    def vjp(
+        self,
+        x: Any,
+        weight: Any,
+        bias: Any = None,
+        *,
+        residual: Any = None,
+        activation: ActivationLike = None,
+    ) -> tuple[Any, Backward]:
+        """The result, and `backward(dy, wrt=None, out=None)`, which gives `dx, dweight, dbias`."""
+        names, arrays = with_addends(x, weight, bias, residual)
+        return self._vjp(((), names, ()), activation, arrays)
+
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        weight: Any,
+        bias: Any = None,
+        *,
+        residual: Any = None,
+        activation: ActivationLike = None,
+        wrt: Wrt = None,
+        out: Any = None,
+    ) -> Any:
+        """Both steps of `vjp` at once."""
+        names, arrays = with_addends(x, weight, bias, residual)
+        return self._backward(dy, wrt, out, ((), names, ()), activation, arrays)
+
+
+def _factor(name: str, value: Any) -> complex:
+    """Checks a scale, and makes it a float unless it has an imaginary part."""
+    if type(value) is not float:
+        if not isinstance(value, numbers.Complex):
+            raise TypeError(f"matmul: {name} must be a number, not {type(value).__name__}")
+        value = complex(value) if value.imag else float(as_number(f"matmul: {name}", value.real))
+    if value != value:
+        raise ValueError(f"matmul: {name} must not be NaN")
+    return value
+
+
+matmul, linear = Matmul(), Linear()

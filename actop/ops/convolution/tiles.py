@@ -1,0 +1,90 @@
+"""Cuts a convolution's result into tiles, each with its halo, and its sum into terms."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from actop.kernels.convolution.geometry import Geometry
+from actop.launch.job import ceil_div
+from actop.ops.devices.work import Box, Tile, cut
+
+
+class Block(NamedTuple):
+    """The extents of a tile and a term. With several groups, it has all of each."""
+
+    groups: int
+    outputs: int  # channels in a group
+    images: int
+    rows: int
+    columns: int
+    inputs: int  # channels in a group
+
+    @property
+    def result(self) -> tuple[int, ...]:
+        return self.images, self.groups * self.outputs, self.rows, self.columns
+
+
+class Cutter:
+    def __init__(self, images: int, weight: Sequence[int], geometry: Geometry) -> None:
+        self._geometry, groups = geometry, geometry.groups
+        outputs, inputs = (weight[0] // groups, weight[1])[:: -1 if geometry.is_transposed else 1]
+        self.whole = Block(
+            groups, outputs, images, geometry.rows.outputs, geometry.columns.outputs, inputs
+        )
+
+    def counts(self, block: Block) -> Block:
+        return Block._make(map(ceil_div, self.whole, block))
+
+    def tile_count(self, block: Block) -> int:
+        return math.prod(self.counts(block)[:-1])
+
+    def spans(self, block: Block) -> list[int]:
+        """The rows and columns of the padded image that a tile needs."""
+        pairs = zip(self._geometry.slides, (block.rows, block.columns), strict=True)
+        return [slide._replace(outputs=outputs).span for slide, outputs in pairs]
+
+    def shrunk(
+        self,
+        block: Block,
+        size: Callable[[Block], int],
+        is_small_enough: Callable[[Block], bool],
+        *,
+        cuts_sums: bool = True,
+    ) -> Block:
+        """Halved along whichever axis saves the most, for as long as need be and it can be."""
+        while not is_small_enough(block):
+            fixed = ("outputs", "inputs") if block.groups > 1 else () if cuts_sums else ("inputs",)
+            choices = [
+                block._replace(**{name: ceil_div(extent, 2)})
+                for name, extent in block._asdict().items()
+                if extent > 1 and name not in fixed
+            ]
+            if not choices:
+                break
+            block = min(choices, key=size)
+        return block
+
+    def tiles(self, block: Block) -> Iterator[Tile]:
+        """A term is a piece of the weight and one of the image. Tiles of one filter adjoin."""
+        whole, slides = self.whole, self._geometry.slides
+        *parts, sums = map(cut, whole, block)
+        taps = [range(slide.taps) for slide in slides]
+        for groups, outputs, images, *plane in itertools.product(*parts):
+            halo = [slide.part(own)[0] for slide, own in zip(slides, plane, strict=True)]
+            channels, terms = _across(groups, outputs, whole.outputs), []
+            for inputs in sums:
+                read = _across(groups, inputs, whole.inputs)
+                filters = (read, outputs) if self._geometry.is_transposed else (channels, inputs)
+                terms.append(((*filters, *taps), (images, read, *halo)))
+            yield Tile((images, channels, *plane), terms)
+
+    def geometry(self, tile: Box) -> Geometry:
+        """Of a tile's terms."""
+        rows, columns, _, is_transposed = self._geometry
+        groups = max(len(tile[1]) // self.whole.outputs, 1)
+        return Geometry(rows.part(tile[2])[1], columns.part(tile[3])[1], groups, is_transposed)
+
+
+def _across(groups: range, channels: range, per_group: int) -> range:
+    return range(groups[0] * per_group + channels.start, groups[-1] * per_group + channels.stop)

@@ -1,0 +1,1 @@
+"""A formula as an operation, element-wise or along an axis."""

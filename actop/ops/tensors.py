@@ -1,0 +1,146 @@
+"""Any layer in operations that torch can follow: for autograd, transforms, compilers and exporters.
+
+There are two forms. The *stock* one makes the very calls of a model without actop. In the *fused*
+one, torch sees the sums, and then the whole epilogue as one formula.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actop.arrays.checks import checked_results
+from actop.arrays.library import COMPLEX
+from actop.arrays.op import as_returned, as_tuple
+from actop.interop.route import has_proxy, run
+from actop.interop.torch import private
+from actop.interop.torch.library import DTYPES, TORCH
+from actop.interop.torch.tools import Setting, are_wide_integers, setting_of
+from actop.ops.formula.bound import Bound
+from actop.ops.gradients import Gradients
+from actop.ops.layer import Layer
+from actop.ops.sums import Types
+
+
+def way_of_layer(layer: Layer, inputs: Sequence[Any]) -> Callable[..., Any]:
+    if has_proxy(inputs):  # which has no dtype
+        return partial(_stock, None)
+    setting, epilogue = setting_of(inputs), layer.epilogue
+    with private.unseen():
+        if setting is Setting.PLAIN:
+            checked_results(layer, TORCH, list(map(TORCH.admit, layer.names, inputs)))
+        types = layer.types(TORCH, inputs, TORCH.autocast(inputs[0]))
+        if types.is_exact:
+            _check_exact(layer, inputs, setting)
+    dtype = types.cast or types.result
+    if types.result in COMPLEX:
+        is_stock = True
+    elif layer.count > 1 or epilogue.routine.types.in_double:
+        is_stock = False
+    elif setting is Setting.PLAIN:  # cuBLAS adds a bias for nothing
+        is_stock = epilogue.is_bias_only and layer.sums.bias_axis == -1 and inputs[0].is_cuda
+    else:  # float16 overflows so early that compiled code must round it just where eager code does
+        is_stock = setting is not Setting.COMPILED or dtype != "float16" or epilogue.is_bias_only
+    if is_stock:
+        is_widened = dtype == "float16" and epilogue.scale != 1
+        return partial(_stock, types._replace(sums="float32" if is_widened else dtype))
+    is_eager = setting is Setting.PLAIN or epilogue.has_alpha
+    torchs = layer.sums.in_torch()
+    sums = (
+        torchs.eager(inputs[0], inputs[1], types)
+        if is_eager
+        else partial(_stock_sums, torchs, types)
+    )
+    routine = epilogue.rest.routine.with_types(dtype=types.result)
+    is_done = epilogue.rest.is_nothing and types.sums == types.result
+    has_alpha, is_widened = epilogue.has_alpha, types.cast not in (None, types.sums)
+
+    def fused(op: Layer, a: Any, b: Any, *further: Any) -> Any:
+        alpha = op.parameters[-2] if has_alpha else 1.0
+        z = _uncast(sums, a, b, alpha) if is_widened else sums(a, b, alpha)
+        y = z if is_done else run(Bound(routine, op.parameters), (z, *_aligned(op, further)))
+        return y if op.count == 1 else (y, z)
+
+    return fused
+
+
+def _check_exact(layer: Layer, inputs: Sequence[Any], setting: Setting) -> None:
+    if are_wide_integers(inputs) and (setting is not Setting.PLAIN or private.is_transformed([])):
+        raise TypeError(
+            "a layer that is traced or transformed cannot check that its sums of 32- or 64-bit "
+            "integers are exact: convert an operand to a float type"
+        )
+    if setting is Setting.PLAIN and (own := layer.exactness(TORCH, inputs)).needs_values(inputs):
+        own.check(*[inputs[place] for place in own.places])
+
+
+def cast(value: Any, types: Types) -> Any:
+    """An operand in the dtype of the sums. Autocast converts floats itself, and keeps weights."""
+    if not isinstance(value, Tensor) or value.dtype is DTYPES[types.sums]:
+        return value
+    is_left = types.cast == types.sums and value.is_floating_point() and private.is_autocasting()
+    return value if is_left else value.to(DTYPES[types.sums])
+
+
+def _uncast(function: Callable[..., Any], a: Any, *rest: Any) -> Any:
+    """Calls a function on operands that have been widened, and that autocast must not narrow."""
+    with torch.autocast(a.device.type, enabled=False):
+        return function(a, *rest)
+
+
+def _stock_sums(torchs: Any, types: Types, a: Any, b: Any, _: float) -> Any:
+    return torchs.stock(cast(a, types), cast(b, types), None)
+
+
+def _stock(types: Types | None, op: Layer, a: Any, b: Any, *further: Any) -> Any:
+    epilogue, stock = op.epilogue, op.sums.in_torch().stock
+    addends = dict(zip(epilogue.addends, further, strict=False))
+    operands = [
+        each if types is None else cast(each, types) for each in (a, b, addends.get("bias"))
+    ]
+    is_widened = types and types.cast not in (None, types.sums)
+    z = _uncast(stock, *operands) if is_widened else stock(*operands)
+    if epilogue.scale != 1:
+        z = z * epilogue.scale
+    if "out" in addends:
+        z = z + addends["out"] * epilogue.out_scale
+    if "residual" in addends:
+        z = z + addends["residual"]
+    if epilogue.activation:
+        z = epilogue.activation.again(z, *further[len(addends) :])
+    is_wider = types and types.sums != (types.cast or types.result) and "out" not in addends
+    return z.to(DTYPES[types.result]) if types and is_wider else z
+
+
+def _aligned(layer: Layer, further: Sequence[Any]) -> Sequence[Any]:
+    """The epilogue's inputs, with the bias shaped to broadcast against the result."""
+    if layer.sums.bias_axis == -1 or not layer.has_bias:
+        return further
+    bias, *rest = further
+    return bias.view(bias.shape[0], *[1] * (-1 - layer.sums.bias_axis)), *rest
+
+
+def way_of_gradients(op: Gradients, inputs: Sequence[Any]) -> Callable[..., Any]:
+    layer, own = op.layer, op.own_inputs(inputs)
+    results = checked_results(op, TORCH, list(map(TORCH.admit, op.names, inputs)))
+    shape, types = layer.results(TORCH, own)[0].shape, layer.types(TORCH, own, op.cast)
+    places = (0, *[place - 1 for place in op.wanted if place > 1])
+    routine = layer.epilogue.rest.routine.with_types(dtype=types.result).backward(places)
+    torchs, has_alpha = layer.sums.in_torch(), layer.epilogue.has_alpha
+
+    def gradients(op: Gradients, *inputs: Any) -> Any:
+        (a, b, *further), alpha = op.own_inputs(inputs), op.parameters[-2] if has_alpha else 1.0
+        unread = a.new_empty((), dtype=DTYPES[types.sums]).expand(shape)
+        arrays = inputs[0], inputs[-1] if layer.count > 1 else unread, *_aligned(layer, further)
+        dz, *found = as_tuple(run(Bound(routine, op.parameters), arrays))
+        later = iter(found)
+        each = [
+            torchs.gradient(place, dz, a, b, types, alpha) if place < 2 else next(later)
+            for place in op.wanted
+        ]
+        pairs = zip(each, results, strict=True)
+        return as_returned([x.reshape(own.shape).to(DTYPES[own.dtype]) for x, own in pairs])
+
+    return gradients

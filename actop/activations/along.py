@@ -47,7 +47,7 @@ def softmax(x: Value, *, axis: int = -1) -> Value:
 
 @written_out(softmax, "gradients")
 def _softmax_gradient(gradient: Value, x: Value, *, axis: int) -> Value:
-    """A derived one would check for 0 * inf, which cannot arise here."""
+    """softmax's gradient, without a derived one's check for 0 * inf, which cannot arise."""
     e = exp(_below_top(x, axis))
     inverse = 1 / row_sum(e, axis)
     return e * inverse * (gradient - row_sum(gradient * e, axis) * inverse)
@@ -100,14 +100,14 @@ def _scale(is_needed: Value, size: Value, eps: float) -> Value:
 
 
 def _rms_parts(x: Value, eps: float, axis: int) -> tuple[Value, Value, Value]:
-    """(x, 1 / its root mean square, the scale that x has been given)."""
+    """(x scaled, 1 / its root mean square, the scale)."""
     scale = _scale(_is_far_from_one(_mean_square(x, axis) + eps), row_supremum(abs(x), axis), eps)
     x *= scale
     return x, 1 / sqrt(_mean_square(x, axis) + eps * scale * scale), scale
 
 
 def _layer_parts(x: Value, eps: float, axis: int) -> tuple[Value, Value, Value]:
-    """The same for x less its mean."""
+    """(x centred and scaled, 1 / its root mean square, the scale)."""
     is_far = _is_far_from_one(_mean_square(centred(x, axis), axis) + eps)
     top, depth = row_supremum(x, axis), row_supremum(-x, axis)
     # A constant row has only eps under its root, which scaling by its size could flush.
@@ -128,7 +128,7 @@ def rms_norm(x: Value, weight: ValueLike = 1.0, *, eps: float = 1e-6, axis: int 
 def _rms_norm_gradients(
     gradient: Value, x: Value, weight: Value, *, eps: float, axis: int
 ) -> tuple[Value, ...]:
-    """The derived ones check for 0 * inf, which cannot arise here."""
+    """rms_norm's gradients, without the derived ones' check for 0 * inf, which cannot arise."""
     (x, inverse, scale), weighted = _rms_parts(x, eps, axis), gradient * weight
     stretch = row_mean(weighted * x, axis) * inverse * inverse
     return fma(x, -stretch, weighted) * inverse * scale, gradient * (x * inverse)
@@ -147,7 +147,7 @@ def layer_norm(
 def _layer_norm_gradients(
     gradient: Value, x: Value, weight: Value, bias: Value, *, eps: float, axis: int
 ) -> tuple[Value, ...]:
-    """The derived ones take a pass more, to add up a term that is zero."""
+    """layer_norm's gradients, without the derived ones' pass that adds up a zero term."""
     (x, inverse, scale), weighted = _layer_parts(x, eps, axis), gradient * weight
     stretch = row_mean(weighted * x, axis) * inverse * inverse
     return (

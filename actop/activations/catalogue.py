@@ -19,11 +19,11 @@ def builtin(
     alias: str | None = None,
     configured: tuple[str, ...] = (),
 ) -> Callable[[Formula], Operator]:
-    """`activation`, and an entry in the catalogue.
+    """Decorates a formula as `activation` does, and enters the operator in the catalogue.
 
     `needs` limits the parameters; `from_output_needs` limits them for `backward_from_output`.
     With `saves_output`, autograd keeps the output rather than the input, as PyTorch does.
-    Only `get` knows the `configured` names. If its own is among them, it is not in the catalogue.
+    Only `get` knows the `configured` names. An operator whose own name is one is not listed.
     """
 
     def register(formula: Formula) -> Operator:

@@ -28,7 +28,7 @@ class _Grid(NamedTuple):
         return fma(fma(-estimate, rate, level), 1 / rate, estimate)
 
     def program(self, inputs: int, first: int) -> tuple[Program, int, int]:
-        """`Functor.grid`, for whole numbers from `first` on."""
+        """The result of `Functor.grid`, with the levels numbered from `first`."""
         width = self.high - self.low
         zero = rint(-self.low * (self.steps / width)) + first
         return Program(inputs, 0, (width / self.steps, zero)), first, first + self.steps

@@ -1,4 +1,4 @@
-"""What a NumPy user would write. In float64 these also check every result that is timed."""
+"""The formulas that a NumPy user would write. In float64 they also check each timed result."""
 
 from collections.abc import Callable
 from typing import Any

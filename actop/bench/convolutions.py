@@ -18,7 +18,7 @@ _CHECKED_PIXELS = 8  # in each image
 
 
 class Case(NamedTuple):
-    """float32, NCHW, square filters. The log does not print the last three, which are fitted."""
+    """A logged float32 NCHW convolution. Its padding, stride and dilation are inferred."""
 
     logged: float  # GFLOPS
     batch: int
@@ -37,13 +37,13 @@ class Case(NamedTuple):
 
     @property
     def plane(self) -> tuple[int, ...]:
-        """Of the output, by the formula alone."""
+        """The output's height and width, which are below 1 for a case that has no output."""
         spare = 2 * self.padding - self.dilation * (self.taps - 1) - 1
         return tuple((size + spare) // self.stride + 1 for size in (self.height, self.width))
 
     @property
     def operations(self) -> int:
-        """Zero for a case that has no output."""
+        """The count of floating-point operations, which is 0 for a case that has no output."""
         pixels = math.prod(max(extent, 0) for extent in self.plane)
         return 2 * self.batch * self.outputs * self.inputs * pixels * self.taps**2
 
@@ -94,14 +94,14 @@ class Rerun:
     title: str
     case: dict[str, Any]
     devices: list[int | str] | str | None  # as `conv2d` got them
-    refusal: str | None = None  # and then there are no times
+    refusal: str | None = None  # the error of a refused case, which has no times
     first_milliseconds: float | None = None
     milliseconds: float | None = None  # the median of the later calls
-    gflops: float | None = None  # of those
+    gflops: float | None = None  # of the later calls
 
 
 def _windows(x: Any, taps: tuple[int, ...], padding: int, stride: int, dilation: int) -> Any:
-    """(image, channel, row, column, the filter's row, its column)"""
+    """Each output's window of x, as (image, channel, row, column, filter row, filter column)."""
     padded = np.pad(x, [(0, 0)] * 2 + [(padding, padding)] * 2)
     reach = [dilation * (count - 1) + 1 for count in taps]
     every = sliding_window_view(padded, reach, (2, 3))
@@ -109,14 +109,14 @@ def _windows(x: Any, taps: tuple[int, ...], padding: int, stride: int, dilation:
 
 
 def reference(x: Any, weight: Any, padding: int, stride: int, groups: int) -> Any:
-    """In float64."""
+    """The convolution in float64, by NumPy."""
     windows = _windows(x.astype(float), weight.shape[2:], padding, stride, 1)
     pairs = zip(np.split(windows, groups, 1), np.split(weight, groups), strict=True)
     return np.hstack([np.einsum("nchwrs,kcrs->nkhw", *pair, optimize=True) for pair in pairs])
 
 
 def checker(case: Case, x: Any, weight: Any) -> Callable[[Any], None]:
-    """Against sums in float64, at two corners and some other pixels of every image and channel."""
+    """A check of a result against float64 sums, at two corners and some random pixels."""
     rng, windows = np.random.default_rng(0), _windows(x, weight.shape[2:], **case.options)
     rows, columns = ([0, n - 1, *rng.integers(n, size=_CHECKED_PIXELS - 2)] for n in case.plane)
     picked = windows[:, :, rows, columns].astype(float)

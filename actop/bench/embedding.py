@@ -42,14 +42,14 @@ class Case(NamedTuple):
         return tables
 
     def requests(self) -> tuple[list[NDArray[np.int32]], NDArray[np.int32]]:
-        """(the indices of several calls, the offsets of each)"""
+        """The indices for each of several calls, and the offsets that they share."""
         count = self.tables * self.batch * self.bag
         shape = min(max(_LOOKUPS // count, 4), 1024), count
         indices = np.random.default_rng(1).integers(0, self.rows, shape, np.int32)
         return list(indices), np.arange(0, count + 1, self.bag, dtype=np.int32)
 
     def check(self, packed: Sequence[Any], indices: NDArray[np.int32], y: Any) -> None:
-        """Against NumPy, on samples from the first to the last."""
+        """Checks a result against NumPy's, on samples spread over the batch."""
         samples = np.unique(np.linspace(0, self.batch - 1, _CHECKED_SAMPLES).astype(int))
         bags = indices.reshape(self.tables, self.batch, self.bag)[:, samples]
         rows = np.stack([table[own] for table, own in zip(packed, bags, strict=True)], axis=1)
@@ -74,12 +74,12 @@ class Bandwidth:
 
 
 def in_turn(call: Callable[[Any], Any], requests: Sequence[Any]) -> Callable[[], Any]:
-    """Each call gets the next request, so that it does not find its rows in a cache."""
+    """A function that calls `call` on each request in turn, so that no rows stay cached."""
     return map(call, itertools.cycle(requests)).__next__
 
 
 def measure(case: Case, gpu: GpuArrays | None) -> Bandwidth:
-    """Indices are checked on the CPU. On a GPU that would wait for the device at each call."""
+    """Times a case. Only the CPU checks indices, since a GPU would be waited for at each call."""
     packed, (requests, offsets) = case.packed(), case.requests()
     tables, first = actop.EmbeddingTables.from_packed(packed, case.bits), requests[0]
     if gpu:

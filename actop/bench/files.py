@@ -16,7 +16,7 @@ JSON_FORMAT = 1
 
 
 def write(path: Path, content: bytes) -> None:
-    """If the disk is full, the file stays as it was."""
+    """Writes a file through a draft, so that a full disk leaves the old file as it was."""
     target = path.resolve()
     draft = target.with_name(f".actop-{os.getpid()}")
     try:

@@ -25,7 +25,7 @@ class Rate:
     devices: list[int | str] | str | None  # as `matmul` got them
     first_milliseconds: float
     milliseconds: float  # the median of the later calls
-    gflops: float  # of those
+    gflops: float  # of the later calls
 
 
 def operands(shape: Shape, dtype: str) -> tuple[Any, Any]:
@@ -37,7 +37,7 @@ def operands(shape: Shape, dtype: str) -> tuple[Any, Any]:
 
 
 def checker(a: Any, b: Any) -> Callable[[Any], None]:
-    """Against NumPy, on rows that are spread to meet every tile."""
+    """A check of a product against NumPy's, on rows that are spread to meet every tile."""
     rows = np.unique(np.linspace(0, len(a) - 1, _CHECKED_ROWS).astype(int))
     expected = a[rows] @ b
     allowed = 4 * np.sqrt(len(b)) * np.finfo(a.dtype).eps * abs(expected).max()

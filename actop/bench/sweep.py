@@ -62,7 +62,7 @@ class Cell:
         return baselines(self.operator, self.dtype)[self.method]
 
     def arrays(self) -> list[Any]:
-        """Any dy, and then the inputs or y. Values are uniform in ±1."""
+        """The method's arguments: any dy, and then the inputs or y. Inputs are uniform in ±1."""
         dtype = (
             importlib.import_module("ml_dtypes").bfloat16
             if self.dtype == "bfloat16"
@@ -110,7 +110,7 @@ class Cell:
 
 
 def _errors(result: Any, exact: Any) -> Any:
-    """Relative to 1 or more. A NaN or an infinity is right only where it should be."""
+    """Each error over max(|exact|, 1). A NaN or an infinity must match the exact result."""
     result = np.asarray(result, np.float64)
     errors = np.nan_to_num(abs(result - exact) / np.maximum(abs(exact), 1), nan=np.inf)
     return np.where((result == exact) | (np.isnan(result) & np.isnan(exact)), 0, errors)
@@ -139,7 +139,7 @@ def on_cpu(cell: Cell) -> Timing:
     for turn in range(_ROUNDS):
         settle()
         times["numpy"].append(seconds_per_call(naive, _DURATION))
-        for name in ("one_thread", "tuned", "all_threads"):  # the last leaves workers spinning
+        for name in ("one_thread", "tuned", "all_threads"):  # all_threads leaves workers spinning
             with parallel(THREADINGS[name]):
                 for out in outs:
                     out.fill(np.nan)

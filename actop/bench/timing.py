@@ -14,7 +14,7 @@ def _nothing() -> None:
 def seconds_per_call(
     call: Callable[[], object], duration: float, wait: Callable[[], object] = _nothing
 ) -> float:
-    """The mean of a batch that takes about `duration`, after a warm-up that finds its size.
+    """A call's mean seconds over a batch of about `duration`, which a warm-up sizes.
 
     `wait` synchronises a device; it runs before each reading of the clock.
     """

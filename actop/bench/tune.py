@@ -24,7 +24,7 @@ def dense_kernel(name: str, method: str, precision: Precision) -> Kernel:
 
 
 def measure(name: str, method: str) -> Iterator[Tuned]:
-    """For float32 and then float64."""
+    """Yields the tuner's figures for a method, in float32 and then in float64."""
     threads = get_num_threads()
     for precision in (SINGLE, DOUBLE):
         kernel = dense_kernel(name, method, precision)

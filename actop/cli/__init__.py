@@ -20,7 +20,7 @@ from actop.launch.cpu import tuning
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        """A failure of the system, such as a full disk, ends in one line."""
+        """Runs a command, and reports an OSError, such as a full disk, in one line."""
         try:
             return super().invoke(ctx)
         except OSError as error:

@@ -41,7 +41,7 @@ def _measured(jobs: Sequence[Callable[[], T]], title: str, if_too_large: str = "
 
 
 def _gpu_for(device: str | None) -> devices.GpuArrays | None:
-    """If there is one, and `--device` allows it."""
+    """The arrays of a GPU, if there is one and `--device` allows it."""
     if device == "cpu":
         return None
     if (problem := devices.gpu_problem()) and device:
@@ -103,7 +103,7 @@ def bench(
 
 
 def _host_entries(device: str | None, entries: Any) -> tuple[Any, bool]:
-    """(`devices=` for a layer of host arrays, whether that names a GPU)"""
+    """The `devices=` for a layer of host arrays, and whether they include a GPU."""
     names_gpu = entries == "all" or any(entry != "cpu" for entry in entries or ())
     if device and entries and names_gpu == (device == "cpu"):
         raise click.UsageError("--device and --devices disagree")

@@ -20,7 +20,7 @@ _ROOTS = ("sqrt", "cbrt", "power")  # finite where their slopes are not
 
 
 def _cuts(roots: Sequence[Value]) -> list[Value]:
-    """Arguments first."""
+    """The reductions, and the per-row values that elements read, each after its arguments."""
     nodes, per_element, per_row = walk(roots), set[Value](), set[Value]()
     for value in nodes:
         if is_reduction(value):
@@ -39,7 +39,7 @@ def _weighted(reduction: Value, term: Value) -> Value:
         return term
     if reduction.op == "mean":
         return term * (1 / COUNT)
-    ties = node("sum", _counting(reduction, ONE))  # of a maximum, which share its slope
+    ties = node("sum", _counting(reduction, ONE))  # tied maxima share the slope
     return term * (1 / ties)
 
 
@@ -49,16 +49,16 @@ def _counting(reduction: Value, term: Value) -> Value:
 
 
 def _per_row(factor: Value, finished: Value, x: Value) -> Value:
-    """`gradient` between values per row, where the factor is a part of the chain rule too."""
+    """The `gradient` between two per-row values, with `factor` as a link of the chain rule."""
     return gradient(ONE, product(factor, finished), x)
 
 
 def _per_element(factor: Value, finished: Value, x: Value) -> Value:
-    """`gradient` for a factor per row, which is zero where a sum has overflowed.
+    """The `gradient` for a per-row factor, which is zero where a sum has overflowed.
 
-    0 * inf is zero here too, at less cost than `rescue` would have.
+    Here too 0 * inf is zero, at less cost than `rescue` would have.
     """
-    if finished.op == "add" and finished.args[0] is finished.args[1]:  # a square's could overflow
+    if finished.op == "add" and finished.args[0] is finished.args[1]:  # 2 * x could overflow
         factor, finished = factor * 2, finished.args[0]
     result, known = gradient(factor, finished, x), ranges(walk([finished]))
 
@@ -95,8 +95,8 @@ class _Seed(NamedTuple):
     """A value whose gradient is known."""
 
     y: Value
-    leaves: frozenset[Value]  # the cuts that it is a function of
-    times_gradient: Callable[[Value, Value], Value]  # of a slope, and its variable
+    leaves: frozenset[Value]  # the cuts that `y` is a function of
+    times_gradient: Callable[[Value, Value], Value]  # takes a slope and its variable
 
 
 def pull_back(

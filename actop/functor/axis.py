@@ -33,7 +33,7 @@ class Along(NamedTuple):
     inputs: tuple[Extent, ...]
     outputs: tuple[Extent, ...]
     needs_elements: bool  # whether an empty row is an error, as it is under `max`
-    lengths: tuple[int, ...]  # those that the formula says a row has
+    lengths: tuple[int, ...]  # the row lengths that the formula demands
 
 
 def is_reduction(value: Value) -> bool:
@@ -69,7 +69,7 @@ def without_idle_shapes(roots: tuple[Value, ...]) -> tuple[Value, ...]:
 
 
 def _extents(name: str, nodes: Sequence[Value]) -> dict[Value, Extent]:
-    """Of the nodes that depend on an input."""
+    """The extent of each node that depends on an input."""
     extents: dict[Value, Extent] = {}
     for value in nodes:
         among = {extents[arg] for arg in value.args if arg in extents}
@@ -91,7 +91,7 @@ def _extents(name: str, nodes: Sequence[Value]) -> dict[Value, Extent]:
 def settle(
     name: str, roots: tuple[Value, ...], inputs: int
 ) -> tuple[tuple[Value, ...], Along | None]:
-    """A traced graph without what only told of shapes, and that."""
+    """Splits a traced graph into its arithmetic and, if it reduces, the shapes as an `Along`."""
     nodes = walk(roots)
     extents = _extents(name, nodes)
     axes = sorted({v.payload[0] for v in nodes if is_reduction(v) or v.op == "count"})

@@ -97,7 +97,7 @@ class _Evaluation:
         return where(has_nan & (plain != plain), plain, unbounded.rounded(self.p, self._of(plain)))
 
     def _is_ordinary(self, value: Value) -> bool:
-        """Whether it is always far from both ends of the type's range."""
+        """Whether a node is always far from both ends of the type's range."""
         return self.ranges[value].least_size > 1 / _FAR and self.ranges[value].size < _FAR
 
     def _of(self, value: Value) -> Unbounded:

@@ -59,7 +59,7 @@ def product(a: ValueLike, b: ValueLike) -> Value:
 def gradient(dy: Value, finished: Value, *variable: Value) -> Value:
     """dy times a finished slope.
 
-    That is marked for `rescue`, with where it is not flat, and with its variable if it is derived.
+    A "slope" node tells `rescue` where the slope is not flat, and the variable of a derived one.
     """
     live, rest = _split_flat(finished)
     marked = node("slope", rest, live, *variable) if rest.args else rest
@@ -83,7 +83,7 @@ def total(terms: Iterable[Value]) -> Value:
 
 
 def slope(y: Value, x: Value, leaves: frozenset[Value] = frozenset()) -> Value:
-    """dy/dx. Other nodes than inputs and parameters may count as `leaves`, and `x` be one."""
+    """dy/dx, with the nodes in `leaves` taken as independent variables. `x` may be one of them."""
     slopes, (y,) = {x: ONE}, unmarked([y])
     for value in _differentiable_nodes(y, leaves):
         # The first argument of a call is its body, which an operator's own derivative replaces.

@@ -65,7 +65,7 @@ def dtype_of(value: Value, asker: FrameType) -> Any:
 
 
 def is_current(name: str) -> bool:
-    """Whether this is what `x.dtype` gave."""
+    """Whether `x.dtype` gave the dtype of this name in the current trace."""
     return name == _run.get().shown
 
 

@@ -195,7 +195,7 @@ def _call(
         given = (*operands, *named.values())
         lists = (each if type(each) is list else [each] for each in given)
         result = broadcast_with(result, chain.from_iterable(lists))
-    # Such as +, which is then "or", and np.maximum.
+    # Some ufuncs give a boolean for booleans, such as np.maximum, and +, which is then "or".
     keeps_booleans = isinstance(ufunc, np.ufunc) and "?" * ufunc.nin + "->?" in ufunc.types
     if keeps_booleans and not is_python and all(map(is_boolean, operands)):
         result = truth_of(result)
@@ -203,7 +203,7 @@ def _call(
 
 
 def _reduction(name: str, is_in_torch: bool, /, *args: Any, **keywords: Any) -> Any:
-    """Its keywords tell which library's method is meant.
+    """Calls NumPy's or PyTorch's method of this name, as the keywords tell.
 
     Without any, the arrays decide what `var` divides by, and the calling function what `max` gives.
     """
@@ -219,7 +219,7 @@ def _reduction(name: str, is_in_torch: bool, /, *args: Any, **keywords: Any) -> 
 
 
 def _in_torch(name: str, /, *args: Any, inplace: bool = False, **keywords: Any) -> Any:
-    """A function or a method in PyTorch's spelling."""
+    """Calls a function or a method by its name in PyTorch."""
     record = TORCH.get(name.removesuffix("_")) or refuse(name)
     if "torch" in sys.modules and not sys.modules["torch"].is_grad_enabled():
         raise TypeError(
@@ -253,7 +253,7 @@ def torch_calls() -> Iterator[set[str]]:
 
 @contextmanager
 def gradients_enabled() -> Iterator[None]:
-    """Around a formula, so that a `torch.no_grad()` inside it can be told from the caller's."""
+    """Enables gradients, so that a formula's `torch.no_grad()` can be told from its caller's."""
     torch = sys.modules.get("torch")
     with torch.enable_grad() if torch and not torch.is_grad_enabled() else nullcontext():
         yield

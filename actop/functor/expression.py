@@ -125,7 +125,7 @@ def size_limit(*, applies: bool = True) -> Iterator[None]:
 
 TRUE, FALSE = node("truth", payload=True), node("truth", payload=False)
 ON_TENSORS = node("on_tensors")
-"""Whether a call's arrays are PyTorch's. Like their dtype, that is known before lowering."""
+"""Whether a call's arrays are PyTorch's. Like their dtype, this is known before lowering."""
 
 
 def as_scalar(value: Any) -> Any:

@@ -74,12 +74,12 @@ def quotient(a: ValueLike, b: ValueLike) -> Value:
 
 
 def times(a: ValueLike, b: ValueLike) -> Value:
-    """a * b in a slope. `rescue` steps in if it leaves the range of its type."""
+    """a * b in a slope. `rescue` steps in if the product leaves the range of its type."""
     return apply("times", a, b)
 
 
 def over(a: ValueLike, b: ValueLike) -> Value:
-    """a / b in a slope, likewise."""
+    """a / b in a slope. `rescue` steps in if the quotient leaves the range of its type."""
     return apply("over", a, b)
 
 
@@ -113,7 +113,7 @@ def log_total(total: Value, others: Value, ones: Value) -> Value:
 
 
 def unusual(condition: Value) -> Value:
-    """A condition on a row that seldom holds, and would do no harm if it always did."""
+    """Marks a row's condition as one that seldom holds, and could always hold without harm."""
     return node("unusual", condition)
 
 
@@ -122,7 +122,7 @@ def normal_pdf(x: ValueLike) -> Value:
 
 
 def exact_gelu(x: ValueLike) -> Value:
-    """x times the normal distribution function. In two pieces it would miss 4 ULP."""
+    """x times the normal distribution function. A product of the two would miss 4 ULP."""
     return apply("gelu", x)
 
 

@@ -47,7 +47,7 @@ class Rule:
 
 
 class Functor:
-    """Its first use freezes it: nothing that the user changes later reaches a result."""
+    """An operator's formulas, frozen at first use so that no later change reaches a result."""
 
     def __init__(self, name: str, declared: inspect.Signature) -> None:
         self.name = name
@@ -59,9 +59,9 @@ class Functor:
         # Along an axis a gradient is not dy times a slope. A built-in may write these out whole:
         self.gradients: Functor | None = None  # of dy and the inputs
         self.from_output: Functor | None = None  # of dy and y
-        # Of a fake quantizer: from its options to (step and zero point, first level, last level).
+        # Maps a fake quantizer's options to (step and zero point, first level, last level).
         self.grid: Callable[..., tuple[Program, int, int]] | None = None
-        self.origin: tuple[Functor, int] | None = None  # for a slope: of what, and by which input
+        self.origin: tuple[Functor, int] | None = None  # a slope's parent functor and input
         self.variants: dict[tuple[Option, ...], Variant] = {}
 
     def slope(self, place: int) -> Functor:
@@ -75,7 +75,7 @@ class Functor:
         return derived
 
     def freeze(self) -> None:
-        """Keeps what the formulas would read now, for those that may be traced later."""
+        """Copies the globals and closures of the formulas that may be traced later."""
         if not (self.used or self.is_builtin):
             pending = [role for role in self.formulas if self.signature.options or role != "value"]
             self.formulas = self.formulas | {
@@ -108,7 +108,7 @@ class Functor:
 
     @property
     def flushes(self) -> bool:
-        """Whether sweeps of all its inputs show that flushing costs only tiny results."""
+        """Whether subnormals may be flushed: a sweep of every input showed only tiny losses."""
         return self.is_builtin and len(self.signature.inputs) == 1
 
     @property
@@ -128,7 +128,7 @@ class Functor:
         )
 
     def inline(self, inputs: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
-        """This functor as a part of another formula."""
+        """Applies this functor to the nodes of another formula that is being traced."""
         if not any(isinstance(value, Value) for value in parameters.values()):
             self.check("value", parameters)
         floats = (parameters[name] for name in self.signature.floats)
@@ -164,7 +164,7 @@ class Variant:
         return Program(len(self._inputs), len(self._floats), ys, self.functor.flushes), along
 
     def check_has_slope(self) -> None:
-        """Raises unless it is element-wise with one output, and does not freeze the formula."""
+        """Raises unless the formula is element-wise with one output. This does not freeze it."""
         ys = self.traces.get("value", ())
         if not ys and not self.functor.origin:
             with suppress(Exception):  # it may not be complete yet, and its first call will tell
@@ -181,7 +181,7 @@ class Variant:
             )
 
     def backward_from_output(self) -> Program:
-        """dx from (dy, y)."""
+        """The program that gives dx from (dy, y)."""
         if self.functor.from_output:
             program, _ = self.functor.from_output.variant_with(self.options).forward()
             return replace(program, flushes=self.functor.flushes)
@@ -203,7 +203,7 @@ class Variant:
 
     @property
     def returns_tuple(self) -> bool:
-        """Whether the formula does, even if of one value. Its trace then has a "lone" root."""
+        """Whether the formula returns a tuple. A tuple of one is traced as a "lone" root."""
         first, *others = self._trace("value")
         return bool(others) or first.op == "lone"
 
@@ -219,7 +219,7 @@ class Variant:
         return substitute([expression], dict(zip(self._leaves, args, strict=True)))[0]
 
     def _trace(self, role: Role, formula: Formula | None = None) -> tuple[Value, ...]:
-        """No lock is held around the user's code. If threads race, the first result stays."""
+        """A formula's graph, traced without a lock. If threads race, the first result stays."""
         if role not in self.traces:
             functor = self.functor
             if (self, role) in _being_traced.get():
@@ -253,7 +253,7 @@ class Variant:
         leaves = {leaf: node("placeholder", payload=object()) for leaf in self._leaves}
         inputs: list[Any] = [leaves[leaf] for leaf in self._inputs]
         keywords: dict[str, Any] = {k: leaves.get(v, v) for k, v in self._keywords.items()}
-        if not self.functor.is_builtin:  # those are written on the graph's own nodes
+        if not self.functor.is_builtin:  # built-ins are written on bare nodes
             inputs = [Element(value) for value in inputs]
             keywords |= {
                 k: Element(keywords[k], is_python=True) for k in self.functor.signature.floats
@@ -291,7 +291,7 @@ class Variant:
 
 
 def _accepted(formula: Formula, parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """An override may leave out the parameters that it does not need."""
+    """The parameters that a formula declares, since an override may leave some out."""
     declared = inspect.signature(formula).parameters
     if any(argument.kind is argument.VAR_KEYWORD for argument in declared.values()):
         return dict(parameters)

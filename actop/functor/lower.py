@@ -21,7 +21,7 @@ def lower(
     on_tensors: bool = False,
     approximately: bool = False,
 ) -> Program:
-    """For a call whose inputs promote to `dtype`, and which computes in `precision`."""
+    """Lowers a program for a call that promotes to `dtype` and computes in `precision`."""
     program = replace(program, outputs=for_dtype(program.outputs, dtype, on_tensors=on_tensors))
     program = with_rescues(program, precision)
     known = ranges(program.nodes())
@@ -47,5 +47,5 @@ def lower(
 
 @lru_cache(maxsize=16)
 def _lowered(program: Program, precision: Precision, dtype: str) -> Program:
-    """Cached, so that the nodes which share a program still do."""
+    """Lowers a node's payload once, so that nodes which share a program still share it."""
     return lower(program, precision, dtype)

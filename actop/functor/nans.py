@@ -25,7 +25,7 @@ def _may_pass_nan(value: Value) -> list[Value]:
 
 
 def may_mix_nans(program: Program) -> bool:
-    """False if all NaNs that meet in an operation of this lowered program are the same NaN."""
+    """Whether different NaNs may meet in an operation of this lowered program."""
     sources: dict[Value, frozenset[Value]] = {}
     for value in program.nodes():
         if value.op == "rarely" or is_reduction(value):

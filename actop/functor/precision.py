@@ -98,7 +98,7 @@ FORMATS = {each.name: each for each in (SINGLE, DOUBLE, HALF, BRAIN)}
 
 
 def by_dtype(choice: Callable[[Precision], ValueLike]) -> Value:
-    """`choice` of the type that a call's inputs promote to. One graph serves all four."""
+    """A node whose value is `choice(p)`, for the type p that a call's inputs promote to."""
     first, *others = FORMATS.values()
     result = usual = number(choice(first))
     for each in others:

@@ -80,7 +80,7 @@ class Program:
         return list(uniform)
 
     def hoist(self, inputs: Collection[int]) -> tuple[Program, Program]:
-        """(early, late): `early` needs only `inputs`, and `late` reads its results as inputs."""
+        """Splits the program in two: the work on `inputs` alone, and the rest, which reads it."""
         nodes = self.nodes()
         early = set(self.uniform_nodes(inputs)) - set(self.uniform_nodes(()))
         # Only numbers can be stored, so a condition that late work reads is computed late.

@@ -15,14 +15,14 @@ def ranges(nodes: list[Value]) -> dict[Value, Range]:
 
 
 def is_for_unusual_rows(value: Value) -> bool:
-    """Whether it is a choice that `functor.unusual` takes out of the usual row's program."""
+    """Whether a node is a `where` that `functor.unusual` takes out of the usual row's program."""
     return value.op == "where" and value.args[0].op == "unusual"
 
 
 def _range(value: Value, args: list[Range]) -> Range:
     if value.op == "constant" and not math.isnan(value.payload):
         return Range(value.payload, value.payload)
-    if is_for_unusual_rows(value):  # no result depends on it, so the usual row's serves
+    if is_for_unusual_rows(value):  # the unusual branch changes no result
         return args[2]
     if value.op == "count":
         return POSITIVE

@@ -39,9 +39,9 @@ class Record:
     numpy: str = ""
     scipy: str = ""
     torch: str = ""
-    # The graph for a formula's call, if that is more than one node of this name.
+    # Builds the graph for a call in a formula, where one node of this name will not do.
     call: Callable[..., Any] | None = None
-    # (p, *args, payload if any) -> the same in instructions, unless it is one itself.
+    # (p, *args, payload if any) -> the function in instructions. None if it is an instruction.
     lowering: Callable[..., Value] | None = None
     # (y, *args) -> its partial derivative, or a tuple with one for each argument.
     slope: Callable[..., Any] | None = None
@@ -53,7 +53,7 @@ class Record:
     tail: Callable[..., Any] | None = None
     is_linear_at_zero: bool = False  # whether a tiny x gives x, and so underflows with it
     is_level_at_zero: bool = False  # whether a tiny x gives what 0 does, which is not 0
-    # (*args, payload if any) -> the same in other functions, for a library that lacks this one.
+    # (*args, payload if any) -> this function in terms of others, for a library that lacks it.
     plain: Callable[..., Value] | None = None
 
     def graph(self, *args: Any, **keywords: Any) -> Any:
@@ -108,5 +108,5 @@ def flat(y: Value, x: Value) -> int:
 
 
 def arguments(args: tuple[Value, ...], payload: Any) -> tuple[Any, ...]:
-    """What a lowering takes after the precision."""
+    """The arguments that a lowering takes after the precision."""
     return args if payload is None else (*args, payload)

@@ -26,7 +26,7 @@ def refusal(what: str) -> Callable[..., NoReturn]:
 
 
 def refuse(name: str, *, is_attribute: bool = False) -> NoReturn:
-    """For a function that has no record."""
+    """Raises the TypeError for a function that has no record, with the likely reason."""
     if name in _FOR_INTEGERS:
         reason = "that is for integers, and an activation computes with floats"
     elif name in ("prelu", "glu"):

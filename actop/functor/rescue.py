@@ -62,10 +62,10 @@ def _is_leaf(value: Value) -> bool:
 
 
 def _rescued(p: Precision, slope: Value, live: Value, variable: Value | None = None) -> Value:
-    """Where `live` is false the slope is thrown away, and is often NaN."""
+    """The slope, recomputed where it is at risk. Where `live` is false it is never used."""
     nodes = walk([slope], _is_leaf)
     chain, known, needed = _chain(nodes), ranges(walk([slope])), FALSE
-    if slope not in chain.derived:  # one written by hand is evaluated as written
+    if slope not in chain.derived:  # a user's own slope is evaluated as written
         return slope
     loss = _loss(chain, known)
     if isinstance(loss, Value) or loss > NEGLIGIBLE:
@@ -84,7 +84,7 @@ def _rescued(p: Precision, slope: Value, live: Value, variable: Value | None = N
 
 
 def _with_flushed_tails(nodes: list[Value], chain: _Chain) -> dict[Value, Value]:
-    """Each node, with `underflow` told that the bound on the loss covers the chain's tails."""
+    """Maps each node to a copy in which the chain's `_TAILS` may flush, as `_loss` allows for."""
     new = {value: value for value in nodes}
     for value in chain.nodes:
         args = (new[arg] for arg in value.args)
@@ -94,7 +94,7 @@ def _with_flushed_tails(nodes: list[Value], chain: _Chain) -> dict[Value, Value]
 
 
 def _chain(nodes: list[Value]) -> _Chain:
-    """`nodes` end with the slope."""
+    """Finds the `_Chain` of the slope that is the last of `nodes`."""
     derived: set[Value] = set()
     flushing: set[Value] = set()
     for value in nodes:
@@ -124,7 +124,7 @@ def _may_flush(value: Value, *, inherits: bool) -> bool:
 
 
 def _may_be_wrongly_infinite(chain: _Chain, known: dict[Value, Range]) -> bool:
-    """Whether it divides by what may flush, or goes on to shrink what may overflow."""
+    """Whether the chain divides by a value that may flush, or shrinks one that may overflow."""
     members = set(chain.nodes)
     overflows: set[Value] = set()
     for value in chain.nodes:

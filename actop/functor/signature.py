@@ -14,7 +14,7 @@ RESERVED = ("dy", "out", "accumulate")
 Option = int | str | bool
 _KINDS: dict[str, type] = {"float": float, "int": int, "str": str, "bool": bool}
 SYMBOLIC_FLOATS: set[type] = {Value}
-"""A float parameter may be one of these, which stand for a number that is not known yet."""
+"""The types that may stand for a float parameter whose value is not known yet."""
 _ACCEPTED: dict[type, type] = {float: numbers.Real, int: numbers.Integral}
 _EXPECTED = {float: "a real number", int: "an integer", str: "a string", bool: "True or False"}
 
@@ -49,7 +49,7 @@ class Signature:
             raise TypeError(f"{self.name} must name each of its arguments, not take {argument}")
 
     def _input_default(self, argument: inspect.Parameter) -> float:
-        """A Python float, which never widens an array."""
+        """An input's default as a Python float, which never widens an array."""
         if not isinstance(argument.default, numbers.Real | np.bool_):
             raise TypeError(
                 f"{self.name}: the default of the input {argument.name!r} must be a number; "
@@ -72,7 +72,7 @@ class Signature:
         )
 
     def places(self, wrt: object) -> tuple[int, ...]:
-        """`place` of one input, or of each in a tuple."""
+        """The places of the inputs that `wrt` names, alone or in a tuple."""
         places = tuple(map(self.place, wrt if isinstance(wrt, tuple | list) else [wrt]))
         if len(set(places)) != len(places) or not places:
             raise ValueError(

@@ -66,7 +66,7 @@ class _Copier:
         self._copies: dict[object, Any] = {}  # by identity, which keeps cycles and sharing
 
     def copy(self, value: Any, names: Names) -> Any:
-        """`names` are those that the code which refers to `value` may look up on it."""
+        """Copies `value`, for code that may look up the attributes `names` on it."""
         key = (id(value), names) if isinstance(value, ModuleType | type) else id(value)
         if key in self._copies or self._depth >= _MOST_DEPTH:
             return self._copies.get(key, value)

@@ -10,7 +10,7 @@ _WORTH_KEEPING = 8  # operations; fewer are as quick to repeat as to store and l
 
 
 class Total(NamedTuple):
-    """What a pass accumulates. A sum, a mean and its error share one."""
+    """A pass's accumulator. A sum, a mean and the mean's error share one."""
 
     term: Value
     is_max: bool
@@ -21,7 +21,7 @@ class Total(NamedTuple):
 
     @property
     def counted(self) -> Value | None:
-        """The condition, if this is a count of where that holds."""
+        """The condition whose true elements this total counts, or None if it is not a count."""
         is_count = self.term.op == "where" and self.term is number(self.term.args[0])
         return self.term.args[0] if is_count and not self.is_max else None
 
@@ -34,7 +34,7 @@ class Total(NamedTuple):
 
 class Stage(NamedTuple):
     per_row: list[Value]  # to compute before the pass, arguments first
-    reductions: list[Value]  # known after it; the last stage has none, and writes the outputs
+    reductions: list[Value]  # known after the pass; the last stage has none, and writes the outputs
     roots: list[Value]  # what the pass computes for each element
 
     @property
@@ -43,12 +43,12 @@ class Stage(NamedTuple):
 
 
 class Stages:
-    """Each reduction is in the earliest pass that can have it."""
+    """A program's passes over a row, with each reduction in the earliest possible pass."""
 
     def __init__(
         self, roots: Iterable[Value], row_inputs: Collection[int], outputs: list[Value]
     ) -> None:
-        """`row_inputs` are the same along a row. `outputs` are the roots that are not."""
+        """`row_inputs` are constant along a row, and `outputs` are the roots that vary along it."""
         nodes, levels = walk(roots), dict[Value, int]()
         self.per_row: set[Value] = set()
         for value in nodes:
@@ -70,7 +70,7 @@ class Stages:
         return [each is stage for each in self.passes].index(True)
 
     def per_element(self, roots: list[Value], ready: Collection[Value] = ()) -> list[Value]:
-        """The nodes that a pass needs for each element. It reads those in `ready` as they are."""
+        """The nodes that a pass needs for each element, with those in `ready` as leaves."""
         nodes = walk(roots, is_leaf=lambda value: value in self.per_row or value in ready)
         return [value for value in nodes if value not in self.per_row]
 

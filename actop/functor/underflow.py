@@ -16,7 +16,7 @@ from actop.functor.records import RECORDS, Range
 NEGLIGIBLE = 512  # times the smallest normal number is below 1e-35, which a result may lose
 _FLUSHED = 16  # times the smallest normal number is the most that a lowering gives as zero
 _MOST_TERMS = 2.0**40
-# These move by no more than a tiny argument does.
+# These operations change by no more than a tiny argument does.
 _PASSING = (
     *("negative", "absolute", "fold", "nonpositive", "detach", "like", "narrow", "widen"),
     *("maximum", "minimum", "clip", "amax", "mean", "mean_error", "fractional"),
@@ -46,12 +46,12 @@ def delicate(program: Program, p: Precision) -> set[Value]:
 
 
 def _rounding(p: Precision, values: Range) -> float:
-    """An error that rounding hides, in any of these values."""
+    """An absolute error that rounding would hide, in any value of this range."""
     return min(values.least_size, p.largest) * p.epsilon / 8
 
 
 def _for_arguments(p: Precision, value: Value, own: float, args: list[Range]) -> list[float]:
-    """The tolerances of a node's first arguments, from its own. It does not read the others."""
+    """The tolerances of a node's arguments, from its own. Unread ones at the end are left out."""
     op, record = value.op, RECORDS.get(value.op)
 
     def over(factor: Range) -> float:

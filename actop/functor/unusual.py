@@ -1,8 +1,8 @@
 """A program along an axis may treat a rare row differently, at no cost to the others.
 
-It wraps the condition for that in "unusual", which promises that what it then does would be right
-for any row. A kernel runs the program as if no such condition held. If one does, it runs the
-program as if all did, before it has written anything of that row.
+The condition for such a row is wrapped in "unusual", a promise that its branch would be right for
+any row. A kernel runs the program as if no such condition held. If one does hold, the kernel runs
+the program as if all did, before writing anything of that row.
 """
 
 from collections.abc import Collection
@@ -23,7 +23,7 @@ class Versions(NamedTuple):
 
 
 def versions(program: Program, row_inputs: Collection[int]) -> Versions:
-    """`row_inputs` are the same along a row."""
+    """Splits a program into its usual and general forms. `row_inputs` are constant along a row."""
     return _versions(program, frozenset(row_inputs))
 
 

@@ -53,7 +53,7 @@ class Activation(WithOptions):
         return vars(self).get("operator")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "operator":  # a new one must take all that the module holds
+        if name == "operator":  # a new operator must take all that the module holds
             value = _operator(value)
             functor = functor_of(value)
             inputs = functor.signature.inputs

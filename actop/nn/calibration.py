@@ -14,7 +14,7 @@ from actop.nn.quantizers import Quantizer
 
 
 def calibrate(model: nn.Module, batches: Iterable[Any], percentile: float = 100.0) -> list[str]:
-    """Calibrates each quantizer from what reaches it, and returns the names of those.
+    """Calibrates each quantizer from what reaches it, and returns those quantizers' names.
 
     A batch is the model's input, a mapping of keywords, or a tuple or list of its arguments, of
     which any beyond those that `forward` takes, such as labels, are dropped. Meanwhile quantizers
@@ -65,7 +65,7 @@ def _observe(
 
 
 def _run(model: nn.Module, batch: Any) -> int:
-    """Gives 1."""
+    """Runs the model on one batch, and returns 1 for the caller to count."""
     if isinstance(batch, Mapping):
         model(**batch)
     elif isinstance(batch, tuple | list):

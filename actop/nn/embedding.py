@@ -16,7 +16,7 @@ from actop.layers.embedding.quantizing import quantized_parts
 from actop.layers.embedding.rows import affine_bytes, check_width
 
 _TITLE = "QuantizedEmbeddingBag"
-_ALIGNMENT = 16  # bytes, that a GPU's loads need
+_ALIGNMENT = 16  # in bytes, for a GPU's loads
 
 
 class QuantizedEmbeddingBag(nn.Module):
@@ -115,7 +115,7 @@ class QuantizedEmbeddingBag(nn.Module):
         return lookup.run(input, offsets, weights, self.mode, None, None, dtype, self.check, None)
 
     def _lookup(self, has_last_offset: bool) -> Lookup:
-        """For the buffers as they are now: `.to` and `load_state_dict` may replace them."""
+        """The lookup for the current buffers, which `.to` and `load_state_dict` may replace."""
         codes, affine = self.codes, self.scale_bias
         # A storage that has been freed and made smaller may have its old address again.
         now = [
@@ -177,5 +177,5 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def _without_gaps(jagged: Any) -> Any:
-    """A jagged tensor with `lengths` holds values between its rows, which are not its own."""
+    """A jagged tensor without the stray values that `lengths` leaves between its rows."""
     return jagged if jagged.lengths() is None else jagged.contiguous()

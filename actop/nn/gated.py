@@ -20,7 +20,7 @@ _MISSING = object()
 
 
 def can_fuse(module: Any) -> bool:
-    """Whether it is one of those activations, with no hook that would miss its call."""
+    """Whether a module applies an activation in `_FUSED`, with no hook that fusing would skip."""
     if type(module) not in (Activation, Replacement, InPlace) or "forward" in vars(module):
         return False
     if getattr(module, "inplace", False):
@@ -48,17 +48,17 @@ def _has_global_hook() -> bool:
 class GatedMLP(nn.Module):
     """down(act(gate(x)) * up(x)), on the children of the module that it replaces."""
 
-    # Their names: the activation, down, and then gate and up, or one that gives both side by side.
+    # The children's names: the activation, down, then gate and up, or one child that gives both.
     parts: tuple[str, ...]
-    argument = "x"  # as that module's `forward` names it
-    # The other attributes that its `forward` read, such as a `limit` of None, and its class.
+    argument = "x"  # the input's name in the stock `forward`
+    # The other attributes that the stock `forward` read, such as a `limit` of None.
     assumed: frozenset[str] = frozenset()
     stock: type[nn.Module]
 
     def forward(self, x: Any = None, **named: Any) -> Any:
         if x is None and self.argument in named:
             x = named.pop(self.argument)
-        if x is None or (isinstance(named, dict) and named):  # fx passes a stand-in for it
+        if x is None or (isinstance(named, dict) and named):  # fx passes a proxy as `named`
             raise TypeError(f"forward takes one tensor, {self.argument}")
         act, down, *projections = [getattr(self, name) for name in self.parts]
         halves = [projection(x) for projection in projections]
@@ -69,7 +69,7 @@ class GatedMLP(nn.Module):
         return down(_FUSED[act.operator.__name__](gate, up, **act.options))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A change to what was assumed turns it back into the module that it replaced."""
+        """Sets an attribute. Changing one in `assumed` restores the stock class."""
         if name in self.assumed and value is not getattr(self, name, _MISSING):
             self.__class__ = self.stock  # type: ignore[assignment]
             for own in ("parts", "argument", "assumed", "stock"):
@@ -83,7 +83,7 @@ class _ChildrenAsLeaves(fx.Tracer):
 
 
 def fused(module: nn.Module) -> GatedMLP | None:
-    """Its replacement, if its `forward` does just that, in training and outside it."""
+    """A `GatedMLP` for a module whose `forward` is just that formula in both modes, or None."""
     kind = type(module)
     is_candidate = kind.__module__.startswith("transformers") and "forward" not in vars(module)
     if not is_candidate or not 3 <= len(list(module.children())) <= 4:
@@ -105,7 +105,7 @@ def fused(module: nn.Module) -> GatedMLP | None:
 
 
 def _traced_parts(module: nn.Module, read: set[str], *, training: bool) -> tuple[str, ...] | None:
-    """Adds to `read` the names of the attributes that `forward` asks for."""
+    """The `parts` that a trace of `forward` finds. `read` gains the attributes that it reads."""
 
     def noting(self: nn.Module, name: str) -> Any:
         read.add(name)
@@ -123,7 +123,7 @@ def _traced_parts(module: nn.Module, read: set[str], *, training: bool) -> tuple
 
 
 def _input_of(node: Any) -> Any:
-    """Of a child that was called with one argument."""
+    """The argument of a node that calls a child with one argument, or None."""
     is_call = isinstance(node, fx.Node) and node.op == "call_module" and "." not in str(node.target)
     return node.args[0] if is_call and len(node.args) == 1 and not node.kwargs else None
 
@@ -142,7 +142,7 @@ def _match(nodes: list[Any]) -> tuple[str, ...] | None:
 
 
 def _halved(gate: Any, up: Any) -> Any:
-    """What these are the two halves of, along the last axis."""
+    """The node whose two halves along the last axis are `gate` and `up`, or None."""
     if any(getattr(each, "target", None) is not operator.getitem for each in (gate, up)):
         return None
     chunk = gate.args[0]

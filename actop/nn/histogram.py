@@ -24,7 +24,7 @@ class Histogram:
         self.count: int = 0  # of values in each channel
 
     def add(self, rows: Tensor) -> None:
-        """A row of values for each channel."""
+        """Takes in more values, as a row for each channel."""
         if not rows.numel():
             return
         low, high = (extreme.double() for extreme in rows.aminmax(dim=1))
@@ -42,7 +42,7 @@ class Histogram:
                 self._count(part.to(self._low))
 
     def _count(self, rows: Tensor) -> None:
-        """Keys rise with the channel and the value. Each value is rounded away from zero."""
+        """Counts each value, rounded away from zero, under a key ordered by channel and value."""
         size = (rows.abs().contiguous().view(torch.int64) + (2**_DROPPED - 1)) >> _DROPPED
         channels = torch.arange(len(rows), device=rows.device)[:, None]
         keys, counts = ((2 * channels + 1) * _BINS + size.where(rows > 0, -size)).unique(
@@ -54,7 +54,7 @@ class Histogram:
         )
 
     def ends(self, cost: Callable[[Tensor, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """For each channel, the cheapest range around zero that leaves out no more than it may."""
+        """Each channel's cheapest range that holds zero and the percentile's share of values."""
         if not self.count:
             raise ValueError("the sample must hold at least one value")
         least, most = self._low.clamp(max=0), self._high.clamp(min=0)

@@ -9,7 +9,7 @@ from actop.operator import Operator, functor_of
 
 
 class WithOptions(nn.Module):
-    """`module.beta` reads and writes `module.options["beta"]`, so the two cannot disagree."""
+    """A module where an attribute such as `beta` reads and writes `options["beta"]`."""
 
     options: dict[str, Any]
 

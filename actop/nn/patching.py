@@ -40,7 +40,7 @@ _SPECIAL: dict[type, type[Activation]] = {
     nn.GLU: replacements.GLU,
 }
 
-# By name, so that transformers need not be imported.
+# Hugging Face's classes go by name, so that transformers need not be imported.
 _TANH_GELU = ("gelu", {"approximate": "tanh"})
 _HUGGING_FACE: dict[str, tuple[str, dict[str, Any]]] = {
     "GELUActivation": ("gelu", {}),
@@ -54,7 +54,7 @@ _HUGGING_FACE: dict[str, tuple[str, dict[str, Any]]] = {
     "MishActivation": ("mish", {}),
     "ReLUSquaredActivation": ("squared_relu", {}),
 }
-# Some of them keep their function in `act`. These are the names that it may have.
+# The names of the functions that some of those classes keep in their attribute `act`.
 _ACTS = ("gelu", "mish", "_gelu_python", "_gelu_tanh_python", "_mish_python")
 # The classes and `act`s that call `pow` or `softplus`, which autocast on a GPU runs in float32.
 _WIDENING = (
@@ -64,7 +64,7 @@ _WIDENING = (
 
 
 def _act_of(old: nn.Module) -> str | None:
-    """The name of its `act`, if it has one."""
+    """The name of the function in a module's attribute `act`, if it has one."""
     act = getattr(old, "act", None)
     return act and getattr(getattr(act, "func", act), "__name__", "?")
 

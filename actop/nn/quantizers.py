@@ -49,7 +49,7 @@ class Quantizer(WithOptions):
         raise NotImplementedError
 
     def fitted(self, seen: Histogram) -> Fit:
-        """What calibrating would set. It changes nothing."""
+        """The values that calibrating would give the parameters, without setting them."""
         raise NotImplementedError
 
     def calibrate(self, sample: Tensor | Iterable[Tensor], percentile: float = 100.0) -> Self:
@@ -70,7 +70,7 @@ class Quantizer(WithOptions):
         return self
 
     def grid(self) -> Grid:
-        """The levels as they are now."""
+        """The quantizer's current levels."""
         wide = [
             each.detach().to(torch.promote_types(each.dtype, torch.float32))
             for each in self._ranges()
@@ -95,7 +95,7 @@ class Quantizer(WithOptions):
             )
 
     def by_channel(self, sample: Tensor) -> Tensor:
-        """With a row for each scale."""
+        """The sample as a matrix, with a row for each scale."""
         if not isinstance(sample, Tensor):
             raise TypeError(f"a sample must be a tensor or several, not {type(sample).__name__}")
         self._check(sample)
@@ -110,7 +110,7 @@ class Quantizer(WithOptions):
     def _cover(
         self, ends: Tensor, parameters: list[Tensor], choose: Callable[[float], list[Tensor]]
     ) -> Fit:
-        """Values for the parameters with both `ends` inside their range, or it raises.
+        """Finds parameters whose range holds both `ends`, or raises ValueError.
 
         Rounding can leave an end just outside, where its gradient would be 0. So `choose` gives the
         parameters' exact values for a range that is wider by some share.
@@ -144,12 +144,12 @@ class Quantizer(WithOptions):
 
 
 def _usable(size: Tensor, parameter: Tensor) -> Tensor:
-    """A size of zero has no gradient, so it would stay. Without data it keeps its initial 1."""
+    """A range's size, with 1 in place of 0, which has no gradient and would never learn."""
     return size.clamp(min=torch.finfo(parameter.dtype).smallest_normal).where(size > 0, 1)
 
 
 def _like(y: Tensor, x: Tensor) -> Tensor:
-    """A float32 range must not widen a half-precision network."""
+    """y in the dtype of x, so that a float32 range does not widen a half-precision network."""
     if not isinstance(x, Tensor):  # fx's stand-in
         return y.to(x.dtype)
     return y.to(x.dtype) if y.dtype != x.dtype and x.is_floating_point() else y
@@ -180,7 +180,7 @@ class SymmetricQuantizer(Quantizer):
         return [self.scale]
 
     def fitted(self, seen: Histogram) -> Fit:
-        """Without a sign, it cannot hold what is negative, and does not try."""
+        """The least scale that holds the sample. An unsigned quantizer ignores negative values."""
         first, last = levels(**self.options)
 
         def needed(low: Tensor, high: Tensor) -> Tensor:

@@ -17,26 +17,26 @@ from actop.operator import Operator, bind, functor_of
 
 @lru_cache(maxsize=256)
 def _bound(operator: Operator, _: str, *options: tuple[str, Any]) -> tuple[Bound, bool]:
-    """With whether the output decides the slope. The options' text tells the two zeros apart."""
+    """The bound forward, and whether its output decides the slope. `_` tells 0.0 from -0.0."""
     functor = functor_of(operator)
     parameters = functor.signature.bind((), (), dict(options))[1]
     return bind(operator, "forward", parameters), functor.has_slope_from_output(parameters)
 
 
 def _wants_stock_call(x: Tensor) -> bool:
-    """A DTensor lacks the backward of several, so its call goes through the operator."""
+    """Whether to call torch's function. Not on an eager DTensor, which lacks several backwards."""
     return wants_torchs_own(x) and (torch.compiler.is_dynamo_compiling() or not is_distributed(x))
 
 
 def is_exported_as_stock(x: Tensor) -> bool:
-    """ONNX's tools match a stock model's operators by name, so a patched model keeps those."""
+    """Whether this is an ONNX export, whose tools match a stock model's operators by name."""
     return (
         not torch.compiler.is_dynamo_compiling() and wants_torchs_own(x) and is_exporting_to_onnx()
     )
 
 
 class Replacement(Activation):
-    """Stands for a stock module. Like those, it names its argument `input`."""
+    """A stand-in for a stock module, which names its argument `input` as the stock ones do."""
 
     widens = False  # whether autocast on a GPU has the stock module compute in float32
 
@@ -57,7 +57,7 @@ class Replacement(Activation):
 
 
 class InPlace(Replacement):
-    """For a module with an attribute `inplace`."""
+    """A stand-in for a stock module that has the attribute `inplace`."""
 
     inplace = True
 
@@ -90,7 +90,7 @@ class Softplus(Replacement):
 
 
 class PReLU(Activation):
-    """One weight, or one per entry of axis 1."""
+    """A stand-in for `nn.PReLU`, with one weight, or one per entry of axis 1."""
 
     weight: Tensor
 
@@ -111,7 +111,7 @@ class PReLU(Activation):
 
 
 class GLU(Activation):
-    """torch's GLU takes one tensor, whose second half is the gate."""
+    """A stand-in for `nn.GLU`, which takes one tensor whose second half is the gate."""
 
     dim: int
 

@@ -27,7 +27,7 @@ def _negative_range(x: Range) -> Range:
 
 def _sum_range(a: Range, b: Range) -> Range:
     def end(x: float, y: float, outwards: float) -> float:
-        """Where terms cancel, their own rounding errors may be all that is left."""
+        """x + y, moved outwards by the rounding errors that may remain where they cancel."""
         slack = (abs(x) + abs(y)) * 4 * SINGLE.epsilon if x * y < 0 else 0
         total = x + y + math.copysign(slack, outwards)
         return outwards if math.isnan(total) else total
@@ -112,7 +112,7 @@ record("positive", numpy="positive conjugate", torch="positive conj", call=numbe
 record("square", numpy="square", torch="square", call=lambda x: number(x) * x)
 record("reciprocal", numpy="reciprocal", torch="reciprocal", call=lambda x: 1 / number(x))
 
-# These serve actop's own formulas: see `functions`.
+# These operations serve actop's own formulas: see `functions`.
 record("times", slope=lambda y, a, b: (b, a), range=_product_range, plain=Value.__mul__)
 record("over", slope=_quotient_slopes, range=_quotient_range, plain=Value.__truediv__)
 record(
@@ -180,7 +180,7 @@ def _polyval(p: Any, x: ValueLike) -> Value:
 
 @composite(torch="lerp")
 def _lerp(start: ValueLike, end: ValueLike, weight: ValueLike) -> Value:
-    """From the nearer end, so that both ends are exact."""
+    """Interpolates from the nearer end, so that both ends are exact."""
     gap, weight = number(end) - start, number(weight)
     return where(abs(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
 

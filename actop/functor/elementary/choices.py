@@ -13,7 +13,7 @@ from actop.functor.records import Range, composite, elementary, record
 
 
 def _chosen(result: Value, *among: Any) -> Value:
-    """A choice among booleans is a boolean."""
+    """`result`, as a condition if it was chosen among booleans."""
     return truth_of(result) if all(is_boolean(v) for v in among if v is not None) else result
 
 
@@ -61,7 +61,7 @@ def _nan_to_num(
 
 
 def _extreme(bounded: Callable[[Value, Value], Value], idle: float, a: Value, b: Value) -> Value:
-    """NaN if either side is."""
+    """The maximum or minimum that `bounded` gives, or NaN if either side is NaN."""
     if a.op == "constant":
         a, b = b, a
     if b.op != "constant" or math.isnan(b.payload):
@@ -70,7 +70,7 @@ def _extreme(bounded: Callable[[Value, Value], Value], idle: float, a: Value, b:
 
 
 def _share(a: Value, b: Value) -> Value:
-    """That of `a` in the slope of the larger."""
+    """The slope of max(a, b) with respect to `a`, which is 1/2 at a tie."""
     return where(a < b, 0, where(a == b, 0.5, 1))
 
 

@@ -25,7 +25,7 @@ def astype(x: Value, dtype: Any, copy: bool = True) -> Value:
 
 @composite(torch="to type_as")
 def _to(x: Value, *targets: Any, dtype: Any = None, **_: Any) -> Value:
-    """A device means nothing to one element."""
+    """Converts x to any dtype among the targets, and ignores a device."""
     for target in (*targets, dtype):
         if isinstance(target, Value):
             x = truth_of(x) if target.is_condition else number(x)
@@ -51,7 +51,7 @@ def _copy(a: Value, order: Any = None, *, memory_format: Any = None) -> Value:
     return a
 
 
-# See `axis`. A trace drops it unless the formula reduces, but a stored one may not have.
+# See `axis`. Tracing drops "like" unless the formula reduces, but a stored trace may still hold it.
 record("like", lowering=lambda p, fill, a: fill, slope=lambda y, fill, a: (1, 0))
 
 

@@ -27,7 +27,7 @@ from actop.functor.precision import Precision, horner
 from actop.functor.records import POSITIVE, Range, elementary
 
 Halvings: TypeAlias = int | tuple[Value, int, int]
-"""A number, or a condition with a number for where it holds and another for elsewhere."""
+"""How often to halve: a count, or (a condition, the count where it holds, the count elsewhere)."""
 
 
 def _with(halvings: Halvings, constant: Callable[[int], float]) -> ValueLike:
@@ -123,7 +123,7 @@ def exp_without_overflow(p: Precision, x: Value, *tails: Value) -> Value:
 
 
 def _exp_over_all(p: Precision, x: Value, *tails: Value) -> Value:
-    """From the least subnormal number to overflow, which no one scale can span."""
+    """exp(x) from the least subnormal number to overflow, with one scale for each sign of x."""
     halvings = x < 0, -p.headroom, 1
     halved = _scaled_exp(p, _clamp_halved(p, x, -p.headroom), tails, halvings, 1)
     return halved * _with(halvings, lambda count: 2.0**count)

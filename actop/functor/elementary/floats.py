@@ -20,7 +20,7 @@ from actop.functor.records import composite, elementary, flat, record
 
 @elementary(numpy="ldexp", torch="ldexp", slope=lambda y, x, n: (apply("exp2", n), y * math.log(2)))
 def _ldexp(p: Precision, x: Value, n: Value) -> Value:
-    """In three steps, since 2^n itself may be out of range. PyTorch's n need not be whole."""
+    """x * 2^n in three steps, since 2^n may be out of range. PyTorch's n need not be whole."""
     n = at_most(at_least(n, -2.5 * p.bias), 2.5 * p.bias)
     third = trunc(n * (1 / 3))
     step = power_of_two(p, third)
@@ -32,7 +32,7 @@ def _is_ordinary(p: Precision, x: Value) -> Value:
 
 
 def _plain_exponent(x: Value) -> Value:
-    """Just below a power of two the logarithm rounds to a whole number, so a comparison decides."""
+    """frexp's exponent from log2, corrected where log2 rounds up just below a power of two."""
     near = rint(apply("log2", abs(x)))
     return where((x != 0) & (abs(x) < math.inf), near + (abs(x) >= apply("exp2", near)), 0)
 
@@ -81,7 +81,7 @@ def _narrow(p: Precision, x: Value, dtype: str) -> Value:
 
 @elementary(slope=lambda y, x: 1, range=lambda x: x, plain=number)
 def _widen(_: Precision, x: Value) -> Value:
-    """A formula that holds this computes in float64: see `Program.asks_for_double`."""
+    """Returns x, and makes the whole formula compute in float64: see `Program.asks_for_double`."""
     return x
 
 

@@ -26,7 +26,7 @@ def _logs(p: Precision, a: Value) -> tuple[Value, Value]:
 
 @elementary(scipy="gammaln", torch="lgamma gammaln", slope=lambda y, x: apply("digamma", x))
 def gammaln(p: Precision, x: Value) -> Value:
-    """A polynomial times the distance to the zero at 1 or at 2, and then Stirling's form."""
+    """log |gamma(x)|: a polynomial times the distance to a zero, or Stirling's form from 3.5 on."""
     a = abs(x)
     logarithm, less_one = _logs(p, a)
     z = where(a < 0.5, x, a - 1)
@@ -58,7 +58,7 @@ def _polygamma(order: int, x: ValueLike) -> Value:
 
 @elementary(scipy="digamma psi", torch="digamma psi", slope=lambda y, x: _polygamma(1, x))
 def digamma(p: Precision, x: Value) -> Value:
-    """A polynomial times the distance to the zero on [1, 2], and then an asymptotic form."""
+    """digamma(x): a polynomial times the distance to its zero, or an asymptotic form from 2 on."""
     a = abs(x)
     inverse, is_small = 1 / a, a < 1
     z = where(is_small, a - 0.5, a - 1.5)  # below 1, digamma(a) = digamma(a + 1) - 1 / a
@@ -88,7 +88,7 @@ def _raised(x: Value, exponent: int) -> Value:
 
 
 def _hurwitz_zeta(p: Precision, s: int, a: Value) -> Value:
-    """The first terms of the sum of (a + k)^-s, and the rest by the Euler-Maclaurin formula."""
+    """The sum of (a + k)^-s: its first terms, and the rest by the Euler-Maclaurin formula."""
     count, terms = p.fraction_bits // 5 + s - 1, []
     for j, ratio in enumerate(_bernoulli_ratios(), start=1):
         terms.append(float(ratio * math.perm(s + 2 * j - 2, 2 * j - 1)))

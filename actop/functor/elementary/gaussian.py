@@ -14,12 +14,12 @@ from actop.functor.records import NEGATIVE, POSITIVE, UNIT, Range, elementary
 
 _BELL_PEAK = 2 / math.sqrt(math.pi)
 _ASYMPTOTIC = 8  # from here on, the series of erfcx in 1 / x^2 reaches the last bit
-_SHORT_REACH = 14  # in a half, exp(-a^2 / 2) is zero from here on
+_SHORT_REACH = 14  # in 16-bit floats, exp(-a^2 / 2) is zero from here on
 _PDF_PEAK = 1 / math.sqrt(2 * math.pi)
 
 
 def _reach(p: Precision, rate: float, halvings: int = 0) -> float:
-    """Where exp(-rate * x^2) becomes zero."""
+    """The x at which exp(-rate * x^2) becomes zero."""
     return math.sqrt(-underflow_point(p, halvings) / rate)
 
 
@@ -67,7 +67,7 @@ def _bell(x: Value) -> Value:
     is_level_at_zero=True,
 )
 def erfc(p: Precision, x: Value) -> Value:
-    # Just below 1 the long way would use up all of 4 ULP.
+    # For a result just below 1, the tail's formula would use up all of 4 ULP.
     tail = _erfc_of_size(p, x)
     return where(abs(x) < 0.75, 1 - _erf_near_zero(p, x), where(x < 0, 2 - tail, tail))
 
@@ -78,7 +78,7 @@ def erf(p: Precision, x: Value) -> Value:
 
 
 def _erfcx_slope(y: Value, x: Value) -> Value:
-    """2xy - 2 / sqrt(pi), which far to the right would be all rounding error."""
+    """2xy - 2 / sqrt(pi), or a series far to the right, where that difference cancels."""
     terms = [_BELL_PEAK]
     for n in range(1, 40):
         terms.append(terms[-1] * (1 - 2 * n) / (2 * _ASYMPTOTIC**2))
@@ -130,7 +130,7 @@ def _log_ndtr_slope(_: Value, x: Value) -> Value:
     scipy="log_ndtr", torch="log_ndtr", slope=_log_ndtr_slope, range=NEGATIVE, is_level_at_zero=True
 )
 def log_ndtr(p: Precision, x: Value) -> Value:
-    """One logarithm serves both sides: log(ratio) - x^2 / 2, and log1p(-tail)."""
+    """log(cdf(x)), with one logarithm for both sides: log(ratio) - x^2 / 2, and log1p(-tail)."""
     ratio, tail = _normal_parts(p, x)
     total, lost = exact_sum(number(1), -tail)
     logarithm = log_of_sum(p, where(x < 0, ratio, total), where(x < 0, 0, lost))

@@ -59,7 +59,7 @@ def cosh(p: Precision, x: Value) -> Value:
     is_linear_at_zero=True,
 )
 def tanh(p: Precision, x: Value) -> Value:
-    """h / (h + 2b) with h = b * expm1(2|x|): nothing cancels, and it cannot pass 1."""
+    """tanh(x) as h / (h + 2b) with h = b * expm1(2|x|), which never cancels or passes 1."""
     size = at_most(abs(x), saturation_point(p) / 2)
     s, r = reduced(p, size, rate=2, pieces=1)
     b = bernoulli(p, r, rate=2)
@@ -68,7 +68,7 @@ def tanh(p: Precision, x: Value) -> Value:
 
 
 def _log1p_or_far(p: Precision, size: Value, near: Value) -> Value:
-    """log1p(near), which tends to log(2 * size). That takes over before a square overflows."""
+    """log1p(near), or its limit log(2 * size) before a square in `near` can overflow."""
     is_far = size > 16 / p.epsilon
     return log1p(p, where(is_far, size, near), doubled=is_far)
 

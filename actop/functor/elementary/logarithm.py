@@ -52,7 +52,7 @@ def _with_low_limits(p: Precision, x: Value, logarithm: Value, *, is_signed: boo
 def _logarithm(
     join: Callable[..., Value], p: Precision, x: Value, *, is_signed: bool = True
 ) -> Value:
-    """`join` makes it from k and f. Scaling up every x is cheaper than choosing the subnormal."""
+    """The logarithm that `join` makes of k and f. Scaling every x up beats picking subnormals."""
 
     def general(x: Value) -> Value:
         return with_limits(p, x, join(p, *split_log(p, x)))
@@ -73,7 +73,7 @@ def _join_log2(p: Precision, k: Value, f: Value) -> Value:
 
 
 def _join_log10(p: Precision, k: Value, f: Value) -> Value:
-    """The small terms are added first, so that a power of ten gives a whole number."""
+    """log10 from k and f, with the small terms first so that a power of ten gives an integer."""
     (octave, octave_tail), (rate, rate_tail) = p.pieces(LN2 / _LN10, 2), p.pieces(1 / _LN10, 2)
     small = fma(fma(p.polynomial("log", f) * rate, f, rate_tail), f, k * octave_tail)
     return fma(k, octave, fma(f, rate, small))
@@ -97,7 +97,7 @@ log = partial(_logarithm, _join_log)
 
 
 def log_of_sum(p: Precision, total: Value, lost: Value, doubled: Value | None = None) -> Value:
-    """log(total + lost), for what rounding `total` lost. Where `doubled` holds, of twice that."""
+    """log(total + lost), where `lost` is the rounding error of `total`; plus ln 2 if `doubled`."""
     p = replace(p, reads_subnormals=False)  # a sum with 1 is never that small
     k, f = split_log(p, total)
     scale = bitwise((p.rounder + p.bias) - at_most(k, p.bias), "shl", p.fraction_bits)  # 2^-k
@@ -125,7 +125,7 @@ def log1p(p: Precision, x: Value, doubled: Value | None = None) -> Value:
 
 
 def _plain_log_total(total: Value, others: Value, _: Value) -> Value:
-    """In a form that gives another library's autograd the same slopes."""
+    """`log_total` in plain functions, from which another library's autograd gets actop's slopes."""
     excess = total - 1
     return apply("log1p", excess + detach(where(total < 2, others - excess, 0)))
 
@@ -161,9 +161,9 @@ def long_log(p: Precision, x: Value) -> tuple[Value, Value]:
 def _larger_and_share(
     p: Precision, exponential: Callable[..., Value], a: Value, b: Value
 ) -> tuple[Value, Value]:
-    """The larger, and log1p of the exponential of minus the gap."""
+    """(max(a, b), log1p(exponential(-|a - b|)))."""
     larger, smaller = where(a < b, b, a), where(a < b, a, b)
-    # exp turns the rounding of a wide gap into as many ULP, so that is kept.
+    # exp magnifies the rounding error of a wide gap, so that error is kept as a tail.
     is_deeper = abs(smaller) > abs(larger)
     gap, tail = exact_sum(where(is_deeper, smaller, -larger), where(is_deeper, -larger, smaller))
     share = exponential(p, where(a == b, 0, gap), where(gap > -p.bias, tail, 0))
@@ -218,7 +218,7 @@ def logit(p: Precision, x: Value) -> Value:
 
 
 def _weighted_slopes(x: Value, logarithm: Value, argument: Value) -> tuple[Value, Value]:
-    """Flat only where 0 meets a logarithm that does not exist, to keep the mixed derivative."""
+    """The slopes of x * log(argument). To keep the mixed one, only 0 * log(a <= 0) is flat."""
     is_void = (x == 0) & (argument <= 0)
     return where(is_void, 0, logarithm), where(is_void, 0, over(x, argument))
 

@@ -16,7 +16,7 @@ def is_boolean(value: Any) -> bool:
 
 
 def _is_zero_or_one(value: Any) -> bool:
-    """Whether it is a number such as `np.where(condition, 1, 0)`."""
+    """Whether a value is a choice of 0 or 1, such as `np.where(condition, 1, 0)`."""
     if not isinstance(value, Value) or value.op != "where":
         return False
     return all(v.is_constant(0) or v.is_constant(1) or _is_zero_or_one(v) for v in value.args[1:])

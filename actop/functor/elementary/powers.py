@@ -74,7 +74,7 @@ record("rsqrt", torch="rsqrt", call=lambda x: 1 / sqrt(x))
     plain=lambda x: where(x < 0, -((-x) ** (1 / 3)), x ** (1 / 3)),
 )
 def cbrt(p: Precision, x: Value) -> Value:
-    """|x| = 8^n * 2^j * (1 + f). An estimate of the root of the last two, and one Newton step."""
+    """The cube root of 8^n * 2^j * (1 + f), from an estimate and one Newton step."""
     size = abs(x)
     k, f = split_log(p, size)
     magic = p.rounder + p.bias
@@ -100,7 +100,7 @@ def _at_three_points(j: Value, base: float) -> Value:
     range=POSITIVE,
 )
 def hypot(p: Precision, a: Value, b: Value) -> Value:
-    """Both are scaled by a power of two if the square of the larger would leave the range."""
+    """sqrt(a^2 + b^2), scaled by a power of two if the larger square would leave the range."""
     larger = where(abs(a) < abs(b), abs(b), abs(a))
     limit, step = 2.0 ** (p.bias * 2 // 5 - 1), 2.0 ** (p.bias * 2 // 3)
     is_huge, is_tiny = larger > limit, larger < 1 / limit

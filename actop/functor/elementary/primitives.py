@@ -45,7 +45,7 @@ def normalised(p: Precision, x: Value, is_tiny: Value | None = None) -> tuple[Va
 
 
 def exponent_of(p: Precision, x: Value, offset: Value) -> Value:
-    """Under the bits of 2^fraction_bits an integer reads as a float, with no conversion."""
+    """The exponent of a `normalised` x. Or-ing it into 2^fraction_bits spares a conversion."""
     return bitwise(bitwise(x, "lshr", p.fraction_bits), "or_", p.pattern(1 / p.epsilon)) - offset
 
 
@@ -59,7 +59,7 @@ def without_headroom(p: Precision, x: Value) -> Value:
 
 
 def mostly(is_rare: Value, usual: Value, general: Callable[..., Value], *args: Value) -> Value:
-    """`general(*args)`, which `usual` equals unless `is_rare`. Scalar CPU code takes it always."""
+    """`general(*args)`, which `usual` equals unless `is_rare`. Scalar CPU code skips `usual`."""
     inputs = map(input_at, range(len(args)))
     return node("mostly", is_rare, usual, *args, payload=Program(len(args), 0, (general(*inputs),)))
 

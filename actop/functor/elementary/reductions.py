@@ -49,7 +49,7 @@ def centred(x: Value, axis: int) -> Value:
 
 
 def row_var(x: Value, axis: int, keepdims: bool = True, ddof: Any = 0) -> Value:
-    """In two passes, since mean(x^2) - mean(x)^2 cancels."""
+    """A row's variance, in two passes, since mean(x^2) - mean(x)^2 cancels."""
     gap = centred(number(x), axis)
     spread, count = row_mean(gap * gap, axis, keepdims), _reduce("count", x, axis, keepdims)
     if number(ddof).is_constant(0):
@@ -90,7 +90,7 @@ def _in_torch(reduction: Reduction) -> Reduction:
 
 
 class Extreme(NamedTuple):
-    """What PyTorch's `max` and `min` give along an axis."""
+    """The pair that PyTorch's `max` and `min` give along an axis."""
 
     values: Any
     indices: None = None  # a formula computes with floats, and has no positions
@@ -110,7 +110,7 @@ def _sum_range(x: Range) -> Range:
 
 
 def _mean_error(p: Precision, x: Value) -> Value:
-    """A kernel's float64 total shows that of a float32 mean. In float64 it takes a pass."""
+    """A mean's rounding error: read from the float64 total in float32, else one more pass."""
     return node("mean_error", x) if p.bits == 32 else node("mean", x - node("mean", x))
 
 

@@ -38,7 +38,7 @@ def _scales(p: Precision, b: Value) -> tuple[Value, Value]:
 
 
 def _scaled_fmod(p: Precision, a: Value, b: Value) -> Value:
-    """Exact: the quotient can only be rounded up to the next integer, which the sign shows."""
+    """fmod(a, b) times b's scale, exactly: a quotient that rounds up leaves a negative rest."""
     reach, (scale, _) = abs(b) * (1 / p.epsilon), _scales(p, b)
     # The C library first brings a quotient that has more digits than a float within reach.
     size = node("libm", abs(a) > reach, abs(a), abs(a), reach, payload="fmod") * scale
@@ -69,7 +69,7 @@ def _remainder(p: Precision, a: Value, b: Value) -> Value:
 
 @elementary(numpy="floor_divide", torch="floor_divide", slope=lambda y, a, b: (0, 0))
 def _floor_divide(p: Precision, a: Value, b: Value) -> Value:
-    """Not floor(a / b): 1 // 0.1 is 9, to agree with the remainder."""
+    """a // b, which agrees with the remainder where floor(a / b) does not: 1 // 0.1 is 9."""
     rest, (scale, _) = _scaled_fmod(p, a, b), _scales(p, b)
     count = rint((a * scale - rest) / (b * scale)) - _wraps(rest, b)
     return copysign(where(b == 0, a * math.inf, count), a) * copysign(1, b)

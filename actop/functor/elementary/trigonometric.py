@@ -76,7 +76,7 @@ def _sinc_slope(y: Value, x: Value) -> Value:
 
 @elementary(numpy="sinc", torch="sinc", slope=_sinc_slope, range=UNIT, is_level_at_zero=True)
 def sinc(p: Precision, x: Value) -> Value:
-    """The distance to the nearest integer is exact, where pi * x would be rounded."""
+    """sin(pi x) / (pi x), from the exact distance to the nearest integer, as pi * x would round."""
     n = rint(x)
     r, half = x - n, n * 0.5
     share = where(n == 0, 1, r / where(rint(half) == half, x, -x))

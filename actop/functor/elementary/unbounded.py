@@ -52,8 +52,7 @@ def _split(p: Precision, x: Value, exponent: Value) -> Unbounded:
 
 
 def infinitesimal(sign: Value, place: int) -> Unbounded:
-    """Smaller than any float. The ratio of two in different places is never an ordinary number,
-    since nothing is known of it."""
+    """A number below any float. Two of different `place` have no ratio that a float can hold."""
     return Unbounded(sign, number(-(2**14) - 2**12 * (place % 4)))
 
 
@@ -83,13 +82,13 @@ def multiply(p: Precision, a: Unbounded, b: Unbounded) -> Unbounded:
 
 
 def times(p: Precision, a: Unbounded, b: Unbounded) -> Unbounded:
-    """`multiply`, but zero if either is, even where the other is not finite."""
+    """a * b, but zero if either factor is, even where the other is not finite."""
     is_zero = (a.fraction == 0) | (b.fraction == 0)
     return choose(is_zero, Unbounded(number(0), number(_ZERO_EXPONENT)), multiply(p, a, b))
 
 
 def fma(p: Precision, a: Unbounded, b: Unbounded, c: Unbounded) -> Unbounded:
-    """Rounded once, since the product's error is added too."""
+    """a * b + c, with the product's rounding error added too."""
     product = multiply(p, a, b)
     error = f.fma(a.fraction, b.fraction, -(a.fraction * b.fraction))
     lost = _scaled(p, where(error != error, 0, error), a.exponent + b.exponent)
@@ -116,7 +115,7 @@ def sqrt(p: Precision, x: Unbounded) -> Unbounded:
 
 
 def exponential(p: Precision, x: Value) -> Unbounded:
-    """Far to the right it stops growing, and as far to the left it is exactly zero."""
+    """exp(x), which stops growing above `_FAR`, and is exactly zero below `-_FAR`."""
     r = clip(x, -_FAR, _FAR)
     n = rint(r * (1 / math.log(2)))
     for piece in p.pieces(LN2, 2):

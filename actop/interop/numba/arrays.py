@@ -50,7 +50,7 @@ def emit(
     leaves: Sequence[Typed],
     result: Any,
 ) -> list[ir.Value]:
-    """New arrays of the type `result`, from the inputs and parameters: arrays, or float64."""
+    """Emits a call that makes new arrays of the type `result`, from arrays and float64s."""
     given = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf[1], types.Array)}
     ones = types.UniTuple(types.intp, result.ndim)
     shape = context.get_constant_generic(builder, ones, (1,) * result.ndim), ones

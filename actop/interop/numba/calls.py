@@ -24,7 +24,7 @@ _REAL = (types.Float, types.Integer, types.Boolean)
 
 
 def _constant(functor: Functor, name: str, kind: Any) -> Any:
-    """What is known of a parameter when the caller compiles; None for a run-time float."""
+    """A parameter's value when the caller compiles, or None for a run-time float."""
     if isinstance(kind, types.Literal):
         return kind.literal_value
     if functor.signature.kinds[name] is not float or not isinstance(
@@ -36,7 +36,7 @@ def _constant(functor: Functor, name: str, kind: Any) -> Any:
 
 
 def _promoted(functor: Functor, inputs: dict[str, Any]) -> Any:
-    """float32 if every float is. Beside an array of floats, a scalar has no say."""
+    """The result's type: float32 if all floats are, else float64. Arrays outrank scalars."""
     for name, kind in inputs.items():
         if not isinstance(kind.dtype if isinstance(kind, types.Array) else kind, _REAL):
             raise errors.TypingError(

@@ -21,14 +21,14 @@ from actop.interop.numba.calls import typed_call
 
 
 class OperatorType(types.Function):  # type: ignore[misc]
-    """Each operator has a type of its own, which says all there is to know. Its value is empty."""
+    """numba's type for one operator. The type holds the operator, so its value is empty."""
 
     def __init__(self, operator: Any, functor: Functor) -> None:
         super().__init__(_template(_call_typer(functor)))
         self._operator, self.grad = operator, types.Function(_template(_grad_typer(operator)))
 
     def __reduce__(self) -> Any:
-        """numba's disk cache pickles the types of a function's arguments."""
+        """Pickles the type by its operator, for numba's disk cache."""
         return getattr, (self._operator, "_numba_type_")
 
 
@@ -86,7 +86,7 @@ def _(kind: OperatorType, value: Any, unboxing: Any) -> Any:
 
 @infer_getattr
 class _Attributes(templates.AttributeTemplate):  # type: ignore[misc]
-    """`overload_method` does not take a callable type."""
+    """Types an operator's `grad`, since `overload_method` does not take a callable type."""
 
     key = OperatorType
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 import actop
+from actop.arrays.execute import forget_plans
 from actop.arrays.numpy_library import Numpy
 from actop.kernels.cuda import Cuda
 
@@ -58,6 +59,16 @@ def python_frames(call):
     finally:
         sys.setprofile(None)
     return frames[1:]
+
+
+def assert_planned_once(call):
+    """Makes a call twice, of which only the first may be routed and checked. Gives both results."""
+    forget_plans()
+    results = []
+    first, second = (set(python_frames(lambda: results.append(call()))) for _ in range(2))
+    assert {"route", "plan_call"} <= first
+    assert second.isdisjoint({"route", "plan_call"})
+    return results
 
 
 def bits(array):

@@ -16,7 +16,7 @@ from actop.layers.embedding.rows import affine_bytes, check_width
 from actop.ops.lookup import TableSet
 
 _TITLE = "QuantizedEmbeddingBag"
-_ALIGNMENT = 16  # bytes, that a GPU's loads need
+_ALIGNMENT = 16  # in bytes, for a GPU's loads
 
 
 class QuantizedEmbeddingBag(nn.Module):
@@ -117,7 +117,7 @@ class QuantizedEmbeddingBag(nn.Module):
         )
 
     def _table_set(self, has_last_offset: bool) -> TableSet:
-        """For the buffers as they are now: `.to` and `load_state_dict` may replace them."""
+        """The table in the current buffers, which `.to` and `load_state_dict` may replace."""
         codes, affine = self.codes, self.scale_bias
         # A storage that has been freed and made smaller may have its old address again.
         now = [
@@ -179,5 +179,5 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def _without_gaps(jagged: Any) -> Any:
-    """A jagged tensor with `lengths` holds values between its rows, which are not its own."""
+    """A jagged tensor without the stray values that `lengths` leaves between its rows."""
     return jagged if jagged.lengths() is None else jagged.contiguous()

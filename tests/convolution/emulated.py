@@ -4,13 +4,14 @@ import ctypes
 import threading
 from pathlib import Path
 
+from actop.arrays import execute
 from actop.codegen.builder import I32, VOID, Code
 from actop.kernels.cpu import Cpu
 from actop.kernels.product import gpu_work
 from actop.launch import jit
 from actop.launch.cuda.compiler import Source
 from actop.launch.kernel import BLOCK
-from actop.layers.convolution import direct
+from actop.ops.convolution import sums
 from tests.embedding.emulated import HostArithmetic, HostCode
 
 Thread = ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 2, ctypes.c_void_p)
@@ -65,6 +66,6 @@ def install(monkeypatch, launch_of=_launch_of, arithmetic=HostArithmetic):
 
     monkeypatch.setattr(Cpu, "launch_of", either)
     monkeypatch.setattr(gpu_work, "PtxArithmetic", arithmetic)
-    monkeypatch.setattr(direct, "CpuSteps", direct.GpuSteps)
-    monkeypatch.setattr(direct, "repeat", lambda *_: None)
-    monkeypatch.setattr(direct, "remember", lambda table, key, value: value)
+    monkeypatch.setattr(sums, "CpuSteps", sums.GpuSteps)
+    monkeypatch.setattr(execute, "remember", lambda *_: None)
+    execute.forget_plans()

@@ -13,12 +13,12 @@ from actop.kernels.convolution.cpu_tiles import Lanes
 from actop.kernels.convolution.geometry import Phase
 from actop.launch.cpu.processor import processor
 from actop.launch.cuda import compiler
-from actop.layers.convolution import direct, spectral
+from actop.ops.convolution import phases, spectral
 from tests.convolution import emulated
 from tests.convolution.reference import Case, last
 from tests.embedding.reference import fenced
 from tests.layers.reference import FLOATS, draw, silu, wide
-from tests.support import assert_same_bits, python_frames, script
+from tests.support import assert_planned_once, assert_same_bits, script
 
 
 def _check(backend, case, rng, dtype=np.float32, turn=(np.asarray,) * 3, method="direct"):
@@ -76,8 +76,8 @@ def test_long_sums_and_many_tiles(backend, rng, form):
 def test_the_images_gradient_in_bands(backend, rng, monkeypatch):
     cut, bands = [], Phase.bands
     monkeypatch.setattr(Phase, "bands", lambda *given: cut.append(given) or bands(*given))
-    monkeypatch.setattr(direct, "_LEAST_PART", 0)
-    monkeypatch.setattr(direct, "_BANDS", (1, 3))
+    monkeypatch.setattr(phases, "_LEAST_PART", 0)
+    monkeypatch.setattr(phases, "_BANDS", (1, 3))
     cases = [Case((2, 3, 6, 9), (4, 3, 4, 8))]
     cases += [Case.random(rng) for _ in range({"numpy": 25, "emulated": 0}.get(backend.name, 4))]
     for case in cases:
@@ -149,8 +149,7 @@ def test_a_batch_of_one_uses_the_threads_and_they_change_no_bit(rng, parallel_la
 
 def test_a_second_call_is_not_checked_again(rng):
     call = partial(actop.conv2d, *Case((1, 2, 5, 5), (3, 2, 3, 3)).arrays(rng), activation="relu")
-    call()
-    assert "check" not in python_frames(call)
+    assert_planned_once(call)
 
 
 @pytest.mark.parametrize("scratch", [2**27, 2**15])

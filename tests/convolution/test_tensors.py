@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.autograd import gradcheck, gradgradcheck
 
 import actop
+from tests.support import assert_planned_once
 
 
 def _leaves(device, *shapes):
@@ -41,13 +42,12 @@ def test_a_call_that_is_repeated(device):
     options = {"stride": (2, 1), "padding": (1, 0), "dilation": (1, 2)}
     expected = F.conv2d(*leaves, **options).tanh()
     gradients = torch.autograd.grad(expected.sum(), leaves)
-    for is_recorded in (False, True) * 2:
-        with torch.set_grad_enabled(is_recorded):
-            torch.testing.assert_close(
-                y := actop.conv2d(*leaves, activation="tanh", **options), expected
-            )
-        if is_recorded:
-            torch.testing.assert_close(torch.autograd.grad(y.sum(), leaves), gradients)
+    call = partial(actop.conv2d, *leaves, activation="tanh", **options)
+    with torch.no_grad():
+        torch.testing.assert_close(assert_planned_once(call), [expected] * 2)
+    for y in assert_planned_once(call):
+        torch.testing.assert_close(y, expected)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), leaves), gradients)
 
 
 def test_a_changed_input_is_noticed_and_out_is_refused():

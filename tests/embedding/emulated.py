@@ -132,4 +132,5 @@ def install(monkeypatch):
     monkeypatch.setattr(gpu_rows, "gpu", int)
     monkeypatch.setattr(gpu_rows, "Memory", HostMemory)
     monkeypatch.setitem(vars(NUMPY), "location", lambda array: (array.ctypes.data, 0))
+    monkeypatch.setitem(vars(NUMPY), "device", lambda array: 0)
     monkeypatch.setitem(vars(NUMPY), "backend", lambda arrays: EmulatedGpu())

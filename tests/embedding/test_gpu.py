@@ -9,7 +9,7 @@ import torch
 import actop
 from actop.kernels.embedding import gpu_steps
 from actop.launch.cuda import compiler
-from actop.layers.embedding import lookup
+from actop.ops import lookup
 from tests.embedding import emulated
 from tests.embedding.reference import Model, assert_close
 
@@ -52,7 +52,7 @@ def test_a_graph_captures_even_the_first_call(rng):
 
 @pytest.mark.gpu
 def test_a_graph_survives_many_later_lists_of_features(rng, monkeypatch):
-    monkeypatch.setattr(lookup, "_MOST_PLANNERS", 1)
+    monkeypatch.setattr(lookup, "_MOST_CHOICES", 1)
     monkeypatch.setattr(gpu_steps, "_MOST_KEPT", 0)
     model = Model(rng, [(50, 32, 4), (50, 32, 4)])
     tables, given = model.tables("cuda:0"), model.bags([[3, 5]], [1])

@@ -13,8 +13,7 @@ import actop
 from actop.kernels.embedding import gpu_steps
 from actop.kernels.embedding.steps import Features
 from actop.launch.cuda.memory import Memory
-from actop.layers.embedding import lookup
-from actop.layers.embedding.planning import LookupPlanner
+from actop.ops import lookup
 from tests.embedding import emulated
 from tests.embedding.reference import Model, assert_close
 from tests.support import assert_same_bits, python_frames
@@ -75,7 +74,7 @@ def _alive(*kinds):
 
 
 def test_new_lists_of_features_do_not_pile_up(backend, rng, monkeypatch):
-    monkeypatch.setattr(lookup, "_MOST_PLANNERS", 4)
+    monkeypatch.setattr(lookup, "_MOST_CHOICES", 4)
     monkeypatch.setattr(gpu_steps, "_MOST_KEPT", 2)
     model, kinds = Model(rng, SAME), (Features, emulated.HostMemory, Memory)
     tables = model.tables(backend.device)
@@ -89,7 +88,7 @@ def test_new_lists_of_features_do_not_pile_up(backend, rng, monkeypatch):
 
 def test_what_a_graph_captured_outlives_its_plan(rng, monkeypatch):
     emulated.install(monkeypatch)
-    monkeypatch.setattr(lookup, "_MOST_PLANNERS", 1)
+    monkeypatch.setattr(lookup, "_MOST_CHOICES", 1)
     monkeypatch.setattr(gpu_steps, "_MOST_KEPT", 0)
     call = partial(Model(rng, SAME).tables("cuda:0"), [0], [0, 1], check=False)
     before = _alive(emulated.HostMemory)
@@ -220,7 +219,7 @@ def test_a_new_count_of_indices_is_not_planned_again(rng):
 def test_two_calls_that_plan_at_once_each_get_their_own_plan(monkeypatch, rng):
     """Their counts of indices differ so little that one plan, stretched, will serve both later."""
     tables = actop.EmbeddingTables.quantize([rng.normal(size=(50, 4))], bits=8)
-    rows, plan = tables.dequantize(0), LookupPlanner._plan
+    rows, plan = tables.dequantize(0), lookup.Lookup.add_steps
 
     def check(count):
         indices = np.arange(count)
@@ -228,9 +227,9 @@ def test_two_calls_that_plan_at_once_each_get_their_own_plan(monkeypatch, rng):
         np.testing.assert_allclose(y, rows[indices], atol=1e-6)
 
     def overtaken(*arguments):
-        monkeypatch.setattr(LookupPlanner, "_plan", plan)
+        monkeypatch.setattr(lookup.Lookup, "add_steps", plan)
         check(41)
         return plan(*arguments)
 
-    monkeypatch.setattr(LookupPlanner, "_plan", overtaken)
+    monkeypatch.setattr(lookup.Lookup, "add_steps", overtaken)
     check(44)

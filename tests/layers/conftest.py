@@ -1,10 +1,10 @@
 import sys
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import pytest
 import torch
 
-from actop.layers import libraries
 from actop.ops.devices import entries
 from tests.kinds import KINDS, marked
 from tests.layers import simulated_cupy
@@ -28,7 +28,7 @@ def simulated(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", simulated_cupy)
     monkeypatch.setitem(sys.modules, "cupy.cuda", simulated_cupy.cuda)
     monkeypatch.setattr(entries, "gpu", int)
-    staging = libraries.load("devices.staging")
+    staging = import_module("actop.ops.devices.staging")
     monkeypatch.setattr(staging, "CHUNK", 4096)
     yield
     assert not simulated_cupy.allocations

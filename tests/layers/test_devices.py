@@ -6,13 +6,13 @@ import threading
 import time
 import tracemalloc
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 import pytest
 import torch
 
 import actop
-from actop.layers import libraries
 from actop.ops.devices import entries, scheduler
 from actop.ops.devices.work import Tile
 from tests.layers import simulated_cupy
@@ -104,7 +104,7 @@ def test_gpus_take_turns_with_the_cores(gpus, rng):
 
 
 def test_a_gpu_holds_no_more_than_it_may(gpus, monkeypatch):
-    runtime, sizes = libraries.load("devices.gpu").runtime, []
+    runtime, sizes = import_module("actop.ops.devices.gpu").runtime, []
     malloc, a = runtime.malloc, np.ones((200, 200))
     monkeypatch.setattr(runtime, "malloc", lambda size: sizes.append(size) or malloc(size))
     assert (actop.matmul(a, a, devices=gpus, device_memory=3 * SMALL) == 200).all()
@@ -113,7 +113,7 @@ def test_a_gpu_holds_no_more_than_it_may(gpus, monkeypatch):
 
 
 def test_what_fits_is_uploaded_once(gpus, monkeypatch):
-    staging, sent = libraries.load("devices.staging").Staging, []
+    staging, sent = import_module("actop.ops.devices.staging").Staging, []
     upload, a = staging.upload, np.ones((1000, 700), "f4")
     monkeypatch.setattr(staging, "upload", lambda *xs: sent.append(xs[1].nbytes) or upload(*xs))
     assert (actop.linear(a, a, devices=gpus[:1]) == 700).all()
@@ -191,7 +191,7 @@ def _in_use():
 def counted(monkeypatch):
     """Other processes share a real GPU, so its free memory would say nothing."""
     if torch.cuda.is_available():
-        runtime, sizes = libraries.load("devices.gpu").runtime, {}
+        runtime, sizes = import_module("actop.ops.devices.gpu").runtime, {}
         malloc, free, _in_use.sizes = runtime.malloc, runtime.free, sizes
 
         def noting(size):
@@ -215,7 +215,10 @@ def _interrupt():
 @pytest.mark.parametrize(("fault", "error"), [(_fail, OSError), (_interrupt, KeyboardInterrupt)])
 def test_a_fault_stops_everything(devices, counted, monkeypatch, fault, error):
     a, calls = np.ones((400, 400), "f4"), []
-    slots = [entries.CpuSlot, *([libraries.load("devices.gpu").GpuSlot] if 0 in devices else [])]
+    slots = [
+        entries.CpuSlot,
+        *([import_module("actop.ops.devices.gpu").GpuSlot] if 0 in devices else []),
+    ]
 
     def faulty(add, *args, **keywords):
         calls.append(token := object())
@@ -237,7 +240,9 @@ def test_a_fault_stops_everything(devices, counted, monkeypatch, fault, error):
 def test_a_failed_copy(gpus, counted, monkeypatch):
     a = np.ones((200, 200), "f4")
     with monkeypatch.context() as patch:
-        patch.setattr(libraries.load("devices.gpu").runtime, "memcpyAsync", lambda *_: _fail())
+        patch.setattr(
+            import_module("actop.ops.devices.gpu").runtime, "memcpyAsync", lambda *_: _fail()
+        )
         with pytest.raises(OSError, match="broke"):
             actop.matmul(a, a, devices=gpus, device_memory=SMALL)
     assert _in_use() == ([], 0)
@@ -245,7 +250,7 @@ def test_a_failed_copy(gpus, counted, monkeypatch):
 
 
 def test_out_of_memory(gpus, counted, monkeypatch):
-    runtime = libraries.load("devices.gpu").runtime
+    runtime = import_module("actop.ops.devices.gpu").runtime
     malloc, a, out = runtime.malloc, np.ones((200, 200)), np.zeros((200, 200))
 
     def second_fails(size):

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import actop
+from actop.kernels.product import cpu_steps
 from tests.layers.reference import FLOATS, SHAPES, assert_product, draw, eps, silu, wide
-from tests.support import assert_same_bits, python_frames
+from tests.support import assert_planned_once, assert_same_bits, python_frames
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex128])
@@ -180,7 +181,9 @@ def test_a_lambda_in_a_loop_is_planned_once():
     assert [is_planned() for _ in range(3)] == [True, False, False]
 
 
-def test_a_repeated_call_skips_the_checks_and_gives_the_same(kind, rng):
+@pytest.mark.parametrize("by_library", [False, True])
+def test_a_repeated_call_skips_the_checks_and_gives_the_same(kind, rng, by_library, monkeypatch):
+    monkeypatch.setattr(cpu_steps, "wins", lambda *_: not by_library)
     a, b, bias = map(kind.send, draw(rng, np.float32, (2, 9, 12), (12, 12), (12,)))
     for call in (
         partial(actop.linear, a, b, bias, activation="silu"),
@@ -188,8 +191,7 @@ def test_a_repeated_call_skips_the_checks_and_gives_the_same(kind, rng):
         partial(actop.matmul, a, b, scale=0.5),
         partial(actop.matmul, b, b, scale=0.25, activation="silu"),
     ):
-        assert_same_bits(kind.fetch(call()), kind.fetch(call()))
-        assert kind.name == "numba" or "check" not in python_frames(call)
+        assert_same_bits(*map(kind.fetch, assert_planned_once(call)))
 
 
 def test_a_function_sees_what_it_captures_now():

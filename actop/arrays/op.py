@@ -15,9 +15,9 @@ from actop.launch.native.short_path import Runnable
 class Axes(NamedTuple):
     """A label for each axis of an operation's arrays, as in einsum."""
 
-    inputs: list[tuple[Any, ...]]
-    result: tuple[Any, ...]
-    independent: set[Any]  # the result's axes along which the call may be cut into blocks
+    inputs: list[tuple[str, ...]]
+    result: tuple[str, ...]
+    independent: set[str]  # the result's axes along which the call may be cut into blocks
 
 
 class Op(Runnable, ABC):
@@ -30,7 +30,7 @@ class Op(Runnable, ABC):
 
     count = 1  # of results
     takes_any_size_in_torch = False  # whether `in_torch` serves arrays of other sizes too
-    again: Callable[..., Any]  # the user's call on other arrays; it pickles, for Dask's workers
+    again: Any  # None, or the user's call as a function of other arrays, which pickles for Dask
 
     @property
     @abstractmethod

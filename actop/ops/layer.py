@@ -157,9 +157,7 @@ class Layer(Op):
     def read_once(self, shapes: Sequence[Shape]) -> range:
         return range(2, len(shapes))
 
-    def axes(self, ranks: Sequence[int]) -> Axes | None:
-        if self._for_vjp:
-            return None
+    def axes(self, ranks: Sequence[int]) -> Axes:
         operands, result, independent = self.sums.axes(*ranks[:2])
         further = [result[len(result) - rank :] for rank in ranks[2:]]
         if self.has_bias:

@@ -41,8 +41,12 @@ class Matmul(Sums):
 
     def axes(self, a: int, b: int) -> Axes:
         rows, columns = ("row",) * (a > 1), ("column",) * (b > 1)
-        result = (*range(2 - max(a, b), 0), *rows, *columns)
-        of_a, of_b = (*range(2 - a, 0), *rows, "sum"), (*range(2 - b, 0), "sum", *columns)
+        first, second, both = ([f"batch {i}" for i in range(2 - n, 0)] for n in (a, b, max(a, b)))
+        of_a, of_b, result = (
+            (*first, *rows, "sum"),
+            (*second, "sum", *columns),
+            (*both, *rows, *columns),
+        )
         return Axes([of_a, of_b], result, set(result))
 
     def arranged(self, a: Buffer, b: Buffer, others: Sequence[Buffer]) -> list[Buffer]:

@@ -168,6 +168,8 @@ class Reference:
             error += 8 * self.eps * (own.abs() + size) + steps * own.abs()
             if is_gradient and is_from_output:
                 error += _eps(self.dtype) * dy
+            if self.way.is_on_gpu and self.dtype.itemsize == 2:  # instructions good to 14 bits
+                error += _eps(self.dtype) / 2 * own.abs() + 2.0**-13 * size
             if steps and count > 1:
                 error += steps * size / 2
         found = [*map(Bounded, exact, errors)]

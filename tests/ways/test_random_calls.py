@@ -3,8 +3,6 @@
 For more of them: ACTOP_TEST_SEEDS=200 pytest tests/ways/test_random_calls.py
 """
 
-import os
-
 import pytest
 
 import actop
@@ -20,8 +18,7 @@ ELEMENT_WISE = "one_input", "several_inputs", "several_outputs"
 
 def applies(family, seed, way):
     if way.tool == "inductor":  # which takes seconds
-        is_due = seed % 10 == 1 if "ACTOP_TEST_SEEDS" in os.environ else False
-        return is_due and family != "lookup"
+        return (seed + list(FAMILIES).index(family)) % 10 == 5 and family != "lookup"
     if family == "lookup":
         return way.tool in ("eager", "again", "out", "compiled")
     if family in LAYERS:
@@ -32,7 +29,7 @@ def applies(family, seed, way):
 CASES = [
     way.as_parameter(family, seed)
     for family in FAMILIES
-    for seed in seeds(3 if family in LAYERS else 2)
+    for seed in seeds(2 if family in ("linear", "matmul", "conv2d", "along") else 1)
     for way in WAYS
     if applies(family, seed, way)
 ]

@@ -33,10 +33,12 @@ def main(options):
     from scipy.special import ndtr
 
     import actop
-    from actop.launch.cpu import pools
-    from actop.launch.cpu.tuning import settle
+    from actop.bench.sweep import settle
 
     if "unshared" in options:
+        # It is found by what it holds, since another commit may keep it in another module.
+        modules = [module for name, module in sys.modules.items() if name.startswith("actop.")]
+        (pools,) = (module for module in modules if "openblas" in vars(module))
         pools.openblas = lambda: None
     rounds, duration = (1, 0.001) if "quick" in options else (5, 0.06)
     rng = np.random.default_rng(0)

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 import actop
-from actop.launch.cuda.compiler import load_numba_cuda
-from perf.harness import assert_close, show, show_ratio
+from perf.harness import assert_close, one_thread
 
 rng = np.random.default_rng(0)
 product = actop.activation(lambda x, w: x * w)
@@ -18,12 +17,14 @@ product = actop.activation(lambda x, w: x * w)
 
 def beside_blas(run):
     """gelu(x @ w.T) in a loop, over the sum of the product and the activation timed alone."""
-    for options in ([], ["torch"], ["unshared"]):
-        command = [sys.executable, "-m", "perf.beside", *options, *["quick"] * run.quick]
+    for setting in ("plain", "torch", "unshared"):
+        command = [sys.executable, "-m", "perf.beside", setting, *["quick"] * run.quick]
+        figures = []
         for line in subprocess.check_output(command, text=True).splitlines():
-            size, ratio, *times = map(float, line.split())
-            note = "{:.0f} + {:.0f} against {:.0f} us".format(*(time * 1e6 for time in times))
-            show(" ".join([f"{size:,.0f} results", *options]), ratio, most=1.25, note=note)
+            size, ratio, product, activation, both = map(float, line.split())
+            name, times = f"{setting}, {size:.0f}", {"actop": both, "parts": product + activation}
+            figures.append(run.timed(name, ratio, "lower", 1.25, times, "actop", "parts"))
+        run.summarise(setting, figures)
 
 
 def _twins(library):
@@ -63,28 +64,29 @@ def _batch_sizes(run, library, method):
     count = run.size(3000, 30)
     whole, bias = (library(rng.standard_normal(shape, np.float32)) for shape in ((count, 4), 4))
     function = product if method == "forward" else lambda x, w: product.backward(x, x, w)[1]
-    sizes = {"varied": rng.permutation(count) + 1, "one": [count // 2] * count}
+    sizes = {"actop": rng.permutation(count) + 1, "twin": [count // 2] * count}
     batches = {name: itertools.cycle([whole[:n] for n in each]) for name, each in sizes.items()}
-    for x in itertools.islice(batches["varied"], count):
+    for x in itertools.islice(batches["actop"], count):
         assert_close(function(x, bias), x * bias if method == "forward" else (x * x).sum(0), 1e-4)
     return {name: lambda each=each: function(next(each), bias) for name, each in batches.items()}
 
 
 def ordinary(run):
     """On one thread and 320 elements: an ordinary call's time over that of its plainest twin."""
-    threads = actop.get_num_threads()
-    actop.set_num_threads(1)
-    for name, library in (("NumPy", np.asarray), ("tensors", torch.from_numpy)):
-        for what, call, twin, expected in _twins(library):
-            assert_close(call(), expected)
-            times = run.race({"call": call, "twin": twin})
-            note = f"{times['call'] * 1e6:.2f} against {times['twin'] * 1e6:.2f} us"
-            show(f"{what}, {name}", times["call"] / times["twin"], most=2, note=note)
-        for method in ("forward", "backward"):
-            times = run.race(_batch_sizes(run, library, method))
-            what = f"a bias with many batch sizes, {method}, {name}"
-            show(what, times["varied"] / times["one"], most=2)
-    actop.set_num_threads(threads)
+    figures = []
+
+    def race(name, calls):
+        figures.append(run.slowdown(name, run.race(calls, ours=calls), "twin", most=2))
+
+    with one_thread():
+        for name, library in (("NumPy", np.asarray), ("tensors", torch.from_numpy)):
+            for what, call, twin, expected in _twins(library):
+                assert_close(call(), expected)
+                race(f"{what}, {name}", {"actop": call, "twin": twin})
+            for method in ("forward", "backward"):
+                what = f"a bias with many batch sizes, {method}, {name}"
+                race(what, _batch_sizes(run, library, method))
+    run.summarise("all", figures)
 
 
 def gpu_arrays(run):
@@ -99,9 +101,11 @@ def gpu_arrays(run):
             for name, f in (("actop", actop.tanh), ("CuPy", cupy.tanh))
         }
         assert_close(calls["actop"]().get(), np.tanh(host))
-        show_ratio(f"CuPy, {what}", run.race(calls, "cuda", 15, 0.005), "CuPy", least=0.9)
+        run.speedup(f"CuPy, {what}", run.race(calls, 15, 0.005), "CuPy", least=0.9)
 
-    cuda = load_numba_cuda()
+    vars(np).setdefault("row_stack", np.vstack)  # which numba-cuda needs, and NumPy 2.5 removed
+    from numba import cuda
+
     x, out, empty = (
         cuda.to_device(host),
         cuda.device_array_like(host),
@@ -112,5 +116,5 @@ def gpu_arrays(run):
         ("out=", lambda: actop.tanh(x, out=out), lambda: empty(x, out)),
     ):
         assert_close(ours().copy_to_host(), np.tanh(host))
-        times = run.race({"actop": ours, "numba": theirs}, "cuda", 15, 0.005)
-        show_ratio(f"numba, {what}", times, "numba", least=1)
+        times = run.race({"actop": ours, "numba": theirs}, 15, 0.005)
+        run.speedup(f"numba, {what}", times, "numba", least=1)

@@ -1,17 +1,14 @@
 """The allocating call on the CPU, against the fastest peer in each cell."""
 
-import contextlib
 import math
-import statistics
 from functools import partial
 from typing import NamedTuple
 
 from actop.bench.baselines import baselines
 from actop.bench.sweep import SHAPES, Cell
 from actop.bench.timing import typical
-from perf.harness import show
-from perf.peers import PEERS, idioms, threads
-from perf.worker import Worker
+from perf.peers import PEERS, idioms
+from perf.worker import started
 
 CORE = ("relu", "sigmoid", "tanh", "softplus")
 MODERN = ("gelu", "silu", "mish", "elu", "log_sigmoid")
@@ -27,39 +24,15 @@ class Suite(NamedTuple):
     runs: int = 1  # each cell is the median of so many
 
 
-def _measure(run, suite, shapes):
-    """{a row's title: (ratio, fastest peer) for each shape}, in fresh processes."""
-    with contextlib.ExitStack() as stack:
-        workers = {
-            peer: stack.enter_context(contextlib.closing(Worker(peer, partial(idioms, peer))))
-            for peer in PEERS
-            if peer not in suite.without
-        }
-        return {
-            f"{name} {method.split('_')[0]}": [
-                race_peers(run, workers, Cell(name, method, shape, suite.dtype)) for shape in shapes
-            ]
-            for name in suite.operators
-            for method in baselines(name)
-        }
+class Race(NamedTuple):
+    """The seconds of actop and of the fastest peer."""
 
+    actop: float
+    peer: float = math.nan
+    against: str = "no peer"
 
-def compare(run, suite):
-    shapes, ratios = run.size(suite.shapes, SHAPES[:1]), []
-    tables = [_measure(run, suite, shapes) for _ in range(run.size(suite.runs, 1))]
-    print(f"The fastest peer's time over actop's, and its initial, on {threads()} threads")
-    print(table_row("Elements", [f"{math.prod(shape):,}" for shape in shapes]))
-    print(table_row("---", ["---:"] * len(shapes)))
-    for title in tables[0]:
-        races = list(map(statistics.median_low, zip(*(t[title] for t in tables), strict=True)))
-        print(table_row(title, [f"{ratio:.2f} {peer[0]}" for ratio, peer in races]))
-        ratios += [ratio for ratio, _ in races]
-    show("geometric mean", statistics.geometric_mean(ratios), least=suite.mean)
-    show("worst cell", min(ratios), least=suite.worst)
-
-
-def table_row(title, cells):
-    return f"| {title:20} |" + "".join(f" {cell:>10} |" for cell in cells)
+    def record(self, run, name):
+        return run.speedup(name, {"actop": self.actop, self.against: self.peer}, self.against)
 
 
 def race_peers(run, workers, cell, rounds=9):
@@ -68,14 +41,34 @@ def race_peers(run, workers, cell, rounds=9):
     for _ in range(run.size(rounds, 1)):
         for peer, series in times.items():
             series.append(workers[peer].time(cell, run.size(0.01, 0.001)))
-        best = min(min(series) for peer, series in times.items() if peer != "actop" and series[0])
-        for peer, series in list(times.items()):
-            if peer != "actop" and (not series[0] or (series[1:] and min(series) > 2 * best)):
+        peers = {peer: series for peer, series in times.items() if peer != "actop"}
+        best = min((min(series) for series in peers.values() if series[0]), default=None)
+        for peer, series in peers.items():
+            if not series[0] or (series[1:] and min(series) > 2 * best):
                 del times[peer]
     medians = typical(times)
-    own = medians.pop("actop")
-    fastest = min(medians, key=medians.get)
-    return medians[fastest] / own, fastest
+    own, fastest = medians.pop("actop"), min(medians, key=medians.get, default=None)
+    return Race(own, medians[fastest], fastest) if fastest else Race(own)
+
+
+def compare(run, suite):
+    cells = {
+        f"{name} {method.split('_')[0]}, {math.prod(shape)}": Cell(name, method, shape, suite.dtype)
+        for name in suite.operators
+        for method in baselines(name)
+        for shape in run.size(suite.shapes, SHAPES[:1])
+    }
+    peers = {peer: partial(idioms, peer) for peer in PEERS if peer not in suite.without}
+    # Without peers it is one round of a comparison, which has its own repeats.
+    runs, races, figures = run.size(suite.runs if run.peers else 1, 1), {n: [] for n in cells}, []
+    for _ in range(runs):
+        with started(run, peers) as workers:
+            for name, cell in cells.items():
+                races[name].append(race_peers(run, workers, cell))
+                if len(races[name]) == runs:
+                    median = sorted(races[name], key=lambda race: race.peer / race.actop)[runs // 2]
+                    figures.append(median.record(run, name))
+    run.summarise("all", figures, mean=suite.mean, worst=suite.worst)
 
 
 def sweep(run):

@@ -1,18 +1,16 @@
 """conv2d on the CPU, against PyTorch and JAX."""
 
-import contextlib
 import ctypes
 import os
-import statistics
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from perf.compare import race_peers, table_row
-from perf.harness import assert_close, show
-from perf.worker import Worker
+from perf.compare import race_peers
+from perf.harness import assert_close
+from perf.worker import started
 
 
 class ConvolutionCell(NamedTuple):
@@ -111,56 +109,51 @@ def in_jax(cell, arrays):
 PEERS = {"actop": in_actop, "PyTorch": in_torch, "JAX": in_jax}
 
 
-def _layouts(cell):
-    return cell, cell._replace(is_last=True)
-
-
-def _rows(run, workers, cells):
-    for cell in run.size(cells, [cells[0]._replace(batch=1, size=9)]):
-        races = [race_peers(run, workers, each, rounds=11) for each in _layouts(cell)]
-        print(
-            table_row(f"{cell.title:28}", [f"{r:.2f} {peer[0]}" for r, peer in races]), flush=True
-        )
-        yield from (ratio for ratio, _ in races)
+def _in_layouts(run, cells):
+    """{name: cell} for each cell in both layouts. A quick run has the first, with a small image."""
+    return {
+        f"{cell.title}, {layout}": cell._replace(is_last=layout == "NHWC")
+        for cell in run.size(cells, [cells[0]._replace(batch=1, size=9)])
+        for layout in ("NCHW", "NHWC")
+    }
 
 
 def conv(run):
     """conv2d with a bias and silu, on ResNet's layers and a large filter; then depthwise."""
-    with contextlib.ExitStack() as stack:
-        workers = {
-            peer: stack.enter_context(contextlib.closing(Worker(peer, calls)))
-            for peer, calls in PEERS.items()
-        }
-        print(table_row(f"{'images, filter/stride':28}", ["NCHW", "NHWC"]))
-        ratios = list(_rows(run, workers, RESNET))
-        show("geometric mean", statistics.geometric_mean(ratios), least=1.2)
-        show("worst cell", min(ratios), least=0.8)
-        show("depthwise, geometric mean", statistics.geometric_mean(_rows(run, workers, DEPTHWISE)))
+    with started(run, PEERS) as workers:
+        for kind, cells, targets in (
+            ("dense", RESNET, {"mean": 1.2, "worst": 0.8}),
+            ("depthwise", DEPTHWISE, {}),
+        ):
+            figures = [
+                race_peers(run, workers, cell, rounds=11).record(run, name)
+                for name, cell in _in_layouts(run, cells).items()
+            ]
+            run.summarise(kind, figures, **targets)
 
 
 def conv_gradients(run):
     """The time of conv2d's sums over that of their gradient for x; and for the weight."""
     import actop
 
-    print(table_row(f"{'images, filter/stride':28}", ["NCHW", "NHWC"]))
-    for cell in run.size(RESNET + DEPTHWISE, [RESNET[0]._replace(batch=1, size=9)]):
-        figures = []
-        for x, weight, _ in map(ConvolutionCell.arrays, _layouts(cell)):
-            dy, backward = actop.conv2d.vjp(x, weight, **cell.options)
-            calls = {name: partial(backward, dy, wrt=name) for name in ("x", "weight")}
-            for own, call in zip((x, weight), calls.values(), strict=True):  # both are adjoints
-                assert_close(np.sum(own * call(), dtype=float), np.sum(dy * dy, dtype=float))
-            times = run.race(calls | {"y": partial(actop.conv2d, x, weight, **cell.options)})
-            figures.append("; ".join(f"{times['y'] / times[name]:.2f}" for name in calls))
-        print(table_row(f"{cell.title:28}", figures), flush=True)
+    for title, cell in _in_layouts(run, RESNET + DEPTHWISE).items():
+        x, weight, _ = cell.arrays()
+        dy, backward = actop.conv2d.vjp(x, weight, **cell.options)
+        calls = {f"d{name}": partial(backward, dy, wrt=name) for name in ("x", "weight")}
+        for own, call in zip((x, weight), calls.values(), strict=True):  # both are adjoints
+            assert_close(np.sum(own * call(), dtype=float), np.sum(dy * dy, dtype=float))
+        forward = {"forward": partial(actop.conv2d, x, weight, **cell.options)}
+        times = run.race(calls | forward, ours=calls)
+        for name in calls:
+            run.speedup(f"{title}, {name}", times, "forward", ours=name)
 
 
-def _peak_megabytes(call):
+def _peak_bytes(call):
     """Linux's own count, which unlike tracemalloc's has the kernels' scratch too."""
 
     def status(name):
         with open("/proc/self/status") as lines:
-            return next(int(line.split()[1]) for line in lines if line.startswith(name)) / 1024
+            return next(int(line.split()[1]) for line in lines if line.startswith(name)) * 1024
 
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
@@ -179,4 +172,4 @@ def conv_memory(run):
             call = partial(actop.conv2d, *arrays, padding=1, activation="silu", method=method)
             call = partial(call, out=call())
             call()
-            show(f"{method}, a batch of {batch}", _peak_megabytes(call), most=most)
+            run.memory(f"{method}, a batch of {batch}", _peak_bytes(call), most=most)

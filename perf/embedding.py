@@ -1,6 +1,5 @@
 """Quantized embedding bags, against FBGEMM on the CPU, and a copy and PyTorch on a GPU."""
 
-import statistics
 import tracemalloc
 from functools import partial
 
@@ -9,7 +8,7 @@ import torch
 
 import actop
 from actop.bench.embedding import CASES, Case, in_turn
-from perf.harness import assert_close, show, show_ratio
+from perf.harness import assert_close, one_thread
 
 OTHERS = [Case(4, width=32), Case(8, width=16), Case(8, width=512, rows=25_000)]
 OTHERS += [Case(4, 1, 3), Case(8, 64, 200), Case(4, rows=1000), Case(8, rows=1000)]
@@ -38,62 +37,55 @@ def fbgemm_module(packed, bits, **options):
     )
 
 
-def _against_fbgemm(run, case, threads):
-    case = run.size(case, _small(case))
+def _against_fbgemm(run, case):
+    title, case = _title(case), run.size(case, _small(case))
     packed, (requests, offsets) = case.packed(), case.requests()
     tables = actop.EmbeddingTables.from_packed(packed, case.bits)
-    calls = {
-        "actop": partial(tables, dtype="float16"),
-        "FBGEMM": fbgemm_module(packed, tables.bits),
-    }
+    calls = {"actop": partial(tables, dtype="float16")}
+    calls["FBGEMM"] = fbgemm_module(packed, tables.bits) if run.peers else None
     tensors, offsets = list(map(torch.from_numpy, requests)), torch.from_numpy(offsets)
-    for name, call in calls.items():
-        calls[name] = in_turn(partial(call, offsets=offsets), tensors)
+    for name in filter(calls.get, calls):
+        calls[name] = in_turn(partial(calls[name], offsets=offsets), tensors)
         case.check(packed, requests[0], calls[name]())
     times = run.race(calls, rounds=9, duration=0.05)
-    actop.set_num_threads(1)
-    alone = run.race(calls, rounds=5, duration=0.05)
-    actop.set_num_threads(threads)
-    ratio, on_one = (each["FBGEMM"] / each["actop"] for each in (times, alone))
-    rate = case.counted_bytes / times["actop"] / 1e9
-    show(_title(case), ratio, least=1, note=f"{rate:.1f} GB/s; {on_one:.2f} on one thread")
-    return ratio
+    note = f"{case.counted_bytes / times['actop'] / 1e9:.1f} GB/s"
+    figure = run.speedup(title, times, "FBGEMM", least=1, note=note)
+    with one_thread():
+        run.speedup(f"{title}, one thread", run.race(calls, rounds=5, duration=0.05), "FBGEMM")
+    return figure
 
 
 def embedding(run):
     """FBGEMM's time over actop's, both checking fresh indices."""
-    threads = actop.get_num_threads()
-    ratios = [_against_fbgemm(run, case, threads) for case in run.size(CASES, CASES[::3])]
-    show("geometric mean", statistics.geometric_mean(ratios), least=1.5)
-    for case in run.size(OTHERS, []):
-        _against_fbgemm(run, case, threads)
+    figures = [_against_fbgemm(run, case) for case in run.size(CASES, CASES[::3])]
+    run.summarise("FBGEMM's cases", figures, mean=1.5)
+    run.summarise("others", [_against_fbgemm(run, case) for case in run.size(OTHERS, OTHERS[:1])])
 
 
 def uneven_bags(run):
     """The time for bags of one length over that for as many indices in very uneven ones."""
-    for device in run.devices:
-        case = run.size(Case(8, 512 if device == "cpu" else 8192), _small(Case(8)))
-        tables = actop.EmbeddingTables.from_packed(case.packed(), case.bits).to(device)
-        (requests, even), rng = case.requests(), np.random.default_rng(0)
-        requests, bags = [torch.from_numpy(own).to(device) for own in requests], len(even) - 1
-        shares = {
-            "Pareto lengths": rng.pareto(1.2, bags),
-            "a table has half": np.where(np.arange(bags) < case.batch, case.tables - 1, 1),
-            "a bag has half": np.where(np.arange(bags) == 7, bags, 1),
-        }
-        for name, share in shares.items():
-            uneven = (np.cumsum([0, *share]) / sum(share) * even[-1]).astype(np.int32)
-            calls = {}
-            for kind, offsets in {"even": even, "actop": uneven}.items():
-                given = torch.from_numpy(offsets).to(device)
-                calls[kind] = in_turn(partial(tables, offsets=given, check=False), requests)
-            longest = np.diff(uneven).argmax()
-            table, sample = divmod(longest, case.batch)
-            rows = tables.dequantize(table)[requests[0][slice(*uneven[longest:][:2])].cpu()]
-            y = calls["actop"]()[sample].view(case.tables, -1)[table]
-            assert_close(y.cpu(), rows.sum(0, dtype=float), 1e-3)
-            title = f"{device}: {name} (up to {np.diff(uneven).max()})"
-            show_ratio(title, run.race(calls, device), "even")
+    case = run.size(Case(8, 512 if run.device == "cpu" else 8192), _small(Case(8)))
+    tables = actop.EmbeddingTables.from_packed(case.packed(), case.bits).to(run.device)
+    (requests, even), rng = case.requests(), np.random.default_rng(0)
+    requests, bags = [torch.from_numpy(own).to(run.device) for own in requests], len(even) - 1
+    shares = {
+        "Pareto lengths": rng.pareto(1.2, bags),
+        "a table has half": np.where(np.arange(bags) < case.batch, case.tables - 1, 1),
+        "a bag has half": np.where(np.arange(bags) == 7, bags, 1),
+    }
+    for name, share in shares.items():
+        uneven = (np.cumsum([0, *share]) / sum(share) * even[-1]).astype(np.int32)
+        calls = {}
+        for kind, offsets in {"even": even, "actop": uneven}.items():
+            given = torch.from_numpy(offsets).to(run.device)
+            calls[kind] = in_turn(partial(tables, offsets=given, check=False), requests)
+        longest = np.diff(uneven).argmax()
+        table, sample = divmod(longest, case.batch)
+        rows = tables.dequantize(table)[requests[0][slice(*uneven[longest:][:2])].cpu()]
+        y = calls["actop"]()[sample].view(case.tables, -1)[table]
+        assert_close(y.cpu(), rows.sum(0, dtype=float), 1e-3)
+        note = f"bags of up to {np.diff(uneven).max()}"
+        run.speedup(name, run.race(calls), "even", note=note)
 
 
 def embedding_memory(run):
@@ -108,13 +100,13 @@ def embedding_memory(run):
         kept = call()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return kept, (peak - kept.nbytes) / 2**20
+        return kept, peak - kept.nbytes
 
     tables, spare = extra(partial(actop.EmbeddingTables.quantize, [weights] * case.tables))
-    show(f"quantize, from {weights.nbytes * case.tables >> 20} MB", spare, most=8)
-    show("a lookup", extra(partial(tables, indices, offsets))[1], most=0.1)
+    run.memory("quantizing 2 GB", spare, most=8)
+    run.memory("a lookup", extra(partial(tables, indices, offsets))[1], most=0.1)
     one_bag = np.minimum(offsets, 1) * len(indices)
-    show("a lookup of one long bag", extra(partial(tables, indices, one_bag))[1], most=0.5)
+    run.memory("a lookup of one long bag", extra(partial(tables, indices, one_bag))[1], most=0.5)
 
 
 def _on_gpu(arrays):
@@ -133,6 +125,7 @@ def _in_torch(case, tables, requests, offsets):
 
 def _gpu_case(run, case, least_share):
     """Without a share to reach, it races PyTorch too."""
+    title, case = f"INT{case.bits}, B = {case.batch}", run.size(case, _small(case))
     packed, (requests, offsets) = case.packed(), case.requests()
     tables = actop.EmbeddingTables.from_packed(packed, case.bits)
     offsets, *tensors = _on_gpu([offsets, *requests])
@@ -148,17 +141,19 @@ def _gpu_case(run, case, least_share):
         calls["torch"] = _in_torch(case, tables, requests, offsets)
         y = calls["torch"]().view(case.tables, case.batch, -1).transpose(0, 1).flatten(1)
         case.check(packed, requests[0], y.cpu())
-    times = run.race(calls, "cuda")
+    times = run.race(calls, ours=("actop", "checked"))
+    run.microseconds(f"{title}, us", times["actop"])
+    run.microseconds(f"{title}, us with check", times["checked"])
     rate, limit = case.counted_bytes / times["actop"], 2 * source.nbytes / times["copy"]
-    note = f"{rate / 1e9:.0f} against {limit / 1e9:.0f} GB/s"
-    note += f"; {times['actop'] * 1e6:.0f} us, or {times['checked'] * 1e6:.0f} checked"
-    show(_title(case), rate / limit, least=least_share, note=note)
+    run.record(f"{title}, GB/s", rate / 1e9, "higher", derived=True)
+    note = f"of {limit / 1e9:.0f} GB/s"
+    run.record(f"{title}, copy", rate / limit, "higher", least_share, derived=True, note=note)
     if not least_share:
-        show_ratio("  against PyTorch", times, "torch", least=10)
+        run.speedup(f"{title}, PyTorch", times, "torch", least=10, derived=True)
 
 
 def gpu_embedding(run):
     """Unchecked: GB/s by FBGEMM's count over a device copy's, and PyTorch's time over actop's."""
     for bits, share in ((4, 0.5), (8, 0.75)):
         for case, least in ((Case(bits, 8192), share), (Case(bits), None)):
-            _gpu_case(run, run.size(case, _small(case)), least)
+            _gpu_case(run, case, least)

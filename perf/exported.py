@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import actop
-from perf.harness import assert_close, show_ratio
+from perf.harness import assert_close
 
 
 def _xielu(library, x, gain, loss):
@@ -47,10 +47,10 @@ def exported(run):
         with torch.no_grad():
             assert_close(calls["actop"](), calls["torch"]())
             least = 0.95 if what == "no_grad" else None
-            show_ratio(f"xIELU, exported with {what}", run.race(calls), "torch", least=least)
+            run.speedup(f"xIELU, exported with {what}", run.race(calls), "torch", least=least)
     for name in run.size(("silu", "gelu", "softplus", "layer_norm"), ("softplus",)):
         shape = {"normalized_shape": x.shape[-1:]} if name == "layer_norm" else {}
         functions = {"actop": actop.get(name), "torch": partial(getattr(F, name), **shape)}
         calls = {k: _in_onnx_runtime(_Applies(f), x) for k, f in functions.items()}
         assert_close(calls["actop"](), calls["torch"]())
-        show_ratio(f"{name} in ONNX Runtime", run.race(calls), "torch")
+        run.speedup(f"{name} in ONNX Runtime", run.race(calls), "torch")

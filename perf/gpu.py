@@ -1,6 +1,7 @@
 """The GPU against PyTorch eager and a device copy. Every timing waits for the device."""
 
-import statistics
+import math
+from collections import defaultdict
 from functools import partial
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 import actop
 from actop.bench.sweep import SHAPES, Cell
 from perf.compare import CORE
-from perf.harness import assert_close, show, show_ratio
+from perf.harness import assert_close, dtype_name
 from perf.peers import torch_functions
 
 aten = torch.ops.aten
@@ -48,32 +49,27 @@ def _call_costs(run, cell):
     calls["torch out"] = INTO[cell.operator, cell.method.split("_")[0]](*tensors, out=out)
     for name in ("actop", "actop out"):
         cell.checker(arrays)(name, calls[name]().cpu())
-    return run.race(calls, "cuda", rounds=15, duration=0.003)
+    return run.race(calls, rounds=15, duration=0.003, ours=("actop", "actop out"))
 
 
 def gpu_calls(run):
     """PyTorch's time per call over actop's on the sweep, with out= and allocating."""
-    ratios = {" out": [], "": []}
+    ways, figures = {"out=": (" out", 1.1), "allocating": ("", 0.95)}, defaultdict(list)
     for name in CORE:
         for method in ("forward", "backward_from_output"):
-            costs = [_call_costs(run, Cell(name, method, shape, "float32")) for shape in SHAPES]
-            print(f"{name + ' ' + method.split('_')[0]:18}", end="")
-            for suffix, series in ratios.items():
-                series += [times["torch" + suffix] / times["actop" + suffix] for times in costs]
-                own = statistics.median(times["actop" + suffix] for times in costs)
-                print(
-                    *(f"{ratio:5.2f}" for ratio in series[-len(costs) :]),
-                    f"({own * 1e6:.1f} us)",
-                    end="  ",
-                )
-            print()
-    for what, series, least in (("out=", ratios[" out"], 1.1), ("allocating", ratios[""], 0.95)):
-        show(f"{what}, geometric mean", statistics.geometric_mean(series), least=least)
-        show(f"{what}, worst cell", min(series), least=least)
+            for shape in run.size(SHAPES, SHAPES[:1]):
+                times = _call_costs(run, Cell(name, method, shape, "float32"))
+                for way, (suffix, _) in ways.items():
+                    title = f"{name} {method.split('_')[0]}, {math.prod(shape)}, {way}"
+                    figure = run.speedup(title, times, f"torch{suffix}", ours=f"actop{suffix}")
+                    figures[way].append(figure)
+    for way, (_, least) in ways.items():
+        run.summarise(way, figures[way], mean=least, worst=least)
 
 
 def gpu_bandwidth(run):
     """At 2^28 elements: bytes per second against a device copy, and halves against PyTorch."""
+    figures = defaultdict(list)
     for dtype in (torch.float32, torch.bfloat16):
         x, out = torch.randn(2, run.size(2**28, 2**12), device="cuda", dtype=dtype)
         for name in (*CORE, "gelu", "silu", "mish"):
@@ -84,18 +80,25 @@ def gpu_bandwidth(run):
                 "copy": partial(out.copy_, x),
                 "backward": partial(operator.backward, x, x.flip(0), out=out),
             }
-            times = run.race(calls, "cuda", rounds=5, duration=0.005)
-            rate, backward = 2 * x.nbytes / times["actop"], 1.5 * times["copy"] / times["backward"]
-            note = f"{rate / 1e9:.0f} GB/s; backward {backward:.2f}"
-            show(
-                f"{name} {dtype} over a copy", times["copy"] / times["actop"], least=0.95, note=note
-            )
+            times = run.race(calls, rounds=5, duration=0.005, ours=("actop", "backward"))
+            note = f"{2 * x.nbytes / times['actop'] / 1e9:.0f} GB/s"
+            ways = {
+                "forward": {"theirs": "copy", "least": 0.95, "note": note},
+                "backward": {"theirs": "copy", "ours": "backward", "scale": 1.5},
+            }
             if dtype == torch.bfloat16 and name in ("softplus", "mish"):
-                show_ratio(f"{name} {dtype} against PyTorch", times, "torch", least=1.3)
+                ways["PyTorch"] = {"theirs": "torch", "least": 1.3, "derived": True}
+            for way, how in ways.items():
+                figures[way].append(
+                    run.speedup(f"{name}, {dtype_name(dtype)}, {way}", times, **how)
+                )
+    for way, found in figures.items():
+        run.summarise(way, found)
 
 
 def gpu_views(run):
     """Misaligned and row-strided views against PyTorch."""
+    figures = []
     for dtype in (torch.float32, torch.bfloat16):
         for side in run.size((1024, 8192), (64,)):
             base = torch.randn(side, 2 * side, device="cuda", dtype=dtype)
@@ -107,9 +110,6 @@ def gpu_views(run):
             for what, x in views.items():
                 calls = {"actop": partial(actop.tanh, x), "torch": partial(torch.tanh, x)}
                 assert_close(calls["actop"](), calls["torch"](), 2 * torch.finfo(dtype).eps + 1e-6)
-                show_ratio(
-                    f"tanh, {what} of {side}, {dtype}",
-                    run.race(calls, "cuda", 15, 0.005),
-                    "torch",
-                    least=0.95,
-                )
+                name, times = f"{what} of {side}, {dtype_name(dtype)}", run.race(calls, 15, 0.005)
+                figures.append(run.speedup(name, times, "torch", least=0.95))
+    run.summarise("all", figures)

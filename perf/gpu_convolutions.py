@@ -9,9 +9,8 @@ import torch.nn.functional as F
 import actop
 from actop.bench import convolutions
 from actop.bench.convolutions import LOG, Case
-from perf.compare import table_row
 from perf.gpu_products import in_turns
-from perf.harness import assert_close, show, show_ratio
+from perf.harness import assert_close
 
 SMALL_FILTERS = [
     Case(0, 64, 64, 56, 56, 64, 3, padding=1),
@@ -42,6 +41,7 @@ def _round_trip(case, *arrays):
 
 def conv_through_gpu(run):
     """Host arrays through one GPU into a new result, with a bias and silu; then the log's rows."""
+    large = []
     for case in run.size(FROM_THE_HOST, LOG[-1:]):
         arrays = _arrays(case)
         calls = {
@@ -49,15 +49,19 @@ def conv_through_gpu(run):
             "torch": partial(_round_trip, case, *arrays),
         }
         assert_close(*(call() for call in calls.values()), 1e-4)
-        title = f"{case.title}, {arrays[0].nbytes / 1e6:.0f} MB"
-        show_ratio(title, in_turns(calls, run.size(5, 1)), "torch", least=2)
+        times = in_turns(run, calls, run.size(5, 1), peers=["torch"])
+        note = f"{arrays[0].nbytes / 1e6:.0f} MB"
+        figure = run.speedup(case.title, times, "torch", least=2, note=note)
+        large += [figure] * (case in LOG)
+    run.summarise("large filters", large)
     rows = [convolutions.measure(case, [0]) for case in run.size(LOG, LOG[-1:])]
     gains = [row.gflops / row.case["logged"] for row in rows if not row.refusal]
     note = f"median {statistics.median(gains):.0f}"
-    show("GFLOPS over the log's, in its worst row", min(gains), least=1, note=note)
+    run.record("GFLOPS over the log's, in its worst row", min(gains), "higher", 1, note=note)
 
 
-def _on_device(run, case, memory_format):
+def _on_device(run, title, case, memory_format):
+    """Records every figure of this case, and returns that of actop's kernel on CuPy arrays."""
     import cupy
 
     tensors = [torch.from_numpy(array).cuda() for array in _arrays(case)]
@@ -65,7 +69,7 @@ def _on_device(run, case, memory_format):
     arrays, options = list(map(cupy.asarray, tensors)), {"activation": "silu", **case.options}
     calls = {
         "cuDNN": partial(_in_torch, case, *tensors),
-        "direct": partial(actop.conv2d, *arrays, **options),
+        "CuPy": partial(actop.conv2d, *arrays, **options),
         "fft": partial(actop.conv2d, *arrays, method="fft", **options),
         "tensors": partial(actop.conv2d, *tensors, **options),
     }
@@ -73,20 +77,24 @@ def _on_device(run, case, memory_format):
         for call in calls.values():
             assert_close(call(), calls["cuDNN"](), 1e-4)
         dy, backward = actop.conv2d.vjp(*arrays[:2], **case.options)
-        gradients = {name: partial(backward, dy, wrt=name) for name in ("x", "weight")}
-        times = run.race(calls | gradients, "cuda", rounds=3, duration=0.01)
-    figures = [times["cuDNN"] / times[name] for name in list(calls)[1:]]
-    figures += [times["direct"] / times[name] for name in gradients]
-    return [*figures, case.operations / times["direct"] / 1e12]
+        gradients = {f"d{name}": partial(backward, dy, wrt=name) for name in ("x", "weight")}
+        ways = ("CuPy", "fft", "tensors")
+        times = run.race(calls | gradients, rounds=3, duration=0.01, ours=(*ways, *gradients))
+    figures = [run.speedup(f"{title}, {way}", times, "cuDNN", ours=way) for way in ways]
+    for name in gradients:
+        run.speedup(f"{title}, {name}", times, "CuPy", ours=name)
+    run.record(f"{title}, TFLOPS", case.operations / times["CuPy"] / 1e12, "higher", derived=True)
+    return figures[0]
 
 
 def gpu_conv(run):
     """cuDNN's time without TF32, over actop's; then the forward's over each gradient's."""
-    headings, ratios = ["CuPy", "CuPy, fft", "tensors", "dx", "dweight", "TFLOPS"], []
-    for memory_format in (torch.contiguous_format, torch.channels_last):
-        print(table_row(f"{memory_format!s:40}", headings))
-        for case in run.size(SMALL_FILTERS + LARGE_FILTERS, LOG[-1:]):
-            figures = _on_device(run, case, memory_format)
-            print(table_row(f"{case.title:40}", [f"{each:.2f}" for each in figures]), flush=True)
-            ratios.append(figures[0])
-    show("CuPy, worst cell", min(ratios), least=0.5)
+    figures = [
+        _on_device(run, f"{case.title}, {layout}", case, memory_format)
+        for layout, memory_format in {
+            "NCHW": torch.contiguous_format,
+            "NHWC": torch.channels_last,
+        }.items()
+        for case in run.size(SMALL_FILTERS + LARGE_FILTERS, LOG[-1:])
+    ]
+    run.summarise("CuPy", figures, worst=0.5)

@@ -1,8 +1,10 @@
 """Products on a GPU: of host arrays against cuBLASXt, and on the device against PyTorch."""
 
 import ctypes
+import math
 import statistics
 import time
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -11,9 +13,8 @@ import torch.nn.functional as F
 
 import actop
 from actop.bench import products
-from actop.launch.cpu.tuning import settle
-from perf.compare import table_row
-from perf.harness import assert_close, show, show_ratio, training_step
+from actop.bench.sweep import settle
+from perf.harness import assert_close, dtype_name, training_step
 
 XT_SETTINGS = [(tile, is_pinned) for tile in (2048, 4096, 8192) for is_pinned in (0, 1)]
 
@@ -51,38 +52,43 @@ def _seconds(call):
 def _turns(run, a, b, out, calls):
     """Each is checked once."""
     check = products.checker(a, b)
-    for call in calls.values():
+    for call in filter(None, calls.values()):
         out.fill(np.nan)
         call()
         check(out)
-    return in_turns(calls, run.size(5 if out.nbytes < 2**28 else 3, 1))
+    return in_turns(run, calls, run.size(5 if out.nbytes < 2**28 else 3, 1), peers=["Xt"])
 
 
-def in_turns(calls, rounds):
+def in_turns(run, calls, rounds, peers):
     """Each waits for the threads of the one before to fall asleep."""
-    times = {name: [] for name in calls}
+    times = {name: [] for name in calls if run.peers or name not in peers}
     for _ in range(rounds):
-        for name, call in calls.items():
+        for name, series in times.items():
             settle()
-            times[name].append(_seconds(call))
-    return {name: statistics.median(series) for name, series in times.items()}
+            series.append(_seconds(calls[name]))
+    return {name: statistics.median(times.get(name, [math.nan])) for name in calls}
+
+
+def _best_setting(xt, a, b, out):
+    settings = [partial(xt.matmul, a, b, out, *each) for each in XT_SETTINGS]
+    if out.nbytes > 2**28:  # where the others take seconds
+        settings = settings[3::2]
+    settings[0]()
+    return min(settings, key=_seconds)
 
 
 def through_gpu(run):
     """Host arrays through one GPU into an existing result, against cuBLASXt at its best."""
-    xt = CublasXt()
+    xt, both, twice = run.peers and CublasXt(), [], []
     for shape in run.size(products.FOR_GPUS, products.FOR_THE_CPU[:1]):
         for dtype in products.DTYPES:
             a, b = products.operands(shape, dtype)
-            out, title = np.zeros((shape[0], shape[2]), dtype), f"{shape} {dtype}"
-            settings = [partial(xt.matmul, a, b, out, *each) for each in XT_SETTINGS]
-            if out.nbytes > 2**28:  # where the others take seconds
-                settings = settings[3::2]
-            settings[0]()
-            best, own = min(settings, key=_seconds), partial(actop.matmul, a, b, out=out)
-            alone, turns = {"GPU": partial(own, devices=[0])}, partial(_turns, run, a, b, out)
-            title += f", Xt's tile and pinning {best.args[3:]}"
-            show_ratio(title, turns(alone | {"Xt": best}), "Xt", ours="GPU", least=1.5)
+            out, title = np.zeros((shape[0], shape[2]), dtype), "{}×{}×{}, {}".format(*shape, dtype)
+            best = _best_setting(xt, a, b, out) if xt else None
+            own, turns = partial(actop.matmul, a, b, out=out), partial(_turns, run, a, b, out)
+            alone = {"GPU": partial(own, devices=[0])}
+            note = best and f"Xt's tile and pinning are {best.args[3:]}"
+            run.speedup(title, turns(alone | {"Xt": best}), "Xt", ours="GPU", least=1.5, note=note)
             if out.nbytes < 2**28:  # on the largest the CPU alone is far behind
                 alone["CPU"] = partial(own, devices=["cpu"])
             mixed = {
@@ -91,8 +97,12 @@ def through_gpu(run):
             }
             times = turns(alone | mixed)
             better = min(alone, key=times.get)
-            show_ratio(f"  with both, against the {better}", times, better, ours="both", least=0.9)
-            show_ratio("  naming the GPU twice, against once", times, "GPU", ours="twice")
+            both.append(
+                run.speedup(f"{title}, with the CPU", times, better, ours="both", least=0.9)
+            )
+            twice.append(run.speedup(f"{title}, the GPU twice", times, "GPU", ours="twice"))
+    run.summarise("with the CPU", both)
+    run.summarise("the GPU twice", twice)
 
 
 def _on_device(run, size, dtype):
@@ -113,21 +123,31 @@ def _on_device(run, size, dtype):
             partial(own, *map(cupy.asarray, arrays)),
             partial(theirs, *arrays),
         )
-    ratios = {}
     for name, (ours, peer) in pairs.items():
         assert_close(ours(), peer(), 1e-4 if dtype.itemsize > 2 else 0.05)
-        times = run.race({"actop": ours, "torch": peer}, "cuda", rounds=5, duration=0.01)
-        ratios[name] = times["torch"] / times["actop"]
-    return ratios
+        times = run.race({"actop": ours, "torch": peer}, rounds=5, duration=0.01)
+        yield name, run.speedup(f"{name}, {dtype_name(dtype)}, {size}³", times, "torch")
+
+
+def _group(name, size, dtype):
+    """The summary that a case of `linear` belongs to. In the small ones, Python's time counts."""
+    way = "training" if name == "training" else "forward"
+    kind = "float32" if dtype == torch.float32 else "16-bit"
+    if (way, kind) == ("forward", "float32"):
+        return f"{way}, {kind}"
+    most_small = 2048 if (way, kind) == ("training", "16-bit") else 1024
+    return f"{way}, {kind}, {'small' if size <= most_small else 'large'}"
 
 
 def gpu_products(run):
     """Square products of arrays that are on the GPU, against PyTorch eager."""
-    sizes, ratios = run.size((1024, 2048, 4096, 8192), (64,)), []
+    figures, groups = [], defaultdict(list)
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        columns = [_on_device(run, size, dtype) for size in sizes]
-        print(table_row(str(dtype), [f"{size}³" for size in sizes]))
-        for name in columns[0]:
-            print(table_row(name, [f"{column[name]:.2f}" for column in columns]), flush=True)
-        ratios += [ratio for column in columns for ratio in column.values()]
-    show("worst cell", min(ratios), least=0.95)
+        for size in run.size((1024, 2048, 4096, 8192), (64,)):
+            for name, figure in _on_device(run, size, dtype):
+                figures.append(figure)
+                if name in ("linear + gelu", "linear", "training"):
+                    groups[_group(name, size, dtype)].append(figure)
+    for group, found in groups.items():
+        run.summarise(group, found)
+    run.summarise("all", figures, worst=0.95)

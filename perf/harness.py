@@ -1,37 +1,105 @@
-"""What the benchmarks share: how hard to measure, and how to print a figure beside its target."""
+"""What the benchmarks share: how hard to measure, and how to record a figure beside its target."""
 
-from dataclasses import dataclass
+import contextlib
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 
+import actop
 from actop.bench.timing import race
+from perf.runner.records import Figure
+
+
+def _rounded(number):
+    return None if number is None or math.isnan(number) else float(f"{number:.5g}")
 
 
 @dataclass(frozen=True)
 class Run:
+    """One benchmark's run. A figure's name is its key in results files, and so in the manual."""
+
+    report: Callable[[str, Figure], None]
+    device: str = "cpu"
     quick: bool = False  # small sizes and one round: shows only that the benchmarks work
-    devices: tuple[str, ...] = ("cpu",)
+    peers: bool = True  # without them their times are NaN, and figures keep only actop's own
+    _names: set[str] = field(default_factory=set)
 
     def size(self, full, small):
         return small if self.quick else full
 
-    def race(self, calls, device="cpu", rounds=7, duration=0.02):
-        wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-        return race(calls, self.size(rounds, 1), self.size(duration, 0.001), wait)
+    def race(self, calls, rounds=7, duration=0.02, *, ours=("actop",)):
+        """The typical seconds of each call. Those not named in `ours` are peers."""
+        wait = torch.cuda.synchronize if self.device == "cuda" else lambda: None
+        timed = {name: call for name, call in calls.items() if self.peers or name in ours}
+        times = race(timed, self.size(rounds, 1), self.size(duration, 0.001), wait)
+        return dict.fromkeys(calls, math.nan) | times
+
+    def record(self, name, value, better, target=None, *, actop=None, peer=None, **rest):
+        """Reports a `Figure`, and returns it. Nothing is reported if it has no number at all."""
+        assert name not in self._names, f"two figures are named {name}"
+        self._names.add(name)
+        figure = Figure(_rounded(value), better, target, _rounded(actop), _rounded(peer), **rest)
+        if figure.value is not None or figure.actop is not None:
+            self.report(name, figure)
+        return figure
+
+    def timed(self, name, value, better, target, times, ours, theirs=None, **rest):
+        """Records a value that comes from `times[ours]`, and from `times[theirs]` if given."""
+        own, peer = times[ours] * 1e6, times[theirs] * 1e6 if theirs else None
+        rest |= {"actop": own, "peer": peer, "unit": "us", "against": theirs}
+        return self.record(name, value, better, target, **rest)
+
+    def speedup(self, name, times, theirs, *, ours="actop", least=None, scale=1, **rest):
+        """Records their time over ours, multiplied by `scale`."""
+        value = scale * times[theirs] / times[ours]
+        return self.timed(name, value, "higher", least, times, ours, theirs, **rest)
+
+    def slowdown(self, name, times, theirs, *, ours="actop", most=None, scale=1, **rest):
+        """Records our time over theirs, multiplied by `scale`."""
+        value = scale * times[ours] / times[theirs]
+        return self.timed(name, value, "lower", most, times, ours, theirs, **rest)
+
+    def microseconds(self, name, seconds):
+        return self.timed(name, seconds * 1e6, "lower", None, {"actop": seconds}, "actop")
+
+    def seconds(self, name, seconds, most=None, **rest):
+        return self.timed(name, seconds, "lower", most, {"actop": seconds}, "actop", **rest)
+
+    def memory(self, name, ours, theirs=None, *, against=None, most=None):
+        """Records our bytes over theirs, or else in MB."""
+        amounts = {"actop": ours, "peer": theirs, "unit": "bytes", "against": against}
+        return self.record(name, ours / (theirs or 2**20), "lower", most, **amounts)
+
+    def summarise(self, name, figures, *, mean=None, worst=None):
+        """Records the geometric mean and the range of these figures. The keywords are targets."""
+        values = [figure.value for figure in figures]
+        if not values or None in values:
+            return
+        better = figures[0].better
+        summary = (
+            {"geometric mean": (statistics.geometric_mean(values), mean)} if min(values) else {}
+        )
+        summary["lowest"] = min(values), worst if better == "higher" else None
+        summary["highest"] = max(values), worst if better == "lower" else None
+        for what, (value, target) in summary.items():
+            self.record(f"{name}: {what}", value, better, target, derived=True)
 
 
-def show(what, figure, *, least=None, most=None, note=""):
-    target = f">= {least}" if least is not None else f"<= {most}" if most is not None else ""
-    missed = (least is not None and figure < least) or (most is not None and figure > most)
-    print(
-        f"{what:<58}{figure:7.2f} {target:8}{'MISSED' if missed else '':7}{note}".rstrip(),
-        flush=True,
-    )
+def dtype_name(dtype):
+    return str(dtype).removeprefix("torch.")
 
 
-def show_ratio(what, times, theirs, *, ours="actop", least=None):
-    note = f"{times[ours] * 1e6:.1f} against {times[theirs] * 1e6:.1f} us"
-    show(what, times[theirs] / times[ours], least=least, note=note)
+@contextlib.contextmanager
+def one_thread():
+    threads = actop.get_num_threads()
+    actop.set_num_threads(1)
+    try:
+        yield
+    finally:
+        actop.set_num_threads(threads)
 
 
 def assert_close(actual, expected, tolerance=1e-5):

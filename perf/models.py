@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import actop
 from perf.fused import leaves, saved_bytes
-from perf.harness import assert_close, show, show_ratio, training_step
+from perf.harness import assert_close, training_step
 
 NEIGHBOURS = {
     "silu(3x - 1) * g + x": lambda ops, x, g: ops.silu(3 * x - 1) * g + x,
@@ -25,23 +25,19 @@ def _compiled(run, function):
 
 def compiled(run):
     """Compiled with its neighbours, against torch's own operator compiled with them."""
-    for device in run.devices:
-        shape = run.size((1024, 2048) if device == "cpu" else (8192, 4096), (4, 8))
-        inputs = leaves(device, shape, shape)
-        for place, (name, function) in enumerate(list(NEIGHBOURS.items())[: run.size(None, 1)]):
-            torch.compiler.reset()
-            both = {
-                k: _compiled(run, partial(function, ops))
-                for k, ops in [("actop", actop), ("torch", F)]
-            }
-            forward = {k: partial(f, *(x.detach() for x in inputs)) for k, f in both.items()}
-            training = {k: training_step(f, inputs[1].detach(), *inputs) for k, f in both.items()}
-            for what, calls in (("forward", forward), ("training", training)):
-                assert_close(calls["actop"](), calls["torch"](), 1e-4)
-                least = 0.95 if device == "cuda" and not place else None
-                show_ratio(
-                    f"{name}, {what}, {device}", run.race(calls, device), "torch", least=least
-                )
+    shape = run.size((1024, 2048) if run.device == "cpu" else (8192, 4096), (4, 8))
+    inputs = leaves(run.device, shape, shape)
+    for place, (name, function) in enumerate(list(NEIGHBOURS.items())[: run.size(None, 1)]):
+        torch.compiler.reset()
+        both = {
+            k: _compiled(run, partial(function, ops)) for k, ops in [("actop", actop), ("torch", F)]
+        }
+        forward = {k: partial(f, *(x.detach() for x in inputs)) for k, f in both.items()}
+        training = {k: training_step(f, inputs[1].detach(), *inputs) for k, f in both.items()}
+        for what, calls in (("forward", forward), ("training", training)):
+            assert_close(calls["actop"](), calls["torch"](), 1e-4)
+            least = 0.95 if run.device == "cuda" and not place else None
+            run.speedup(f"{name}, {what}", run.race(calls), "torch", least=least)
 
 
 def _llama(run, device):
@@ -74,24 +70,22 @@ def _peak_bytes(step):
 
 def llama(run):
     """A training step of two Llama layers after `patch(gated=True)`, against the stock model."""
-    for device in run.devices:
-        stock, tokens = _llama(run, device)
-        actop.nn.patch(patched := copy.deepcopy(stock), gated=True)
-        models = {"actop": patched, "stock": stock}
-        x = stock.embed_tokens(tokens)
-        besides = sum(each.nbytes for each in (x, *stock.layers[0].mlp.parameters()))
-        ours, theirs = (saved_bytes(m.layers[0].mlp, x) - besides for m in models.values())
-        show(f"the MLP's saved intermediates over the stock's, {device}", ours / theirs, most=0.75)
-        for mode in ("eager", "compiled")[: 1 + (device == "cuda")]:
-            wrap = partial(_compiled, run) if mode == "compiled" else lambda model: model
-            steps = {name: partial(_step, wrap(model), tokens) for name, model in models.items()}
-            assert_close(steps["actop"](), steps["stock"](), 0.05 if device == "cuda" else 1e-4)
-            times = run.race(steps, device, rounds=11, duration=0.1)
-            show_ratio(f"{mode}, {device}", times, "stock", least=1 if mode == "eager" else 0.95)
-            if device == "cuda":
-                ours, theirs = map(_peak_bytes, steps.values())
-                note = f"{ours >> 20} against {theirs >> 20} MB"
-                show("  its peak memory over the stock's", ours / theirs, most=1, note=note)
+    stock, tokens = _llama(run, run.device)
+    actop.nn.patch(patched := copy.deepcopy(stock), gated=True)
+    models = {"actop": patched, "stock": stock}
+    x = stock.embed_tokens(tokens)
+    besides = sum(each.nbytes for each in (x, *stock.layers[0].mlp.parameters()))
+    ours, theirs = (saved_bytes(m.layers[0].mlp, x) - besides for m in models.values())
+    run.memory("the MLP's saved intermediates", ours, theirs, against="stock", most=0.75)
+    for mode in ("eager", "compiled")[: 1 + (run.device == "cuda")]:
+        wrap = partial(_compiled, run) if mode == "compiled" else lambda model: model
+        steps = {name: partial(_step, wrap(model), tokens) for name, model in models.items()}
+        assert_close(steps["actop"](), steps["stock"](), 0.05 if run.device == "cuda" else 1e-4)
+        times = run.race(steps, rounds=11, duration=0.1)
+        run.speedup(mode, times, "stock", least=1 if mode == "eager" else 0.95)
+        if run.device == "cuda":
+            peaks = map(_peak_bytes, steps.values())
+            run.memory(f"{mode}, peak memory", *peaks, against="stock", most=1)
 
 
 def _families(run):
@@ -110,7 +104,7 @@ def patched(run):
     """A training step of four layers in bfloat16, on 32 × 512 tokens, against the stock model."""
     import transformers
 
-    tokens = torch.randint(1000, run.size((32, 512), (1, 8)), device="cuda")
+    tokens, figures = torch.randint(1000, run.size((32, 512), (1, 8)), device="cuda"), []
     for name, config in _families(run).items():
         stock = transformers.AutoModel.from_config(config).to("cuda", torch.bfloat16).eval()
         stock.pooler = None  # BERT's, whose weights get no gradient
@@ -123,5 +117,6 @@ def patched(run):
                 k: partial(_step, wrap(m), tokens) for k, m in [("actop", own), ("stock", stock)]
             }
             assert_close(steps["actop"]()[0], steps["stock"]()[0], 0.05)
-            times = run.race(steps, "cuda", rounds=9, duration=0.06)
-            show_ratio(f"{name}, {mode}", times, "stock", least=0.98)
+            times = run.race(steps, rounds=9, duration=0.06)
+            figures.append(run.speedup(f"{name}, {mode}", times, "stock", least=0.98))
+    run.summarise("all", figures)

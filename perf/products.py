@@ -1,18 +1,16 @@
 """linear and matmul on the CPU, against NumPy, PyTorch and JAX."""
 
-import contextlib
 import os
-import statistics
 import tracemalloc
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from perf.compare import race_peers, table_row
-from perf.harness import assert_close, show
+from perf.compare import race_peers
+from perf.harness import assert_close
 from perf.peers import numpy_calls
-from perf.worker import Worker
+from perf.worker import started
 
 LINEAR = [(32, 64, 64), (1, 768, 768), (16, 384, 384), (128, 256, 256), (4096, 32, 128)]
 LINEAR += [(1024, 384, 1536), (256, 768, 3072)]
@@ -96,41 +94,34 @@ def in_jax(cell, arrays):
 PEERS = {"actop": in_actop, "NumPy": in_numpy, "PyTorch": in_torch, "JAX": in_jax}
 
 
-def _row(run, workers, title, cells):
-    races = [race_peers(run, workers, cell, rounds=7) for cell in run.size(cells, cells[:1])]
-    print(table_row(title, [f"{ratio:.2f} {peer[0]}" for ratio, peer in races]), flush=True)
-    return [ratio for ratio, _ in races]
+def _row(run, workers, title, activation, shapes, dtype="float32"):
+    figures = []
+    for shape in run.size(shapes, shapes[:1]):
+        race = race_peers(run, workers, ProductCell(activation, shape, dtype), rounds=7)
+        figures.append(race.record(run, f"{title}, {'×'.join(map(str, shape))}"))
+    return figures
 
 
 def linear(run):
     """linear with a bias and a smooth activation; then halves, and batches of small products."""
-    with contextlib.ExitStack() as stack:
-        workers = {
-            peer: stack.enter_context(contextlib.closing(Worker(peer, calls)))
-            for peer, calls in PEERS.items()
-        }
-        print(table_row("M, K, N", ["×".join(map(str, shape)) for shape in LINEAR]))
-        ratios = []
-        for name in ("gelu", "silu", "tanh"):
-            ratios += _row(run, workers, name, [ProductCell(name, shape) for shape in LINEAR])
-        show("geometric mean", statistics.geometric_mean(ratios), least=1.1)
-        show("worst cell", min(ratios), least=0.85)
-        _row(run, workers, "silu, float16", [ProductCell("silu", s, "float16") for s in LINEAR[:5]])
-        print(table_row("Batch, M, K, N", ["×".join(map(str, shape)) for shape in HEADS]))
-        _row(run, workers, "scaled matmul", [ProductCell(None, shape) for shape in HEADS])
+    with started(run, PEERS) as workers:
+        row = partial(_row, run, workers)
+        figures = [each for name in ("gelu", "silu", "tanh") for each in row(name, name, LINEAR)]
+        run.summarise("float32", figures, mean=1.1, worst=0.85)
+        run.summarise("float16", row("silu, float16", "silu", LINEAR[:5], "float16"))
+        run.summarise("scaled matmul", row("scaled matmul", None, HEADS))
 
 
 def tile_memory(run):
     """With devices=, the most host memory in use beside the result, in MB, as the operands grow."""
     import actop
 
-    for device in run.devices:
-        for size in run.size((4096, 8192), (64,)):
-            a = np.random.default_rng(0).random((size, size), np.float32)
-            out, devices = np.empty_like(a), ["cpu" if device == "cpu" else 0]
-            actop.linear(a[:64], a[:64], a[0, :64], activation="gelu", devices=devices)
-            tracemalloc.start()
-            actop.linear(a, a, a[0], activation="gelu", out=out, devices=devices)
-            peak = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
-            show(f"{size}³, {device}", peak / 2**20, most=64)
+    for size in run.size((4096, 8192), (64,)):
+        a = np.random.default_rng(0).random((size, size), np.float32)
+        out, devices = np.empty_like(a), ["cpu" if run.device == "cpu" else 0]
+        actop.linear(a[:64], a[:64], a[0, :64], activation="gelu", devices=devices)
+        tracemalloc.start()
+        actop.linear(a, a, a[0], activation="gelu", out=out, devices=devices)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        run.memory(f"{size}³", peak, most=64)

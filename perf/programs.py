@@ -1,10 +1,9 @@
 """Whole programs in NumPy and actop, against PyTorch eager. Each peer has a process of its own."""
 
-import contextlib
 import functools
+import math
 import os
 import runpy
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,39 +15,30 @@ from typing import NamedTuple
 import numpy as np
 
 from actop.bench.timing import typical
-from perf.compare import table_row
-from perf.harness import assert_close, show
+from perf.harness import assert_close
 from perf.peers import threads
-from perf.worker import Worker
+from perf.worker import started
 
 EXAMPLE = Path(__file__).parent.parent / "examples/sentence_encoder.py"
 
 
-def _ratios(run, workers, cell):
-    """Each peer's time over actop's."""
+def _times(run, workers, cell):
     rounds = range(run.size(9, 1))
     turns = [
         [worker.time(cell, run.size(0.05, 0.001)) for worker in workers.values()] for _ in rounds
     ]
-    times = typical(dict(zip(workers, zip(*turns, strict=True), strict=True)))
-    return times.pop("actop"), times
+    return typical(dict(zip(workers, zip(*turns, strict=True), strict=True)))
 
 
 def _race(run, peers, cells, least):
-    with contextlib.ExitStack() as stack:
-        workers = {
-            p: stack.enter_context(contextlib.closing(Worker(p, calls)))
-            for p, calls in peers.items()
-        }
-        print(table_row(f"{'':28}", ["actop, ms", *list(peers)[1:]]))
-        ratios = []
+    figures = []
+    with started(run, peers) as workers:
         for cell in cells:
-            own, times = _ratios(run, workers, cell)
-            figures = [own * 1e3, *(each / own for each in times.values())]
-            print(table_row(f"{cell.title:28}", [f"{each:.2f}" for each in figures]), flush=True)
-            ratios.append(times["PyTorch"] / own)
-    show("geometric mean, against PyTorch", statistics.geometric_mean(ratios), least=least)
-    show("worst cell", min(ratios), least=0.9)
+            times = {"PyTorch": math.nan} | _times(run, workers, cell)
+            figures.append(run.speedup(f"{cell.title}, PyTorch", times, "PyTorch"))
+            if "ONNX Runtime" in times:
+                run.speedup(f"{cell.title}, ONNX Runtime", times, "ONNX Runtime")
+    run.summarise("PyTorch", figures, mean=least, worst=0.9)
 
 
 @functools.cache
@@ -107,24 +97,23 @@ def _encoder_in_onnx_runtime(_, arrays):
 def encoder(run):
     """The example's MiniLM-L6 on random weights, against Hugging Face's and its export to ONNX."""
     peers = {"actop": _encoder_in_actop, "PyTorch": _encoder_in_torch}
-    peers |= run.size({"ONNX RT": _encoder_in_onnx_runtime}, {})
+    peers |= run.size({"ONNX Runtime": _encoder_in_onnx_runtime}, {})
     cells = Sentences(1, 16), Sentences(8, 128), Sentences(2, 512)
     _race(run, peers, run.size(cells, cells[:1]), least=1.1)
 
 
 def first_sentence(run):
     """Seconds for the whole example once it has its model: with a cold cache, then a warm one."""
+    # A quick run only imports the example, so that it needs no download.
+    arguments = run.size([EXAMPLE], ["-c", f"import runpy; runpy.run_path({str(EXAMPLE)!r})"])
+    start = partial(subprocess.check_output, [sys.executable, *arguments])
+    if not run.quick:
+        start()  # which downloads the model
     with tempfile.TemporaryDirectory() as folder:
-        for name in run.size(("downloaded", "cold", "warm"), ()):
-            cache = (
-                {} if name == "downloaded" else {"ACTOP_CACHE_DIR": folder, "HF_HUB_OFFLINE": "1"}
-            )
-            start = time.perf_counter()
-            subprocess.run(
-                [sys.executable, EXAMPLE], env=os.environ | cache, check=True, capture_output=True
-            )
-            if cache:
-                show(name, time.perf_counter() - start)
+        for name in ("cold cache", "warm cache"):
+            begun = time.perf_counter()
+            start(env=os.environ | {"ACTOP_CACHE_DIR": folder, "HF_HUB_OFFLINE": "1"})
+            run.seconds(name, time.perf_counter() - begun)
 
 
 class Network(NamedTuple):

@@ -1,13 +1,15 @@
 """NNCF's benchmark: 8 bits at two sizes, against the formula composed from PyTorch operators."""
 
 import itertools
+import math
 import statistics
+from collections import defaultdict
 from time import perf_counter
 
 import torch
 
 import actop
-from perf.harness import assert_close, show, show_ratio, training_step
+from perf.harness import assert_close, training_step
 
 SIZES = ((2, 96, 112, 112), (128, 96, 112, 112))
 
@@ -94,34 +96,39 @@ def synchronised(function, inputs, dy, rounds):
     return [statistics.median(lap) for lap in zip(*laps, strict=True)]
 
 
+def _race(run, each, dy, is_slow):
+    """(the seconds of a step in a loop, those of each half when it is synchronised)"""
+    steps = {name: training_step(function, dy, *xs) for name, (function, xs) in each.items()}
+    assert_close(steps["actop"](), steps["composed"](), 1e-3)
+    laps = dict.fromkeys(each, (math.nan, math.nan))
+    for name in each if run.peers else ["actop"]:
+        laps[name] = synchronised(*each[name], dy, 1 if is_slow else 15)
+    # On the CPU nothing is asynchronous, so one slow lap serves as both timings.
+    totals = {name: sum(pair) for name, pair in laps.items()}
+    return totals if is_slow else run.race(steps, rounds=5), laps
+
+
 def quantize(run):
     """Fake quantization, forward and backward: a whole loop's wall time, and each synchronised."""
-    for device, shape in itertools.product(run.devices, run.size(SIZES, [(2, 96, 4, 4)])):
+    for shape in run.size(SIZES, [(2, 96, 4, 4)]):
         # Odd multiples of 2^-13 miss every tie and both ends, where the two may round apart.
-        x = torch.randn(shape, device=device).mul_(2**12).floor_().add_(0.5).div_(2**12)
+        x = torch.randn(shape, device=run.device).mul_(2**12).floor_().add_(0.5).div_(2**12)
         x.requires_grad_()
-        dy = torch.rand(shape, device=device)
-        is_slow = run.quick or (device == "cpu" and shape == SIZES[1])
+        dy, figures = torch.rand(shape, device=run.device), defaultdict(list)
+        is_slow = run.quick or (run.device == "cpu" and shape == SIZES[1])
         for mode, channels in itertools.product(("symmetric", "asymmetric"), (1, 96)):
-            what = f"{mode[:4]}, {channels} ranges, batch {shape[0]}, {device}"
-            each = contenders(mode, x, channels)
-            steps = {
-                name: training_step(function, dy, *inputs)
-                for name, (function, inputs) in each.items()
-            }
-            assert_close(steps["actop"](), steps["composed"](), 1e-3)
-            laps = {
-                name: synchronised(*pair, dy, 1 if is_slow else 15) for name, pair in each.items()
-            }
-            # On the CPU nothing is asynchronous, so one slow lap serves as both timings.
-            totals = {name: sum(pair) for name, pair in laps.items()}
-            times = totals if is_slow else run.race(steps, device, rounds=5)
+            what = f"batch {shape[0]}, {mode}, {channels} ranges"
+            times, laps = _race(run, contenders(mode, x, channels), dy, is_slow)
             for rival, least in (("composed", 4), ("learnable", 1.2)):
-                show_ratio(f"{what}: {rival}", times, rival, least=least)
-            print(
-                "  synchronised us:",
-                *(f"{n} {a * 1e6:.0f}+{b * 1e6:.0f}" for n, (a, b) in laps.items()),
-            )
-            if device == "cuda" and shape == SIZES[1]:
-                copy = run.race({"copy": x.detach().clone}, device)["copy"]
-                show(f"{what}: over a copy", 2.5 * copy / times["actop"], least=0.8)
+                figures[rival].append(run.speedup(f"{what}, {rival}", times, rival, least=least))
+                for place, half in enumerate(("forward", "backward")):
+                    halves = {name: pair[place] for name, pair in laps.items()}
+                    run.speedup(f"{what}, {rival}, {half}", halves, rival, derived=True)
+            if run.device == "cuda" and (run.quick or shape == SIZES[1]):
+                times |= run.race({"copy": x.detach().clone}, ours=["copy"])
+                share = run.speedup(
+                    f"{what}, copy", times, "copy", least=0.8, scale=2.5, derived=True
+                )
+                figures["copy"].append(share)
+        for rival, found in figures.items():
+            run.summarise(f"batch {shape[0]}, {rival}", found)

@@ -1,8 +1,8 @@
 """Softmax and the norms, over rows of 10 to 50,000 and a thousand to ten million elements."""
 
-import contextlib
+import itertools
 import math
-import statistics
+from collections import defaultdict
 from functools import partial
 from typing import NamedTuple
 
@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 import actop
-from perf.compare import race_peers, table_row
-from perf.harness import assert_close, show, show_ratio, training_step
+from perf.compare import race_peers
+from perf.harness import assert_close, dtype_name, training_step
 from perf.row_peers import ROW_PEERS, in_torch
-from perf.worker import Worker
+from perf.worker import started
 
 OPERATORS = ("softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm")
 LENGTHS, SIZES = (10, 400, 4096, 50_000), (10**3, 10**5, 10**7)
@@ -44,24 +44,13 @@ class RowCell(NamedTuple):
 
 
 def _table(run, operators, shapes, axis, *, mean):
-    shapes, ratios = run.size(shapes, shapes[:1]), {"forward": [], "training": []}
-    with contextlib.ExitStack() as stack:
-        workers = {
-            peer: stack.enter_context(contextlib.closing(Worker(peer, calls)))
-            for peer, calls in ROW_PEERS.items()
-        }
-        print(table_row("Shape", [f"{a} × {b}" for a, b in shapes]))
-        for name in operators:
-            for method, found in ratios.items():
-                cells = (RowCell(name, method, shape, axis) for shape in shapes)
-                races = [race_peers(run, workers, cell, rounds=5) for cell in cells]
-                print(
-                    table_row(f"{name} {method}", [f"{r:.2f} {p[0]}" for r, p in races]), flush=True
-                )
-                found += [ratio for ratio, _ in races]
-    for method, found in ratios.items():
-        show(f"{method}: geometric mean", statistics.geometric_mean(found), least=mean)
-        show(f"{method}: worst cell", min(found), least=1)
+    shapes, figures = run.size(shapes, shapes[:1]), {"forward": [], "training": []}
+    with started(run, ROW_PEERS) as workers:
+        for name, method, shape in itertools.product(operators, figures, shapes):
+            race = race_peers(run, workers, RowCell(name, method, shape, axis), rounds=5)
+            figures[method].append(race.record(run, f"{name} {method}, {shape[0]} × {shape[1]}"))
+    for method, found in figures.items():
+        run.summarise(method, found, mean=mean, worst=1)
 
 
 def rows(run):
@@ -74,8 +63,8 @@ def first_axis(run):
     _table(run, OPERATORS[:3], [(n, count) for count, n in SHAPES if count > 1], 0, mean=1)
 
 
-def _on_gpu(run, name, shape, dtype):
-    """(forward, with backward called directly, through autograd, the share of a copy)"""
+def _on_gpu(run, title, name, shape, dtype):
+    """A figure for the forward, `backward` called directly, autograd, and the share of a copy."""
     cell, operator = RowCell(name, "forward", shape, 1), actop.get(name)
     sizes = [shape, *[shape[1:]] * FACTORS.get(name, 0)]
     xs = [torch.randn(size, device="cuda", dtype=dtype) for size in sizes]
@@ -93,31 +82,28 @@ def _on_gpu(run, name, shape, dtype):
     }
     for way in ("direct", "autograd"):
         assert_close(calls[way](), recorded(), 2e-4 if dtype == torch.float32 else 0.05)
-    times = run.race(calls, "cuda", rounds=3, duration=0.004)
-    times["torch direct"] = min(times.get("torch direct", math.inf), times["torch autograd"])
-    ratios = [times[f"torch {way}"] / times[way] for way in ("forward", "direct", "autograd")]
-    return *ratios, times["copy"] / times["forward"] / (2 if name == "logsumexp" else 1)
+    ways = ("forward", "direct", "autograd")
+    times = run.race(calls, rounds=3, duration=0.004, ours=ways)
+    times["torch direct"] = min(times["torch autograd"], times.get("torch direct", math.inf))
+    figures = {way: run.speedup(f"{title}, {way}", times, f"torch {way}", ours=way) for way in ways}
+    moved = 0.5 if name == "logsumexp" else 1  # of a copy's bytes
+    share = run.speedup(f"{title}, copy", times, "copy", ours="forward", scale=moved, derived=True)
+    return figures | ({"copy": share} if shape[1] <= 8192 else {})
 
 
 def gpu_rows(run):
     """Against PyTorch: forward; with backward; that through autograd. Then the share of a copy."""
     lengths = run.size((10, 400, 4096, 8192, 50_000), (400,))
-    for size in run.size((10**7, 10**8), (10**4,)):
-        cells = {}
-        for dtype in (torch.float32, torch.bfloat16):
-            print(table_row(f"{size:.0e}, {dtype}", list(map(str, lengths))))
-            for name in OPERATORS:
-                own = {(name, dtype, n): _on_gpu(run, name, (size // n, n), dtype) for n in lengths}
-                texts = [" ".join(f"{ratio:.2f}" for ratio in each) for each in own.values()]
-                print(table_row(name, texts), flush=True)
-                cells |= own
-        *ratios, _ = zip(*cells.values(), strict=True)
-        for way, found in zip(("forward", "with backward", "autograd"), ratios, strict=True):
-            note = f"geometric mean {statistics.geometric_mean(found):.2f}"
-            show(f"{way}: worst cell", min(found), least=1, note=note)
-        shares = [each[-1] for (*_, n), each in cells.items() if n <= 8192]
-        note = f"geometric mean {statistics.geometric_mean(shares):.2f}"
-        show("share of a copy, rows up to 8,192: worst cell", min(shares), least=0.85, note=note)
+    for power in run.size((7, 8), (4,)):
+        figures = defaultdict(list)
+        for dtype, name, n in itertools.product(
+            (torch.float32, torch.bfloat16), OPERATORS, lengths
+        ):
+            title = f"10^{power}, {name}, {dtype_name(dtype)}, rows of {n}"
+            for way, figure in _on_gpu(run, title, name, (10**power // n, n), dtype).items():
+                figures[way].append(figure)
+        for way, found in figures.items():
+            run.summarise(f"10^{power}, {way}", found, worst=0.85 if way == "copy" else 1)
 
 
 @actop.activation
@@ -127,13 +113,12 @@ def _attention_weights(scores, mask):
 
 def attention(run):
     """A scaled, masked softmax against PyTorch eager."""
-    for device in run.devices:
-        for dtype in (torch.float32, torch.bfloat16):
-            scores = torch.randn(run.size((8, 12, 512, 512), (2, 2, 8, 8)), device=device).to(dtype)
-            mask = torch.full_like(scores[0, 0], -math.inf).triu(1)
-            calls = {
-                "actop": partial(_attention_weights, scores, mask),
-                "eager": lambda s=scores, m=mask: torch.softmax(s * 0.125 + m, -1),
-            }
-            assert_close(calls["actop"](), calls["eager"](), 8 * torch.finfo(dtype).eps)
-            show_ratio(f"{dtype}, {device}", run.race(calls, device), "eager", least=1.5)
+    for dtype in (torch.float32, torch.bfloat16):
+        scores = torch.randn(run.size((8, 12, 512, 512), (2, 2, 8, 8)), device=run.device).to(dtype)
+        mask = torch.full_like(scores[0, 0], -math.inf).triu(1)
+        calls = {
+            "actop": partial(_attention_weights, scores, mask),
+            "eager": lambda s=scores, m=mask: torch.softmax(s * 0.125 + m, -1),
+        }
+        assert_close(calls["actop"](), calls["eager"](), 8 * torch.finfo(dtype).eps)
+        run.speedup(dtype_name(dtype), run.race(calls), "eager", least=1.5)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import tracemalloc
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -15,9 +16,10 @@ import numpy as np
 import actop
 from actop.bench import sweep
 from actop.bench.baselines import NAIVE
+from actop.bench.devices import gpu_arrays
 from actop.bench.timing import seconds_per_call
 from perf.compare import CORE, MODERN
-from perf.harness import assert_close, show
+from perf.harness import assert_close
 
 rng = np.random.default_rng(0)
 
@@ -26,19 +28,36 @@ def uniform(size):
     return rng.random(size, np.float32) * 2 - 1
 
 
+def _sweep(run, name):
+    """(method, shape, the seconds of each way to run it) for each cell of `actop bench`."""
+    for method in ("forward", "backward_from_output"):
+        for shape in run.size(sweep.SHAPES, sweep.SHAPES[:1]):
+            cell = sweep.Cell(name, method, shape, "float32")
+            row = sweep.on_cpu(cell) if run.device == "cpu" else sweep.on_gpu(cell, gpu_arrays())
+            times = {way: each / 1e6 for way, each in row.microseconds.items()}
+            yield method.split("_")[0], ",".join(map(str, shape)), times
+
+
+def shapes(run):
+    """Microseconds for tanh on the sweep's shapes, as `actop bench --op tanh` gives them."""
+    for method, shape, times in _sweep(run, "tanh"):
+        if run.device == "cuda":
+            run.microseconds(f"{method}, {shape}", times["actop"])
+            continue
+        name, tuned = f"{method}, {shape}", times["tuned"] * 1e6
+        run.timed(name, tuned, "lower", None, times, "tuned", "numpy")
+        run.microseconds(f"{name}, one thread", times["one_thread"])
+
+
 def tuning(run):
     """The tuned call against the better of one thread and all threads, on the sweep."""
+    figures = defaultdict(list)
     for name in run.size(CORE, CORE[:1]):
-        for method in ("forward", "backward_from_output"):
-            cells = [
-                sweep.Cell(name, method, s, "float32") for s in run.size(sweep.SHAPES, [(784,)])
-            ]
-            times = [sweep.on_cpu(cell).microseconds for cell in cells]
-            ratios = [t["tuned"] / min(t["one_thread"], t["all_threads"]) for t in times]
-            note = " ".join(
-                f"{t['one_thread']:.1f}/{t['all_threads']:.1f}/{t['tuned']:.1f}" for t in times
-            )
-            show(f"{name} {method}, worst shape", max(ratios), most=1.15, note=note)
+        for method, shape, times in _sweep(run, name):
+            better, title = min("one_thread", "all_threads", key=times.get), f"{name} {method}"
+            figure = run.slowdown(f"{title}, {shape}", times, better, ours="tuned", most=1.15)
+            figures[title].append(figure)
+    run.summarise("worst shapes", [max(row, key=lambda f: f.value) for row in figures.values()])
 
 
 def values(run):
@@ -51,20 +70,22 @@ def values(run):
         "tiny": x * 1e-22,
         "subnormal": x * 1e-39,
     }
-    inputs["NaN"], out = x * np.nan, x.copy()
+    inputs["NaN"], out, figures = x * np.nan, x.copy(), []
     for name in run.size(CORE + MODERN, CORE[:1]):
         operator = actop.get(name)
         for method, call in (("forward", operator), ("backward", partial(operator.backward, x))):
             calls = {kind: partial(call, values, out=out) for kind, values in inputs.items()}
-            times = run.race(calls | {"in place": partial(call, out, out=out)}, duration=0.004)
-            slowest = max(times, key=times.get)
-            show(f"{name} {method}", times[slowest] / times["usual"], most=2, note=slowest)
+            calls["in place"] = partial(call, out, out=out)
+            times = run.race(calls, duration=0.004, ours=calls)
+            title, slowest = f"{name} {method}", max(times, key=times.get)
+            figures.append(run.slowdown(title, times, "usual", ours=slowest, most=2, note=slowest))
+    run.summarise("all", figures)
 
 
 def bandwidth(run):
     """With out= at 2^25 elements: bytes per second against a copy on as many threads."""
     size, threads = run.size(2**25, 2**12), actop.get_num_threads()
-    dy, x, out = uniform(size), uniform(size), uniform(size)
+    dy, x, out, figures = uniform(size), uniform(size), uniform(size), []
     with ThreadPoolExecutor(threads) as pool:
 
         def copy():
@@ -76,35 +97,45 @@ def bandwidth(run):
             calls["backward"] = partial(operator.backward_from_output, dy, x, out=out)
             assert_close(calls["forward"](), NAIVE[name][0](x))
             assert_close(calls["backward"](), NAIVE[name][1](dy, x))
-            times = run.race(calls | {"copy": copy}, rounds=9)
+            times = run.race(calls | {"copy": copy}, rounds=9, ours=calls)
             for method, arrays in (("forward", 2), ("backward", 3)):
-                rate, ceiling = arrays * x.nbytes / times[method], 2 * x.nbytes / times["copy"]
-                note = f"{rate / 1e9:.0f} against {ceiling / 1e9:.0f} GB/s"
-                show(f"{name} {method}", rate / ceiling, least=0.9, note=note)
+                note = f"{arrays * x.nbytes / times[method] / 1e9:.0f} GB/s"
+                how = {"ours": method, "scale": arrays / 2, "least": 0.9, "note": note}
+                figures.append(run.speedup(f"{name} {method}", times, "copy", **how))
+    run.summarise("all", figures)
 
 
 def sizes(run):
     """Time per element at ten times 2^25 elements, over that at 2^25."""
     size = run.size(2**25, 2**12)
     x = uniform(10 * size)
-    out = np.zeros_like(x)
+    out, figures = np.zeros_like(x), []
     for kind, small, large in (("out=", out[:size], out), ("allocating", None, None)):
         calls = {
             "small": partial(actop.tanh, x[:size], out=small),
             "large": partial(actop.tanh, x, out=large),
         }
         assert_close(calls["large"]()[-size:], np.tanh(x[-size:]))
-        times = run.race(calls, rounds=3)
-        show(f"tanh, {kind}", times["large"] / times["small"] / 10, most=1.25)
+        times = run.race(calls, rounds=3, ours=calls)
+        figures.append(run.slowdown(kind, times, "small", ours="large", scale=0.1, most=1.25))
+    run.summarise("all", figures)
+
+
+# It ends with its parent, which may crash.
+SPIN = """
+import os
+parent = os.getppid()
+while os.getppid() == parent:
+    sum(range(10**6))
+"""
 
 
 def busy(run):
     """With another process spinning on every core: the tuned call over the serial one."""
+    figures = []
     with contextlib.ExitStack() as stack:
         for _ in range(actop.get_num_threads()):
-            spinner = stack.enter_context(
-                subprocess.Popen([sys.executable, "-c", "while True: pass"])
-            )
+            spinner = stack.enter_context(subprocess.Popen([sys.executable, "-c", SPIN]))
             stack.callback(spinner.kill)
         for size in run.size((28_800, 86_400, 983_040, 2**24), (28_800,)):
             x, times = uniform(size), {"never": [], "tuned": []}
@@ -114,14 +145,17 @@ def busy(run):
                     with sweep.parallel(when):
                         assert_close(call(), np.tanh(x))
                         series.append(seconds_per_call(call, run.size(0.25, 0.01)))
-            show(f"tanh, {size} elements", sum(times["tuned"]) / sum(times["never"]), most=2)
+            means = {when: statistics.mean(series) for when, series in times.items()}
+            figures.append(run.slowdown(f"tanh, {size}", means, "never", ours="tuned", most=2))
+    run.summarise("all", figures)
 
 
 FIRST_CALLS = """
 from time import perf_counter
 start = perf_counter()
-import numpy as np, actop
-from actop.launch.cpu import tuning
+import sys, numpy as np, actop
+# Another commit may keep this module in another folder.
+(tuning,) = (m for n, m in sys.modules.items() if n[:6] == "actop." and n.endswith(".tuning"))
 spent, seconds = [], tuning.seconds
 def timed(call):
     begun = perf_counter()
@@ -149,15 +183,16 @@ def startup(run):
         with tempfile.TemporaryDirectory() as folder:
             trials.append((*start(folder), start(folder)[0]))
     cold, measuring, warm = map(statistics.median, zip(*trials, strict=True))
-    show("cold cache", cold, most=4)
-    show("of which tuning", measuring, most=0.1)
-    show("warm cache", warm, most=1.5)
+    run.seconds("cold cache", cold, most=4)
+    run.seconds("of which tuning", measuring, most=0.1, derived=True)
+    run.seconds("warm cache", warm, most=1.5)
 
 
 def memory(run):
     """The peak of new memory, in results."""
     both = uniform((run.size(4096, 256), 2048))
     gate, up, out = both[:, :1024], both[:, 1024:], uniform((len(both), 1024))
+    allocating = []
     for what, call, results in (
         ("tanh", lambda: actop.tanh(out), 1),
         ("tanh with out=", lambda: actop.tanh(gate, out=out), 0),
@@ -172,5 +207,8 @@ def memory(run):
         call()
         tracemalloc.start()
         call()
-        show(what, tracemalloc.get_traced_memory()[1] / out.nbytes, most=results + 0.1)
+        peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
+        figure = run.memory(what, peak, out.nbytes, against="the result", most=results + 0.1)
+        allocating += [figure] * results
+    run.summarise("allocating", allocating)

@@ -1,6 +1,5 @@
 """The functions of formulas one by one, a cell with two outputs, and activations from papers."""
 
-import statistics
 from contextlib import suppress
 from functools import partial
 
@@ -11,7 +10,7 @@ import torch
 import actop
 from actop.functor.records import NUMPY
 from perf.accuracy.functions import library
-from perf.harness import assert_close, show, show_ratio
+from perf.harness import assert_close
 
 rng = np.random.default_rng(0)
 
@@ -57,11 +56,10 @@ def _race_function(run, name, function, count, interval):
     y = operator(*xs)
     np.testing.assert_allclose(y, np.float32(function(*xs)), rtol=1e-5, atol=1e-6)
     ours = {"actop": partial(operator, *xs), "actop, out=": partial(operator, *xs, out=y)}
-    times = run.race(ours | _peers(name, function, xs), rounds=5, duration=0.01)
-    own, peer = (min(side, key=times.get) for side in (ours, times.keys() - ours))
-    note = f"{times[own] * 1e6:.0f} against {times[peer] * 1e6:.0f} us of {peer}"
-    show(name, times[peer] / times[own], least=0.9, note=note)
-    return times[peer] / times[own]
+    peers = _peers(name, function, xs)
+    times = run.race(ours | peers, rounds=5, duration=0.01, ours=ours)
+    own, peer = (min(side, key=times.get) for side in (ours, peers))
+    return run.speedup(name, times, peer, ours=own, least=0.9)
 
 
 def functions(run):
@@ -73,8 +71,8 @@ def functions(run):
         for name in names.split()
     ]
     cases += [(name, function, 1, (-4, 4)) for name, function in WRITTEN_OUT.items()]
-    ratios = [_race_function(run, *case) for case in run.size(cases, cases[::9])]
-    show("geometric mean", statistics.geometric_mean(ratios), least=2)
+    figures = [_race_function(run, *case) for case in run.size(cases, cases[::9])]
+    run.summarise("all", figures, mean=2)
 
 
 def _cell(i, f, g, o, c):
@@ -84,17 +82,16 @@ def _cell(i, f, g, o, c):
 
 def lstm(run):
     """An LSTM cell on 10^6 elements through autograd, forward and backward, against eager."""
-    for device in run.devices:
-        tensors = torch.randn(7, *run.size((1000, 1000), (8, 64)), device=device)
-        dys, inputs = tensors[:2].unbind(), [x.clone().requires_grad_() for x in tensors[2:]]
+    tensors = torch.randn(7, *run.size((1000, 1000), (8, 64)), device=run.device)
+    dys, inputs = tensors[:2].unbind(), [x.clone().requires_grad_() for x in tensors[2:]]
 
-        def step(cell, inputs=inputs, dys=dys):
-            ys = cell(*inputs)
-            return *ys, *torch.autograd.grad(ys, inputs, dys)
+    def step(cell, inputs=inputs, dys=dys):
+        ys = cell(*inputs)
+        return *ys, *torch.autograd.grad(ys, inputs, dys)
 
-        steps = {"actop": partial(step, actop.activation(_cell)), "eager": partial(step, _cell)}
-        assert_close(steps["actop"](), steps["eager"]())
-        show_ratio(f"LSTM cell, {device}", run.race(steps, device, duration=0.05), "eager", least=2)
+    steps = {"actop": partial(step, actop.activation(_cell)), "eager": partial(step, _cell)}
+    assert_close(steps["actop"](), steps["eager"]())
+    run.speedup("LSTM cell", run.race(steps, duration=0.05), "eager", least=2)
 
 
 # Each takes NumPy or jax.numpy, and their special functions. The text is for numexpr.
@@ -122,7 +119,8 @@ def literature(run):
     import jax.scipy.special
     import numexpr
 
-    x, ratios = rng.standard_normal(run.size(10**6, 1000), np.float32) * 2, []
+    x = rng.standard_normal(run.size(10**6, 1000), np.float32) * 2
+    figures = {"jax.jit": [], "numexpr": []}
     names = {"x": x, "pi": np.float32(np.pi), "one": np.float32(1), "half": np.float32(0.5)}
     held = jax.device_put(x, jax.devices("cpu")[0])
     for name, (formula, text) in LITERATURE.items():
@@ -135,8 +133,8 @@ def literature(run):
         for call in calls.values():
             assert_close(np.array(call()), formula(np, scipy.special, x.astype(float)))
         times = run.race(calls, duration=0.1)  # long enough for the last pool to stop spinning
-        ratios.append(times["jax.jit"] / times["actop"])
-        show_ratio(f"{name}, against jax.jit", times, "jax.jit", least=1)
-        if text:
-            show_ratio(f"{name}, against numexpr", times, "numexpr")
-    show("geometric mean against jax.jit", statistics.geometric_mean(ratios), least=2)
+        for peer in list(calls)[1:]:
+            least = 1 if peer == "jax.jit" else None
+            figures[peer].append(run.speedup(f"{name}, {peer}", times, peer, least=least))
+    run.summarise("jax.jit", figures["jax.jit"], mean=2)
+    run.summarise("numexpr", figures["numexpr"])

@@ -1,9 +1,10 @@
 """One library in a process of its own, timing a cell whenever it is its turn."""
 
+import contextlib
 import multiprocessing
 
+from actop.bench.sweep import settle
 from actop.bench.timing import seconds_per_call
-from actop.launch.cpu.tuning import settle
 
 
 def _prepare(peer, idioms, cell):
@@ -46,3 +47,14 @@ class Worker:
         if self._process.is_alive():
             self._connection.send(None)
         self._process.join()
+
+
+@contextlib.contextmanager
+def started(run, peers):
+    """A `Worker` for each of {peer: its idioms}, or only actop's if the run leaves peers out."""
+    with contextlib.ExitStack() as stack:
+        yield {
+            peer: stack.enter_context(contextlib.closing(Worker(peer, idioms)))
+            for peer, idioms in peers.items()
+            if run.peers or peer == "actop"
+        }

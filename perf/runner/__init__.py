@@ -1,0 +1,1 @@
+"""Runs the benchmarks, stores their figures and compares them. Only `child` imports actop."""

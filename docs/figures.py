@@ -1,7 +1,10 @@
-"""Draws the manual's pictures and writes its tables of names: python docs/figures.py"""
+"""Draws the manual's pictures and writes its tables: python docs/figures.py"""
 
 import inspect
+import itertools
 import re
+import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +14,10 @@ import actop
 from actop.functor.records import RECORDS
 from actop.operator import functor_of
 
-DOCS = Path(__file__).parent
+DOCS = Path(__file__).resolve().parent
+sys.path.append(str(DOCS.parent))  # perf is not installed
+from perf.runner import pages  # noqa: E402
+
 NAMES = [name for name in actop.names() if actop.get(name).__name__ == name]
 BLUE, ORANGE, GREY = "#1f5fa8", "#d9741a", "#777777"
 # What to draw with, for arguments that have no default.
@@ -54,6 +60,7 @@ def function_table():
 
 
 TABLES = {"operators.md": operator_table, "custom.md": function_table}
+TABLES["../README.md"] = partial(pages.render, "headline.md.jinja")
 
 
 def draw_operators(columns=5):
@@ -78,26 +85,18 @@ def draw_operators(columns=5):
     figure.savefig(DOCS / "operators.png", dpi=80)
 
 
-def measured(heading):
-    """(sizes, {row: ratios}) from the first table under this heading of the performance page."""
-    section = (DOCS / "performance.md").read_text().split(heading)[1]
-    header, _, *rows = re.search(r"(\|.*\n)+", section)[0].splitlines()
-    cells = [[cell.strip() for cell in row.split("|")[1:-1]] for row in (header, *rows)]
-    sizes = [int(size.replace(",", "")) for size in cells[0][1:]]
-    return sizes, {row[0]: [float(cell.split()[0]) for cell in row[1:]] for row in cells[1:]}
-
-
-def draw_speed():
+def draw_speed(sizes=(784, 2352, 28800, 86400, 983040)):
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
-    for panel, cores in zip(panels, ("2 cores", "16 cores"), strict=True):
-        sizes, rows = measured(f"### float32, {cores}")
-        for place, (title, ratios) in enumerate(rows.items()):
-            name, method = title.split()
+    for panel, machine, cores in zip(panels, ("zen4", "sapphire"), (2, 16), strict=True):
+        sweep = pages.Machine(machine)["sweep"]
+        rows = itertools.product(("relu", "sigmoid", "tanh", "softplus"), ("forward", "backward"))
+        for place, (name, method) in enumerate(rows):
+            ratios = [sweep.figure(f"{name} {method}, {size}").value for size in sizes]
             style, label = ("o-", name) if method == "forward" else ("o--", None)
             panel.loglog(sizes, ratios, style, color=f"C{place // 2}", label=label, markersize=4)
         panel.axhline(1, color="black", linewidth=1)
-        panel.set(title=f"float32, {cores}", xlabel="elements")
+        panel.set(title=f"float32, {cores} cores", xlabel="elements")
         panel.set_yticks([0.8, 1, 1.5, 2, 3, 5, 8], ["0.8×", "1×", "1.5×", "2×", "3×", "5×", "8×"])
         panel.minorticks_off()
     panels[0].set_ylabel("actop's speed over the fastest peer")
@@ -111,5 +110,6 @@ if __name__ == "__main__":
     for name, table in TABLES.items():
         before, after = TABLE.split((DOCS / name).read_text())
         (DOCS / name).write_text(before + table() + after)
+    (DOCS / "performance.md").write_text(pages.render("performance.md.jinja"))
     draw_operators()
     draw_speed()

@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 
+from perf.runner import pages
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,3 +35,8 @@ def test_links(page):
 def test_the_generated_tables_are_current():
     for name, table in runpy.run_path(str(ROOT / "docs/figures.py"))["TABLES"].items():
         assert table() in (ROOT / "docs" / name).read_text()
+
+
+def test_the_performance_page_is_what_its_template_and_results_give():
+    """If it fails, edit docs/performance.md.jinja and not the page, and run docs/figures.py."""
+    assert (ROOT / "docs/performance.md").read_text() == pages.render("performance.md.jinja")

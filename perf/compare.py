@@ -40,7 +40,7 @@ def race_peers(run, workers, cell, rounds=9):
     times = {peer: [] for peer in workers}
     for _ in range(run.size(rounds, 1)):
         for peer, series in times.items():
-            series.append(workers[peer].time(cell, run.size(0.01, 0.001)))
+            series.append(workers[peer](cell, run.size(0.01, 0.001)))
         peers = {peer: series for peer, series in times.items() if peer != "actop"}
         best = min((min(series) for series in peers.values() if series[0]), default=None)
         for peer, series in peers.items():

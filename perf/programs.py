@@ -24,9 +24,7 @@ EXAMPLE = Path(__file__).parent.parent / "examples/sentence_encoder.py"
 
 def _times(run, workers, cell):
     rounds = range(run.size(9, 1))
-    turns = [
-        [worker.time(cell, run.size(0.05, 0.001)) for worker in workers.values()] for _ in rounds
-    ]
+    turns = [[worker(cell, run.size(0.05, 0.001)) for worker in workers.values()] for _ in rounds]
     return typical(dict(zip(workers, zip(*turns, strict=True), strict=True)))
 
 

@@ -1,5 +1,6 @@
 """What a small layer costs when it is called again and again, which is mostly overhead."""
 
+import contextlib
 import math
 from functools import partial
 from time import perf_counter
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import actop
-from perf.harness import assert_close, training_step
+from perf.harness import assert_close, one_thread, training_step
 
 rng = np.random.default_rng(0)
 
@@ -102,6 +103,21 @@ def _lookup(run, libraries):
         _time(run, f"lookup, {kind}, unchecked", partial(tables, *arrays, check=False), expected)
 
 
+@contextlib.contextmanager
+def _serial():
+    """One thread in every library, since waking a pool varies by more than a call's overhead."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(one_thread())
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        with contextlib.suppress(ImportError):  # without it NumPy's figures are only noisier
+            from threadpoolctl import threadpool_limits
+
+            stack.enter_context(threadpool_limits(1, "blas"))
+        yield
+
+
+@_serial()
 def repeats(run):
     """Microseconds for repeated small layers and lookups, and what `linear` adds to BLAS."""
     if run.device == "cpu":

@@ -1,6 +1,7 @@
 """One library in a process of its own, timing a cell whenever it is its turn."""
 
 import contextlib
+import functools
 import multiprocessing
 
 from actop.bench.sweep import settle
@@ -20,27 +21,28 @@ def _prepare(peer, idioms, cell):
     return calls[0] if calls else None
 
 
-def _serve(peer, idioms, connection):
-    cell = call = None
+def _serve(peer, connection):
+    prepared = call = None
     while request := connection.recv():
-        if request[0] != cell:
-            cell, call = request[0], _prepare(peer, idioms, request[0])
-        seconds = call and seconds_per_call(call, request[1])
+        idioms, cell, duration = request
+        if cell != prepared:
+            prepared, call = cell, _prepare(peer, idioms, cell)
+        seconds = call and seconds_per_call(call, duration)
         settle()
         connection.send(seconds)
 
 
 class Worker:
-    def __init__(self, peer, idioms):
+    def __init__(self, peer):
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(peer, idioms, theirs), daemon=True)
+        self._process = context.Process(target=_serve, args=(peer, theirs), daemon=True)
         self._process.start()
         theirs.close()
 
-    def time(self, cell, duration):
+    def time(self, idioms, cell, duration):
         """Seconds per call, or None if the library cannot do it."""
-        self._connection.send((cell, duration))
+        self._connection.send((idioms, cell, duration))
         return self._connection.recv()
 
     def close(self):
@@ -49,12 +51,21 @@ class Worker:
         self._process.join()
 
 
+_shared = functools.cache(Worker)  # among quick runs, whose time would go to starting workers
+
+
 @contextlib.contextmanager
 def started(run, peers):
-    """A `Worker` for each of {peer: its idioms}, or only actop's if the run leaves peers out."""
+    """From {peer: its idioms}, {peer: a function of a cell and a duration, which times it}.
+
+    Only actop is there if the run leaves the peers out.
+    """
     with contextlib.ExitStack() as stack:
+        start = run.size(
+            lambda peer: stack.enter_context(contextlib.closing(Worker(peer))), _shared
+        )
         yield {
-            peer: stack.enter_context(contextlib.closing(Worker(peer, idioms)))
+            peer: functools.partial(start(peer).time, idioms)
             for peer, idioms in peers.items()
             if run.peers or peer == "actop"
         }

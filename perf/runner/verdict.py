@@ -53,7 +53,9 @@ class Verdict:
 
     @property
     def mean(self):
-        return statistics.geometric_mean(self.judged.values())
+        """The geometric mean, in which one stalled timing of the old side cannot hide the rest."""
+        least = 1 / (1 + self.tolerance)
+        return statistics.geometric_mean(max(each, least) for each in self.judged.values())
 
     @property
     def mean_limit(self):

@@ -40,7 +40,8 @@ def verdict_line(key, verdict):
         worst = max(verdict.judged, key=verdict.judged.get)
         words.append(f"mean {verdict.mean:.2f} (limit {verdict.mean_limit:.2f})")
         words.append(f"worst {verdict.judged[worst]:.2f} ({worst})")
-    if lone := sum(not all(pair) for pair in verdict.pairs.values()):
+    lone = sum(not all(pair) for pair in verdict.pairs.values())
+    if lone and verdict.old and verdict.new:
         words.append(f"{lone} of {len(verdict.pairs)} figures on one side only")
     if verdict.problem:
         status, words = "NOT COMPARED", [verdict.problem, *words]

@@ -146,8 +146,9 @@ def test_autocast(device):
         y = _gated(*leaves)
         with torch.no_grad():
             assert torch.equal(_gated(*leaves), y)
-    assert y.dtype == torch.bfloat16
-    torch.testing.assert_close(y.float(), _plain(*leaves), atol=0.1, rtol=0.03)
+        assert y.dtype == _plain(*leaves).dtype == torch.float32  # which the residual decides
+        assert actop.linear(*leaves[:3], activation="silu").dtype == torch.bfloat16
+    torch.testing.assert_close(y, _plain(*leaves), atol=0.1, rtol=0.03)
 
 
 def test_transforms_and_tensors_without_data():

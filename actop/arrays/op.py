@@ -29,6 +29,7 @@ class Op(Runnable, ABC):
     __slots__ = ()
 
     count = 1  # of results
+    takes_complex = False
     takes_any_size_in_torch = False  # whether `in_torch` serves arrays of other sizes too
     again: Any  # None, or the user's call as a function of other arrays, which pickles for Dask
 

@@ -1,13 +1,13 @@
 """Takes any operation to whoever handles its arrays. Only libraries in use are ever asked."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, TypeAlias
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from actop.arrays import checks
 from actop.arrays.cuda_libraries import CUPY, NUMBA
 from actop.arrays.execute import execute
-from actop.arrays.imports import has_instance, lazy
+from actop.arrays.imports import has_instance, is_compiling, lazy
 from actop.arrays.library import Library
 from actop.arrays.numpy_library import NUMPY
 from actop.arrays.op import Op
@@ -17,6 +17,8 @@ from actop.launch.memo import remember
 from actop.launch.native.short_path import short_path
 from actop.ops.formula.bound import Bound
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Handler: TypeAlias = Callable[[Any, tuple[Any, ...], Any, bool], Any]  # with `route`'s arguments
 
 # Both depend only on the types of a call's arguments.
@@ -82,6 +84,20 @@ _on_numpy = partial(execute, NUMPY)
 def _on_gpu(library: Library, op: Op, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
     checks.check_inputs(op, library, inputs)
     return execute(library, op, inputs, out, accumulate)
+
+
+def eagerly(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes a function break torch.compile's graph, and run as it does without the compiler."""
+
+    @wraps(function)
+    def call(*args: P.args, **keywords: P.kwargs) -> T:
+        if is_compiling():
+            from actop.interop.torch.dynamo import outside_graph
+
+            return outside_graph(function, *args, **keywords)
+        return function(*args, **keywords)
+
+    return call
 
 
 def has_proxy(values: Sequence[Any]) -> bool:

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from actop.arrays.imports import is_compiling
 from actop.arrays.op import as_tuple
-from actop.interop.route import library_of, run
+from actop.interop.route import eagerly, library_of, run
 from actop.interop.writes import Watch
 from actop.ops.layer import Layer
 
@@ -30,12 +29,9 @@ class Backward:
         self._sums = (z,)
         return y
 
+    @eagerly
     def __call__(self, dy: Any, *, wrt: Wrt = None, out: Any = None) -> Any:
         """The gradients that `wrt` names, in its order; None for an input that was not given."""
-        if is_compiling():
-            from actop.interop.torch.dynamo import outside_graph
-
-            return outside_graph(lambda: self(dy, wrt=wrt, out=out))
         is_tuple = wrt is None or isinstance(wrt, tuple | list)
         places = self._places(self._declared[:3] if wrt is None else wrt if is_tuple else [wrt])
         wanted = tuple([place for place in places if place is not None])

@@ -10,7 +10,7 @@ import numpy as np
 from actop.activations.catalogue import get
 from actop.arrays.imports import is_compiling
 from actop.interop import tokens
-from actop.interop.route import run
+from actop.interop.route import eagerly, run
 from actop.layers.activation import FIXED, ActivationLike, Applied
 from actop.layers.backward import Backward
 from actop.operator import Operator
@@ -59,28 +59,20 @@ class LayerFunction:
             return run(layer, arrays + further, out)
         return sharing.call(layer, arrays + further, out, devices, device_memory)
 
+    @eagerly
+    def _vjp(self, *arguments: Any) -> tuple[Any, Backward]:
+        backward = self._backward_of(*arguments)
+        return backward.forward(), backward
+
+    @eagerly
+    def _backward(self, dy: Any, wrt: Any, out: Any, *arguments: Any) -> Any:
+        return self._backward_of(*arguments)(dy, wrt=wrt, out=out)
+
     def _backward_of(
         self, settings: Settings, activation: ActivationLike, arrays: tuple[Any, ...]
     ) -> Backward:
         layer, further = (_kept if type(activation) in FIXED else _new)(self, settings, activation)
         return Backward(layer.for_vjp, self._inputs, arrays + further)
-
-    def _vjp(self, *arguments: Any) -> tuple[Any, Backward]:
-        """Takes the arguments of `_backward_of`."""
-        if is_compiling():
-            from actop.interop.torch.dynamo import outside_graph
-
-            return outside_graph(self._vjp, *arguments)
-        backward = self._backward_of(*arguments)
-        return backward.forward(), backward
-
-    def _backward(self, dy: Any, wrt: Any, out: Any, *arguments: Any) -> Any:
-        """Runs the forward only if the activation's slope needs its sums."""
-        if is_compiling():
-            from actop.interop.torch.dynamo import outside_graph
-
-            return outside_graph(self._backward, dy, wrt, out, *arguments)
-        return self._backward_of(*arguments)(dy, wrt=wrt, out=out)
 
     def _in_graph(
         self, settings: Settings, activation: Any, arrays: tuple[Any, ...], out: Any, *sharing: Any
@@ -97,38 +89,20 @@ class LayerFunction:
         if not (has_graph and is_plain and is_traceable(arrays)):
             return outside_graph(self._call, settings, activation, arrays, out, *sharing)
         token = None if operator is None else operator._token
-        own = {
-            "settings": (tuple(settings[0]), *settings[1:]),
-            "token": token,
-            "keywords": keywords,
-        }
-        return traced_call(self._token, "_traced", arrays, out, False, own)
+        own = (tuple(settings[0]), *settings[1:]), token, keywords
+        return traced_call(self._token, "_traced", arrays, out, False, {"own": own})
 
-    def _traced(
-        self,
-        *arrays: Any,
-        out: Any,
-        accumulate: bool,
-        settings: Settings,
-        token: Any,
-        keywords: Any,
-    ) -> Any:
+    def _traced(self, *arrays: Any, out: Any, accumulate: bool, own: Any) -> Any:
         """Makes the call that `_in_graph` entered. A scale may be symbolic, so nothing is kept."""
+        settings, token, keywords = own
         layer, further = _new(self, settings, token and partial(tokens.live[token], **keywords))
         return run(layer, arrays + further, out)
 
-    def _again(
-        self,
-        settings: Settings,
-        activation: Any,
-        further: Sequence[str],
-        *arrays: Any,
-        **sharing: Any,
-    ) -> Any:
-        """Makes a call on other arrays, of which the last are the activation's further inputs."""
-        own = len(arrays) - len(further)
-        given = activation and partial(activation, **dict(zip(further, arrays[own:], strict=True)))
-        return self._call(settings, given, arrays[:own], **sharing)
+    def _again(self, settings: Settings, own: Any, further: Any, *arrays: Any, **rest: Any) -> Any:
+        """Makes a call on other arrays, which end in the activation's `further` inputs."""
+        count = len(arrays) - len(further)
+        activation = own and partial(own, **dict(zip(further, arrays[count:], strict=True)))
+        return self._call(settings, activation, arrays[:count], **rest)
 
     def __repr__(self) -> str:
         return f"<actop.{self.__name__}>"

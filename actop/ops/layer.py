@@ -39,6 +39,7 @@ class Layer(Op):
     ) -> None:
         self.sums, self.epilogue, self.again = sums, epilogue, again
         self._dtype, self._for_vjp = dtype, for_vjp
+        self.takes_complex = sums.takes_complex
         self.count = 2 if for_vjp and epilogue.activation else 1
         self._has_complex_factor = complex in (type(epilogue.scale), type(epilogue.out_scale))
         self.key = sums, dtype, for_vjp, epilogue.has_alpha, self._has_complex_factor

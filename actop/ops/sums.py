@@ -43,6 +43,7 @@ class Sums(ABC):
 
     operands: ClassVar[tuple[str, str]]  # their names
     bias_axis: ClassVar[int] = -1  # of the result
+    adds_bias_on_gpu: ClassVar[bool] = False  # whether torch's own kernel does, at no cost
     takes_complex: ClassVar[bool] = False
 
     @abstractmethod

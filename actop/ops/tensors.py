@@ -34,36 +34,41 @@ def way_of_layer(layer: Layer, inputs: Sequence[Any]) -> Callable[..., Any]:
         types = layer.types(TORCH, inputs, TORCH.autocast(inputs[0]))
         if types.is_exact:
             _check_exact(layer, inputs, setting)
-    dtype = types.cast or types.result
-    if types.result in COMPLEX:
-        is_stock = True
-    elif layer.count > 1 or epilogue.routine.types.in_double:
-        is_stock = False
-    elif setting is Setting.PLAIN:  # cuBLAS adds a bias for nothing
-        is_stock = epilogue.is_bias_only and layer.sums.bias_axis == -1 and inputs[0].is_cuda
-    else:  # float16 overflows so early that compiled code must round it just where eager code does
-        is_stock = setting is not Setting.COMPILED or dtype != "float16" or epilogue.is_bias_only
-    if is_stock:
-        is_widened = dtype == "float16" and epilogue.scale != 1
+    if _is_stock(layer, types, setting, inputs[0]):
+        dtype = types.cast or types.result
+        is_widened = dtype == "float16" and epilogue.scale != 1  # or the sums could overflow first
         return partial(_stock, types._replace(sums="float32" if is_widened else dtype))
-    is_eager = setting is Setting.PLAIN or epilogue.has_alpha
-    torchs = layer.sums.in_torch()
-    sums = (
-        torchs.eager(inputs[0], inputs[1], types)
-        if is_eager
-        else partial(_stock_sums, torchs, types)
+    torchs, has_alpha = layer.sums.in_torch(), epilogue.has_alpha
+
+    def without_sizes(a: Any, b: Any, _: float) -> Any:
+        return torchs.stock(cast(a, types), cast(b, types), None)
+
+    is_eager = setting is Setting.PLAIN or has_alpha
+    sums = _kept_wide(
+        torchs.eager(inputs[0], inputs[1], types) if is_eager else without_sizes, types
     )
     routine = epilogue.rest.routine.with_types(dtype=types.result)
     is_done = epilogue.rest.is_nothing and types.sums == types.result
-    has_alpha, is_widened = epilogue.has_alpha, types.cast not in (None, types.sums)
 
     def fused(op: Layer, a: Any, b: Any, *further: Any) -> Any:
-        alpha = op.parameters[-2] if has_alpha else 1.0
-        z = _uncast(sums, a, b, alpha) if is_widened else sums(a, b, alpha)
+        z = sums(a, b, op.parameters[-2] if has_alpha else 1.0)
         y = z if is_done else run(Bound(routine, op.parameters), (z, *_aligned(op, further)))
         return y if op.count == 1 else (y, z)
 
     return fused
+
+
+def _is_stock(layer: Layer, types: Types, setting: Setting, a: Tensor) -> bool:
+    epilogue = layer.epilogue
+    if types.result in COMPLEX:  # which no formula takes
+        return True
+    if layer.count > 1 or epilogue.routine.types.in_double:  # which the stock form cannot give
+        return False
+    if setting is Setting.PLAIN:
+        return epilogue.is_bias_only and layer.sums.adds_bias_on_gpu and a.is_cuda
+    # float16 overflows so early that compiled code must round it just where eager code does.
+    is_half = (types.cast or types.result) == "float16"
+    return epilogue.is_bias_only or not (is_half and setting is Setting.COMPILED)
 
 
 def _check_exact(layer: Layer, inputs: Sequence[Any], setting: Setting) -> None:
@@ -84,24 +89,21 @@ def cast(value: Any, types: Types) -> Any:
     return value if is_left else value.to(DTYPES[types.sums])
 
 
-def _uncast(function: Callable[..., Any], a: Any, *rest: Any) -> Any:
-    """Calls a function on operands that have been widened, and that autocast must not narrow."""
-    with torch.autocast(a.device.type, enabled=False):
-        return function(a, *rest)
+def _kept_wide(function: Callable[..., Any], types: Types) -> Callable[..., Any]:
+    """Keeps autocast from narrowing a function's operands again, if they have been widened."""
 
+    def without_autocast(a: Any, *rest: Any) -> Any:
+        with torch.autocast(a.device.type, enabled=False):
+            return function(a, *rest)
 
-def _stock_sums(torchs: Any, types: Types, a: Any, b: Any, _: float) -> Any:
-    return torchs.stock(cast(a, types), cast(b, types), None)
+    return function if types.cast in (None, types.sums) else without_autocast
 
 
 def _stock(types: Types | None, op: Layer, a: Any, b: Any, *further: Any) -> Any:
     epilogue, stock = op.epilogue, op.sums.in_torch().stock
     addends = dict(zip(epilogue.addends, further, strict=False))
-    operands = [
-        each if types is None else cast(each, types) for each in (a, b, addends.get("bias"))
-    ]
-    is_widened = types and types.cast not in (None, types.sums)
-    z = _uncast(stock, *operands) if is_widened else stock(*operands)
+    operands = a, b, addends.get("bias")
+    z = _kept_wide(stock, types)(*[cast(v, types) for v in operands]) if types else stock(*operands)
     if epilogue.scale != 1:
         z = z * epilogue.scale
     if "out" in addends:

@@ -217,7 +217,7 @@ def test_a_byte_swapped_out(model):
         (
             {"indices": torch.tensor(INDICES)},
             TypeError,
-            "offsets must be a tensor like the indices",
+            "offsets must be a tensor like the other inputs",
         ),
         ({"weights": np.ones(5)}, ValueError, r"weights must have shape \(6,\)"),
         ({"weights": 2.0}, ValueError, "one per index"),

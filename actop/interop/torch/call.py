@@ -28,7 +28,8 @@ def call(op: Op, inputs: tuple[Any, ...], out: Any = None, accumulate: bool = Fa
             f"{op.title}: out cannot be used with a tensor that requires grad or is being "
             "transformed; leave out out, or detach the tensor"
         )
-    is_plain = setting is Setting.PLAIN and not any(map(is_unusual, tensors))
+    is_odd = any(is_unusual(tensor, unless_complex=op.takes_complex) for tensor in tensors)
+    is_plain = setting is Setting.PLAIN and not is_odd
     with private.in_profile(name_of(op.title)) if is_plain else nullcontext():
         if is_plain and not private.is_watched(tensors):
             for target in filter(TORCH.owns, given):

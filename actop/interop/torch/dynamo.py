@@ -33,9 +33,9 @@ def is_traceable(arrays: Sequence[Any]) -> bool:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def outside_graph(function: Any, *args: Any) -> Any:
+def outside_graph(function: Any, *args: Any, **keywords: Any) -> Any:
     """Ends the graph, and runs as it does without the compiler."""
-    return function(*args)
+    return function(*args, **keywords)
 
 
 def _plain(value: Any) -> Any:

@@ -114,7 +114,7 @@ class _Torch(Library):
         _check(name, value)
         if private.is_lazy_zero(value):
             return value.clone()
-        return value.resolve_neg() if value.is_neg() else value
+        return self.stage(value)
 
     def dtype(self, value: Array) -> str:
         return _NAMES.get(value.dtype, "unsupported") if isinstance(value, Tensor) else NUMBER
@@ -220,7 +220,7 @@ class _Torch(Library):
             )
 
     def stage(self, out: Array) -> Array:
-        return out.resolve_neg() if out.is_neg() else out
+        return out.resolve_neg().resolve_conj() if out.is_neg() or out.is_conj() else out
 
     def deliver(self, out: Array, written: Array) -> Array:
         return out if out is written else out.copy_(written)

@@ -34,10 +34,10 @@ def _is_foreign(tensor: Tensor) -> bool:
     return not has_kernels or tensor.is_nested or private.is_wrapper(tensor)
 
 
-def is_unusual(tensor: Tensor) -> bool:
-    """Whether it is of a kind that only some of torch's own operators take."""
+def is_unusual(tensor: Tensor, *, unless_complex: bool = False) -> bool:
+    """Whether a tensor is of a kind that only some of torch's own operators take."""
     is_dense = tensor.layout in (torch.strided, torch.jagged)
-    return not is_dense or tensor.is_quantized or tensor.dtype.is_complex
+    return not is_dense or tensor.is_quantized or (tensor.dtype.is_complex and not unless_complex)
 
 
 def are_wide_integers(arrays: Sequence[Any]) -> bool:
@@ -56,16 +56,14 @@ def is_distributed(value: Any) -> bool:
     return isinstance(value, dtensor)
 
 
-def wants_torchs_own(x: Any, *others: Any) -> bool:
+def wants_torchs_own(x: Any) -> bool:
     """Whether a module must make the very calls that a stock model would."""
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.is_exporting()
     if (
         type(x) is Tensor
-        and not (others or private.has_observer() or x.is_nested)
+        and not (private.has_observer() or x.is_nested)
         and (x.is_cpu or x.is_cuda)
     ):
         return False
-    if any(isinstance(value, torch.fx.Proxy) for value in (x, *others)):
-        return True
-    return setting_of((x, *others)) in (Setting.RECORDED, Setting.FOREIGN)
+    return isinstance(x, torch.fx.Proxy) or setting_of([x]) in (Setting.RECORDED, Setting.FOREIGN)

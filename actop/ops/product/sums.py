@@ -91,7 +91,7 @@ class Matmul(Sums):
 class Linear(Matmul):
     """x @ weight.T, with `weight` as (outputs, inputs)."""
 
-    operands, takes_complex = ("x", "weight"), False
+    operands, takes_complex, adds_bias_on_gpu = ("x", "weight"), False, True
 
     def shape(self, a: Shape, b: Shape) -> Shape:
         if not a or len(b) != 2 or a[-1] != b[1]:

@@ -1,6 +1,5 @@
 """Helpers that several test files share."""
 
-import math
 import os
 import subprocess
 import sys
@@ -11,8 +10,6 @@ import numpy as np
 import torch
 
 import actop
-from actop.arrays.numpy_library import Numpy
-from actop.kernels.cuda import Cuda
 
 ROOT = Path(__file__).parent.parent
 HALVES = [torch.float16, torch.bfloat16]
@@ -22,17 +19,6 @@ OPERATORS = [
     name for name in actop.names() if actop.get(name).__name__ == name and name not in ALONG
 ]
 ACTIVATIONS = [name for name in OPERATORS if not name.startswith("fake_quantize")]
-
-
-class PlannedForGpu(Numpy):
-    """Plans calls on host arrays as a GPU would. A subclass says what a launch does."""
-
-    has_approximate_instructions, streaming_bytes = True, math.inf
-    most_pieces = Cuda.most_pieces
-    tiling, row_kernel = staticmethod(Cuda.tiling), staticmethod(Cuda.row_kernel)
-
-    def backend(self, arrays):
-        return self
 
 
 def python(*arguments, timeout=300, **environment):

@@ -37,7 +37,7 @@ _ORDERED = {"less": "<", "less_equal": "<=", "equal": "=="}
 
 
 def type_suffix(kind: ir.Type) -> str:
-    """How the name of an overloaded intrinsic spells this type."""
+    """Spells a type as the name of an overloaded intrinsic does."""
     if isinstance(kind, ir.VectorType):
         return f"v{kind.count}{type_suffix(kind.element)}"
     return str(kind.intrinsic_name)
@@ -48,7 +48,8 @@ class Arithmetic:
 
     def __init__(self, code: Code, precision: Precision, lanes: int | None = None) -> None:
         self.code, self.builder, self.precision, self.lanes = code, code.builder, precision, lanes
-        self.type = self.of(F32 if precision.bits == 32 else F64)
+        self.element, self.size = F32 if precision.bits == 32 else F64, precision.bits // 8
+        self.type = self.of(self.element)
 
     def of(self, element: ir.Type) -> ir.Type:
         return element if self.lanes is None else ir.VectorType(element, self.lanes)
@@ -57,17 +58,21 @@ class Arithmetic:
         return self.spread(element(value))
 
     def spread(self, scalar: ir.Value) -> ir.Value:
-        """The scalar in every lane."""
+        """Broadcasts a scalar to every lane."""
         if self.lanes is None:
             return scalar
         first = self.builder.insert_element(self.of(scalar.type)(ir.Undefined), scalar, I32(0))
         return self.builder.shuffle_vector(first, first, self.of(I32)(None))
 
     def convert(self, value: ir.Value, kind: ir.Type | None = None) -> ir.Value:
-        """Between float32 and float64; by default, to the type of the computation."""
+        """Converts between float32 and float64: by default, to the type of the computation."""
         kind = kind or self.type
         cast = self.builder.fpext if kind == self.of(F64) else self.builder.fptrunc
         return cast(value, kind)
+
+    def multiply_add(self, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+        """Gives a * b + c, which is fused if the processor has that instruction."""
+        return self.code.call(f"llvm.fmuladd.{type_suffix(self.type)}", self.type, a, b, c)
 
     def to_single_for_half(self, value: ir.Value) -> ir.Value:
         """A float64 is rounded to odd, so that rounding it again to a half adds no error."""
@@ -82,7 +87,7 @@ class Arithmetic:
         return builder.bitcast(builder.or_(builder.sub(bits, went_out), is_inexact), single.type)
 
     def settle_nan(self, value: ir.Value) -> ir.Value:
-        """One bit pattern for every NaN. Which operand's NaN survives is the compiler's whim."""
+        """Gives every NaN one bit pattern, since the compiler chooses whose payload survives."""
         ones = self.builder.bitcast(self.constant(ir.IntType(self.precision.bits), -1), self.type)
         return self.builder.select(self.builder.fcmp_unordered("uno", value, value), ones, value)
 
@@ -103,8 +108,7 @@ class Arithmetic:
             return builder.fcmp_ordered(_ORDERED[op], *args)
         match op:
             case "constant":
-                element = F32 if self.precision.bits == 32 else F64
-                return self.constant(element, self.precision.round(value.payload))
+                return self.constant(self.element, self.precision.round(value.payload))
             case "truth":
                 return self.constant(I1, value.payload)
             case "not_equal":
@@ -131,7 +135,7 @@ class Arithmetic:
         return self.code.call(name, F64, *args)
 
     def _by_libm(self, name: str, args: Sequence[ir.Value]) -> ir.Value:
-        """A function of the C library, one lane at a time."""
+        """Calls a function of the C library, one lane at a time."""
         builder, doubles = self.builder, [self.convert(arg, self.of(F64)) for arg in args]
         if self.lanes is None:
             return self.convert(self.libm(name, *doubles))
@@ -147,7 +151,7 @@ class Arithmetic:
         return known[program.outputs[0]]
 
     def rarely(self, value: Value, tracks: Sequence[Sequence[ir.Value]]) -> list[ir.Value]:
-        """One of the `RARE` nodes, for several sets of its arguments, behind a single branch."""
+        """Emits a `RARE` node for several sets of its arguments, behind a single branch."""
         builder, results = self.builder, [Variable(self.code, usual) for _, usual, *_ in tracks]
         is_needed = self.any(reduce(builder.or_, (needed for needed, *_ in tracks)))
         with self.code.when(is_needed, likely=False):
@@ -157,11 +161,11 @@ class Arithmetic:
         return [result.get() for result in results]
 
     def any(self, condition: ir.Value) -> Int:
-        """Whether it holds in some lane."""
+        """Tells whether a condition holds in any lane."""
         return Int(self.builder, self.builder.bitcast(condition, ir.IntType(self.lanes or 1))) != 0
 
     def _function(self, value: Value) -> ir.Function:
-        """The rare work, out of line: an unrolled loop holds it once, and in no registers."""
+        """Defines rare work out of line, where it costs an unrolled loop no code or registers."""
         what = value.payload if value.op == "libm" else value.payload.digest()
         module, name = self.builder.module, f"rarely_{what}_{type_suffix(self.type)}"
         if name not in module.globals:
@@ -172,7 +176,7 @@ class Arithmetic:
             widths = {each for each in self.builder.function.attributes if "vector-width" in each}
             set.update(function.attributes, {"noinline", "cold"}, widths)
             inside = copy.copy(self)
-            inside.code = Code(ir.IRBuilder(function.append_basic_block()))
+            inside.code = type(self.code)(ir.IRBuilder(function.append_basic_block()))
             inside.builder = inside.code.builder
             compute = inside._by_libm if value.op == "libm" else inside._by_program
             inside.builder.ret(compute(value.payload, function.args))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -52,7 +52,7 @@ class Int:
         raise TypeError("not known until the code runs: use Code.when")
 
     def is_below(self, limit: IntLike) -> Int:
-        """Whether it lies in [0, limit), in one comparison."""
+        """Tells whether the integer lies in [0, limit), in one comparison."""
         return Int(self.builder, self.builder.icmp_unsigned("<", self.ir, self.like(limit)))
 
     def min(self, other: IntLike) -> Int:
@@ -66,7 +66,7 @@ class Int:
 
 
 class Variable:
-    """A mutable value of any type. LLVM keeps it in a register."""
+    """A mutable value of any type, which LLVM keeps in a register."""
 
     def __init__(self, code: Code, initial: ir.Value) -> None:
         self._builder = code.builder
@@ -86,6 +86,20 @@ class Variable:
     @value.setter
     def value(self, value: Int) -> None:
         self.set(value.ir)
+
+
+class Variables:
+    """A fixed number of mutable values, which are read and written together."""
+
+    def __init__(self, code: Code, initial: Iterable[ir.Value]) -> None:
+        self.each = [Variable(code, value) for value in initial]
+
+    def get(self) -> list[ir.Value]:
+        return [variable.get() for variable in self.each]
+
+    def set(self, values: Iterable[ir.Value]) -> None:
+        for variable, value in zip(self.each, values, strict=True):
+            variable.set(value)
 
 
 class Code:
@@ -110,7 +124,7 @@ class Code:
         return [Int(self.builder, argument) for argument in self.builder.function.args]
 
     def integer(self, value: IntLike | ir.Value) -> Int:
-        """A number, a pointer or a narrower integer as an Int."""
+        """Converts a number, a pointer or a narrower integer to an Int."""
         if isinstance(value, Int):
             return value
         if isinstance(value, int):
@@ -130,11 +144,30 @@ class Code:
         return self.choose(condition, 1, 0)
 
     def divmod(self, dividend: Int, divisor: Int) -> tuple[Int, Int]:
-        """Skips the slow division in the two cases that are common in index arithmetic."""
+        """Divides, but skips the slow instruction for a divisor of 1 or a quotient of 0."""
         quotient = self.variable(self.choose(divisor == 1, dividend, 0))
         with self.when((dividend >= divisor) & (divisor != 1)):
             quotient.value = dividend // divisor
         return quotient.value, dividend - quotient.value * divisor
+
+    def narrow(self, number: Int) -> Int:
+        """Truncates an Int to 32 bits, a GPU's native width."""
+        return Int(self.builder, self.c_int(number))
+
+    def pack(self, values: Sequence[ir.Value]) -> ir.Value:
+        """Builds a vector from scalars."""
+        vector = ir.VectorType(values[0].type, len(values))(ir.Undefined)
+        for lane, value in enumerate(values):
+            vector = self.builder.insert_element(vector, value, I32(lane))
+        return vector
+
+    def unpack(self, vector: ir.Value) -> list[ir.Value]:
+        return [self.builder.extract_element(vector, I32(k)) for k in range(vector.type.count)]
+
+    def shuffle(self, low: ir.Value, high: ir.Value, lanes: Iterable[int]) -> ir.Value:
+        """Builds a vector from these lanes of the concatenation of two others."""
+        picks = list(lanes)
+        return self.builder.shuffle_vector(low, high, ir.VectorType(I32, len(picks))(picks))
 
     # Control flow
 
@@ -142,7 +175,7 @@ class Code:
         return self.builder.if_then(condition.ir, likely)
 
     def either(self, condition: Int, *, likely: bool | None = None) -> Any:
-        """`with code.either(c) as (then, otherwise)`, and a `with` block for each."""
+        """Opens an if-else: `with code.either(c) as (then, otherwise)`, and a `with` for each."""
         return self.builder.if_else(condition.ir, likely)
 
     @contextmanager
@@ -173,7 +206,7 @@ class Code:
     # Memory
 
     def reserve(self, kind: ir.Type) -> ir.Value:
-        """A pointer to stack memory that lives as long as the function."""
+        """Gives a pointer to stack memory that lives as long as the function."""
         # At the very top, because an allocation inside a loop would grow the stack.
         block = self.builder.block
         self.builder.position_at_start(self.builder.function.entry_basic_block)
@@ -182,11 +215,11 @@ class Code:
         return slot
 
     def stack(self, words: int) -> Int:
-        """The address of this many words of stack memory."""
+        """Gives the address of this many words of stack memory."""
         return self.integer(self.reserve(ir.ArrayType(I64, words)))
 
     def allocate(self, size: Int, on_failure: Callable[[], None], most_on_stack: int = 0) -> Int:
-        """The address of `size` bytes, which last until `give`. Call it outside loops and branches.
+        """Allocates `size` bytes, which last until `give`. Call it outside loops and branches.
 
         A thread's stack may be small, so more than `most_on_stack` bytes come from the heap.
         `on_failure` emits the way out of the function for when the heap has no room.
@@ -206,18 +239,28 @@ class Code:
         place = self.builder.gep(start, [self.integer(offset).ir])
         return self.builder.bitcast(place, kind.as_pointer(self._address_space))
 
+    def load(
+        self, address: Int, kind: ir.Type, offset: IntLike = 0, align: int | None = None
+    ) -> ir.Value:
+        return self.builder.load(self.pointer(address, kind, offset), align=align)
+
+    def store(
+        self, address: Int, value: ir.Value, offset: IntLike = 0, align: int | None = None
+    ) -> None:
+        self.builder.store(value, self.pointer(address, value.type, offset), align=align)
+
     def read(self, address: Int, offset: IntLike = 0, kind: ir.Type = I64) -> Int:
-        """The unsigned integer that lies `offset` bytes after `address`."""
-        return self.integer(self.builder.load(self.pointer(address, kind, offset)))
+        """Loads the unsigned integer that lies `offset` bytes after `address`."""
+        return self.integer(self.load(address, kind, offset))
 
     def word(self, address: Int, index: IntLike) -> Int:
         return self.read(address, index * WORD)
 
     def set_word(self, address: Int, index: IntLike, value: IntLike) -> None:
-        self.builder.store(self.integer(value).ir, self.pointer(address, I64, index * WORD))
+        self.store(address, self.integer(value).ir, index * WORD)
 
     def words(self, *values: IntLike) -> Int:
-        """The address of these values, stored in a row on the stack."""
+        """Stores these values in an array on the stack, and gives its address."""
         address = self.stack(len(values))
         for index, value in enumerate(values):
             self.set_word(address, index, value)
@@ -234,7 +277,7 @@ class Code:
         self.call("llvm.prefetch.p0", VOID, place, for_reading, into_every_cache, as_data)
 
     def symbol(self, name: str) -> Int:
-        """The address of data outside the module."""
+        """Gives the address of data outside the module."""
         module = self.builder.module
         return self.integer(module.globals.get(name) or ir.GlobalVariable(module, I8, name))
 
@@ -271,6 +314,6 @@ class Code:
         *,
         ordered: bool = False,
     ) -> ir.Value:
-        """If `ordered`, it is never dropped, nor moved past another such instruction."""
+        """Emits inline assembly. An `ordered` one is never dropped, nor moved past another."""
         signature = ir.FunctionType(result, [arg.type for arg in args])
         return self.builder.asm(signature, text, constraints, args, side_effect=ordered)

@@ -1,9 +1,9 @@
-"""Between the type in memory and the type of the computation, in registers."""
+"""Loads and stores, which convert in registers between a dtype and the computation's type."""
 
 from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic
-from actop.codegen.builder import F32, F64, I8, I16, I32
+from actop.codegen.builder import F32, F64, I8, I16, I32, Int
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 NUMBER = "number"  # the dtype of a float64 that is passed by value, in place of an address
@@ -23,48 +23,60 @@ _REBIAS = (127 - 15) << 23
 _DROPPED_BITS = {"float16": 13, "bfloat16": 16}
 
 
-class Storage:
-    """`native_half` says that the processor converts float16; otherwise integer code does."""
+class Storage(Arithmetic):
+    """Arithmetic on values that are loaded from and stored to arrays of any dtype."""
 
-    def __init__(self, math: Arithmetic, *, native_half: bool) -> None:
-        self.math, self.builder, self.native_half = math, math.builder, native_half
+    alignment: int | None = None  # that an array's elements are known to have; None is natural
+
+    @property
+    def native_half(self) -> bool:
+        """Whether LLVM may convert float16 itself. Otherwise integer instructions do."""
+        return False
+
+    def load(self, address: Int, dtype: str) -> ir.Value:
+        stored = self.code.load(address, self.of(STORED[dtype]), align=self.alignment)
+        return self.widen(stored, dtype)
+
+    def store(self, address: Int, value: ir.Value, dtype: str, *, adds: bool = False) -> None:
+        if adds:
+            value = self.builder.fadd(self.load(address, dtype), value)
+        self.code.store(address, self.narrow(value, dtype), align=self.alignment)
 
     def widen(self, stored: ir.Value, dtype: str) -> ir.Value:
-        math, builder = self.math, self.builder
+        builder = self.builder
         if dtype == "bool":  # any byte but zero is true
             stored = builder.icmp_unsigned("!=", stored, stored.type(None))
         if dtype not in FLOATS:
-            return (builder.sitofp if dtype.startswith("int") else builder.uitofp)(
-                stored, math.type
-            )
+            to_float = builder.sitofp if dtype.startswith("int") else builder.uitofp
+            return to_float(stored, self.type)
         if dtype == "bfloat16":
-            stored = self._float(builder.shl(builder.zext(stored, math.of(I32)), self._int(16)))
+            stored = self._float(builder.shl(builder.zext(stored, self.of(I32)), self._int(16)))
         elif dtype == "float16" and self.native_half:
-            stored = builder.fpext(builder.bitcast(stored, math.of(ir.HalfType())), math.of(F32))
+            stored = builder.fpext(builder.bitcast(stored, self.of(ir.HalfType())), self.of(F32))
         elif dtype == "float16":
-            stored = self._from_half_bits(builder.zext(stored, math.of(I32)))
-        return math.convert(stored)
+            stored = self._from_half_bits(builder.zext(stored, self.of(I32)))
+        return self.convert(stored)
 
     def narrow(self, value: ir.Value, dtype: str) -> ir.Value:
-        math, builder = self.math, self.builder
+        builder = self.builder
         if ITEMSIZE[dtype] > 2:
-            return math.convert(value, math.of(STORED[dtype]))
-        value = math.to_single_for_half(value)
+            return self.convert(value, self.of(STORED[dtype]))
+        value = self.to_single_for_half(value)
         if dtype == "float16" and self.native_half:
-            return builder.bitcast(builder.fptrunc(value, math.of(ir.HalfType())), math.of(I16))
+            return builder.bitcast(builder.fptrunc(value, self.of(ir.HalfType())), self.of(I16))
         if dtype == "float16":
             bits, nan = self._to_half_bits(value), _HALF_NAN
         else:
             bits, nan = self._round_off(self._bits(value), _DROPPED_BITS[dtype]), _BFLOAT_NAN
         is_nan = builder.fcmp_unordered("!=", value, value)
-        return builder.trunc(builder.select(is_nan, self._int(nan), bits), math.of(I16))
+        return builder.trunc(builder.select(is_nan, self._int(nan), bits), self.of(I16))
 
     def _from_half_bits(self, half: ir.Value) -> ir.Value:
         builder = self.builder
         size = builder.and_(half, self._int(_SIGN - 1))
         moved = builder.shl(size, self._int(_DROPPED_BITS["float16"]))
-        units = builder.sitofp(size, self.math.of(F32))
-        subnormal = self._bits(builder.fmul(units, self.math.constant(F32, 2.0**-24)))
+        units = builder.sitofp(size, self.of(F32))
+        subnormal = self._bits(builder.fmul(units, self.constant(F32, 2.0**-24)))
         bits = builder.select(
             self._below(size, _HALF_INFINITY),
             builder.add(moved, self._int(_REBIAS)),
@@ -81,7 +93,7 @@ class Storage:
             self._below(normal, _HALF_INFINITY), normal, self._int(_HALF_INFINITY)
         )
         # One half's last place is float16's smallest step, so adding it rounds a subnormal.
-        offset = self.math.constant(F32, 0.5)
+        offset = self.constant(F32, 0.5)
         subnormal = builder.sub(
             self._bits(builder.fadd(self._float(size), offset)), self._bits(offset)
         )
@@ -89,7 +101,7 @@ class Storage:
         return builder.or_(half, builder.lshr(builder.xor(bits, size), self._int(16)))
 
     def _round_off(self, bits: ir.Value, places: int) -> ir.Value:
-        """bits >> places, to nearest with ties to even."""
+        """Shifts right by `places`, rounding to nearest with ties to even."""
         builder = self.builder
         odd = builder.and_(builder.lshr(bits, self._int(places)), self._int(1))
         raised = builder.add(builder.add(bits, self._int(2 ** (places - 1) - 1)), odd)
@@ -99,10 +111,10 @@ class Storage:
         return self.builder.icmp_unsigned("<", bits, self._int(limit))
 
     def _int(self, value: int) -> ir.Value:
-        return self.math.constant(I32, value)
+        return self.constant(I32, value)
 
     def _bits(self, value: ir.Value) -> ir.Value:
-        return self.builder.bitcast(value, self.math.of(I32))
+        return self.builder.bitcast(value, self.of(I32))
 
     def _float(self, bits: ir.Value) -> ir.Value:
-        return self.builder.bitcast(bits, self.math.of(F32))
+        return self.builder.bitcast(bits, self.of(F32))

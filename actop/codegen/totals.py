@@ -14,18 +14,18 @@ Combine = Callable[[ir.Value, ir.Value], ir.Value]
 
 
 def nothing(kind: ir.Type, is_max: bool) -> ir.Value:
-    """The total of no terms."""
+    """Gives the identity of a sum or of a maximum."""
     value = -math.inf if is_max else 0.0
     return kind([value] * kind.count if isinstance(kind, ir.VectorType) else value)
 
 
 def larger(builder: ir.IRBuilder, total: ir.Value, term: ir.Value) -> ir.Value:
-    """One instruction, which passes over a NaN `term`."""
+    """Gives the maximum in one instruction, which ignores a NaN `term`."""
     return builder.select(builder.fcmp_ordered(">", term, total), term, total)
 
 
 def combiner(builder: ir.IRBuilder, is_max: bool) -> Combine:
-    """A NaN on either side stays."""
+    """Gives the operation of a sum or of a maximum. Both propagate a NaN from either side."""
 
     def maximum(total: ir.Value, term: ir.Value) -> ir.Value:
         is_nan = builder.fcmp_unordered("uno", term, term)
@@ -42,7 +42,7 @@ def in_pairs(combine: Combine, terms: Sequence[ir.Value]) -> ir.Value:
 
 
 def across(builder: ir.IRBuilder, combine: Combine, vector: ir.Value) -> ir.Value:
-    """The total of the lanes, by combining halves."""
+    """Reduces a vector's lanes to a scalar, by combining its halves."""
     while half := vector.type.count // 2:
         picks = (ir.VectorType(I32, half)(list(range(s, s + half))) for s in (0, half))
         vector = combine(*(builder.shuffle_vector(vector, vector, pick) for pick in picks))
@@ -52,7 +52,7 @@ def across(builder: ir.IRBuilder, combine: Combine, vector: ir.Value) -> ir.Valu
 def result(
     arithmetic: Arithmetic, reduction: Value, total: ir.Value, count: ir.Value, inverse: ir.Value
 ) -> ir.Value:
-    """A reduction's value, from its total, and the row's length and its reciprocal in float64."""
+    """Finishes a reduction, given its total, and the row's length and 1 / length in float64."""
     builder, count, inverse = arithmetic.builder, *map(arithmetic.spread, (count, inverse))
     if reduction.op in ("sum", "amax"):
         return arithmetic.convert(total)

@@ -6,16 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from actop.codegen.builder import Code
 from actop.codegen.storage import NUMBER
 from actop.functor.precision import DOUBLE
-from actop.kernels.elementwise import cpu_loops
-from actop.kernels.elementwise.cpu_loops import FLAT_TILE
+from actop.kernels.elementwise.cpu_loops import FLAT_TILE, Loops
 from actop.kernels.elementwise.cpu_sums import MAX_COLUMN_TILE
 from actop.kernels.rows.cpu_across import AcrossRows
 from actop.kernels.rows.cpu_along import AlongRows
-from actop.kernels.toolkit.cpu_function import define
-from actop.launch import jit, job
+from actop.launch import job
 from actop.launch.cpu import driver, threads, tuning
 from actop.launch.cpu.processor import last_cache_bytes
 from actop.launch.job import Field, Grid, Tiling, ceil_div
@@ -24,8 +21,8 @@ from actop.launch.layout import Axis
 from actop.launch.plan import Launch, Rows
 
 _TASK = 4096  # elements: enough to hide what a task costs to set up
-_ENOUGH_TASKS = 512  # to balance any number of threads; more would only add pieces to sum
-_LEAST_ROWS = 32  # under one piece of a column sum, to keep the pieces small beside the input
+_ENOUGH_TASKS = 512  # to balance any number of threads; more would only add partial sums
+_LEAST_ROWS = 32  # in a task that sums columns, to keep the partial sums small beside the input
 _ROW_COST = 32  # elements' worth of time to start and end a row
 _NEVER_PARALLEL = 256  # elements
 _BRIEF = 4096  # elements; up to here, giving up the GIL can cost as much as the kernel
@@ -39,14 +36,14 @@ _CACHED, _MOST_CACHED_ACROSS = 2**19, 8192  # elements; columns, in an array of 
 _MOST_ALONG = 2**16  # columns; a longer row is shared among threads, a pass at a time
 _ACROSS_TILE = 16  # rows; a multiple of every vector's lanes
 # A kernel that also sums a weight's gradient has a row of scratch for each task.
-_LEAST_PIECES, _MOST_PIECES = 16, 64
-_MOST_WITH_SUMS = 1024  # columns; longer rows must make enough pieces to keep the threads busy
+_LEAST_PARTIALS, _MOST_PARTIALS = 16, 64
+_MOST_WITH_SUMS = 1024  # columns; longer rows must make enough tasks to keep the threads busy
 
 
 class Cpu:
     has_approximate_instructions = False
     streaming_bytes = float(last_cache_bytes())
-    most_pieces = math.inf  # launches are cheap, and reading down a column is not
+    most_partials = math.inf  # launches are cheap, and reading down a column is not
     parallel = "tuned"  # or "always" or "never", to show benchmarks what tuning gains
 
     def __init__(self, limit: Callable[[], int] | None, pool: int) -> None:
@@ -76,28 +73,24 @@ class Cpu:
         return self.launch_of(address(kernel), seconds)
 
     def launch_of(self, function: int, seconds: float) -> Launch:
-        """For any kernel's function, which takes about this long on one thread."""
+        """Makes the launch of any kernel's function, which takes `seconds` on one thread."""
         always = self.parallel == "always"
         return threads.launcher(function, seconds, self._limit, self._pool, always=always)
 
 
 def address(kernel: Kernel) -> int:
-    """The kernel's machine code, compiled or read from the cache on first use."""
-    if not (scheme := kernel.scheme):
-        return jit.function(kernel.key, partial(cpu_loops.build, kernel))
-
-    def emit(code: Code) -> None:
-        (AcrossRows if scheme.lanes_cross_rows else AlongRows)(code, kernel, scheme).emit()
-
-    return jit.function(kernel.key, partial(define, emit, flushes=kernel.flushes))
+    """Gives the machine code of an element-wise kernel or a row kernel."""
+    if scheme := kernel.scheme:
+        return (AcrossRows if scheme.lanes_cross_rows else AlongRows).address(kernel, scheme)
+    return Loops.address(kernel, None)
 
 
 def _along(rows: Rows) -> tuple[Kernel, list[int]] | None:
     length = rows.along.extent
     part_rows = _TASK // _ROW_COST if rows.is_seldom_read else max(1, _TASK // length)
     if rows.has_sums:
-        part_rows = max(part_rows, _LEAST_ROWS, ceil_div(rows.rows, _MOST_PIECES))
-        if length > _MOST_WITH_SUMS and rows.rows < _LEAST_PIECES * part_rows:
+        part_rows = max(part_rows, _LEAST_ROWS, ceil_div(rows.rows, _MOST_PARTIALS))
+        if length > _MOST_WITH_SUMS and rows.rows < _LEAST_PARTIALS * part_rows:
             return None
     if length > _MOST_ALONG and not rows.is_seldom_read:
         return None
@@ -121,7 +114,7 @@ def _across(rows: Rows) -> tuple[Kernel, list[int]] | None:
 
 
 def cost(kernel: Kernel) -> float:
-    """Seconds per element on one thread."""
+    """Gives a kernel's seconds per element on one thread, measured once per machine."""
 
     def measure() -> tuple[float]:
         whole, bare = (_seconds_for_a_row(kernel, columns) for columns in (_SAMPLE, FLAT_TILE))
@@ -148,7 +141,7 @@ def _seconds_for_a_row(kernel: Kernel, columns: int) -> float:
 
 
 def _sample_rows(kernel: Kernel, size: int) -> tuple[Grid, Tiling]:
-    """Rows for timing a kernel with reductions, which touch at most `size` elements."""
+    """Makes rows that touch at most `size` elements, for timing a kernel with reductions."""
     assert kernel.scheme
     scheme, sizes = kernel.scheme, [operand.itemsize for operand in kernel.operands]
     along = tuple(0 if index in scheme.per_row else each for index, each in enumerate(sizes))

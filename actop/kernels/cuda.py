@@ -1,15 +1,14 @@
-"""How a GPU cuts work into tasks, and its loaded kernels."""
+"""The CUDA back end: how it cuts a grid into tasks, and launches a kernel on a stream."""
 
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from actop.codegen.builder import Code, Int
 from actop.kernels.elementwise.gpu_loops import Thread, blocks_for, is_one_unit_per_thread
 from actop.kernels.rows.gpu_passes import RowThread
 from actop.kernels.rows.gpu_schemes import row_kernel
-from actop.kernels.toolkit.gpu_units import WARP_SHIFT, lanes_of
-from actop.launch import job
+from actop.kernels.toolkit.gpu_thread import WARP_SHIFT
+from actop.kernels.toolkit.gpu_units import lanes_of
 from actop.launch.cuda.compiler import Source
 from actop.launch.cuda.devices import gpu, loaded
 from actop.launch.cuda.memory import Memory, scratch
@@ -20,7 +19,7 @@ from actop.launch.plan import Launch
 _ENOUGH_THREADS = 2**18  # to fill the largest GPU
 _MOST_STEPS = 4  # units per thread, to spread the work of finding a row and its constants
 _FINISHING_STEPS = 16
-_LEAST_ROWS = 16  # under one piece of a column sum, to keep the pieces small beside the input
+_LEAST_ROWS = 16  # in a task that sums columns, to keep the partial sums small beside the input
 _MOST_ROWS = 32  # longer tasks leave the GPU half empty while the last ones finish
 
 
@@ -44,23 +43,19 @@ def tiling(kernel: Kernel, grid: Grid) -> Tiling:
 
 
 def source_of(kernel: Kernel) -> Source:
-    def emit(code: Code, word: Callable[[int], Int], capability: tuple[int, int]) -> None:
-        (RowThread if kernel.scheme else Thread)(code, kernel, word, capability).emit()
-
-    source, scheme = Source(kernel.key, job.length(kernel), emit), kernel.scheme
-    if scheme:
-        return source._replace(block=scheme.block, blocks=scheme.blocks)
-    return source._replace(blocks=blocks_for(kernel))
+    if scheme := kernel.scheme:
+        return RowThread.source(kernel, scheme, scheme.block, scheme.blocks)
+    return Thread.source(kernel, None, blocks=blocks_for(kernel))
 
 
 class Cuda:
     has_approximate_instructions = True
     streaming_bytes = math.inf
-    most_pieces: float = 2 * _LEAST_ROWS  # what `tiling` adds up in one launch
+    most_partials: float = 2 * _LEAST_ROWS  # what `tiling` adds up in one launch
     tiling, row_kernel = staticmethod(tiling), staticmethod(row_kernel)
 
     def __init__(self, ordinal: int, stream: Callable[[], int]) -> None:
-        """`stream` is asked at each launch."""
+        """Each launch calls `stream` for the current stream."""
         self._ordinal, self._gpu, self.stream = ordinal, gpu(ordinal), stream
 
     def launcher(self, kernel: Kernel, words: list[int], size: int) -> Launch:

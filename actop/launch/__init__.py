@@ -1,1 +1,1 @@
-"""Maps a program over memory: the loop plan, the two back ends and the kernel cache."""
+"""Plans, and what runs them: threads, the compilers and their cache, and the CUDA driver."""

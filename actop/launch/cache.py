@@ -48,7 +48,7 @@ def _private_folder() -> Path:
 
 
 def problem() -> str | None:
-    """Why nothing can be stored, if so."""
+    """Gives the reason why nothing can be stored, or None if the cache works."""
     try:
         with tempfile.TemporaryFile(dir=_private_folder()) as probe:
             probe.write(bytes(_PROBE_BYTES))  # a full disk still takes an empty file
@@ -58,7 +58,7 @@ def problem() -> str | None:
 
 
 def _toolchain() -> bytes:
-    """A digest of every module of the package, and of the versions that it compiles with."""
+    """Gives a digest of every module of the package, and of the versions that it compiles with."""
     versions = sys.version, np.__version__, numba.__version__, llvmlite.__version__
     hasher = hashlib.sha256(repr(versions).encode())
     for source in sorted(Path(__file__).parent.parent.rglob("*.py")):
@@ -71,7 +71,7 @@ _TOOLCHAIN = _toolchain()  # at import: later, an upgrade may have replaced the 
 
 
 def digest(*parts: object) -> str:
-    """A name for something made from `parts` by this very code."""
+    """Names something that this version of the code makes from `parts`."""
     return hashlib.sha256(_TOOLCHAIN + repr(parts).encode()).hexdigest()[:40]
 
 

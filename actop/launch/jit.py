@@ -17,7 +17,7 @@ from actop.launch import cache, interrupts, llvm
 
 # The bare lock: an interrupt inside numba's Python wrapper would leave it held.
 lock: Any = global_compiler_lock._lock
-"""Held around all that actop does only once. A fork waits for it, so no child sees half of that."""
+"""This lock guards all one-time work. A fork waits for it, so no child sees that half done."""
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -29,19 +29,19 @@ _addresses: dict[object, int] = {}  # by key
 
 @contextmanager
 def indivisible() -> Iterator[None]:
-    """A block that no other thread, fork or interrupt sees half done."""
+    """Runs a block that no other thread, fork or interrupt sees half done."""
     with interrupts.postponed(), lock:
         yield
 
 
 def target() -> tuple[str, str, str]:
-    """(triple, processor, features) of the generated code."""
+    """Gives the triple, the processor and the features that code is generated for."""
     with indivisible():
         return llvm.target()
 
 
 def digest(*parts: object) -> str:
-    """A name in the cache for something that depends on the machine code made here."""
+    """Names a cache entry that depends on the machine code made here."""
     with indivisible():
         return cache.digest(*parts, llvm.settings())
 
@@ -53,7 +53,7 @@ def provide(symbol: str, address: int) -> None:
 
 
 def function(key: object, build: Callable[[ir.Module, str], None]) -> int:
-    """The address of the function that `build` defines under the name it is given.
+    """Gives the address of the function that `build` defines under the name it is given.
 
     `key` must determine the code. The name holds its digest, so two kernels never collide.
     """

@@ -1,30 +1,29 @@
 """A job: the words that tell a kernel what to work on, packed in Python, read in generated code.
 
 The work is a grid of rows and columns. A task is a tile of columns, in one group (a position on
-the kept outer axes) and one part (a run of rows along the summed outer axes). Each task writes
-its own piece of any sum, so the result does not depend on who runs which task.
+the kept outer axes) and one part (a range of rows along the summed outer axes). Each task writes
+its own partial sums, so the result does not depend on which thread runs which task.
 """
 
 import copy
 import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
 from llvmlite import ir
 
-from actop.codegen.arithmetic import Arithmetic, Known
-from actop.codegen.builder import F64, Code, Int, IntLike
-from actop.codegen.storage import NUMBER
+from actop.codegen.arithmetic import Known
+from actop.codegen.builder import F64, Code, Int, IntLike, Variables
+from actop.codegen.storage import NUMBER, Storage
 from actop.functor.expression import Value
 from actop.launch.kernel import Access, Kernel, Sums
 from actop.launch.layout import Axis
 
 _ENDLESS = 2**62
-Load = Callable[[Int, str], ir.Value]  # reads one element of a dtype
 
 
 class Field(IntEnum):
@@ -71,7 +70,7 @@ class Grid:
 
     @property
     def room(self) -> tuple[int, int]:
-        """For the kept and the summed axes: in threes, so that a new rank seldom compiles."""
+        """The counts of kept and summed axes, rounded up so that a new rank seldom compiles."""
         return ceil_div(len(self.kept), 3) * 3, ceil_div(len(self.summed), 3) * 3
 
 
@@ -79,8 +78,8 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def pack(kernel: Kernel, grid: Grid, tiling: Tiling, piece_stride: int = 0) -> list[int]:
-    """A job's words, with room for the addresses and parameters that each call fills in."""
+def pack(kernel: Kernel, grid: Grid, tiling: Tiling, partial_stride: int = 0) -> list[int]:
+    """Lays out a job's words, with room for the addresses and parameters of each call."""
     operands = len(kernel.operands)
     tiles, parts = ceil_div(grid.columns, tiling.tile), ceil_div(grid.rows, tiling.part_rows)
     fields = {
@@ -95,7 +94,7 @@ def pack(kernel: Kernel, grid: Grid, tiling: Tiling, piece_stride: int = 0) -> l
     }
     words = [fields[field] for field in sorted(fields)]
     words += [0] * (operands + kernel.program.parameters)
-    words += [piece_stride, *grid.inner.strides]
+    words += [partial_stride, *grid.inner.strides]
     # No position passes the end of the outermost axis, and so `resize` need not change its extent.
     kept = [*(axis._replace(extent=_ENDLESS) for axis in grid.kept[:1]), *grid.kept[1:]]
     for axes, room in ((kept, kernel.kept_axes), (grid.summed, kernel.summed_axes)):
@@ -128,11 +127,11 @@ def length(kernel: Kernel) -> int:
 
 
 class Job:
-    """A job as generated code sees it. `word` emits a read of one word."""
+    """A job as generated code sees it."""
 
-    def __init__(self, code: Code, kernel: Kernel, word: Callable[[int], Int]) -> None:
+    def __init__(self, code: Code, kernel: Kernel, words: Iterator[Int]) -> None:
+        """Takes the job from `words`, and leaves there any words that follow it."""
         self.code, self.kernel = code, kernel
-        words = iter([word(index) for index in range(length(kernel))])
         operands = len(kernel.operands)
 
         def take(count: int) -> list[Int]:
@@ -143,7 +142,7 @@ class Job:
         self.parameters: list[ir.Value] = [
             code.builder.bitcast(bits.ir, F64) for bits in take(kernel.program.parameters)
         ]
-        self.piece_stride, *self._strides = take(1 + operands)
+        self.partial_stride, *self._strides = take(1 + operands)
         self.kept = [take(1 + operands) for _ in range(kernel.kept_axes)]
         self.summed = [take(1 + operands) for _ in range(kernel.summed_axes)]
 
@@ -151,59 +150,71 @@ class Job:
         return self.fields[field]
 
     def stride(self, index: int) -> IntLike:
-        """Bytes from one column to the next."""
+        """Gives an operand's stride from one column to the next, in bytes."""
         operand = self.kernel.operands[index]
         return operand.itemsize if operand.access is Access.CONTIGUOUS else self._strides[index]
 
-    def for_kernel(self, kernel: Kernel) -> "Job":
-        """The same words, for code that meets the operands in another way."""
+    def as_contiguous(self) -> "Job":
+        """Gives this job with all operands contiguous, for loads that run along another axis."""
         job = copy.copy(self)
-        job.kernel = kernel
+        operands = (each._replace(access=Access.CONTIGUOUS) for each in self.kernel.operands)
+        job.kernel = replace(self.kernel, operands=tuple(operands))
         return job
 
-    def leaf(self, math: Arithmetic, value: Value, row: list[Int], load: Load) -> ir.Value:
-        """A parameter, or an input that is the same along a row, as a scalar."""
+    def leaf(self, math: Storage, value: Value, row: list[Int]) -> ir.Value:
+        """Loads a parameter, or an input that is the same along a row, as a scalar."""
         if value.op == "parameter":
             return math.convert(self.parameters[value.payload])
         word, dtype = row[value.payload], self.kernel.operands[value.payload].dtype
         if dtype == NUMBER:
             return math.convert(self.code.builder.bitcast(word.ir, F64))
-        return load(word, dtype)
+        return math.load(word, dtype)
 
-    def row_constants(self, math: Arithmetic, row: list[Int], load: Load) -> Known:
-        """Computes all that is the same along a row."""
+    def row_constants(self, math: Storage, row: list[Int]) -> Known:
+        """Computes every node that is the same along a row."""
         nodes = self.kernel.row_constants()
-        known = {v: self.leaf(math, v, row, load) for v in nodes if v.op in ("input", "parameter")}
+        known = {v: self.leaf(math, v, row) for v in nodes if v.op in ("input", "parameter")}
         math.evaluate(nodes, known)
         return known
 
     def is_broadcast(self, index: int) -> Int:
-        """Whether neighbouring rows read the same elements of this operand."""
+        """Tells whether neighbouring rows read the same elements of this operand."""
         axes = self.summed or self.kept
         return (axes[0][1 + index] if axes else self.code.integer(1)) == 0
 
     def advance(self, addresses: list[Int], axes: list[list[Int]], position: Int) -> list[Int]:
-        """The addresses moved to the element with this number in the nest of `axes`."""
+        """Moves the addresses to the element that has this flat index in the nest of `axes`."""
         if not axes:
             return addresses
         (extent, *strides), code = axes[0], self.code
-        starts, index = [code.variable(a) for a in addresses], code.variable(position)
+        starts, index = Variables(code, [a.ir for a in addresses]), code.variable(position)
         if outer := axes[1:]:
             with code.when(position >= extent):  # so that a spare axis costs no division
                 carry = position // extent
                 index.value -= carry * extent
-                for start, moved in zip(starts, self.advance(addresses, outer, carry), strict=True):
-                    start.value = moved
-        return _moved([start.value for start in starts], strides, index.value)
+                starts.set(each.ir for each in self.advance(addresses, outer, carry))
+        return moved([start.value for start in starts.each], strides, index.value)
 
 
-def _moved(addresses: list[Int], strides: list[Int], steps: Int) -> list[Int]:
+def moved(addresses: list[Int], strides: list[Int], steps: Int) -> list[Int]:
+    """Moves each operand's address by `steps` of its stride."""
     return [address + steps * stride for address, stride in zip(addresses, strides, strict=True)]
+
+
+@contextmanager
+def nested_loops(
+    code: Code, addresses: list[Int], axes: Iterable[tuple[Int, list[Int]]]
+) -> Iterator[list[Int]]:
+    """Loops over axes of (extent, a stride for each address), outermost first."""
+    with ExitStack() as nest:
+        for extent, strides in axes:
+            addresses = moved(addresses, strides, nest.enter_context(code.range(0, extent)))
+        yield addresses
 
 
 class Row(NamedTuple):
     addresses: list[Int]  # of each operand at column zero
-    following: list[Int]  # the same for the task's next row if that is one stride on, else for this
+    following: list[Int]  # those of the task's next row if it is one stride on, or else `addresses`
 
 
 class Task:
@@ -237,18 +248,18 @@ class Task:
             count = (extent - code.divmod(row.value, extent)[1]).min(last - row.value)
             with code.range(0, count) as step:
                 steps = step, (step + 1).min(count - 1)
-                yield Row(*(_moved(starts, strides, taken) for taken in steps))
+                yield Row(*(moved(starts, strides, taken) for taken in steps))
             row.value += count
 
     def columns(self, skew: IntLike = 0, tiles: IntLike = 1) -> tuple[Int, Int]:
-        """(begin, end) of this tile and those after it. A skew makes the first begin negative."""
+        """Gives the column range of `tiles` tiles from this one on, shifted left by `skew`."""
         job, after = self.job, self._tile + tiles
         is_last = after >= job[Field.TILES]
         end = job.code.choose(is_last, job[Field.COLUMNS], after * job[Field.TILE] - skew)
         return self._tile * job[Field.TILE] - skew, end
 
     def skew(self, row: list[Int], lanes: int) -> IntLike:
-        """How far left to shift the columns for stores of `lanes` elements to be aligned."""
+        """Gives the leftward shift of the columns that aligns stores of `lanes` elements."""
         kernel = self.job.kernel
         first = kernel.program.inputs
         # A sum's order, and with it its bits, must not depend on an address.
@@ -257,8 +268,8 @@ class Task:
         return (row[first] // kernel.operands[first].itemsize) & (lanes - 1)
 
     def sum_address(self, index: int) -> Int:
-        """Where this task's piece of a summed output goes."""
-        job, piece = self.job, self._part
+        """Gives the address of this task's partial sum for a summed output."""
+        job, partial = self.job, self._part
         if job.kernel.sums is Sums.ROWS:
-            piece = piece * job[Field.TILES] + self._tile
-        return self.addresses[index] + piece * job.piece_stride
+            partial = partial * job[Field.TILES] + self._tile
+        return self.addresses[index] + partial * job.partial_stride

@@ -35,7 +35,7 @@ class Sums(Enum):
 
 class Operand(NamedTuple):
     dtype: str
-    access: Access
+    access: Access = Access.CONSTANT
     summed: bool = False
     accumulated: bool = False
 
@@ -44,7 +44,7 @@ class Operand(NamedTuple):
         return ITEMSIZE[self.dtype]
 
     def at_stride(self, stride: int) -> "Operand":
-        """With the access of one that moves so many bytes from column to column."""
+        """Gives this operand with the access that a column stride, in bytes, implies."""
         named = {self.itemsize: Access.CONTIGUOUS, 0: Access.CONSTANT}
         return self._replace(access=named.get(stride, Access.STRIDED))
 
@@ -53,15 +53,15 @@ class RowScheme(NamedTuple):
     """How a kernel with reductions goes through its rows."""
 
     per_row: tuple[int, ...]  # the operands that are the same along a row
-    lanes_cross_rows: bool = False  # those of a CPU's vector, or of a GPU's warp
-    transposed: tuple[int, ...] = ()  # on a CPU, if so: the operands contiguous along a row
-    # On a GPU, a team of threads shares a row. Each takes some pieces of so many columns at once.
+    lanes_cross_rows: bool = False  # whether each lane of a vector or a warp has its own row
+    transposed: tuple[int, ...] = ()  # the operands that a CPU then transposes in registers
+    # On a GPU, a team of threads shares a row. Each loads `fragments` of `lanes` columns at once.
     team: int = 1
-    pieces: int = 1
+    fragments: int = 1
     lanes: int = 1
-    is_held: bool = False  # whether those cover the row, which then stays in registers
-    deferred: tuple[int, ...] = ()  # the weights that are loaded only as each piece needs them
-    blocks: int = 1  # that a multiprocessor must have registers for
+    is_held: bool = False  # whether the fragments cover the row, which stays in registers
+    deferred: tuple[int, ...] = ()  # the weights that are loaded only as each fragment needs them
+    blocks: int = 1  # how many blocks must fit in a multiprocessor's registers
 
     @property
     def block(self) -> int:
@@ -84,7 +84,7 @@ class Kernel:
     kept_axes: int  # room for outer axes that every output keeps
     summed_axes: int  # room for outer axes that are summed over
     streaming: bool = False  # whether its stores are non-temporal
-    is_max: bool = False  # whether its summed outputs take the largest term instead
+    is_max: bool = False  # whether its summed outputs take a maximum instead
     scheme: RowScheme | None = None  # for a program with reductions
 
     @property
@@ -113,18 +113,18 @@ class Kernel:
         return self.program.flushes and not any(each.dtype in narrow for each in inputs)
 
     def must_settle_nans(self) -> bool:
-        """Whether results need `settle_nan`, for their bits not to depend on their position."""
+        """Tells whether results need `settle_nan`, so that their position changes no bit."""
         if self.scheme:  # which copy of the code computes an element does not depend on the threads
             return False
         return any(operand.accumulated for operand in self.operands) or may_mix_nans(self.program)
 
     def row_constants(self) -> list[Value]:
-        """The nodes that need computing only once per row."""
+        """Lists the nodes that need computing only once per row."""
         inputs = enumerate(self.operands[: self.program.inputs])
         return self.program.uniform_nodes({i for i, o in inputs if o.access is Access.CONSTANT})
 
     def courses(self) -> tuple[Course, Value, Course]:
-        """How a usual row is computed, when one is not usual, and how it is computed then."""
+        """Gives the passes of a usual row, the condition for an unusual one, and its passes."""
         assert self.scheme
         per_row = self.scheme.per_row
         usual, alarm, general = versions(self.program, per_row)

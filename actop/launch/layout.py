@@ -14,7 +14,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def dense(cls, dtype: str, shape: tuple[int, ...], like: Sequence[int] = ()) -> "Layout":
-        """In C order, or with its axes in the order of the strides `like`."""
+        """Makes a dense layout in C order, or with its axes ordered as the strides `like`."""
         order = sorted(range(len(shape)), key=lambda axis: -abs(like[axis]) if like else 0)
         strides, step = [0] * len(shape), ITEMSIZE[dtype]
         for axis in reversed(order):
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
         return ITEMSIZE[self.dtype]
 
     def strides_over(self, rank: int) -> tuple[int, ...]:
-        """The strides when broadcast to this rank: zero along an axis that the array lacks."""
+        """Gives the strides when broadcast to this rank: zero along an axis that it lacks."""
         own = (s if n != 1 else 0 for n, s in zip(self.shape, self.strides, strict=True))
         return (0,) * (rank - len(self.shape)) + tuple(own)
 
@@ -41,7 +41,7 @@ class Axis(NamedTuple):
 
 
 def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...] | None:
-    """The shape that these broadcast to, or None. NumPy's own function stops at 32 axes."""
+    """Broadcasts shapes, or gives None if they clash. NumPy's own function stops at 32 axes."""
     rank = max(map(len, shapes))
     result = []
     for extents in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
@@ -53,7 +53,7 @@ def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...] | None:
 
 
 def merged_axes(shape: tuple[int, ...], layouts: Sequence[Layout], first_output: int) -> list[Axis]:
-    """The loops over `shape`, outermost first. Dense arrays of one order need a single loop."""
+    """Lists the loops over `shape`, outermost first. Dense arrays of one order need only one."""
     strides = zip(*(layout.strides_over(len(shape)) for layout in layouts), strict=True)
     axes = [Axis(*pair) for pair in zip(shape, strides, strict=True) if pair[0] != 1]
     if not axes:

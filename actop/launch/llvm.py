@@ -1,4 +1,4 @@
-"""From LLVM IR to machine code in this process, with numba's passes and under numba's settings.
+"""Compiles LLVM IR to machine code in this process, with numba's passes and settings.
 
 numba's own code generator keeps every module for ever, and loads stored code through a ctypes
 callback, where an interrupt is swallowed and leaves a null function. So this calls llvmlite itself.
@@ -13,7 +13,7 @@ from numba.core import codegen, config, externals
 
 @functools.cache
 def target() -> tuple[str, str, str]:
-    """(triple, processor, features), as NUMBA_CPU_NAME and NUMBA_CPU_FEATURES leave them."""
+    """Gives the triple, processor and features, after NUMBA_CPU_NAME and NUMBA_CPU_FEATURES."""
     name = binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
     chosen = config.CPU_FEATURES
     features = codegen.get_host_cpu_features() if chosen is None else chosen
@@ -21,7 +21,7 @@ def target() -> tuple[str, str, str]:
 
 
 def settings() -> tuple[object, ...]:
-    """All that `compile_object` depends on, apart from its module and the versions."""
+    """Lists all that `compile_object` depends on, apart from its module and the versions."""
     return *target(), int(config.OPT), config.LOOP_VECTORIZE, config.SLP_VECTORIZE
 
 
@@ -50,7 +50,7 @@ def _run_passes(module: Any, machine: Any, *, per_function: bool) -> None:
 
 
 def compile_object(source: ir.Module) -> bytes:
-    """The content of an object file."""
+    """Optimises a module, and gives the content of its object file."""
     machine = _machine(int(config.OPT))
     # A context never frees its types and constants, so each module has its own.
     with (
@@ -73,7 +73,7 @@ def _engine() -> Any:
 
 
 def load(content: bytes, symbol: str) -> int:
-    """The address of a function in an object file, which stays for the life of the process."""
+    """Loads an object file for the life of the process, and gives a function's address."""
     engine = _engine()
     engine.add_object_file(binding.ObjectFileRef.from_data(content))
     engine.finalize_object()

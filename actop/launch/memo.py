@@ -7,7 +7,7 @@ V = TypeVar("V")
 
 
 def remember(table: dict[K, V], key: K, value: V, most: int = 4096) -> V:
-    """Gives what the table then has under `key`. A full table starts afresh."""
+    """Stores a value unless `key` has one, and gives the entry. A full table is first cleared."""
     if len(table) >= most and key not in table:
         table.clear()
     return table.setdefault(key, value)

@@ -44,7 +44,7 @@ class Rows(NamedTuple):
     outer: list[Axis]  # outermost first
     operands: list[Operand]  # as they are met along a row
     per_row: tuple[int, ...]  # the operands that are the same along a row
-    is_seldom_read: bool = False  # only an unusual row is, so any kernel will do, but one is needed
+    is_seldom_read: bool = False  # whether only unusual rows are read; some kernel is then required
 
     @property
     def rows(self) -> int:
@@ -62,7 +62,7 @@ class Rows(NamedTuple):
         return any(operand.summed for operand in self.operands)
 
     def contiguous(self, axis: Axis) -> list[int]:
-        """The operands that have each element once, and are contiguous along this axis."""
+        """Lists the operands that are not broadcast, and are contiguous along this axis."""
         places = (i for i in range(len(self.operands)) if i not in (*self.per_row, *self.shared))
         return [i for i in places if axis.strides[i] == self.operands[i].itemsize]
 
@@ -80,14 +80,14 @@ class Rows(NamedTuple):
 class Backend(Protocol):
     has_approximate_instructions: bool
     streaming_bytes: float  # a result this large gets non-temporal stores
-    most_pieces: float  # rows of partial sums that an element-wise kernel adds up; more are reduced
+    most_partials: float  # more rows of partial sums than this are added up by a row kernel
 
     def tiling(self, kernel: Kernel, grid: Grid) -> Tiling: ...
 
     def row_kernel(self, rows: Rows) -> tuple[Kernel, list[int]] | None:
-        """A kernel and its job, unless the work is better done in more launches."""
+        """Gives a kernel and its job, or None if the work is better done in more launches."""
         ...
 
     def launcher(self, kernel: Kernel, words: list[int], size: int) -> Launch:
-        """For a job of about these words, on about `size` elements. Compiles if need be."""
+        """Compiles a kernel, and gives its launch for jobs like this, of about `size` elements."""
         ...

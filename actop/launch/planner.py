@@ -1,10 +1,10 @@
-"""From layouts to steps. Nearly always one; a sum may add a small one to finish it."""
+"""Plans element-wise work: one step as a rule, and a second to add up any partial sums."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from actop.functor.expression import node, number
 from actop.functor.precision import DOUBLE, Precision
@@ -15,6 +15,7 @@ from actop.launch.kernel import Access, Kernel, Operand, Sums
 from actop.launch.layout import Axis, Layout, broadcast, merged_axes
 from actop.launch.plan import Backend, Launch, Rows, Step
 
+B = TypeVar("B")
 _SMALL = 16  # a temporary has at most one element for this many of the whole
 _WORTH_HOISTING = 8  # operations
 
@@ -27,7 +28,7 @@ class Buffer(NamedTuple):
     offset: int = 0  # bytes from the array's first element to the view's
 
     def viewed(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> "Buffer":
-        """Another view of the same memory, which starts `offset` bytes further on."""
+        """Gives another view of the same memory, which starts `offset` bytes further on."""
         layout = Layout(self.layout.dtype, tuple(shape), tuple(strides))
         return Buffer(self.place, layout, self.offset + offset)
 
@@ -41,7 +42,7 @@ class Loop(NamedTuple):
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
     accumulate: bool = False
-    is_max: bool = False  # whether a summed output takes the largest term instead
+    is_max: bool = False  # whether a summed output takes a maximum instead
 
     def only(self, outputs: Sequence[int]) -> "Loop":
         kept = [self.outputs[j] for j in outputs]
@@ -57,6 +58,11 @@ class Planner:
     steps: list[Step] = field(default_factory=list)
     scratch: list[Layout] = field(default_factory=list)
     _is_spare: list[bool] = field(default_factory=list)  # for each entry of `scratch`
+
+    def backend_as(self, kind: type[B]) -> B:
+        """Gives the back end, to steps whose kernel exists for only this kind."""
+        assert isinstance(self.backend, kind)
+        return self.backend
 
     def add(self, loop: Loop) -> None:
         if 0 in loop.shape:
@@ -113,7 +119,7 @@ class Planner:
         ]
 
     def reserve(self, layout: Layout) -> Buffer:
-        """Scratch memory for a dense layout, which lasts as long as the call."""
+        """Reserves scratch memory for a dense layout, which lasts as long as the call."""
         for index, held in enumerate(self.scratch):
             if self._is_spare[index] and held.dtype == layout.dtype:
                 self.scratch[index] = max(held, layout, key=lambda each: each.size)
@@ -138,40 +144,43 @@ class Planner:
         buffers = [*loop.inputs, *loop.outputs]
         kernel = self._kernel(loop, grid, sums, [len(loop.inputs) + j for g in groups for j in g])
         tiling = self.backend.tiling(kernel, grid)
-        pieces = ceil_div(grid.rows, tiling.part_rows)
+        partials = ceil_div(grid.rows, tiling.part_rows)
         if sums is Sums.ROWS:
-            pieces *= ceil_div(grid.columns, tiling.tile)
-        if sums is Sums.NONE or (pieces == 1 and len(groups) == 1):
+            partials *= ceil_div(grid.columns, tiling.tile)
+        if sums is Sums.NONE or (partials == 1 and len(groups) == 1):
             self.add_step(loop, kernel, buffers, job.pack(kernel, grid, tiling))
             return
-        # The pieces go to scratch buffers, and summing those is the same problem, but smaller.
-        partial = _PartialSums(kept, pieces, sums)
+        # The partial sums go to scratch, and adding them up is the same problem, but smaller.
+        room = _PartialSums(kept, partials, sums)
         for index in kernel.summed:
-            buffers[index] = self.reserve(partial.layout)
-        kernel, grid = partial.redirect(kernel, grid)
-        self.add_step(loop, kernel, buffers, job.pack(kernel, grid, tiling, partial.piece_stride))
+            buffers[index] = self.reserve(room.layout)
+        kernel, grid = room.redirect(kernel, grid)
+        self.add_step(loop, kernel, buffers, job.pack(kernel, grid, tiling, room.partial_stride))
         for group in groups:
             indices = [len(loop.inputs) + j for j in group]
-            results = [partial.result(loop.outputs[i - len(loop.inputs)], i) for i in indices]
-            self.add_pieces(loop, [buffers[i] for i in indices], results)
+            results = [room.result(loop.outputs[i - len(loop.inputs)], i) for i in indices]
+            self.add_partials(loop, [buffers[i] for i in indices], results)
 
-    def add_pieces(self, loop: Loop, pieces: list[Buffer], results: list[Buffer]) -> None:
+    def add_partials(self, loop: Loop, partials: list[Buffer], results: list[Buffer]) -> None:
         """Adds up the partial sums that a loop's tasks have left in scratch."""
-        copy, shape = Program.identity(len(pieces), loop.program.parameters), pieces[0].layout.shape
-        adding = Loop(copy, DOUBLE, shape, pieces, results, loop.accumulate, loop.is_max)
+        copy, shape = (
+            Program.identity(len(partials), loop.program.parameters),
+            partials[0].layout.shape,
+        )
+        adding = Loop(copy, DOUBLE, shape, partials, results, loop.accumulate, loop.is_max)
         if not self._add_as_reduction(adding):
             self.add(adding)
 
     def _add_as_reduction(self, loop: Loop) -> bool:
-        """In one launch, where element-wise sums down many rows of pieces would take several."""
+        """Adds many rows of partial sums in one launch, if the back end has such a kernel."""
         buffers, count = [*loop.inputs, *loop.outputs], len(loop.inputs)
         down, *across = axes = merged_axes(loop.shape, [each.layout for each in buffers], count)
-        if down.extent <= self.backend.most_pieces or _kept_axes(loop, axes) != across:
+        if down.extent <= self.backend.most_partials or _kept_axes(loop, axes) != across:
             return False
-        totals = [node("amax" if loop.is_max else "sum", piece) for piece in loop.program.outputs]
+        totals = [node("amax" if loop.is_max else "sum", each) for each in loop.program.outputs]
         program = Program(count, loop.program.parameters + 2, tuple(totals))  # a length, unread
         operands = [
-            Operand(each.layout.dtype, Access.CONSTANT, False, loop.accumulate and index >= count)
+            Operand(each.layout.dtype, accumulated=loop.accumulate and index >= count)
             for index, each in enumerate(buffers)
         ]
         rows = Rows(program, DOUBLE, down, across, operands, tuple(range(count, len(buffers))))
@@ -214,7 +223,7 @@ class Planner:
 
 
 def _sum_groups(loop: Loop, axes: list[Axis]) -> list[list[int]]:
-    """The summed outputs, grouped by the axes that they are summed over."""
+    """Groups the summed outputs by the axes that they are summed over."""
     groups: dict[tuple[bool, ...], list[int]] = {}
     for j in range(len(loop.outputs)):
         pattern = tuple(axis.strides[len(loop.inputs) + j] == 0 for axis in axes)
@@ -224,26 +233,28 @@ def _sum_groups(loop: Loop, axes: list[Axis]) -> list[list[int]]:
 
 
 def _kept_axes(loop: Loop, axes: list[Axis]) -> list[Axis]:
-    """The axes that some summed output keeps; all of them if nothing is summed."""
+    """Lists the axes that some summed output keeps: all of them if nothing is summed."""
     summed = [len(loop.inputs) + j for group in _sum_groups(loop, axes) for j in group]
     return [axis for axis in axes if not summed or any(axis.strides[i] for i in summed)]
 
 
 class _PartialSums:
-    """A float64 buffer of pieces for each kept position, ordered so that tasks write densely."""
+    """A float64 buffer of partial sums for each kept position, which tasks write densely."""
 
-    def __init__(self, kept: list[Axis], pieces: int, sums: Sums) -> None:
+    def __init__(self, kept: list[Axis], partials: int, sums: Sums) -> None:
         self._kept = kept
-        self._piece_axis = len(kept) if sums is Sums.ROWS else 0
-        self.layout = Layout.dense("float64", self._with_pieces([a.extent for a in kept], pieces))
+        self._partial_axis = len(kept) if sums is Sums.ROWS else 0
+        self.layout = Layout.dense(
+            "float64", self._with_partials([a.extent for a in kept], partials)
+        )
         self._strides = list(self.layout.strides)
-        self.piece_stride = self._strides.pop(self._piece_axis)
+        self.partial_stride = self._strides.pop(self._partial_axis)
 
-    def _with_pieces(self, per_axis: list[int], entry: int) -> tuple[int, ...]:
-        return (*per_axis[: self._piece_axis], entry, *per_axis[self._piece_axis :])
+    def _with_partials(self, per_axis: list[int], entry: int) -> tuple[int, ...]:
+        return (*per_axis[: self._partial_axis], entry, *per_axis[self._partial_axis :])
 
     def redirect(self, kernel: Kernel, grid: Grid) -> tuple[Kernel, Grid]:
-        """The kernel and the grid with their summed outputs in such buffers."""
+        """Gives the kernel and the grid with their summed outputs sent to partial sums."""
         summed = kernel.summed
         moved = [
             Axis(axis.extent, tuple(own if i in summed else s for i, s in enumerate(axis.strides)))
@@ -257,7 +268,7 @@ class _PartialSums:
         return replace(kernel, operands=operands), Grid(inner, moved, grid.summed)
 
     def result(self, buffer: Buffer, index: int) -> Buffer:
-        """A summed output, described on the buffer's axes."""
+        """Views a summed output on the axes of the partial sums."""
         extents = [axis.extent if axis.strides[index] else 1 for axis in self._kept]
-        strides = self._with_pieces([axis.strides[index] for axis in self._kept], 0)
-        return buffer.viewed(self._with_pieces(extents, 1), strides)
+        strides = self._with_partials([axis.strides[index] for axis in self._kept], 0)
+        return buffer.viewed(self._with_partials(extents, 1), strides)

@@ -1,4 +1,4 @@
-"""From layouts to steps, for a program that reduces along an axis.
+"""Plans the steps of a program that reduces along an axis.
 
 Nearly always one kernel takes each row through all its passes. Where the back end has none to suit
 the rows, as for a few very long ones, each pass is a launch that element-wise kernels make, and its
@@ -37,7 +37,7 @@ from actop.launch.planner import Buffer, Loop, Planner
 def plan_rows(
     planner: Planner, loop: Loop, axis: int, per_row: Collection[int], *, in_place: bool
 ) -> None:
-    """The outputs at the places `per_row` have one value for each row. Others may be summed."""
+    """Adds the steps of a loop whose outputs `per_row` have one value for each row."""
     shape = loop.shape
     planner.fixed = shape[axis], 1 / max(shape[axis], 1)
     loop = loop._replace(program=_with_length(loop.program))
@@ -48,7 +48,7 @@ def plan_rows(
 
 @lru_cache(maxsize=256)
 def _with_length(program: Program) -> Program:
-    """With two more parameters: the length of a row, and its reciprocal."""
+    """Adds two parameters to a program: the length of a row, and its reciprocal."""
     outputs = substitute(program.outputs, {COUNT: parameter_at(program.parameters)})
     return replace(program, parameters=program.parameters + 2, outputs=outputs)
 
@@ -74,7 +74,7 @@ class _Reducing:
         return self._first_of_each_row(buffer.layout).size
 
     def _scratch(self, dtype: str) -> Buffer:
-        """A value for each row, in the order in which the rows lie."""
+        """Reserves a value for each row, in the order in which the rows lie."""
         largest = max(self.loop.inputs, key=lambda buffer: buffer.layout.size).layout
         like = largest.strides_over(len(self.row_shape))
         return self.planner.reserve(Layout.dense(dtype, self.row_shape, like))
@@ -82,7 +82,7 @@ class _Reducing:
     def _with(
         self, roots: Sequence[Value], outputs: list[Buffer], held: dict[Value, Buffer]
     ) -> Loop:
-        """A loop for some expressions, which reads the values in `held` from their buffers."""
+        """Makes a loop for some expressions, which reads the values in `held` from buffers."""
         loop, count = self.loop, self.loop.program.inputs
         if not held and list(map(id, roots)) == list(map(id, loop.program.outputs)):
             return loop._replace(outputs=outputs)  # whose digest is known
@@ -93,9 +93,9 @@ class _Reducing:
         )
 
     def in_one_kernel(self, *, in_place: bool) -> bool:
-        """Adds that kernel, if the back end has one, with as many of the sums as it will take."""
+        """Adds one kernel for all passes, if the back end has one, with the sums that it takes."""
         outputs, length = self.loop.outputs, self.loop.shape[self.axis]
-        # It can only sum over all rows. What it leaves comes last, and reads the inputs again.
+        # That kernel can only sum over all rows. Other sums come last, and read the inputs again.
         always = [j for j in self.summed if self._rows_of(outputs[j]) > 1 or length == 1]
         choices = [always] if always == self.summed else [always, self.summed]
         return any(self._add_all_but(left) for left in choices if not (left and in_place))
@@ -122,7 +122,7 @@ class _Reducing:
         return True
 
     def _values_per_row(self, roots: list[Value]) -> list[Value]:
-        """Those that depend on a reduction, and that the elements of `roots` read."""
+        """Lists the values per row that depend on a reduction, and that `roots` read."""
         per_row = Stages(roots, (), roots).per_row
         read = walk(roots, is_leaf=lambda value: value in per_row and not value.is_condition)
         return [
@@ -134,7 +134,7 @@ class _Reducing:
     def _add_kernel(
         self, loop: Loop, first_held: int, summed: list[int], *, is_seldom_read: bool = False
     ) -> bool:
-        """Each task writes its piece of the `summed` outputs to scratch, and a loop adds those."""
+        """Adds a row kernel, and then a step that adds up the partial sums of `summed`."""
         count, length = len(loop.inputs), loop.shape[self.axis]
         buffers = [*loop.inputs, *loop.outputs]
         layouts = [buffer.layout for buffer in buffers]
@@ -157,15 +157,15 @@ class _Reducing:
             return False
         kernel, words = made
         for j in summed:
-            pieces = Layout.dense(kernel.operands[count + j].dtype, (words[Field.TASKS], length))
-            buffers[count + j] = self.planner.reserve(pieces)
+            partials = Layout.dense(kernel.operands[count + j].dtype, (words[Field.TASKS], length))
+            buffers[count + j] = self.planner.reserve(partials)
         self.planner.add_step(loop, kernel, buffers, words)
         if summed:
             results = [
                 output.viewed((output.layout.size,), (self._stride(output.layout),))
                 for output in loop.only(summed).outputs
             ]
-            self.planner.add_pieces(loop, [buffers[count + j] for j in summed], results)
+            self.planner.add_partials(loop, [buffers[count + j] for j in summed], results)
         return True
 
     def pass_by_pass(self) -> None:
@@ -191,7 +191,7 @@ class _Reducing:
                 self.planner.add(own._replace(shape=self.row_shape) if is_per_row else own)
 
     def _for_any_row(self, totals: dict[Value, Buffer]) -> dict[Value, Buffer]:
-        """The values per row that the last pass reads, from the totals that serve a usual row.
+        """Computes the values per row that the last pass reads, from a usual row's totals.
 
         A launch cannot be skipped. So one kernel gives those values, and has within it all the
         passes that an unusual row needs.
@@ -216,7 +216,7 @@ class _Reducing:
         return held
 
     def _mean(self, reduction: Value, total: Buffer) -> Buffer:
-        """A mean or its error, worked out in float64."""
+        """Adds a step that computes a mean, or its rounding error, in float64."""
         parameters, precision = self.loop.program.parameters, self.loop.precision
         value = input_at(0) / parameter_at(parameters - 2)
         if reduction.op == "mean_error":

@@ -1,9 +1,8 @@
-import sys
-
 import numpy as np
 import pytest
 
 from tests.convolution import emulated
+from tests.emulator import EmulatedGpu
 from tests.kinds import KINDS, marked
 from tests.layers.conftest import Kind, devices, kind, simulated  # noqa: F401
 
@@ -22,7 +21,5 @@ def backend(request, monkeypatch):
 
         return Kind("cupy", send, KINDS["cupy"]()[1])
     if request.param == "emulated":
-        if sys.platform != "linux":
-            pytest.skip("needs pthread barriers")
-        emulated.install(monkeypatch)
+        emulated.install(monkeypatch, EmulatedGpu())
     return Kind(request.param, np.asarray, np.asarray)

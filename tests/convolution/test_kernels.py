@@ -7,16 +7,15 @@ import numpy as np
 import pytest
 
 import actop
-from actop.codegen.ptx import PtxArithmetic
 from actop.kernels.convolution import cpu_blocks, cpu_forward
 from actop.kernels.convolution.cpu_tiles import Lanes
 from actop.kernels.convolution.geometry import Phase
 from actop.launch.cpu.processor import processor
-from actop.launch.cuda import compiler
 from actop.layers.convolution import direct, spectral
 from tests.convolution import emulated
 from tests.convolution.reference import Case, last
 from tests.embedding.reference import fenced
+from tests.emulator import CompilingGpu
 from tests.layers.reference import FLOATS, draw, silu, wide
 from tests.support import assert_same_bits, python_frames, script
 
@@ -179,17 +178,11 @@ def test_fft_of_a_large_filter_stays_within_its_scratch(rng, monkeypatch):
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
 def test_the_gpus_kernels_compile(capability, rng, monkeypatch):
     pytest.importorskip("numba_cuda")
-    images = []
-
-    def launch_of(source):
-        images.append(compiler.cubin(source, capability)[1])
-        return lambda *_: None
-
-    emulated.install(monkeypatch, launch_of, PtxArithmetic)
+    emulated.install(monkeypatch, gpu := CompilingGpu(capability))
     for dtype, outputs in zip(FLOATS, (1, 3, 32, 64), strict=True):
         x, weight, bias = Case((1, 8, 5, 5), (outputs, 8, 3, 3)).arrays(rng, dtype)
         actop.conv2d(last(x) if outputs > 3 else x, weight, bias, padding=1, activation="gelu")
-    assert [image[:4] for image in images] == [b"\x7fELF"] * 4
+    assert len(gpu.sources) == 4
 
 
 @pytest.mark.gpu

@@ -8,31 +8,23 @@ import torch
 
 import actop
 from actop.kernels.embedding import gpu_steps
-from actop.launch.cuda import compiler
 from actop.layers.embedding import lookup
 from tests.embedding import emulated
 from tests.embedding.reference import Model, assert_close
+from tests.emulator import CompilingGpu
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
 def test_the_kernels_compile(capability, rng, monkeypatch):
     pytest.importorskip("numba_cuda")
-    arithmetic, images = emulated.gpu_bags.PtxArithmetic, []
-
-    def launch_of(_, source, threads_per_task):
-        images.append(compiler.cubin(source, capability)[1])
-        return lambda *_: None
-
-    emulated.install(monkeypatch)
-    monkeypatch.setattr(emulated.gpu_bags, "PtxArithmetic", arithmetic)
-    monkeypatch.setattr(emulated.EmulatedGpu, "launch_of", launch_of)
+    emulated.install(monkeypatch, gpu := CompilingGpu(capability))
     model = Model(rng, [(5, 32, 4), (5, 32, 8)])
     call = partial(model.tables("cuda:0"), *model.bags([[1], [2]]))
     call(np.ones(3, "f2"), activation="gelu", dtype="bfloat16")
     call(mode="mean", features=[0], dtype="float16")
     call(mode="none", dtype="float64", activation=partial(actop.prelu, weight=np.ones(32)))
     model.tables("cuda:0")(*model.bags([[3000], [2]]), check=False)
-    assert [image[:4] for image in images] == [b"\x7fELF"] * 8
+    assert len(gpu.sources) == 8
 
 
 @pytest.mark.gpu

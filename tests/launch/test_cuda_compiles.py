@@ -1,21 +1,18 @@
 """Every kernel compiles to a cubin. This needs numba-cuda, but no GPU."""
 
 import re
-from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import actop
-from actop.arrays.execute import execute
-from actop.arrays.routine import Bound
-from actop.kernels.cuda import source_of
 from actop.launch.cuda import compiler
 from actop.operator import bind, functor_of
 from perf.accuracy.functions import FUNCTIONS
 from perf.accuracy.reference import REFERENCES
-from tests.support import OPERATORS, PlannedForGpu, script
+from tests.emulator import CompilingGpu, NumpyOn
+from tests.support import OPERATORS, script
 
 try:
     compiler.version()
@@ -25,22 +22,16 @@ except RuntimeError:
 DTYPES = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 
 
-class CompilesOnly(PlannedForGpu):
-    """Compiles in place of launching."""
+class CompilesOnly(CompilingGpu):
+    """Also calls operators, and lists their kernels."""
 
-    def __init__(self, capability=(9, 0)):
-        self.capability, self.kernels = capability, []
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.kernels, self.call = [], NumpyOn(self).call
 
     def launcher(self, kernel, words, size):
-        assert compiler.cubin(source_of(kernel), self.capability)[1].startswith(b"\x7fELF")
         self.kernels.append(kernel)
-        return lambda *_: None
-
-    def call(self, operator, role, arrays, out=None, **keywords):
-        _, parameters = functor_of(operator).signature.bind((), (), keywords)
-        bound = bind(operator, role, parameters)
-        own = Bound(replace(bound.routine), bound.parameters)  # with plans of its own
-        execute(self, own, tuple(arrays), out, out is not None)
+        return super().launcher(kernel, words, size)
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -71,7 +62,7 @@ def test_every_kind_of_loop(capability):
 
 
 @pytest.mark.parametrize("shape", [(4000, 130), (20_000, 3), (900, 5, 40)], ids=str)
-def test_many_pieces_of_a_bias_gradient_are_added_in_one_launch(shape):
+def test_many_partial_sums_of_a_bias_gradient_are_added_in_one_launch(shape):
     gpu, x = CompilesOnly(), np.ones(shape, np.float16)
     gpu.call(actop.prelu, "backward", [x, x, x[0]])
     assert [bool(kernel.scheme) for kernel in gpu.kernels] == [False, True]
@@ -90,13 +81,13 @@ def test_a_rescued_slope():
     gpu, operator = CompilesOnly(), actop.activation(lambda x: np.log(x**-2.5 / (1 + np.exp(-x))))
     for dtype in DTYPES:
         gpu.call(operator, "backward", [np.ones(64, dtype)] * 2)
-    assert "rarely_" in compiler.ptx(source_of(gpu.kernels[-1]), gpu.capability)
+    assert "rarely_" in compiler.ptx(gpu.sources[-1], gpu.capability)
 
 
 def test_ptx_newer_than_the_linker():
     gpu = CompilesOnly()
     gpu.call(actop.gelu, "forward", [np.ones(64, np.float32)])
-    text = compiler.ptx(source_of(gpu.kernels[0]), gpu.capability)
+    text = compiler.ptx(gpu.sources[0], gpu.capability)
     newer, count = re.subn(r"\.version \S+", ".version 9.99", text)
     assert count == 1
     assert compiler._link(newer, gpu.capability).startswith(b"\x7fELF")
@@ -107,7 +98,7 @@ def test_ptx_newer_than_the_linker():
 def test_loads_are_16_bytes_and_float32_stays_float32():
     gpu = CompilesOnly()
     gpu.call(actop.gelu, "forward", [np.ones(64, np.float32)])
-    text = compiler.ptx(source_of(gpu.kernels[0]), gpu.capability)
+    text = compiler.ptx(gpu.sources[0], gpu.capability)
     assert "ld.global.v4" in text
     assert "st.global.v4" in text
     assert ".f64" not in text
@@ -117,7 +108,7 @@ def test_short_forms_serve_only_what_the_sweep_checks():
     def is_short(operator, role, dtype):
         gpu = CompilesOnly()
         gpu.call(operator, role, [np.ones(64, dtype)] * (1 + (role == "backward")))
-        return "ex2.approx" in compiler.ptx(source_of(gpu.kernels[0]), gpu.capability)
+        return "ex2.approx" in compiler.ptx(gpu.sources[0], gpu.capability)
 
     assert [is_short(actop.gelu, "forward", dtype) for dtype in DTYPES] == [1, 1, 0, 0]
     assert [is_short(actop.gelu, "backward", dtype) for dtype in DTYPES] == [0, 1, 0, 0]

@@ -305,8 +305,8 @@ def test_launches_return_to_the_pool_of_a_prange_loop(run, is_late):
         pytest.skip("this NumPy does not share its OpenBLAS's threads")
     steps = f"""
         from actop.launch.cpu.neighbours import _Chooser
-        meet, absent = _Chooser._meet, [NUMBAS_POOL] * {is_late}
-        _Chooser._meet = lambda self, pool: pool not in absent and meet(self, pool)
+        probe, absent = _Chooser._probe, [NUMBAS_POOL] * {is_late}
+        _Chooser._probe = lambda self, pool: pool not in absent and probe(self, pool)
 
         @numba.njit(parallel=True)
         def total(x):

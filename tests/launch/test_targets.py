@@ -11,7 +11,7 @@ import actop
 from actop.bench.tune import dense_kernel
 from actop.functor.precision import DOUBLE, SINGLE
 from actop.kernels.elementwise import cpu_loops
-from actop.kernels.toolkit import cpu_function, cpu_vectors
+from actop.kernels.toolkit import cpu_thread, cpu_vectors
 from actop.launch import jit, llvm
 from actop.launch.cpu.processor import Processor
 from tests.support import script
@@ -80,7 +80,7 @@ def test_kernels_are_vector_code_that_calls_no_library(name, precision):
     ids=["Arm", "AVX-512"],
 )
 def test_kernels_compile_for_other_processors(triple, target, instruction, monkeypatch):
-    for module in (cpu_loops, cpu_function, cpu_vectors):
+    for module in (cpu_loops, cpu_thread, cpu_vectors):
         monkeypatch.setattr(module, "processor", lambda: target)
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()

@@ -1,6 +1,5 @@
-"""actop's own CPU kernel: every method, at the edges of its tiles, panels and runs of terms."""
+"""actop's own CPU kernel: every method, at the edges of its tiles, panels and blocks of K."""
 
-import mmap
 import platform
 
 import numpy as np
@@ -10,6 +9,7 @@ import actop
 from actop.bench.sweep import parallel
 from actop.kernels.product import cpu_steps, cpu_tiles
 from actop.launch.cpu.processor import processor
+from tests.embedding.reference import fenced
 from tests.layers.reference import assert_product, draw
 from tests.support import assert_same_bits, script
 
@@ -24,29 +24,14 @@ def schemes(monkeypatch):
     return schemes
 
 
-def _fenced(array):
-    """A copy that ends at a page which cannot be read."""
-    import ctypes
-
-    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), "u1")
-    fence = ctypes.c_void_p(memory.ctypes.data + pages)
-    assert not ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0)
-    copy = memory[pages - array.nbytes : pages].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
 @pytest.mark.skipif(platform.system() == "Windows", reason="needs mprotect")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_edges(rng, dtype, schemes):
     rows, terms = [1, 2, 3, 5, 7, 16, 17, 50, 391], [1, 5, 16, 35, 129, 770, 1601]
     for _ in range(120):
         m, k, n = rng.choice(rows), rng.choice(terms), rng.choice([2, 31, 64, 65, 150])
-        x, w, bias, out = map(_fenced, draw(rng, dtype, (m, k), (n, k), (n,), (m, n)))
-        own = rng.choice([np.asarray, lambda w: _fenced(w.T).T, lambda w: w.repeat(2, 1)[:, ::2]])(
-            w
-        )
+        x, w, bias, out = map(fenced, draw(rng, dtype, (m, k), (n, k), (n,), (m, n)))
+        own = rng.choice([np.asarray, lambda w: fenced(w.T).T, lambda w: w.repeat(2, 1)[:, ::2]])(w)
         actop.linear(x, own, bias, out=out)
         assert_product(out, x, w.T, lambda z, bias=bias: z + bias)
     assert {scheme.packing for scheme in schemes} == set(cpu_tiles.Packing)
@@ -57,8 +42,8 @@ def test_edges(rng, dtype, schemes):
 def test_several_panels_and_a_transposed_a(rng, dtype, schemes):
     for _ in range(40):
         m, k, n = (rng.choice(each) for each in ([7, 48, 101, 803], [3, 385, 1601], [5, 70, 701]))
-        a, b, residual, out = map(_fenced, draw(rng, dtype, (k, m), (k, n), (m, n), (m, n)))
-        own = rng.choice([np.asarray, lambda b: _fenced(b.T).T])(b)
+        a, b, residual, out = map(fenced, draw(rng, dtype, (k, m), (k, n), (m, n), (m, n)))
+        own = rng.choice([np.asarray, lambda b: fenced(b.T).T])(b)
         actop.set_num_threads(rng.choice([1, 2**20]))
         actop.linear(a.T, own.T, residual=residual, out=out)
         assert_product(out, a.T, b, lambda z, residual=residual: z + residual)

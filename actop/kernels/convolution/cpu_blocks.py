@@ -11,10 +11,10 @@ from actop.launch.cpu.limits import get_num_threads
 from actop.launch.cpu.processor import processor
 from actop.launch.job import ceil_div
 
-# Bytes. With a panel of filters, they share the L2 cache. Half as much was 3% slower.
+# The bytes of a patch and of a block's sums, which share the L2 cache with a panel of filters.
 MOST_PATCH, MOST_SUMS = 2**17, 2**18
-_PANEL_TERMS, _MOST_PANEL_TERMS = 600, 4096  # packed at a time
-_RUN_TERMS = 288
+_KC, _MOST_KC = 600, 4096  # the steps of K in a packed panel of filters
+_RUN_KC = 288  # the steps of K that a patch of a channels-last image should have room for
 # Cycles for a vector's worth of elements.
 _COPY, _TRANSPOSE, _EPILOGUE, _FETCH = 2, 6, 12, 4
 _LATENCY = 8  # multiply-adds that must be in flight
@@ -22,7 +22,7 @@ _RUN, _TASK = 6, 500  # cycles to start a run of a copy or of the epilogue; a ta
 
 
 def halved(block: Box, steps: Box) -> Iterator[Box]:
-    """Along each axis in turn, to a multiple of its step."""
+    """Yields the block halved along each of its axes, rounded up to a multiple of the step."""
     for name, extent, step in zip(Box._fields, block, steps, strict=True):
         if extent > step:
             yield block._replace(**{name: ceil_div(extent, 2 * step) * step})
@@ -33,14 +33,14 @@ def count_blocks(whole: Box, block: Box) -> int:
 
 
 def patch_elements(geometry: Geometry, block: Box) -> int:
-    """For one input channel."""
+    """Counts the elements of one input channel in a block's patch."""
     rows, columns = map(Phases.of, geometry.slides, block[2:])
     height, width = block.row + rows.halo, block.column + columns.halo
     return int(block.image * rows.number * height * columns.number * width)
 
 
 def run_length(geometry: Geometry, block: Box) -> int:
-    """For lanes along pixels: from a block's first output to its last, within the patch."""
+    """Counts a patch's elements from a block's first output to its last, halos included."""
     pitch = block.column + Phases.of(geometry.columns, block.column).halo
     return int((block.row - 1) * pitch + block.column)
 
@@ -57,14 +57,14 @@ def cheapest(
 
 
 class Choice(NamedTuple):
-    """For the forward kernel."""
+    """A choice of lanes for the forward kernel, with the cost model of its blocks."""
 
     lanes: Lanes
     geometry: Geometry
     result: Box
     inputs: int  # channels in a group
     size: int  # of a sum, in bytes
-    x_axis: int  # along which the image's memory runs, CHANNEL or COLUMN
+    x_axis: int  # CHANNEL or COLUMN, whichever the image is contiguous along
     result_axis: int
 
     @property
@@ -77,7 +77,7 @@ class Choice(NamedTuple):
         return self.result._replace(channel=self.result.channel // self.groups)
 
     @property
-    def terms(self) -> int:
+    def k(self) -> int:
         return self.inputs * self.geometry.rows.taps * self.geometry.columns.taps
 
     @property
@@ -93,10 +93,10 @@ class Choice(NamedTuple):
         return COLUMN if self.lanes is Lanes.PIXELS else CHANNEL
 
     def sums_shape(self, block: Box) -> tuple[int, int]:
-        """(rows, vectors in a row)"""
+        """Gives the rows of a block's sums, and the vectors in a row."""
         if self.lanes is Lanes.PIXELS:
             return block.channel, ceil_div(run_length(self.geometry, block), self.vector)
-        return block.image * block.row * block.column, ceil_div(block.channel, self.vector)
+        return block.pixels, ceil_div(block.channel, self.vector)
 
     def _tile_cycles(self, block: Box) -> float:
         """A cycle has two multiply-adds or two loads, but a vector across cache lines takes two."""
@@ -108,7 +108,7 @@ class Choice(NamedTuple):
             Lanes.PIXELS: height + 2 * width,
         }[self.lanes]
         slots = max(height * width, loads + 2, _LATENCY)
-        return self.terms * rows * vectors * slots / (2 * height * width)
+        return self.k * rows * vectors * slots / (2 * height * width)
 
     def task_cycles(self, block: Box) -> float:
         channels = block.channel if self.lanes is Lanes.DEPTHWISE else self.inputs
@@ -116,13 +116,12 @@ class Choice(NamedTuple):
         outputs, run = math.prod(block), block[self.result_axis]
         filters = _FETCH + _TRANSPOSE * (self.lanes is not Lanes.PIXELS)
         moving = copied * (_COPY if self.patch_axis == self.x_axis else _TRANSPOSE)
-        moving += self.terms * block.channel * filters
+        moving += self.k * block.channel * filters
         moving += outputs * _TRANSPOSE * (self.sums_axis != self.result_axis)
         runs = copied / (block.column if self.patch_axis == COLUMN else channels) + outputs / run
         epilogue = outputs / run * ceil_div(run, self.vector) * _EPILOGUE
-        return float(
-            self._tile_cycles(block) + moving / self.vector + runs * _RUN + epilogue + _TASK
-        )
+        cycles = self._tile_cycles(block) + moving / self.vector + runs * _RUN + epilogue
+        return float(cycles + _TASK)
 
     def cycles(self, block: Box, threads: int) -> float:
         """Threads are not equally quick, so a part of the last task is spent waiting."""
@@ -130,24 +129,24 @@ class Choice(NamedTuple):
         return (ceil_div(tasks, threads) + (threads > 1) / 4) * self.task_cycles(block)
 
     def fits(self, block: Box) -> bool:
-        """A patch may always be a few times the filter.
+        """Tells whether a block's sums and patch fit the cache. A few filters' worth always do.
 
-        It must have room for long runs of a channels-last image, or memory would be read slowly.
+        A patch needs room for long runs of a channels-last image, or memory would be read slowly.
         """
-        taps = self.terms // self.inputs
-        channels = min(self.inputs, max(_RUN_TERMS // taps, 1)) if self.x_axis == CHANNEL else 1
+        taps = self.k // self.inputs
+        channels = min(self.inputs, max(_RUN_KC // taps, 1)) if self.x_axis == CHANNEL else 1
         channels = block.channel if self.lanes is Lanes.DEPTHWISE else channels
         most = max(MOST_PATCH // (channels * self.size), 4 * taps)
         sums = math.prod(self.sums_shape(block)) * processor().vector_bytes
         return sums <= MOST_SUMS and patch_elements(self.geometry, block) <= most
 
-    def at_a_time(self, block: Box, needs_vectors: bool) -> int:
-        """Input channels, in whole vectors if there is room, as channels-last filters need."""
+    def channels(self, block: Box, needs_vectors: bool) -> int:
+        """Chooses the input channels in a block of K: whole vectors, if there is room."""
         most = MOST_PATCH // (patch_elements(self.geometry, block) * self.size)
         if self.lanes is not Lanes.PIXELS:
-            taps = self.terms // self.inputs
-            least = min(self.vector, _MOST_PANEL_TERMS // taps) * needs_vectors
-            most = min(most, max(_PANEL_TERMS // taps, least))
+            taps = self.k // self.inputs
+            least = min(self.vector, _MOST_KC // taps) * needs_vectors
+            most = min(most, max(_KC // taps, least))
         step = self.vector if most >= self.vector else 1
         parts = ceil_div(self.inputs, max(most // step * step, 1))
         return min(ceil_div(self.inputs, parts * step) * step, self.inputs)
@@ -160,7 +159,7 @@ class Choice(NamedTuple):
 
 
 def choose(*problem: object, is_depthwise: bool) -> tuple[Choice, Box]:
-    """`problem` is all of a `Choice` but its lanes."""
+    """Chooses the lanes and the block. `problem` is all of a `Choice` but its lanes."""
     threads, across = get_num_threads(), Lanes.DEPTHWISE if is_depthwise else Lanes.CHANNELS
     choices = [Choice._make((lanes, *problem)) for lanes in (across, Lanes.PIXELS)]
     pairs = [(choice, choice.block(threads)) for choice in choices]

@@ -1,21 +1,18 @@
-"""Copies a box of elements to scratch, in the type of the sums."""
+"""Packs a box of elements: a strided copy, in the type of the sums, which may transpose."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import NamedTuple
 
 from llvmlite import ir
 
-from actop.codegen.arithmetic import Arithmetic, type_suffix
-from actop.codegen.builder import I32, VOID, Code, Int
+from actop.codegen.builder import I32, Code, Int
 from actop.codegen.storage import ITEMSIZE, STORED
 from actop.functor.precision import Precision
 from actop.kernels.convolution.geometry import Box
-from actop.kernels.toolkit import cpu_function, words
-from actop.kernels.toolkit.cpu_vectors import load_scalar, storage, transposed
-from actop.launch import jit
+from actop.kernels.toolkit import words
+from actop.kernels.toolkit.cpu_thread import subroutine
+from actop.kernels.toolkit.cpu_vectors import Simd
 from actop.launch.cpu.processor import processor
+from actop.launch.job import nested_loops
 
 
 class Copy(NamedTuple):
@@ -23,46 +20,39 @@ class Copy(NamedTuple):
 
     dtype: str  # of the source
     precision: Precision
-    source_axis: int | None  # along which the source is contiguous
+    source_axis: int | None  # the axis along which the source is contiguous
     target_axis: int
 
     def address(self) -> int:
-        return jit.function(self, partial(_build, self))
+        return subroutine(self, lambda code: _Copier(code, self).emit())
 
 
 class Call(NamedTuple):
+    """The arguments of a `Copy`'s function."""
+
     source: Int
     target: Int
     extents: Box
     source_strides: Box
     target_strides: Box
 
-    def emit(self, code: Code, function: Int) -> None:
-        given = self.source, self.target, *self.extents, *self.source_strides, *self.target_strides
-        code.call(function, VOID, code.words(*given))
-
-
-def _build(copy: Copy, module: ir.Module, symbol: str) -> None:
-    code = Code.define(module, symbol, VOID, arguments=1)
-    cpu_function.use_whole_vectors(code)
-    _Copier(code, copy).emit()
-    code.builder.ret_void()
-
 
 class _Copier:
     def __init__(self, code: Code, copy: Copy) -> None:
-        self.code, self.builder, self.copy = code, code.builder, copy
-        self.call = words.read(Call, partial(code.word, code.arguments[0]), 0)
+        self.code, self.copy = code, copy
+        self.call = words.read_at(Call, code, code.arguments[0])
         self.size, self.extents = copy.precision.bits // 8, list(self.call.extents)
-        self.lanes = processor().vector_bytes // self.size
-        self.math = Arithmetic(code, copy.precision, self.lanes)
+        self.lanes = processor().lanes(copy.precision)
+        self.math = Simd(code, copy.precision, self.lanes)
 
     def emit(self) -> None:
         *_, across, along = self.copy
         others = [axis for axis in range(4) if axis not in (across, along)]
         for inner in dict.fromkeys([along] if across is None else [across, along]):
             self._merge(inner, others)
-        with self._loops(others) as (source, target):
+        call = self.call
+        axes = [(self.extents[i], [call.source_strides[i], call.target_strides[i]]) for i in others]
+        with nested_loops(self.code, [call.source, call.target], axes) as (source, target):
             if across is None:
                 self._elements(source, target, along)
             elif across == along:
@@ -81,34 +71,23 @@ class _Copier:
             extents[inner] *= code.choose(source & target, extents[axis], 1)
             extents[axis] = code.choose(source & target, 1, extents[axis])
 
-    @contextmanager
-    def _loops(self, axes: list[int]) -> Iterator[tuple[Int, Int]]:
-        source, target, _, source_strides, target_strides = self.call
-        with ExitStack() as nest:
-            for axis in axes:
-                index = nest.enter_context(self.code.range(0, self.extents[axis]))
-                source += index * source_strides[axis]
-                target += index * target_strides[axis]
-            yield source, target
-
     def _elements(self, source: Int, target: Int, axis: int) -> None:
         code, dtype, stride = self.code, self.copy.dtype, self.call.source_strides[axis]
-        count, scalar = self.extents[axis], Arithmetic(code, self.copy.precision)
-        done = code.variable(0)
+        count, done = self.extents[axis], code.variable(0)
         # A stride of two is common: the even elements of two vectors, less the very last.
         with code.when(stride == 2 * ITEMSIZE[dtype]), code.range(0, count, self.lanes) as at:
             ends = [(count - at) * 2 - 1 - first for first in (0, self.lanes)]
-            start, evens = source + at * stride, list(range(0, 2 * self.lanes, 2))
+            start = source + at * stride
             halves = map(self._load, (start, start + self.lanes * ITEMSIZE[dtype]), ends)
-            picked = self.builder.shuffle_vector(*halves, self.math.of(I32)(evens))
+            picked = code.shuffle(next(halves), next(halves), range(0, 2 * self.lanes, 2))
             self._store(picked, target + at * self.size, count - at)
             done.value = count
         with code.range(done.value, count) as at:
-            value = load_scalar(scalar, source + at * stride, dtype)
-            self.builder.store(value, code.pointer(target, value.type, at * self.size), align=1)
+            value = self.math.scalar.load(source + at * stride, dtype)
+            code.store(target, value, at * self.size, align=1)
 
     def _run(self, source: Int, target: Int, count: Int) -> None:
-        """The last vector overlaps the one before, since AVX2's masks are slow."""
+        """Copies a contiguous run. Its last two vectors overlap, since AVX2's masks are slow."""
         code, itemsize = self.code, ITEMSIZE[self.copy.dtype]
         with code.either(count >= self.lanes) as (long, short):
             with long, code.range(0, count, self.lanes) as start:
@@ -128,32 +107,24 @@ class _Copier:
             with code.either((rows >= lanes) & (columns >= lanes)) as (whole, ragged):
                 with whole:
                     square = [self._load(start + onward * lane) for lane in range(lanes)]
-                    for lane, vector in enumerate(transposed(self.math, square)):
+                    for lane, vector in enumerate(self.math.transposed(square)):
                         self._store(vector, corner + down * lane)
                 with ragged:
                     starts = (start + onward * (columns - 1).min(lane) for lane in range(lanes))
                     square = [self._load(each, rows) for each in starts]
-                    for lane, vector in enumerate(transposed(self.math, square)):
+                    for lane, vector in enumerate(self.math.transposed(square)):
                         with code.when(rows > lane):
                             self._store(vector, corner + down * lane, columns)
 
-    def _mask(self, count: Int) -> ir.Value:
+    def _mask(self, count: Int | None) -> ir.Value | None:
+        if count is None:
+            return None
         limit = self.math.spread(self.code.c_int(count.min(self.lanes)))
-        return self.builder.icmp_signed("<", self.math.of(I32)(list(range(self.lanes))), limit)
+        return self.code.builder.icmp_signed("<", self.math.of(I32)(list(range(self.lanes))), limit)
 
     def _load(self, address: Int, count: Int | None = None) -> ir.Value:
-        kind = self.math.of(STORED[self.copy.dtype])
-        place, name = self.code.pointer(address, kind), f"llvm.masked.load.{type_suffix(kind)}.p0"
-        if count is None:
-            stored = self.builder.load(place, align=1)
-        else:
-            stored = self.code.call(name, kind, place, I32(1), self._mask(count), kind(None))
-        return storage(self.math).widen(stored, self.copy.dtype)
+        place = self.code.pointer(address, self.math.of(STORED[self.copy.dtype]))
+        return self.math.load_masked(place, self.copy.dtype, self._mask(count))
 
     def _store(self, vector: ir.Value, address: Int, count: Int | None = None) -> None:
-        place = self.code.pointer(address, vector.type)
-        if count is None:
-            self.builder.store(vector, place, align=1)
-        else:
-            name = f"llvm.masked.store.{type_suffix(vector.type)}.p0"
-            self.code.call(name, VOID, vector, place, I32(1), self._mask(count))
+        self.math.store_masked(self.math.at(address), vector, self._mask(count))

@@ -15,16 +15,17 @@ from actop.functor.precision import Precision
 from actop.kernels.convolution.cpu_copy import Call, Copy
 from actop.kernels.convolution.cpu_scratch import clear
 from actop.kernels.convolution.geometry import CHANNEL, COLUMN, Box, Geometry, Slide, unit_axis
+from actop.kernels.toolkit import words
 from actop.launch.cpu.processor import CACHE_LINE
 from actop.launch.layout import Layout
 
 
 class Phases(NamedTuple):
-    """Along one axis. A phase takes every `stride`-th element, from `spacing` after the last's."""
+    """The phases of one axis. Each takes every `stride`-th element; they start `spacing` apart."""
 
     number: Any
     spacing: Any
-    halo: Any  # its length, less the count of outputs
+    halo: Any  # a phase's length, less the count of outputs
     stride: Any
     size: Any
     before: Any
@@ -40,7 +41,7 @@ class Phases(NamedTuple):
         return cls(number, shared, halo, *rest)
 
     def places(self, slide: Slide) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Each tap's phase, and its distance along that."""
+        """Gives each tap's phase, and its offset within that phase."""
         taps = np.arange(slide.taps)
         if not self.halo and self.spacing == slide.dilation:
             return taps, 0 * taps
@@ -49,7 +50,7 @@ class Phases(NamedTuple):
 
 
 def odd_lines(size: int) -> int:
-    """At least so many bytes, as a stride that spreads over all the sets of a cache."""
+    """Rounds bytes up to an odd count of cache lines, a stride that uses all a cache's sets."""
     return (-(-size // CACHE_LINE) | 1) * CACHE_LINE
 
 
@@ -66,7 +67,7 @@ class Patch(NamedTuple):
     def of(
         cls, x: Layout, geometry: Geometry, precision: Precision, block: Box, axis: int
     ) -> "Patch":
-        """For a block of outputs and of input channels. Its memory runs along `axis`."""
+        """Lays out a patch for a block of outputs and input channels, contiguous along `axis`."""
         rows, columns = map(Phases.of, geometry.slides, block[2:])
         height, width = block.row + rows.halo, block.column + columns.halo
         size, phases = precision.bits // 8, rows.number * columns.number
@@ -86,8 +87,8 @@ class Patch(NamedTuple):
         nbytes = odd_lines(block.image * strides.image)
         return cls(copy, rows, columns, Box._make(x.strides), strides, phase, nbytes)
 
-    def terms(self, geometry: Geometry, channels: int) -> NDArray[np.int64]:
-        """The offset of each channel, row and column of a filter from an output's own place."""
+    def steps(self, geometry: Geometry, channels: int) -> NDArray[np.int64]:
+        """Lists the offsets of a filter's channels, rows and columns from an output's place."""
         row_phase, down = self.rows.places(geometry.rows)
         column_phase, across = self.columns.places(geometry.columns)
         rows = row_phase * (self.columns.number * self.phase_stride) + down * self.strides.row
@@ -96,14 +97,13 @@ class Patch(NamedTuple):
         return np.add.outer(np.arange(channels) * self.strides.channel, taps).ravel()
 
     def emit_fill(self, code: Code, x: Int, patch: Int, first: Box, block: Box) -> None:
-        """`first` and `block` count output rows and columns, and input channels."""
+        """Fills the patch. `first` and `block` count output pixels and input channels."""
         rows, columns, strides = self.rows, self.columns, self.source_strides
         is_padded = _is_padded(rows, first.row, block.row)
         with code.when(is_padded | _is_padded(columns, first.column, block.column)):
             clear(code, patch, self.nbytes)
-        steps = strides._replace(
-            row=strides.row * rows.stride, column=strides.column * columns.stride
-        )
+        steps = strides._replace(row=strides.row * rows.stride)
+        steps = steps._replace(column=strides.column * columns.stride)
         with code.range(0, rows.number) as down, code.range(0, columns.number) as across:
             row, top, height = _inside(rows, down, first.row, block.row)
             column, left, width = _inside(columns, across, first.column, block.column)
@@ -112,7 +112,7 @@ class Patch(NamedTuple):
             target += top * self.strides.row + left * self.strides.column
             with code.when((height > 0) & (width > 0)):
                 extents = block._replace(row=height, column=width)
-                Call(source, target, extents, steps, self.strides).emit(code, self.copy)
+                words.call(code, self.copy, Call(source, target, extents, steps, self.strides))
 
     def emit_pixels(self, code: Code, table: Int, block: Box) -> None:
         """Fills a table with each output's own place."""
@@ -133,9 +133,8 @@ def _is_padded(phases: Phases, first: Int, outputs: Int) -> Int:
 
 
 def _inside(phases: Phases, phase: Int, first: Int, outputs: Int) -> tuple[Int, Int, Int]:
-    """Of a phase's elements within the image: (the first's place there, its place here, count)."""
+    """Clips a phase to the image. Gives its start in the image and the patch, and its length."""
     start = first * phases.stride + phase * phases.spacing - phases.before
-    begin, end = (
-        (edge - start).max(0).ceil_div(phases.stride) for edge in (start * 0, phases.size)
-    )
+    edges = start * 0, phases.size
+    begin, end = ((edge - start).max(0).ceil_div(phases.stride) for edge in edges)
     return start + begin * phases.stride, begin, end.min(outputs + phases.halo) - begin

@@ -17,6 +17,15 @@ class Box(NamedTuple):
     row: Any
     column: Any
 
+    @property
+    def pixels(self) -> Any:
+        return self.image * self.row * self.column
+
+    @property
+    def image_size(self) -> Any:
+        """The elements in one image, or in one output channel's filter."""
+        return self.channel * self.row * self.column
+
     def dot(self, strides: Sequence[Any]) -> Any:
         first, *rest = (index * stride for index, stride in zip(self, strides, strict=True))
         return sum(rest, first)
@@ -37,7 +46,7 @@ class Slide(NamedTuple):
 
     @property
     def span(self) -> int:
-        """How much of the padded image the outputs cover."""
+        """The length of the padded image that the outputs cover."""
         return (self.outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
     @property
@@ -49,7 +58,7 @@ class Slide(NamedTuple):
         return self.before > 0 or self.after > 0
 
     def part(self, outputs: range) -> tuple[range, "Slide"]:
-        """The part of the image that these outputs need, never empty, and the slide over that."""
+        """Gives the part of the image that these outputs need, never empty, and their slide."""
         own = self._replace(outputs=len(outputs))
         start = outputs.start * self.stride - self.before
         first = min(max(start, 0), self.size - 1)
@@ -57,7 +66,7 @@ class Slide(NamedTuple):
         return needed, own._replace(size=len(needed), before=first - start)
 
     def phases(self) -> Iterator["Phase"]:
-        """For the image's gradient: one for each remainder by the stride that a tap reaches."""
+        """Splits the image's gradient by the remainders of the stride that some tap reaches."""
         shared = math.gcd(self.stride, self.dilation)
         step, dilation = self.stride // shared, self.dilation // shared
         for first in range(min(step, self.taps)):
@@ -73,19 +82,18 @@ class Phase(NamedTuple):
     """A part of the image's gradient, along one axis."""
 
     places: range  # in the image
-    taps: range  # that reach them
+    taps: range  # the taps that reach those places
     slide: Slide  # over the outputs, with a stride of 1. It takes those taps in reverse.
 
     def bands(self, length: int) -> Iterator["Phase"]:
-        """Cut into so many places at a time, each without the taps that meet only zeros there."""
+        """Cuts the phase into bands of `length` places, without the taps that meet only zeros."""
         size, taps, _, _, dilation, before = self.slide
         for start in range(0, len(self.places), length):
             places = self.places[start : start + length]
             first = min(max(-((start + len(places) - 1 - before) // dilation), 0), taps - 1)
             end = max(min((size - 1 + before - start) // dilation + 1, taps), first + 1)
-            slide = Slide(
-                size, end - first, len(places), 1, dilation, before - start - first * dilation
-            )
+            ahead = start + first * dilation
+            slide = Slide(size, end - first, len(places), 1, dilation, before - ahead)
             yield Phase(places, self.taps[taps - end : taps - first], slide)
 
     @property
@@ -125,13 +133,13 @@ class Geometry(NamedTuple):
 
 
 def unit_axis(layout: Layout) -> int | None:
-    """The axis along which memory is contiguous."""
+    """Finds the axis along which memory is contiguous."""
     axes = zip(range(4), layout.shape, layout.strides, strict=True)
     return max((a for a, n, stride in axes if n > 1 and stride == layout.itemsize), default=None)
 
 
 def is_channels_last(layout: Layout) -> bool:
-    """Of one image or a batch. With one pixel, there is no difference."""
+    """Tells whether an image, or a batch, is channels-last. A single pixel counts as not."""
     (channels, *plane), (across, *strides) = layout.shape[-3:], layout.strides[-3:]
     steps = [abs(stride) for extent, stride in zip(plane, strides, strict=True) if extent > 1]
     if channels == 1:

@@ -1,18 +1,15 @@
-"""The CPU kernel, `status kernel(job, first_task, last_task)`, as explicit vector code."""
-
-from functools import partial
+"""The CPU's element-wise kernel, as explicit vector code."""
 
 from llvmlite import ir
 
-from actop.codegen.arithmetic import Arithmetic, Known
-from actop.codegen.builder import Code, Int, IntLike
+from actop.codegen.arithmetic import Known
+from actop.codegen.builder import Int, IntLike
 from actop.functor.expression import input_at
 from actop.kernels.elementwise.cpu_sums import ColumnSums, RowSum, column_rooms
-from actop.kernels.toolkit.cpu_function import define
-from actop.kernels.toolkit.cpu_vectors import Vectors, evaluate_together, load_scalar
-from actop.launch.cpu.processor import CACHE_LINE, processor
-from actop.launch.cpu.status import DONE
-from actop.launch.job import Field, Job, Task
+from actop.kernels.toolkit.cpu_thread import CpuThread
+from actop.kernels.toolkit.cpu_vectors import Vectors, prefetch_lines
+from actop.launch.cpu.processor import processor
+from actop.launch.job import Field, Task
 from actop.launch.kernel import Access, Kernel, Sums
 
 _WORTH_ALIGNING = 256  # columns; aligning a shorter row costs more than it saves
@@ -22,14 +19,11 @@ FLAT_TILE = 64  # threads divide a single row at multiples of this many columns
 
 
 def build(kernel: Kernel, module: ir.Module, symbol: str) -> None:
-    def emit(code: Code) -> None:
-        _Loops(code, kernel).emit()
-
-    define(emit, module, symbol, flushes=kernel.flushes, is_streaming=kernel.streaming)
+    Loops.define(kernel, None, module, symbol)
 
 
 def _unrolling(kernel: Kernel, operations: int) -> tuple[int, bool]:
-    """(vectors in flight, whether to force them into lockstep).
+    """Chooses the number of vectors in flight, and whether to force them into lockstep.
 
     Independent chains hide latency, until their values spill. To save registers LLVM runs long
     chains one after another, which costs softplus a fifth. Six in lockstep win that back, but
@@ -44,33 +38,27 @@ def _unrolling(kernel: Kernel, operations: int) -> tuple[int, bool]:
     return 4, False
 
 
-class _Loops:
-    def __init__(self, code: Code, kernel: Kernel) -> None:
-        self.code, self.kernel = code, kernel
-        self.job = Job(code, kernel, lambda index: code.word(code.arguments[0], index))
+class Loops(CpuThread[None]):
+    def emit(self) -> None:
+        kernel, first, last = self.kernel, self.first_task, self.last_task
         constants = set(kernel.row_constants())
         self.varying = [value for value in kernel.program.nodes() if value not in constants]
-        self.lanes = processor().vector_bytes * 8 // kernel.precision.bits
         vectors, self.in_lockstep = _unrolling(kernel, len(self.varying))
         self.wide = self.lanes * vectors
-        self.sums: dict[int, RowSum | ColumnSums] = {}
-        self.rooms = column_rooms(code, kernel.summed) if kernel.sums is Sums.COLUMNS else {}
-
-    def emit(self) -> None:
-        _, first, last = self.code.arguments
-        if self.kernel.is_flat:
+        self.rooms = column_rooms(self) if kernel.sums is Sums.COLUMNS else {}
+        if kernel.is_flat:
             with self.code.when(first < last):
                 self._task(first, tiles=last - first)
         else:
             with self.code.range(first, last) as index:
                 self._task(index, tiles=1)
-        self.code.give(DONE)
 
     def _task(self, index: Int, tiles: IntLike) -> None:
         task = Task(self.job, index)
-        self.sums = {i: ColumnSums(task, i, self.lanes, room) for i, room in self.rooms.items()}
-        if self.kernel.sums is Sums.ROWS:
-            self.sums = {i: RowSum(task, i, self.lanes) for i in self.kernel.summed}
+        self.sums = {
+            i: ColumnSums(task, i, self.rooms[i]) if self.rooms else RowSum(task, i)
+            for i in self.kernel.summed
+        }
         with task.rows() as (row, _):
             # A streaming store faults unless it is aligned.
             is_long = self.job[Field.COLUMNS] >= (0 if self.kernel.streaming else _WORTH_ALIGNING)
@@ -80,39 +68,36 @@ class _Loops:
             total.finish()
 
     def _row(self, row: list[Int], begin: Int, end: Int) -> None:
-        """Wide steps wherever they fit, and the same arithmetic under a mask at either end."""
-        code, constants, column = self.code, self._row_constants(row), self.code.variable(begin)
+        """Emits unrolled steps wherever they fit, and masked steps at either end of the row."""
+        code, constants = self.code, self.job.row_constants(self.math.scalar, row)
+        column = code.variable(begin)
         with code.loop_while(lambda: column.value < end):
             last_wide = code.choose(column.value >= 0, end - self.wide, -self.wide)
             with code.loop_while(lambda: column.value <= last_wide):
                 if len(self.varying) > _SHORT_LOOP:
                     self._prefetch(row, column.value, end)
                 offsets = range(0, self.wide, self.lanes)
-                group = [Vectors(self.job, self.lanes, column.value + k) for k in offsets]
+                group = [Vectors(self.job, column.value + k) for k in offsets]
                 self._step(group, row, constants)
                 column.value += self.wide
             with code.when(column.value < end):
-                self._step([Vectors(self.job, self.lanes, column.value, end)], row, constants)
+                self._step([Vectors(self.job, column.value, end)], row, constants)
                 column.value += self.lanes
 
     def _prefetch(self, row: list[Int], column: Int, end: Int) -> None:
-        """Asks for the inputs of a later wide step, or near the end for the row's last ones."""
+        """Prefetches the inputs of a later step, but none past the end of the row."""
         for index in self.kernel.varying_inputs():
             operand = self.kernel.operands[index]
             if operand.access is Access.CONTIGUOUS:
                 later = (column + _AHEAD // operand.itemsize).min(end - self.wide)
-                for line in range(0, self.wide * operand.itemsize, CACHE_LINE):
-                    self.code.prefetch(row[index] + later * operand.itemsize + line)
-
-    def _row_constants(self, row: list[Int]) -> Known:
-        math = Arithmetic(self.code, self.kernel.precision)
-        return self.job.row_constants(math, row, partial(load_scalar, math))
+                start = row[index] + later * operand.itemsize
+                prefetch_lines(self.code, start, self.wide * operand.itemsize)
 
     def _step(self, group: list[Vectors], row: list[Int], constants: Known) -> None:
-        math, inputs = group[0].math, self.kernel.varying_inputs()
+        math, inputs = self.math, self.kernel.varying_inputs()
         spread = {value: math.spread(scalar) for value, scalar in constants.items()}
         tracks = [spread | {input_at(i): each.load(i, row[i]) for i in inputs} for each in group]
-        evaluate_together(math, self.varying, tracks, in_lockstep=self.in_lockstep)
+        math.interleave(self.varying, tracks, in_lockstep=self.in_lockstep)
         for index, output in self.kernel.outputs.items():
             for vectors, known in zip(group, tracks, strict=True):
                 if index in self.sums:

@@ -3,35 +3,26 @@
 from collections.abc import Callable
 from functools import partial
 
-from actop.codegen.builder import Code, Int
-from actop.kernels.embedding.work import BagWork
-from actop.kernels.toolkit import cpu_function
-from actop.launch import jit
-from actop.launch.cpu.status import DONE
-from actop.launch.kernel import Kernel
+from actop.codegen.builder import Int
+from actop.kernels.embedding.work import Scan
+from actop.kernels.toolkit.cpu_thread import CpuThread
 
 PER_TASK = 4096  # offsets, and as many indices
 LONG = 2048  # indices in a bag, from which threads share it
 
 
-def address(kernel: Kernel, *, checks: bool) -> int:
-    """It fills in the `Report` at its extra word; unless it `checks`, only `long_bags`."""
+class ScanThread(CpuThread[bool]):
+    """Fills in a `Report`. The scheme says whether it checks, or only counts `long_bags`."""
 
-    def emit(code: Code) -> None:
-        words, *tasks = code.arguments
-        work = BagWork(code, kernel, partial(code.word, words))
-        first, last = (task * PER_TASK for task in tasks)
+    def emit(self) -> None:
+        work = Scan(self.job, self.words)
+        first, last = self.first_task * PER_TASK, self.last_task * PER_TASK
         _measure_bags(work, first, last)
-        if checks:
+        if self.scheme:
             _check(work, first, last)
-        code.give(DONE)
-
-    return jit.function(
-        (kernel.key, "scan", checks), partial(cpu_function.define, emit, flushes=True)
-    )
 
 
-def _measure_bags(work: BagWork, first: Int, last: Int) -> None:
+def _measure_bags(work: Scan, first: Int, last: Int) -> None:
     code, given = work.code, (work.bags.offset_count - 1).max(0)  # bags with both their offsets
     total = code.variable(0)
 
@@ -45,13 +36,13 @@ def _measure_bags(work: BagWork, first: Int, last: Int) -> None:
     work.note("long_bags", total.value, "sub")
 
 
-def _check(work: BagWork, first: Int, last: Int) -> None:
+def _check(work: Scan, first: Int, last: Int) -> None:
     code, bags = work.code, work.bags
 
     def find(
         begin: Int, end: Int, is_bad: Callable[[Int], Int], note: Callable[[Int], None]
     ) -> None:
-        """The first loop has no exit, so that LLVM makes vectors of it."""
+        """Notes each bad position. The first loop has no branch, so that LLVM vectorises it."""
         seen = code.variable(0)
         with code.range(begin, end) as position:
             seen.value |= code.flag(is_bad(position))

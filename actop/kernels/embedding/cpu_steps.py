@@ -9,14 +9,14 @@ import numpy as np
 
 from actop.kernels.cpu import Cpu
 from actop.kernels.embedding import cpu_bags, cpu_scan, cpu_sums
-from actop.kernels.embedding.steps import NO_PIECES, Steps
+from actop.kernels.embedding.steps import NO_CHUNKS, Steps
 from actop.kernels.embedding.work import INDICES, NOTHING_FOUND, WEIGHTS, Bags, Report
 from actop.launch.cpu.processor import CACHE_LINE
 from actop.launch.job import ceil_div, to_bytes
 from actop.launch.plan import Launch
 
 _PER_TASK = 32  # indices' worth of work. A thread takes many tasks in one call.
-_LEAST_PIECE_SHIFT, _MOST_PIECES = 10, 256
+_LEAST_CHUNK_SHIFT, _MOST_CHUNKS = 10, 256
 _ROW_SECONDS, _COLUMN_SECONDS = 3e-9, 7e-11  # for a row that is looked up, and each of its columns
 _OPERATION_SECONDS = 3e-11  # of the epilogue, on one element
 _SCAN_SECONDS = 4e-10
@@ -33,28 +33,25 @@ class CpuSteps(Steps):
         readers = list(map(cache(cpu_sums.address), own))
         self._words = np.array(self.features.words(readers), np.int64)
         self.address = self._words.ctypes.data
-        self._main = cpu_bags.address(kernel, pooling, "unpool" if self._is_unpooled else "pool")
-        self._scan = cpu_scan.address(kernel, checks=checks)
-        self._row_seconds = _ROW_SECONDS + self.features.mean_width * _COLUMN_SECONDS
-        self._epilogue_seconds = (
-            self.features.mean_width * len(kernel.program.nodes()) * _OPERATION_SECONDS
-        )
+        self._is_pooled = pooling.mode != "none"
+        main = cpu_bags.Pool if self._is_pooled else cpu_bags.Unpool
+        self._main = main.address(kernel, pooling)
+        self._scan = cpu_scan.ScanThread.address(kernel, checks)
+        width = self.features.mean_width
+        self._row_seconds = _ROW_SECONDS + width * _COLUMN_SECONDS
+        self._epilogue_seconds = width * len(kernel.program.nodes()) * _OPERATION_SECONDS
         self._launch_of: Callable[[int, float], Launch] = cache(backend.launch_of)
 
-    @property
-    def _is_unpooled(self) -> bool:
-        return self.pooling.mode == "none"
-
     @cached_property
-    def _sum_pieces(self) -> int:
-        return cpu_bags.address(self.kernel, self.pooling, "sum_pieces")
+    def _sum_chunks(self) -> int:
+        return cpu_bags.SumChunks.address(self.kernel, self.pooling)
 
     def _launch(self, function: int, seconds: float) -> Launch:
         """Calls of about one size share a launch, and with it what it has learnt about threads."""
         return self._launch_of(function, float(f"{seconds:.0e}"))
 
     def _cut(self, bags: Bags, count: int) -> tuple[int, Launch]:
-        is_pooled, checks = not self._is_unpooled, self.checks
+        is_pooled, checks = self._is_pooled, self.checks
         results = bags.batch * bags.feature_count if is_pooled else count
         overhead = results * cpu_bags.BAG_COST
         seconds = (count + overhead) * self._row_seconds + results * self._epilogue_seconds
@@ -63,7 +60,7 @@ class CpuSteps(Steps):
 
         def launch(words: bytes, count: int) -> None:
             tasks = ceil_div(count + overhead * is_pooled, _PER_TASK)
-            extra = NO_PIECES
+            extra = NO_CHUNKS
             if checks or (is_pooled and count >= cpu_scan.LONG):
                 long = self._look_over(scan, words, max(count, bags.offset_count))
                 if long and is_pooled:
@@ -73,16 +70,16 @@ class CpuSteps(Steps):
         return _PER_TASK, launch
 
     def _sum_long_bags(self, words: bytes, count: int, long: int) -> tuple[bytes, object]:
-        """(the words that name the pieces, the memory that holds them)"""
-        shift = max(_LEAST_PIECE_SHIFT, (count // _MOST_PIECES).bit_length())
-        pieces, size = count >> shift, CACHE_LINE + cpu_bags.sums_bytes(self.features.widest)
-        scratch = np.empty(pieces * size + CACHE_LINE, np.uint8)
+        """Sums the chunks. Gives their `Chunks` as bytes, and the memory that holds the sums."""
+        shift = max(_LEAST_CHUNK_SHIFT, (count // _MOST_CHUNKS).bit_length())
+        chunks, size = count >> shift, CACHE_LINE + cpu_bags.sums_bytes(self.features.widest)
+        scratch = np.empty(chunks * size + CACHE_LINE, np.uint8)
         extra = to_bytes([shift, scratch.ctypes.data + CACHE_LINE & -CACHE_LINE])
-        self._launch(self._sum_pieces, long * self._row_seconds)(words + extra, pieces)
+        self._launch(self._sum_chunks, long * self._row_seconds)(words + extra, chunks)
         return extra, scratch
 
     def _look_over(self, scan: Launch, words: bytes, positions: int) -> int:
-        """Gives the count of indices that are in long bags."""
+        """Scans the input, and gives the count of indices that are in long bags."""
         found = _ReportWords.from_buffer_copy(_EMPTY_REPORT)
         scan(words + to_bytes([ctypes.addressof(found)]), ceil_div(positions, cpu_scan.PER_TASK))
         report = Report._make(found[:])

@@ -10,7 +10,7 @@ from actop.functor.precision import SINGLE
 from actop.kernels.cuda import Cuda
 from actop.kernels.embedding import gpu_bags
 from actop.kernels.embedding.gpu_sums import Scheme
-from actop.kernels.embedding.steps import NO_PIECES, Steps
+from actop.kernels.embedding.steps import NO_CHUNKS, Steps
 from actop.kernels.embedding.work import NOTHING_FOUND, Bags, Report
 from actop.launch.job import ceil_div, to_bytes
 from actop.launch.kernel import BLOCK
@@ -21,7 +21,7 @@ MOST_ROWS = 2**32  # of a table
 _WIDE_UNIT = 32  # fills a 16-byte load with 4-bit codes
 _DEPTHS = {16: (4, 8), 32: (3, 6)}  # rows in flight and blocks, by the registers of a unit's sums
 _BLOCK_INDICES = 2048  # a block takes fewer bags if they hold more than this, on average
-_LEAST_PIECE_SHIFT, _MOST_PIECES, _MOST_SCRATCH = 8, 4096, 2**23
+_LEAST_CHUNK_SHIFT, _MOST_CHUNKS, _MOST_SCRATCH = 8, 4096, 2**23
 _MOST_KEPT = 256  # lists of features whose words stay on the GPU, even if no graph needs them
 
 
@@ -36,14 +36,12 @@ class GpuSteps(Steps):
         in_flight, blocks = _DEPTHS[unit * self.kernel.precision.bits // SINGLE.bits]
         in_flight = 1 if self.pooling.mode == "none" else in_flight
         self._scheme = Scheme(self.pooling, codings, unit, in_flight, blocks)
-        self._main = self._launch("unpool" if self.pooling.mode == "none" else "pool")
-        self._piece_bytes = gpu_bags.piece_bytes(
-            features.widest, self._scheme, self.kernel.precision
-        )
-        self._most_pieces = min(_MOST_PIECES, _MOST_SCRATCH // self._piece_bytes)
+        self._main = self._launch(gpu_bags.Unpool if self.pooling.mode == "none" else gpu_bags.Pool)
+        self._chunk_bytes = gpu_bags.chunk_bytes(features.widest, unit, self.kernel.precision)
+        self._most_chunks = min(_MOST_CHUNKS, _MOST_SCRATCH // self._chunk_bytes)
         self._most_bags = max(1, BLOCK // ceil_div(features.mean_width, unit))
         if checks:
-            self._scan = backend.launch_of(gpu_bags.scan_source(self.kernel), 1)
+            self._scan = backend.launch_of(gpu_bags.ScanThread.source(self.kernel, None), 1)
             self._found = np.empty(len(Report._fields), np.int64)
             self._report, self._lock = backend.allocate(self._found.nbytes), threading.Lock()
 
@@ -61,12 +59,13 @@ class GpuSteps(Steps):
                 memory = kept.setdefault(key, memory)
         self._words, self.address, self._is_kept = memory, memory.address, kept.get(key) is memory
 
-    def _launch(self, role: str) -> Launch:
-        return self._backend.launch_of(gpu_bags.source(self.kernel, self._scheme, role), BLOCK)
+    def _launch(self, kind: type[gpu_bags.BagThread]) -> Launch:
+        source = kind.source(self.kernel, self._scheme, blocks=self._scheme.blocks)
+        return self._backend.launch_of(source, BLOCK)
 
     @cached_property
-    def _sum_pieces(self) -> Launch:
-        return self._launch("sum_pieces")
+    def _sum_chunks(self) -> Launch:
+        return self._launch(gpu_bags.SumChunks)
 
     def _cut(self, bags: Bags, count: int) -> tuple[int, Launch]:
         is_pooled, per_task = self.pooling.mode != "none", self._most_bags
@@ -82,19 +81,19 @@ class GpuSteps(Steps):
                 self.features.kept[self.address], self._is_kept = self._words, True
             blocks = for_bags if is_pooled else ceil_div(count, per_task)
             if blocks and is_pooled and count > _BLOCK_INDICES:
-                self._with_pieces(words, count, blocks)
+                self._with_chunks(words, count, blocks)
             elif blocks:
-                self._main(words + NO_PIECES, blocks)
+                self._main(words + NO_CHUNKS, blocks)
 
         return per_task, launch
 
-    def _with_pieces(self, words: bytes, count: int, blocks: int) -> None:
-        """The host cannot see whether a bag is long without waiting, so any might be."""
-        shift = max(_LEAST_PIECE_SHIFT, (count // self._most_pieces).bit_length())
-        pieces = count >> shift
-        with self._backend.scratch(pieces * self._piece_bytes) as address:
+    def _with_chunks(self, words: bytes, count: int, blocks: int) -> None:
+        """Sums chunks and then pools, since the host cannot see whether a bag is long."""
+        shift = max(_LEAST_CHUNK_SHIFT, (count // self._most_chunks).bit_length())
+        chunks = count >> shift
+        with self._backend.scratch(chunks * self._chunk_bytes) as address:
             words += to_bytes([shift, address])
-            self._sum_pieces(words, min(pieces, gpu_bags.PIECE_BLOCKS))
+            self._sum_chunks(words, min(chunks, gpu_bags.CHUNK_BLOCKS))
             self._main(words, blocks)
 
     def _check(self, words: bytes, threads: int) -> None:

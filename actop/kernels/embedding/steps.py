@@ -1,4 +1,4 @@
-"""From a call's layouts to the step that runs it: what both back ends share."""
+"""What both back ends share in planning a lookup's step."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from actop.kernels.embedding.work import (
     OFFSETS,
     PRUNED,
     Bags,
+    Chunks,
     Feature,
     Pooling,
     Report,
@@ -26,16 +27,15 @@ from actop.launch.layout import Axis, Layout
 from actop.launch.plan import Launch
 from actop.launch.planner import Buffer, Planner
 
-NO_PIECES = job.to_bytes([62, 0])
-"""The extra words of a call without pieces. By this shift, one would be longer than any bag."""
+NO_CHUNKS = job.to_bytes(Chunks(shift=62, address=0))  # a chunk would be longer than any bag
 
 
 class BadOffsetError(Exception):
-    """With its position. The caller has the arrays, and words the error."""
+    """Holds a bad offset's position. The caller has the arrays, and words the message."""
 
 
 class BadIndexError(Exception):
-    """With its position and its feature."""
+    """Holds a bad index's position and its feature."""
 
 
 class Features:
@@ -61,11 +61,9 @@ class Features:
 
 
 def operands_of(layouts: Sequence[Layout]) -> tuple[Operand, ...]:
-    """For the indices, the offsets, the weights, the activation's further inputs and the result."""
-    operands = [
-        Operand(layout.dtype, Access.CONSTANT).at_stride(stride)
-        for layout, stride in zip(layouts, _strides(layouts)[1], strict=True)
-    ]
+    """Describes the indices, offsets, weights, the activation's other inputs and the result."""
+    bare = [Operand(layout.dtype) for layout in layouts]
+    operands = list(map(Operand.at_stride, bare, _strides(layouts)[1]))
     for place in (INDICES, -1):  # the sums and the result differ from column to column
         if operands[place].access is Access.CONSTANT:
             operands[place] = operands[place]._replace(access=Access.STRIDED)
@@ -73,7 +71,7 @@ def operands_of(layouts: Sequence[Layout]) -> tuple[Operand, ...]:
 
 
 def _strides(layouts: Sequence[Layout]) -> tuple[tuple[int, ...], ...]:
-    """(from row to row of the result, along a row or a list)"""
+    """Gives the strides from row to row of the result, and those along a row or a list."""
     pairs = []
     for place, layout in enumerate(layouts):
         down, along = layout.strides_over(2)
@@ -103,14 +101,14 @@ class Steps(ABC):
 
     @abstractmethod
     def _cut(self, bags: Bags, count: int) -> tuple[int, Launch]:
-        """(`per_task`, a launch) for about so many indices.
+        """Gives `Bags.per_task` and a launch, for about `count` indices.
 
         The launch gets their exact count, in place of that of tasks. If it checks, it raises
         BadOffsetError or BadIndexError before it writes.
         """
 
     def add(self, planner: Planner, buffers: Sequence[Buffer], batch: int) -> None:
-        """`buffers` are in the order of `operands_of`.
+        """Adds the lookup's step. `buffers` are in the order of `operands_of`.
 
         The job has a column and a task for each index, so `job.resize` fits it to another count.
         """

@@ -4,14 +4,15 @@ Indices and offsets are never trusted: an offset is clamped as it is read, and a
 if `is_row` holds.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from actop.codegen.builder import I64, WORD, Code, Int, IntLike
 from actop.codegen.storage import STORED
-from actop.launch.job import Field, Job, length
-from actop.launch.kernel import Access, Kernel, Operand
+from actop.kernels.toolkit import words
+from actop.launch.job import Field, Job
+from actop.launch.kernel import Access, Operand
 
 Mode: TypeAlias = Literal["sum", "mean", "none"]
 INDICES, OFFSETS, WEIGHTS, FURTHER = range(4)
@@ -26,7 +27,7 @@ NOTHING_FOUND = 0x7F7F7F7F7F7F7F7F  # in a `Report`; a GPU fills it in a byte at
 
 
 class Coding(NamedTuple):
-    """How a row is coded."""
+    """How a row is quantized."""
 
     bits: int
     affine: str  # the dtype of its scale and its bias, which lie side by side
@@ -72,7 +73,7 @@ class Feature(NamedTuple):
 
 
 class Bags(NamedTuple):
-    """The words that follow the job."""
+    """The sizes of a lookup, which follow the job."""
 
     features: Any  # the address of the first `Feature`
     feature_count: Any
@@ -82,18 +83,27 @@ class Bags(NamedTuple):
     widest: Any
 
 
+class Chunks(NamedTuple):
+    """The words after `Bags`, unless a scan has its `Report`'s address there.
+
+    A *chunk* is an aligned range of the indices. One that lies within a bag is summed beforehand.
+    """
+
+    shift: Any  # the logarithm of a chunk's length
+    address: Any  # of the chunks' sums
+
+
 class Report(NamedTuple):
     """What a scan finds. Each word starts as NOTHING_FOUND, and any thread may lower it."""
 
-    bad_offset: int  # the first one's position
-    bad_index: int  # the first one's position * the count of features + its feature
+    bad_offset: int  # the position of the first bad offset
+    bad_index: int  # the first bad index's position * the count of features + its feature
     long_bags: int  # on a CPU, lowered by the count of indices in long bags
 
 
 def integer_at(code: Code, operand: Operand, address: Int, offset: Int) -> Int:
-    builder, alignment = code.builder, operand.itemsize if code.is_on_gpu else 1
-    stored = builder.load(code.pointer(address, STORED[operand.dtype], offset), align=alignment)
-    return Int(builder, builder.sext(stored, I64))
+    stored = code.load(address, STORED[operand.dtype], offset, None if code.is_on_gpu else 1)
+    return Int(code.builder, code.builder.sext(stored, I64))
 
 
 def stride_of(operand: Operand, stride: Int) -> IntLike:
@@ -105,24 +115,14 @@ def is_row(index: Int, feature: Feature, pooling: Pooling) -> Int:
     return is_inside & (index != feature.padding) if pooling.is_padded else is_inside
 
 
-def read_feature(code: Code, address: Int) -> Feature:
-    return Feature(*(code.word(address, place) for place in range(len(Feature._fields))))
-
-
 class BagWork:
-    """A job and its `Bags`, as generated code sees them. `word` emits a read of one word."""
+    """A job and its `Bags`, as generated code sees them."""
 
-    def __init__(self, code: Code, kernel: Kernel, word: Callable[[int], Int]) -> None:
-        self.code, self.job, first = code, Job(code, kernel, word), length(kernel)
-        self.bags = Bags(*(word(first + place) for place in range(len(Bags._fields))))
+    def __init__(self, job: Job, rest: Iterator[Int]) -> None:
+        self.code, self.job, self.bags = job.code, job, words.read(Bags, rest)
         self.index_count = self.job[Field.COLUMNS]
         self.bag_count = self.bags.batch * self.bags.feature_count
-        self._word, self._end = word, word_count(kernel)
         self.index, self.given_offset = (partial(self._integer, i) for i in (INDICES, OFFSETS))
-
-    def extra(self, place: int) -> Int:
-        """A word that one call adds after the rest."""
-        return self._word(self._end + place)
 
     def _integer(self, operand: int, position: Int) -> Int:
         job = self.job
@@ -130,7 +130,7 @@ class BagWork:
         return integer_at(self.code, job.kernel.operands[operand], job.addresses[operand], offset)
 
     def offset(self, bag: Int) -> Int:
-        """Where a bag starts, and the one before it ends, within the indices."""
+        """Gives the position of a bag's first index, clamped to the indices."""
         count = self.index_count
         position = self.code.variable(count)
         with self.code.when(bag < self.bags.offset_count, likely=True):
@@ -145,12 +145,6 @@ class BagWork:
         offset, before = self.given_offset(position), self.given_offset((position - 1).max(0))
         return (offset < before) | (offset < 0) | (offset > self.index_count)
 
-    def check_ends(self) -> None:
-        """Notes the first or the last offset as bad if it leaves an index in no bag."""
-        for bag, end in ((self.code.integer(0), 0), (self.bag_count, self.index_count)):
-            with self.code.when(self.offset(bag) != end):
-                self.note("bad_offset", bag)
-
     def is_bad_index(self, position: Int, rows: Int) -> Int:
         return ~(self.index(position) - PRUNED).is_below(rows - PRUNED)
 
@@ -158,21 +152,21 @@ class BagWork:
         return self.bags.features + number * (len(Feature._fields) * WORD)
 
     def feature(self, number: Int) -> Feature:
-        return read_feature(self.code, self.feature_address(number))
+        return words.read_at(Feature, self.code, self.feature_address(number))
 
     def feature_at(self, position: Int) -> Int:
-        """Whose bags hold this index. Outside all bags it is -1, or the count of features."""
+        """Finds the feature whose bags hold an index: -1 before them all, or their count after."""
         batch, edges = self.bags.batch, self.bags.feature_count + 1
         return self.search(edges, lambda edge: self.offset(edge * batch) > position) - 1
 
     def bag_around(self, begin: Int, end: Int) -> tuple[Int, Int]:
-        """(the bag at the first of these positions, whether it holds them all)"""
+        """Finds the bag at the position `begin`, and whether it reaches as far as `end`."""
         bag = self.search(self.bag_count, lambda bag: self.offset(bag + 1) > begin)
         first, last = self.span(bag)
         return bag, (bag < self.bag_count) & (first <= begin) & (end <= last)
 
     def search(self, count: Int, has_passed: Callable[[Int], Int]) -> Int:
-        """The first number below `count` that has passed a mark, by bisection, or else `count`.
+        """Bisects for the first number below `count` that has passed a mark, or else `count`.
 
         Whatever the offsets, a later mark never gives a smaller number.
         """
@@ -186,13 +180,22 @@ class BagWork:
         return low.value
 
     def row(self, number: Int) -> list[Int]:
-        """Each operand's address at column zero of this row of the result."""
+        """Gives each operand's address at column zero of this row of the result."""
         return self.job.advance(self.job.addresses, self.job.kept, number)
 
+
+class Scan(BagWork):
+    """The work of a kernel that fills in a `Report`, whose address is the word after `Bags`."""
+
+    def __init__(self, job: Job, rest: Iterator[Int]) -> None:
+        super().__init__(job, rest)
+        self._report = next(rest)
+
     def note(self, field: str, value: Int, operation: str = "min") -> None:
-        """In the `Report` whose address is the first extra word."""
-        self.code.atomic(operation, self.extra(0) + Report._fields.index(field) * WORD, value)
+        self.code.atomic(operation, self._report + Report._fields.index(field) * WORD, value)
 
-
-def word_count(kernel: Kernel) -> int:
-    return length(kernel) + len(Bags._fields)
+    def check_ends(self) -> None:
+        """Notes the first or the last offset as bad if it leaves an index in no bag."""
+        for bag, end in ((self.code.integer(0), 0), (self.bag_count, self.index_count)):
+            with self.code.when(self.offset(bag) != end):
+                self.note("bad_offset", bag)

@@ -1,1 +1,1 @@
-"""The kernel for matrix products."""
+"""Matrix products: a blocked GEMM for the CPU, and a GEMM with gathered operands for the GPU."""

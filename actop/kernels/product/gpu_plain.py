@@ -1,43 +1,39 @@
-"""The GPU's plain kernel: a thread for each result. It serves groups with one output channel."""
+"""The GPU's plain GEMM, with a thread for each result. It serves groups with one output channel."""
 
-from collections.abc import Callable
+from actop.codegen.builder import Int
+from actop.kernels.product.gpu_work import B, GemmThread
+from actop.kernels.toolkit.accumulators import Accumulators
+from actop.kernels.toolkit.epilogue import finish_element
+from actop.launch.kernel import BLOCK
 
-from actop.codegen.builder import Code, Int, Variable
-from actop.kernels.product.gpu_work import B, GpuWork, word_count
-from actop.launch.cuda.compiler import Source
-from actop.launch.kernel import BLOCK, Kernel
 
+class PlainThread(GemmThread[bool]):
+    """The scheme says whether neighbouring threads take neighbouring groups, or else rows.
 
-def source(kernel: Kernel, *, runs_across: bool) -> Source:
-    """With `runs_across`, neighbouring threads take neighbouring groups, and otherwise rows.
-
-    A piece must be whole runs of the innermost axis of the terms.
+    A split must be whole runs of K's innermost axis.
     """
 
-    def emit(code: Code, word: Callable[[int], Int], capability: tuple[int, int]) -> None:
-        work = GpuWork(code, kernel, word, capability)
-        problem, number = work.problem, work.block * BLOCK + work.member
-        near, far = (problem.groups.extent, problem.rows.size)[:: 1 if runs_across else -1]
+    def emit(self) -> None:
+        problem, order = self.problem, 1 if self.scheme else -1
+        number = self.block * BLOCK + self.thread
+        near, far = (problem.groups.extent, problem.rows.size)[::order]
         line = number // near
-        piece = line // far
-        group, row = (number - line * near, line - piece * far)[:: 1 if runs_across else -1]
-        with code.when(piece * problem.piece_terms < problem.terms.size):
-            _sum(work, group, row, piece)
+        split = line // far
+        group, row = (number - line * near, line - split * far)[::order]
+        with self.code.when(split * problem.k_per_split < problem.k.size):
+            self._sum(group, row, split)
 
-    return Source(repr((kernel.key, "plain", runs_across)), word_count(kernel), emit)
-
-
-def _sum(work: GpuWork, group: Int, row: Int, piece: Int) -> None:
-    code, problem, terms = work.code, work.problem, work.problem.terms
-    indices, total = problem.rows.indices(row), Variable(code, work.math.type(0))
-    start, begin = problem.rows.place(work.start(group), indices), piece * problem.piece_terms
-    outer, middle = map(code.variable, terms.indices(begin)[:2])
-    with code.range(begin, terms.size.min(begin + problem.piece_terms), terms.inner.extent):
-        with code.range(0, terms.inner.extent) as inner:
-            place = terms.place(start, (outer.value, middle.value, inner))
-            a = work.load_or_zero(place.a, work.narrow(place.row), work.narrow(place.column))
-            work.add_product(a, work.load(B, place.b), total)
-        wraps = middle.value + 1 == terms.middle.extent
-        outer.value += code.flag(wraps)
-        middle.value = code.choose(wraps, 0, middle.value + 1)
-    work.finish(total.get(), work.result_row(indices, piece), group)
+    def _sum(self, group: Int, row: Int, split: Int) -> None:
+        code, problem, k = self.code, self.problem, self.problem.k
+        indices, total = problem.rows.indices(row), Accumulators(self.math, 1)
+        start, begin = problem.rows.place(self.start(group), indices), split * problem.k_per_split
+        outer, middle = map(code.variable, k.indices(begin)[:2])
+        with code.range(begin, k.size.min(begin + problem.k_per_split), k.inner.extent):
+            with code.range(0, k.inner.extent) as inner:
+                place = k.place(start, (outer.value, middle.value, inner))
+                a = self.load_or_zero(place.a, code.narrow(place.row), code.narrow(place.column))
+                total.add_products([a], [self.load(B, place.b)])
+            wraps = middle.value + 1 == k.middle.extent
+            outer.value += code.flag(wraps)
+            middle.value = code.choose(wraps, 0, middle.value + 1)
+        finish_element(self, total.get()[0], self.result_row(indices, split), group)

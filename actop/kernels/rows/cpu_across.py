@@ -1,15 +1,11 @@
-"""Lanes across neighbouring rows: for a first axis, and for short rows."""
-
-from dataclasses import replace
-from functools import partial
+"""The CPU's row kernel for a first axis and for short rows, whose lanes run across rows."""
 
 from llvmlite import ir
 
-from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import Code, Int, IntLike
 from actop.functor.expression import Value, input_at
 from actop.kernels.rows.cpu_passes import Passes
-from actop.kernels.toolkit.cpu_vectors import Vectors, load_scalar, transposed
+from actop.kernels.toolkit.cpu_vectors import Vectors
 from actop.launch.job import Task
 from actop.launch.kernel import Access, Kernel, RowScheme
 
@@ -17,7 +13,7 @@ _AHEAD = 4096  # bytes to prefetch, where short rows lie end to end
 
 
 class AcrossRows(Passes):
-    """The job's columns are neighbouring rows, and its one summed axis runs along them.
+    """Passes in which the job's columns are neighbouring rows, and its summed axis is a row.
 
     Inputs are first copied to buffers: their lines lie far apart, often in one set of the cache.
     An operand that is contiguous along the row is transposed on its way, a square at a time.
@@ -27,13 +23,12 @@ class AcrossRows(Passes):
         super().__init__(code, kernel, scheme)
         self.step, self.row_math = 1, self.math
         self.copied = [i for i in self.inputs if kernel.operands[i].access is not Access.CONSTANT]
-        operands = tuple(each._replace(access=Access.CONTIGUOUS) for each in kernel.operands)
-        self.lengthwise = self.job.for_kernel(replace(kernel, operands=operands))
+        self.lengthwise = self.job.as_contiguous()
 
     def _kept(self) -> list[object]:
         copies = {input_at(i): None for i in self.copied}
-        turned = [index for index in self.outputs if index in self.scheme.transposed]
-        return [*(copies | dict.fromkeys(self.stages.worth_keeping())), *turned]
+        transposed = [index for index in self.outputs if index in self.scheme.transposed]
+        return [*(copies | dict.fromkeys(self.stages.worth_keeping())), *transposed]
 
     def _length(self) -> Int:
         return self.job.summed[0][0]
@@ -44,13 +39,14 @@ class AcrossRows(Passes):
     def _task(self, task: Task) -> None:
         self.addresses, (begin, self.end) = task.addresses, task.columns()
         with self.code.range(begin, self.end, self.lanes) as first:
-            self.vectors = Vectors(self.job, self.lanes, first, self.end)
+            self.vectors = Vectors(self.job, first, self.end)
             for index in self.copied:
-                (self._turn_in if index in self.scheme.transposed else self._copy_in)(index)
+                copy = self._transpose_in if index in self.scheme.transposed else self._copy_in
+                copy(index)
             self._passes({input_at(index) for index in self.copied})
             for index in self.outputs:
                 if index in self.scheme.transposed:
-                    self._turn_out(index)
+                    self._transpose_out(index)
 
     def _copy_in(self, index: int) -> None:
         with self.code.range(0, self._length()) as position:
@@ -63,50 +59,43 @@ class AcrossRows(Passes):
         self.code.prefetch(self._address(index, position) + later)
 
     def _row(self, index: int, lane: int) -> Int:
-        """The start of a lane's row, or of the last if there are fewer."""
+        """Gives the start of a lane's row. Spare lanes repeat the last row."""
         row = (self.vectors.column + lane).min(self.end - 1)
         return self.addresses[index] + row * self.job.stride(index)
 
-    def _turn_in(self, index: int) -> None:
+    def _prefetch_row(self, index: int, lane: int, position: Int) -> None:
+        start = self._row(index, lane)
+        self.code.prefetch(start + position * self.lengthwise.stride(index) + _AHEAD)
+
+    def _transpose_in(self, index: int) -> None:
         with self.code.range(0, self._length(), self.lanes) as position:
-            square = Vectors(self.lengthwise, self.lanes, position, self._length())
+            square = Vectors(self.lengthwise, position, self._length())
             for lane in range(self.lanes):
-                self.code.prefetch(
-                    self._row(index, lane) + position * square.job.stride(index) + _AHEAD
-                )
+                self._prefetch_row(index, lane, position)
             rows = [square.load(index, self._row(index, lane)) for lane in range(self.lanes)]
-            for offset, vector in enumerate(transposed(self.math, rows)):
+            for offset, vector in enumerate(self.math.transposed(rows)):
                 self.builder.store(vector, self._slot(input_at(index), position + offset))
 
-    def _turn_out(self, index: int) -> None:
+    def _transpose_out(self, index: int) -> None:
         with self.code.range(0, self._length(), self.lanes) as position:
-            square = Vectors(self.lengthwise, self.lanes, position, self._length())
-            columns = [
-                self.builder.load(self._slot(index, position + k)) for k in range(self.lanes)
-            ]
-            for lane, vector in enumerate(transposed(self.math, columns)):
+            square = Vectors(self.lengthwise, position, self._length())
+            slots = (self._slot(index, position + k) for k in range(self.lanes))
+            columns = list(map(self.builder.load, slots))
+            for lane, vector in enumerate(self.math.transposed(columns)):
                 with self.code.when(self.vectors.column + lane < self.end, likely=True):
-                    self.code.prefetch(
-                        self._row(index, lane) + position * square.job.stride(index) + _AHEAD
-                    )
+                    self._prefetch_row(index, lane, position)
                     square.store(index, self._row(index, lane), vector)
 
     def _leaf(self, value: Value) -> ir.Value:
-        if (
-            value.op == "input"
-            and self.kernel.operands[value.payload].access is not Access.CONSTANT
-        ):
+        is_input, operands = value.op == "input", self.kernel.operands
+        if is_input and operands[value.payload].access is not Access.CONSTANT:
             return self.vectors.load(value.payload, self.addresses[value.payload])
-        scalar = Arithmetic(self.code, self.kernel.precision)
-        return self.math.spread(
-            self.job.leaf(scalar, value, self.addresses, partial(load_scalar, scalar))
-        )
+        return self.math.spread(self.job.leaf(self.math.scalar, value, self.addresses))
 
     def _load(self, index: int, position: Int, mask: Vectors | None) -> ir.Value:
-        """Only an input that all rows share has no copy."""
-        scalar = Arithmetic(self.code, self.kernel.precision)
+        """Broadcasts an element of an input that all rows share. Other inputs have a copy."""
         dtype = self.kernel.operands[index].dtype
-        return self.math.spread(load_scalar(scalar, self._address(index, position), dtype))
+        return self.math.spread(self.math.scalar.load(self._address(index, position), dtype))
 
     def _store(self, index: int, position: Int, mask: Vectors | None, value: ir.Value) -> None:
         if index in self.scheme.transposed:

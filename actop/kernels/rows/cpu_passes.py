@@ -1,6 +1,10 @@
-"""The passes over a row, whichever way the lanes run."""
+"""The CPU's kernel for a program with reductions. A row takes all its passes while it is cached.
 
-from abc import ABC, abstractmethod
+The lanes of a vector run along a long contiguous row. Otherwise they run across neighbouring rows,
+and a value per row is a vector too.
+"""
+
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise, product
@@ -8,93 +12,89 @@ from itertools import pairwise, product
 from llvmlite import ir
 
 from actop.codegen import totals
-from actop.codegen.arithmetic import Arithmetic, Known
+from actop.codegen.arithmetic import Known
 from actop.codegen.builder import I32, Code, Int, IntLike
 from actop.functor.expression import FALSE, Value
 from actop.functor.stages import Stage, Total
 from actop.kernels.rows.cpu_running import Running, RunningCount, RunningMax, RunningSum
-from actop.kernels.toolkit import cpu_scratch
-from actop.kernels.toolkit.cpu_vectors import Vectors
-from actop.launch.cpu.processor import CACHE_LINE, processor
-from actop.launch.cpu.status import DONE
-from actop.launch.job import Job, Task
+from actop.kernels.toolkit.cpu_thread import CpuThread
+from actop.kernels.toolkit.cpu_vectors import Simd, Vectors
+from actop.launch.cpu.processor import CACHE_LINE
+from actop.launch.job import Task
 from actop.launch.kernel import Course, Kernel, RowScheme
 
-MOST_AT_ONCE = 8  # rows that take a pass together
+MOST_IN_BATCH = 8  # rows in a batch, which take each pass together
 _LONG_PASS = 60  # operations, from which fewer vectors are in flight
 
 
 class _Shelf:
-    """The values per row of the rows that are taken together, from one pass to the next."""
+    """Stack memory that carries the values per row of a batch of rows from pass to pass."""
 
     def __init__(self, code: Code) -> None:
         self._code, self._arrays = code, Known()
 
-    def _place(self, value: Value, turn: Int) -> ir.Value:
-        return self._code.builder.gep(self._arrays[value], [I32(0), turn.ir])
+    def _place(self, value: Value, current: Int) -> ir.Value:
+        return self._code.builder.gep(self._arrays[value], [I32(0), current.ir])
 
-    def put(self, turn: Int, known: Known) -> None:
+    def put(self, current: Int, known: Known) -> None:
         for value in [value for value in known if value not in self._arrays]:
-            self._arrays[value] = self._code.reserve(ir.ArrayType(known[value].type, MOST_AT_ONCE))
-            self._code.builder.store(known[value], self._place(value, turn))
+            self._arrays[value] = self._code.reserve(ir.ArrayType(known[value].type, MOST_IN_BATCH))
+            self._code.builder.store(known[value], self._place(value, current))
 
-    def take(self, turn: Int) -> Known:
-        return {value: self._code.builder.load(self._place(value, turn)) for value in self._arrays}
+    def take(self, current: Int) -> Known:
+        return {
+            value: self._code.builder.load(self._place(value, current)) for value in self._arrays
+        }
 
 
-class Passes(ABC):
-    """A position is a column of a row. One vector is `self.step` positions."""
+class Passes(CpuThread[RowScheme]):
+    """The loops over a row's passes. A position is a column, and a vector covers `step` of them."""
 
     step: int
-    row_math: Arithmetic  # for values per row
+    row_math: Simd  # for values per row
 
     def __init__(self, code: Code, kernel: Kernel, scheme: RowScheme) -> None:
-        self.code, self.builder, self.kernel, self.scheme = code, code.builder, kernel, scheme
-        self.job = Job(code, kernel, lambda index: code.word(code.arguments[0], index))
-        self.lanes = processor().vector_bytes * 8 // kernel.precision.bits
+        super().__init__(code, kernel, scheme)
         self.usual, self.alarm, self.general = kernel.courses()
         self.stages = self.usual.stages
-        self.math = Arithmetic(code, kernel.precision, self.lanes)
         self.inputs = [i for i in kernel.program.used_inputs() if i not in scheme.per_row]
         self.outputs = [i for i in kernel.outputs if i not in scheme.per_row]
-        self.kept: set[object] = set()
-        self.turn = code.integer(0)  # which of the rows that are taken together
+        self.current = code.integer(0)  # the row's place in its batch
         self.buffers: dict[object, Int] = {}  # a row of vectors each, for nodes and for outputs
 
     def emit(self) -> None:
-        code, (_, first, last) = self.code, self.code.arguments
+        code, first, last = self.code, self.first_task, self.last_task
         self.kept = set(self._kept())
         kept, positions = self._buffered(), self._length().ceil_div(self.lanes) * self.lanes
         # The extra line keeps the buffers out of each other's sets in the cache.
-        self.buffer_bytes = positions * (processor().vector_bytes // self.step) + CACHE_LINE
-        size = self.buffer_bytes * self._most_at_once()
+        self.buffer_bytes = positions * (self.math.nbytes // self.step) + CACHE_LINE
+        size = self.buffer_bytes * self._batch_size()
         if kept:
-            memory = cpu_scratch.take(code, size * len(kept))
+            memory = self.scratch(size * len(kept))
             self.buffers |= {key: memory + size * place for place, key in enumerate(kept)}
         with code.range(first, last) as index:
             self.is_last_task = index + 1 == last
             self._task(Task(self.job, index))
-        code.give(DONE)
 
     def _passes(self, loaded: set[Value]) -> None:
-        """`loaded` are the inputs that already lie in their buffers."""
+        """Emits all the passes. `loaded` are the inputs that already lie in their buffers."""
         ready, shelf = set(loaded), _Shelf(self.code)
         stages = list(self.stages)
         with self._each_row():
-            shelf.put(self.turn, self._per_row(stages[0], Known()))
+            shelf.put(self.current, self._per_row(stages[0], Known()))
         for stage, following in pairwise(stages):
             with self._each_row():
-                known = self._take(self.usual, stage, shelf.take(self.turn), ready)
-                shelf.put(self.turn, self._per_row(following, known))
+                known = self._take(self.usual, stage, shelf.take(self.current), ready)
+                shelf.put(self.current, self._per_row(following, known))
             ready.update([v for v in self.stages.per_element(stage.roots, ready) if v in self.kept])
         with self._each_row():
-            known = shelf.take(self.turn)
+            known = shelf.take(self.current)
             with self._unless_alarmed(known, loaded):
                 self._take(self.usual, stages[-1], known, ready)
 
     @contextmanager
     def _unless_alarmed(self, known: Known, loaded: set[Value]) -> Iterator[None]:
-        """Around the last pass. An unusual row starts again instead, with those in other lanes."""
+        """Guards the last pass. An unusual row starts again instead, as do the other lanes."""
         if self.alarm is FALSE:
             yield
             return
@@ -129,10 +129,10 @@ class Passes(ABC):
 
     @contextmanager
     def _each_row(self) -> Iterator[None]:
-        """Loops over the rows that are taken together, setting `turn`."""
+        """Loops over the rows of a batch, and sets `current`."""
         yield
 
-    def _most_at_once(self) -> IntLike:
+    def _batch_size(self) -> IntLike:
         return 1
 
     def _running(self, course: Course, total: Total) -> Running:
@@ -178,7 +178,7 @@ class Passes(ABC):
     def _sweep(
         self, stage: Stage, step: Callable[[list[Int], Vectors | None], None], group: int
     ) -> None:
-        """Groups of vectors wherever they fit, and then one at a time."""
+        """Loops over a row in groups of vectors wherever they fit, and then one at a time."""
         code, length, position = self.code, self._length(), self.code.variable(0)
         with code.loop_while(lambda: position.value + group * self.step <= length):
             self._prefetch(stage, position.value, group)
@@ -190,8 +190,8 @@ class Passes(ABC):
             position.value += self.step
 
     def _slot(self, key: object, position: IntLike) -> ir.Value:
-        offset = self.turn * self.buffer_bytes + position * (processor().vector_bytes // self.step)
-        return self.code.pointer(self.buffers[key], self.math.type, offset)
+        offset = self.current * self.buffer_bytes + position * (self.math.nbytes // self.step)
+        return self.math.at(self.buffers[key], offset)
 
     def _buffered(self) -> list[object]:
         return self._kept()
@@ -203,18 +203,18 @@ class Passes(ABC):
         return self.builder.load(self._slot(value, position))
 
     def _widened(self, value: ir.Value) -> ir.Value:
-        """A value per row, as a vector."""
+        """Converts a value per row to a vector."""
         return value
 
     def _mask(self, position: Int) -> Vectors | None:
         return None
 
-    def _prefetch(self, stage: Stage, position: Int, vectors: int) -> None:  # noqa: B027
+    def _prefetch(self, stage: Stage, position: Int, vectors: int) -> None:
         pass
 
     @abstractmethod
     def _kept(self) -> list[object]:
-        """The nodes, and the places of the outputs, that get a buffer."""
+        """Lists the nodes, and the places of the outputs, that get a buffer."""
 
     @abstractmethod
     def _length(self) -> Int: ...
@@ -224,7 +224,7 @@ class Passes(ABC):
 
     @abstractmethod
     def _leaf(self, value: Value) -> ir.Value:
-        """A parameter, or an input that is the same along a row."""
+        """Loads a parameter, or an input that is the same along a row."""
 
     @abstractmethod
     def _load(self, index: int, position: Int, mask: Vectors | None) -> ir.Value: ...

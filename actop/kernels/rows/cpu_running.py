@@ -13,7 +13,7 @@ from actop.launch.cpu.processor import processor
 
 
 class RunningSum:
-    """In float64. Unless it `is_exact`, a few terms at a time are first added as they are."""
+    """A sum in float64. Unless it `is_exact`, a few terms are first added in their own type."""
 
     def __init__(self, arithmetic: Arithmetic, *, is_exact: bool) -> None:
         self._math, self._builder, self._is_exact = arithmetic, arithmetic.builder, is_exact
@@ -29,13 +29,13 @@ class RunningSum:
         self._total.set(builder.fadd(self._total.get(), in_pairs(builder.fadd, doubles)))
 
     def result(self, per_row: Arithmetic) -> ir.Value:
-        """One for each lane, or for all of them if a value per row is a scalar."""
+        """Gives a sum for each lane, or the sum of all lanes if a value per row is a scalar."""
         total = self._total.get()
         return total if per_row.lanes else across(self._builder, self._builder.fadd, total)
 
 
 class RunningCount:
-    """Of the terms whose condition holds, in one instruction for each.
+    """A count of the elements where a condition holds, at one instruction for each vector.
 
     With AVX-512 that is a masked addition of floats. Otherwise a mask is -1 as an integer.
     """
@@ -63,7 +63,7 @@ class RunningCount:
 
 
 class RunningMax:
-    """NaNs are noted on the side: choosing them at each step would treble its latency."""
+    """A maximum that notes NaNs on the side: selecting them at each step trebles its latency."""
 
     def __init__(self, arithmetic: Arithmetic) -> None:
         self._builder, self._larger = arithmetic.builder, partial(larger, arithmetic.builder)
@@ -85,8 +85,7 @@ class RunningMax:
             lanes = builder.bitcast(has_nan, ir.IntType(has_nan.type.count))
             has_nan = builder.icmp_unsigned("!=", lanes, lanes.type(0))
             total = across(builder, self._larger, total)
-        element = getattr(per_row.type, "element", per_row.type)
-        return builder.select(has_nan, per_row.constant(element, math.nan), total)
+        return builder.select(has_nan, per_row.constant(per_row.element, math.nan), total)
 
 
 Running: TypeAlias = RunningSum | RunningCount | RunningMax

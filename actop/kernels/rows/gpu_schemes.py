@@ -7,7 +7,8 @@ import math
 from dataclasses import replace
 
 from actop.functor.precision import SINGLE
-from actop.kernels.toolkit.gpu_units import LOAD_BYTES, lanes_of
+from actop.kernels.toolkit.gpu_thread import LOAD_BYTES
+from actop.kernels.toolkit.gpu_units import lanes_of
 from actop.launch import job
 from actop.launch.job import Grid, Tiling, ceil_div
 from actop.launch.kernel import REGISTERS, WARP, Access, Kernel, RowScheme, Sums
@@ -35,12 +36,11 @@ def row_kernel(rows: Rows) -> tuple[Kernel, list[int]] | None:
     kernel = rows.kernel(grid, Sums.ROWS, RowScheme(rows.per_row))
     scheme: RowScheme | None
     if rows.is_seldom_read:
-        scheme = RowScheme(
-            rows.per_row, team=WARP if rows.rows >= _ENOUGH_ROWS else _STREAMING_TEAM
-        )
+        team = WARP if rows.rows >= _ENOUGH_ROWS else _STREAMING_TEAM
+        scheme = RowScheme(rows.per_row, team=team)
     elif (scheme := _across(rows) if rows.runs_across else _along(rows, kernel)) is None:
         return None
-    columns, steps = scheme.pieces * scheme.lanes, 1
+    columns, steps = scheme.fragments * scheme.lanes, 1
     registers = _registers(rows, kernel, columns)
     if rows.has_sums:
         if not scheme.is_held or registers > min(REGISTERS // scheme.block, _MOST_REGISTERS):
@@ -56,7 +56,7 @@ def row_kernel(rows: Rows) -> tuple[Kernel, list[int]] | None:
 
 
 def _with_narrow_sums(rows: Rows) -> Rows:
-    """A team's piece of a sum has few terms, so it stays in the type of the computation."""
+    """Gives a team's partial sums the type of the computation, since they have few terms."""
     size = rows.precision.bits // 8
     operands = [o._replace(dtype=rows.precision.name) if o.summed else o for o in rows.operands]
     strides = [size if o.summed else s for o, s in zip(operands, rows.along.strides, strict=True)]
@@ -64,17 +64,17 @@ def _with_narrow_sums(rows: Rows) -> Rows:
 
 
 def _across(rows: Rows) -> RowScheme | None:
-    """Neighbouring threads take neighbouring rows. A team is needed if those are few or long."""
+    """Gives neighbouring rows to neighbouring threads, with a team for each row that is long."""
     length = rows.along.extent
     team = min(_enough(length, _FEW), _LARGEST_ACROSS)
     if rows.has_sums or (length > _MOST_ACROSS and rows.rows < _ENOUGH_ROWS * WARP):
         return None
-    pieces = ceil_div(length, team)
-    return RowScheme(rows.per_row, True, (), team, min(pieces, _FEW), 1, is_held=pieces <= _FEW)
+    count = ceil_div(length, team)
+    return RowScheme(rows.per_row, True, (), team, min(count, _FEW), 1, is_held=count <= _FEW)
 
 
 def _along(rows: Rows, kernel: Kernel) -> RowScheme | None:
-    """Fewer threads exchange less, until their share of the row crowds their registers."""
+    """Chooses the smallest team whose registers hold a row, since it shuffles least."""
     length, lanes = rows.along.extent, _lanes(rows, kernel)
     if length > _MOST_HELD * _LARGEST_TEAM:
         return _streamed(rows, kernel, lanes) if rows.rows >= _ENOUGH_ROWS else None
@@ -87,9 +87,10 @@ def _along(rows: Rows, kernel: Kernel) -> RowScheme | None:
 
 
 def _streamed(rows: Rows, kernel: Kernel, lanes: int) -> RowScheme:
-    """Each pass reads the row again, which is quick only if the rows under way fit the L2 cache.
+    """Chooses a scheme in which each pass reads the row again.
 
-    So for a large row one team loads twice as much at a time, and has a multiprocessor to itself.
+    That is quick only if the rows under way fit the L2 cache. So for a large row one team loads
+    twice as much at a time, and has a multiprocessor to itself.
     """
     team, columns = _STREAMING_TEAM, _FEW
     sizes = [kernel.operands[index].itemsize for index in _own_inputs(rows, kernel)]
@@ -102,17 +103,17 @@ def _streamed(rows: Rows, kernel: Kernel, lanes: int) -> RowScheme:
 
 
 def _own_inputs(rows: Rows, kernel: Kernel) -> list[int]:
-    """Those that have other elements for each row, unlike weights."""
+    """Lists the inputs that differ from row to row, unlike weights."""
     return [index for index in kernel.varying_inputs() if index not in rows.shared]
 
 
 def _enough(length: int, share: int) -> int:
-    """Threads for each to have no more than `share` columns: a power of two."""
+    """Gives the least power of two of threads that leaves each at most `share` columns."""
     return 1 << (ceil_div(length, share) - 1).bit_length()
 
 
 def _lanes(rows: Rows, kernel: Kernel) -> int:
-    """The most columns in a load, such that every row is whole loads, all aligned alike."""
+    """Gives the most columns in a load, such that every row is whole loads, aligned alike."""
     steps = [
         axis.strides[i] // operand.itemsize if axis.strides[i] % operand.itemsize == 0 else 1
         for i, operand in enumerate(kernel.operands)
@@ -123,9 +124,8 @@ def _lanes(rows: Rows, kernel: Kernel) -> int:
 
 
 def _registers(rows: Rows, kernel: Kernel, columns: int) -> int:
-    """What a thread needs. Left alone the assembler takes twice that, and fewer threads fit."""
-    values = max(len(_own_inputs(rows, kernel)), kernel.courses()[0].stages.most_carried()) + len(
-        kernel.summed
-    )
+    """Estimates a thread's registers. The assembler would take twice as many if not told."""
+    carried = kernel.courses()[0].stages.most_carried()
+    values = max(len(_own_inputs(rows, kernel)), carried) + len(kernel.summed)
     words = kernel.precision.bits // 32
     return max((values * columns + _SPARE) * words, _LEAST_REGISTERS)

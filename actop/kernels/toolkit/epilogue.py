@@ -1,38 +1,55 @@
-"""A program applied to finished sums, on their way to the result."""
+"""The epilogue: a program that is applied to finished sums, on their way to the result.
 
+The sum is the program's first input. `row` is each operand's address at column zero.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
+from typing import Any
 
 from llvmlite import ir
 
-from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.builder import Int
 from actop.functor.expression import Value, input_at, substitute
+from actop.functor.precision import Precision
 from actop.functor.program import Program
-from actop.kernels.toolkit.cpu_vectors import Vectors, evaluate_together, load_scalar
-from actop.kernels.toolkit.gpu_units import Elements
-from actop.launch.job import Job
-from actop.launch.kernel import Access
+from actop.kernels.toolkit.cpu_thread import CpuThread
+from actop.kernels.toolkit.cpu_vectors import Vectors
+from actop.kernels.toolkit.gpu_thread import GpuThread
+from actop.launch.job import Grid
+from actop.launch.kernel import Access, Kernel, Operand, Sums
+from actop.launch.planner import Buffer
 
 _VECTORS = 4  # in flight
 
 
 @lru_cache(maxsize=256)
 def after_operands(epilogue: Program, count: int) -> Program:
-    """With its further inputs moved behind the operands that a kernel makes the sum from."""
+    """Moves an epilogue's other inputs behind the `count` operands that make the sum."""
     moved = {input_at(i): input_at(i + count - 1) for i in range(1, epilogue.inputs)}
     outputs = substitute(epilogue.outputs, moved)
     return replace(epilogue, inputs=epilogue.inputs + count - 1, outputs=outputs)
 
 
-def emit_row(job: Job, math: Arithmetic, sums: Int, row: list[Int], begin: Int, end: Int) -> None:
-    """`emit_epilogue` for a run of columns of any length, whose sums start at `sums`."""
-    assert math.lanes
-    code, lanes, column = job.code, math.lanes, job.code.variable(begin)
+def product_kernel(
+    epilogue: Program, precision: Precision, buffers: Sequence[Buffer], grid: Grid
+) -> Kernel:
+    """Describes a kernel whose operands are two factors, the epilogue's inputs and the result."""
+    operands = [Operand(buffer.layout.dtype) for buffer in buffers]
+    *inputs, result = map(Operand.at_stride, operands, grid.inner.strides)
+    if grid.columns == 1:
+        result = result._replace(access=Access.CONTIGUOUS)
+    return Kernel(after_operands(epilogue, 2), precision, (*inputs, result), Sums.NONE, *grid.room)
+
+
+def finish_row(thread: CpuThread[Any], sums: Int, row: list[Int], begin: Int, end: Int) -> None:
+    """Applies the epilogue to the columns [begin, end) of a row, whose sums start at `sums`."""
+    code, lanes, column = thread.code, thread.lanes, thread.code.variable(begin)
 
     def step(vectors: int) -> None:
-        own = sums + (column.value - begin) * (math.precision.bits // 8)
-        emit_epilogue(job, math, vectors, own, row, column.value, end)
+        own = sums + (column.value - begin) * thread.size
+        finish_vectors(thread, vectors, own, row, column.value, end)
         column.value += vectors * lanes
 
     with code.loop_while(lambda: column.value + _VECTORS * lanes <= end):
@@ -41,30 +58,24 @@ def emit_row(job: Job, math: Arithmetic, sums: Int, row: list[Int], begin: Int, 
         step(1)
 
 
-def emit_epilogue(
-    job: Job, math: Arithmetic, vectors: int, sums: Int, row: list[Int], column: Int, end: Int
+def finish_vectors(
+    thread: CpuThread[Any], vectors: int, sums: Int, row: list[Int], column: Int, end: Int
 ) -> None:
-    """For one row: `vectors` of sums at `sums`, which are the program's first input.
-
-    `row` has each operand's address at column zero. Columns from `end` on are left alone.
-    """
-    code = job.code
-    assert math.lanes
-    lanes, size = math.lanes, math.precision.bits // 8
+    """Applies the epilogue to some vectors of sums, but to no column from `end` on."""
+    code, job, math, lanes, size = thread.code, thread.job, thread.math, thread.lanes, thread.size
     nodes, operands = job.kernel.program.nodes(), job.kernel.operands
     leaves = [value for value in nodes if value.op in ("input", "parameter")]
-    scalar = Arithmetic(code, math.precision)
 
     def leaf(value: Value, part: Vectors, address: Int) -> ir.Value:
         if value.op == "input" and value.payload == 0:
-            return code.builder.load(code.pointer(address, math.type), align=size)
+            return code.load(address, math.type, align=size)
         if value.op == "input" and operands[value.payload].access is not Access.CONSTANT:
             return part.load(value.payload, row[value.payload])
-        return math.spread(job.leaf(scalar, value, row, partial(load_scalar, scalar)))
+        return math.spread(job.leaf(math.scalar, value, row))
 
     def finish(parts: list[tuple[Vectors, Int]]) -> None:
         knowns = [{value: leaf(value, *part) for value in leaves} for part in parts]
-        evaluate_together(math, nodes, knowns, in_lockstep=False)
+        math.interleave(nodes, knowns, in_lockstep=False)
         for (part, _), known in zip(parts, knowns, strict=True):
             for index, output in job.kernel.outputs.items():
                 part.store(index, row[index], known[output])
@@ -72,19 +83,16 @@ def emit_epilogue(
     with code.either(column + vectors * lanes <= end, likely=True) as (whole, ragged):
         with whole:
             starts = range(0, vectors * lanes, lanes)
-            finish([(Vectors(job, lanes, column + at), sums + at * size) for at in starts])
+            finish([(Vectors(job, column + at), sums + at * size) for at in starts])
         with ragged, code.range(0, end - column, lanes) as at:
-            finish([(Vectors(job, lanes, column + at, end), sums + at * size)])
+            finish([(Vectors(job, column + at, end), sums + at * size)])
 
 
-def finish_element(
-    job: Job, elements: Elements, total: ir.Value, row: list[Int], column: Int
-) -> None:
-    """On a GPU, for one sum. `row` has each operand's address at column zero."""
-    program, math = job.kernel.program, elements.math
+def finish_element(thread: GpuThread[Any], total: ir.Value, row: list[Int], column: Int) -> None:
+    """Applies the epilogue to one sum, on a GPU."""
+    job, program, math = thread.job, thread.kernel.program, thread.math
     own = [start + column * job.stride(place) for place, start in enumerate(row)]
     leaves = (v for v in program.nodes() if v.op in ("input", "parameter") and v is not input_at(0))
-    known = {input_at(0): total, **{v: job.leaf(math, v, own, elements.load) for v in leaves}}
+    known = {input_at(0): total, **{v: job.leaf(math, v, own) for v in leaves}}
     math.evaluate(program.nodes(), known)
-    stored = elements.narrow(known[program.outputs[0]], job.kernel.operands[-1].dtype)
-    job.code.builder.store(stored, job.code.pointer(own[-1], stored.type))
+    math.store(own[-1], known[program.outputs[0]], job.kernel.operands[-1].dtype)

@@ -1,30 +1,36 @@
-"""A kernel's own words, as named tuples of numbers that may nest."""
+"""Nested named tuples, which Python flattens into words and generated code reads back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
-from actop.codegen.builder import Int
+from actop.codegen.builder import VOID, Code, Int
 
 T = TypeVar("T")
 
 
-def flatten(words: Any) -> list[int]:
+def flatten(words: Any) -> list[Any]:
     if isinstance(words, tuple | list):
         return [word for part in words for word in flatten(part)]
-    return [int(words)]
+    return [words]
 
 
-def read(kind: type[T], word: Callable[[int], Int], first: int) -> T:
-    """The same tuples in generated code, from this word on."""
-    return _read(kind, map(word, count(first)))
+def read(kind: type[T], words: Iterator[Any]) -> T:
+    """Builds a named tuple from the next words. Any other type is one word."""
+    if not hasattr(kind, "_fields"):
+        return next(words)
+    return kind(*[read(field, words) for field in kind.__annotations__.values()])
+
+
+def read_at(kind: type[T], code: Code, address: Int) -> T:
+    return read(kind, map(partial(code.word, address), count()))
 
 
 def length(kind: type) -> int:
-    return len(flatten(_read(kind, count())))
+    return len(flatten(read(kind, count())))
 
 
-def _read(kind: Any, words: Iterator[Any]) -> Any:
-    if not hasattr(kind, "_fields"):
-        return next(words)
-    return kind(*[_read(field, words) for field in kind.__annotations__.values()])
+def call(code: Code, function: Int, arguments: tuple[Any, ...]) -> None:
+    """Calls a subroutine whose one argument is the address of a named tuple."""
+    code.call(function, VOID, code.words(*flatten(arguments)))

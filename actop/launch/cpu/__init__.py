@@ -1,1 +1,1 @@
-"""The CPU back end: vector kernels, run on numba's threads where that pays."""
+"""Runs compiled kernels on the CPU, and on a pool of threads where that pays."""

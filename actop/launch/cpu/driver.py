@@ -24,11 +24,11 @@ class Gate(ctypes.Structure):
         ("refresh", ctypes.py_object),  # brings `limit` up to date
         ("own_limit", ctypes.py_object),  # unless None, gives the calling thread's limit
         ("permit", ctypes.py_object),  # unless None, says whether the pools may be used now
-        ("lock", ctypes.c_void_p),  # held by the launch that is using them
+        ("lock", ctypes.c_void_p),  # held by the launch that is using the pools
         ("choose_pool", ctypes.py_object),  # may change `chosen_pool`; sets `choose_at`
         *((name, ctypes.c_int64) for name in ("limit", "refresh_at", "choose_at")),
         ("layer", ctypes.c_int64),  # the address of numba's ThreadingLayer, once it has started
-        ("chosen_pool", ctypes.c_int64),  # that of a Pool, or NUMBAS_POOL
+        ("chosen_pool", ctypes.c_int64),  # the address of a Pool, or NUMBAS_POOL
     )
 
 
@@ -39,10 +39,10 @@ share("actop_gate", gate)
 
 
 class Threaded(NamedTuple):
-    """What `threaded` is bound to."""
+    """The function and the settings that a `threaded` launch is bound to."""
 
     function: int
-    chunks: int  # how many pieces the whole work may be taken in, so that threads can steal some
+    chunks: int  # how many chunks the work may be cut into, for work stealing
     shares_for: Callable[[int], int]  # how many threads get work, under a limit
     contest: int  # the address of its Contest, which `shares_for` keeps alive
     limit: Callable[[], int] | None  # the array library's own limit on threads

@@ -41,7 +41,7 @@ class Contest(ctypes.Structure):
         self.decide(is_parallel=True)
 
     def predict(self, serial: float, parallel: float) -> None:
-        """In seconds."""
+        """Starts the contest from the tuner's two estimates, in seconds."""
         self.work = self.serial = round(serial * 1e9)
         self.parallel, self.is_parallel = round(parallel * 1e9), parallel < serial
         self.calls, self.quickest = 0, _NEVER

@@ -19,7 +19,7 @@ _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
 
 def _was_forked() -> bool:
-    """Whether this process began as a fork, perhaps before actop was imported."""
+    """Tells whether this process began as a fork, perhaps before actop was imported."""
     try:
         fields = Path("/proc/self/stat").read_text().rpartition(")")[2].split()
         return bool(int(fields[_FLAGS_FIELD]) & _FORKED_WITHOUT_EXEC)
@@ -30,7 +30,7 @@ def _was_forked() -> bool:
 def cgroup_quota(
     groups: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
 ) -> float:
-    """The processors' worth of time allowed by this process's cgroup and those above it."""
+    """Gives the CPU quota, in processors, of this process's cgroup and those above it."""
     quota = math.inf
     try:
         memberships = [line.split(":", 2) for line in groups.read_text().splitlines()]
@@ -91,7 +91,7 @@ class Limits:
         self.this_thread.limit, gate.own_limit = threads, self._own_limit
 
     def all(self) -> dict[str, int]:
-        """The limits on the whole process, by their reasons."""
+        """Gives the limits on the whole process, by their reasons."""
         limits = {**_fixed_limits(), **self.chosen.copy()}
         # OpenMP pins the calling thread under these settings, while its workers run elsewhere.
         if hasattr(os, "sched_getaffinity") and not any(name in os.environ for name in _BINDING):

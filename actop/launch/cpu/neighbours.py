@@ -21,8 +21,8 @@ from actop.launch.cpu.team import is_wide_enough
 
 _INTERVAL = 0.02  # seconds between looks: several ticks of the clocks of running threads
 _SPIN, _OPENBLAS_SPIN = 0.03, 0.2  # seconds until a pool that was left is surely asleep
-_RETRY = 0.5  # seconds between meetings with numba's pool, until one of its threads comes
-_BUSY = 0.25  # of the cores beside the caller's
+_RETRY = 0.5  # seconds between probes of numba's pool, until one of its threads answers
+_BUSY = 0.25  # the share of the other cores that makes a pool busy
 
 
 class _Reading(NamedTuple):
@@ -39,12 +39,12 @@ class _Chooser:
     def __init__(self) -> None:
         self._pool_of: dict[int, int] = {}  # by a thread's clock
         self._last: _Reading | None = None
-        self._knows_current = False  # whether a last meeting found no new threads in that pool
+        self._knows_current = False  # whether the last probe found no new threads in that pool
         self._retry_at = 0.0
         self._lock = threading.Lock()
 
     def look(self) -> bool:
-        """Called by a launch whenever `gate.choose_at` has passed. Tells whether it looked."""
+        """Reconsiders the pool once `gate.choose_at` has passed, and tells whether it could."""
         self._wait(_INTERVAL)
         if (
             not gate.layer
@@ -77,7 +77,7 @@ class _Chooser:
         return _Reading(time.perf_counter(), time.process_time(), threads)
 
     def _busy_pools(self, before: _Reading, after: _Reading) -> set[int | None]:
-        """Those that used a good share of the cores. None stands for the threads of no pool."""
+        """Finds the pools that used a good share of the cores. None stands for other threads."""
         seconds: dict[int | None, float] = {None: after.process - before.process}
         for clock in before.threads.keys() & after.threads.keys():
             used = after.threads[clock] - before.threads[clock]
@@ -92,11 +92,11 @@ class _Chooser:
         usable = [blas] if blas and is_wide_enough(blas, self._threads()) else []
         if None not in busy:  # beside other busy threads, numba's pool is no refuge
             usable.append(NUMBAS_POOL)
-        if None in busy and not self._knows_current and self._meet(current):
+        if None in busy and not self._knows_current and self._probe(current):
             self._last = None  # they may have been its own threads
         elif awake := [pool for pool in usable if pool != current and pool in busy]:
             self._move(current, awake[0])
-        elif None in busy and current != NUMBAS_POOL and self._meet_latecomers():
+        elif None in busy and current != NUMBAS_POOL and self._probe_again():
             self._last = None
         elif None in busy:
             self._knows_current = True
@@ -110,7 +110,7 @@ class _Chooser:
             gate.chosen_pool, self._last, self._knows_current = pool, None, False
             self._wait(_OPENBLAS_SPIN if current == pools.openblas() else _SPIN)
 
-    def _meet(self, pool: int) -> bool:
+    def _probe(self, pool: int) -> bool:
         """Learns the clocks of a pool's threads, by running on each. Tells whether any is new."""
         clocks = set()
 
@@ -126,12 +126,12 @@ class _Chooser:
         self._pool_of.update(dict.fromkeys(new, pool))
         return bool(new)
 
-    def _meet_latecomers(self) -> bool:
-        """On a loaded machine TBB's threads can miss a meeting, and then pass for strangers."""
+    def _probe_again(self) -> bool:
+        """Probes numba's pool again, since on a loaded machine TBB's threads can miss a probe."""
         if NUMBAS_POOL in self._pool_of.values() or time.monotonic() < self._retry_at:
             return False
         self._retry_at = time.monotonic() + _RETRY
-        return self._meet(NUMBAS_POOL)
+        return self._probe(NUMBAS_POOL)
 
 
 def watch() -> None:

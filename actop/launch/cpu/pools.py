@@ -40,7 +40,7 @@ def warn_once(message: str) -> None:
 
 
 def is_available() -> bool:
-    """Two threads in the workqueue layer abort the process, even if only one is actop's."""
+    """Tells whether numba's pool is safe. Its workqueue layer aborts if two threads use it."""
     if is_shared := layer() == "workqueue" and threading.active_count() > 1:
         warn_once(WORKQUEUE_NOTE)
     return not is_shared
@@ -60,7 +60,7 @@ def _will_be_tbb() -> bool:
 
 
 def _start_elsewhere() -> None:
-    """Starting OpenMP sets the thread count of the thread that does it, which torch shares."""
+    """Starts the pool on another thread, or OpenMP would reset the count that torch shares."""
     errors: list[Exception] = []
 
     def start() -> None:
@@ -104,7 +104,7 @@ def layer() -> str:
 
 @functools.cache
 def openblas() -> int | None:
-    """The pool of NumPy's OpenBLAS, if it has threads of its own and lets others use them."""
+    """Finds the pool of NumPy's OpenBLAS, if it has threads and lets others use them."""
     library = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
     names = ("gotoblas_pthread", "blas_cpu_number")
     if not all(hasattr(library, name) for name in names):

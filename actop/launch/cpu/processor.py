@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
+from actop.functor.precision import Precision
 from actop.launch import jit
 
 CACHE_LINE = 64  # bytes
@@ -16,6 +17,9 @@ class Processor(NamedTuple):
     vector_bytes: int
     converts_float16: bool
     has_fma: bool  # on x86
+
+    def lanes(self, precision: Precision) -> int:
+        return self.vector_bytes * 8 // precision.bits
 
 
 @functools.cache
@@ -32,9 +36,9 @@ def processor() -> Processor:
 
 @functools.cache
 def last_cache_bytes() -> int:
-    """As much of it as a call can count on.
+    """Gives the bytes of last-level cache that a call can count on.
 
-    A larger one serves many cores. With 300 MB, bypassing it was still quicker from 32 MB on.
+    A larger cache serves many cores. With 300 MB, bypassing it was still quicker from 32 MB on.
     """
     try:
         paths = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")

@@ -27,7 +27,7 @@ class _Seat(ctypes.Structure):
 
 
 def _take(code: Code, seat: Int, state: int) -> Int:
-    """Whether this thread was the one to end an offer."""
+    """Tries to claim the work offered at a seat, and tells whether this thread won it."""
     outcome = code.builder.cmpxchg(code.pointer(seat, I64), I64(_OFFERED), I64(state), "acquire")
     return Int(code.builder, code.builder.extract_value(outcome, 1))
 
@@ -48,7 +48,7 @@ def _build_thread(module: ir.Module, symbol: str) -> None:
 
 
 def _build_run(module: ir.Module, symbol: str) -> None:
-    """A `Pool.run`."""
+    """Defines this pool's `Pool.run`."""
     code = Code.define(module, symbol, I64, arguments=4)
     count, function, first, stride = code.arguments
     count, stride = (code.integer(code.c_int(value)) for value in (count, stride))
@@ -74,7 +74,7 @@ def _build_run(module: ir.Module, symbol: str) -> None:
 
 
 def start(threads: int) -> Pool:
-    """The caller of a launch counts as one of the threads. Call this once."""
+    """Starts the pool, once. The caller of a launch counts as one of its `threads`."""
     libc, seats, width = ctypes.CDLL(None), (_Seat * threads)(), ctypes.c_int(1)
     share("actop_seats", seats)
     serve = c_void_p(jit.function("sleeper", _build_thread))

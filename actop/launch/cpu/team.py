@@ -1,8 +1,7 @@
 """Divides tasks among a pool's threads, in generated code.
 
 Each thread has a share of the tasks, the same at every call, so its data stays in its cache. A long
-share is taken in chunks, and a thread that has finished its own steals chunks of the others, so one
-slow core does not hold up the rest.
+share is taken in chunks, with work stealing, so that one slow core does not hold up the rest.
 """
 
 import ctypes
@@ -15,9 +14,7 @@ from actop.codegen.builder import I32, VOID, Code, Int
 from actop.launch.cpu.status import DONE, OUT_OF_MEMORY
 from actop.launch.native.python import Fields, Python
 
-_SHARE_BYTES = (
-    128  # keeps the shares' counters in separate cache lines, with their prefetched twins
-)
+_SHARE_BYTES = 128  # keeps the shares' counters apart by two cache lines, which prefetch together
 _MOST_ON_STACK = 128 * _SHARE_BYTES
 _WIDE_ENOUGH = 32  # threads; OpenBLAS stops at 64, however many cores there are
 
@@ -42,10 +39,9 @@ class Pool(ctypes.Structure):
 
 
 def is_wide_enough(pool: int, threads: int) -> bool:
-    """Whether a Pool can serve a call with this limit. Each launch checks that again."""
-    return ctypes.c_int.from_address(Pool.from_address(pool).width).value >= min(
-        threads, _WIDE_ENOUGH
-    )
+    """Tells whether a Pool can serve a call with this limit. Each launch checks that again."""
+    width = ctypes.c_int.from_address(Pool.from_address(pool).width).value
+    return width >= min(threads, _WIDE_ENOUGH)
 
 
 class Tasks(NamedTuple):
@@ -64,7 +60,7 @@ class _Launch(NamedTuple):
     shares: Int
     chunks: Int  # in a share
     alone: Int  # the address of the nanoseconds that the quickest thread would need for everything
-    status: Int  # the address of the launch's, which any task's failure sets
+    status: Int  # the address of the launch's status, which any task's failure sets
 
 
 class _Share(IntEnum):
@@ -76,7 +72,7 @@ class _Share(IntEnum):
 
 
 def nanoseconds(code: Code) -> Int:
-    """`time.perf_counter_ns`, which needs no GIL."""
+    """Reads the clock of `time.perf_counter_ns`, without the GIL."""
     if not hasattr(ctypes.pythonapi, "PyTime_PerfCounterRaw"):  # before Python 3.13
         return code.call_word("_PyTime_GetPerfCounter")
     reading = code.stack(1)
@@ -85,7 +81,7 @@ def nanoseconds(code: Code) -> Int:
 
 
 def _define_worker(module: ir.Module) -> ir.Function:
-    """`void work(share)`, which runs on each thread."""
+    """Defines `void work(share)`, which runs on each thread."""
     code = Code.define(module, f"{module.name}_work", VOID, arguments=1)
     first, address = (code.word(code.arguments[0], word) for word in (_Share.INDEX, _Share.LAUNCH))
     launch = _Launch(*(code.word(address, index) for index in range(len(_Launch._fields))))
@@ -96,8 +92,8 @@ def _define_worker(module: ir.Module) -> ir.Function:
         chunk.value = code.atomic("add", launch.first_share + share * _SHARE_BYTES, 1)
         return chunk.value < chunks
 
-    with code.range(first, first + code.choose(chunks > 1, shares, 1)) as turn:
-        share = code.choose(turn < shares, turn, turn - shares)
+    with code.range(first, first + code.choose(chunks > 1, shares, 1)) as visit:
+        share = code.choose(visit < shares, visit, visit - shares)
         with code.loop_while(lambda: claim(share)):
             place = share * chunks + chunk.value
             begin, end = (tasks * edge // (shares * chunks) for edge in (place, place + 1))
@@ -113,7 +109,7 @@ def _define_worker(module: ir.Module) -> ir.Function:
 
 
 def _define_ufunc_loop(module: ir.Module, worker: ir.Function) -> ir.Function:
-    """What numba runs on each thread: a ufunc's inner loop, over a piece of the array of shares."""
+    """Defines the ufunc loop that numba runs on each thread, over part of the array of shares."""
     code = Code.define(module, f"{module.name}_loop", VOID, arguments=4)
     pointers, counts, _, _ = code.arguments
     with code.range(0, code.word(counts, 0)) as index:
@@ -128,7 +124,7 @@ class Team(NamedTuple):
     threads: Int
     shares: Int
     chunks: Int  # in all the shares
-    first_share: Int  # the address of room for them
+    first_share: Int  # the address of the array of shares
 
     @classmethod
     def allocate(cls, py: Python, threads: Int, shares: Int, chunks: Int) -> "Team":

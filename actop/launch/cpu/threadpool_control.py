@@ -13,7 +13,7 @@ def _is_main() -> bool:
 
 
 def _get() -> int:
-    """Only what `_set` can restore: a limit that lasts no longer than it should."""
+    """Gives the limit for `_set` to restore, without those that must not outlast their cause."""
     ignored = ("actop.set_num_threads", "CPU affinity", *([] if _is_main() else [_REASON]))
     counts = [count for reason, count in limits.all().items() if reason not in ignored]
     return min(*counts, limits.this_thread.limit)
@@ -31,7 +31,7 @@ def _set(threads: int) -> None:
 
 
 def register() -> None:
-    """Must run before a user's `with` block begins, so at import."""
+    """Registers actop with threadpoolctl. This runs at import, before any user's `with` block."""
     try:
         import threadpoolctl
     except ImportError:

@@ -19,7 +19,7 @@ neighbours.watch()
 
 
 class _Shares(dict[int, int]):
-    """For each thread limit, how many threads get work. Filled in as limits are met."""
+    """A table from a thread limit to the number of threads that get work, filled in on demand."""
 
     def __init__(self, seconds: float) -> None:
         super().__init__({1: 1})
@@ -53,7 +53,7 @@ def launcher(
     *,
     always: bool = False,
 ) -> Launch:
-    """For `status function(words, first_task, last_task)`, which takes `seconds` on one thread.
+    """Makes the launch of a kernel's function, which takes `seconds` on one thread.
 
     `limit` and `pool` are those of `driver.Threaded`. With `always`, for benchmarks, every thread
     gets a share even if that is slower.

@@ -31,12 +31,12 @@ class Overhead(NamedTuple):
     per_thread: float
 
     def best(self, work: float, threads: int) -> tuple[int, float]:
-        """(shares, seconds) of the quickest parallel launch of this many seconds of work."""
+        """Gives the shares and seconds of the quickest parallel launch of `work` seconds."""
         shares = min(threads, max(2, round(math.sqrt(work / self.per_thread))))
         return shares, self.fixed + shares * self.per_thread + work / shares
 
     def break_even(self, threads: int) -> float:
-        """The least work, to a hundredth, that is quicker in parallel."""
+        """Finds the least work, to a hundredth, that is quicker in parallel."""
         work = LEAST_OVERHEAD
         while self.best(work, threads)[1] >= work:
             work *= 1.01
@@ -50,7 +50,7 @@ _trusts_disk = True
 
 
 def remembered(key: object, measure: Callable[[], tuple[float, ...]]) -> tuple[float, ...]:
-    """Some times, measured once per machine. If `measure` gives none, the next process tries."""
+    """Gives times that are measured once per machine. An empty result is not stored."""
     with jit.lock:
         if key not in _remembered:
             name = jit.digest(key, os.cpu_count())
@@ -70,7 +70,7 @@ def measure_afresh() -> None:
 
 
 def seconds(call: Callable[[], object]) -> float:
-    """The lower quartile of many calls: noise only ever adds."""
+    """Times a call many times, and gives the lower quartile, since noise only ever adds."""
     times: list[float] = []
     deadline = time.perf_counter() + _BUDGET
     while len(times) < _ROUNDS and (len(times) < 2 or time.perf_counter() < deadline):
@@ -90,7 +90,7 @@ def settle(patience: float = 2.0) -> None:
 
 
 def forced(function: int, threads: int, shares: int, pool: int = driver.NUMBAS_POOL) -> Launch:
-    """A launch that asks no tuner: it has this many shares, on a team of this many threads."""
+    """Makes a launch that asks no tuner, with this many shares on this many threads."""
     contest = Contest()
     shares_for = partial(lambda _contest, _threads: shares, contest)  # which keeps it alive
     address = ctypes.addressof(contest)
@@ -100,7 +100,7 @@ def forced(function: int, threads: int, shares: int, pool: int = driver.NUMBAS_P
 
 
 def overhead(threads: int) -> Overhead:
-    """What going parallel adds to a launch.
+    """Measures the time that going parallel adds to a launch.
 
     Too high a figure is never corrected, since it keeps calls from trying threads at all.
     """

@@ -1,1 +1,1 @@
-"""The CUDA back end: kernels compiled by numba.cuda and launched through the driver."""
+"""Compiles kernels with numba.cuda, and launches them through the CUDA driver."""

@@ -1,10 +1,10 @@
-"""From a kernel to a cubin, through numba.cuda and nvJitLink. Neither needs a GPU."""
+"""Compiles a kernel to a cubin, through numba.cuda and nvJitLink. Neither needs a GPU."""
 
 import functools
 import importlib.metadata
 import marshal
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,13 +40,13 @@ def load_numba_cuda() -> Any:
 
 
 class Source(NamedTuple):
-    """What a GPU kernel is compiled from. Its one argument is a row of words."""
+    """What a GPU kernel is compiled from. The kernel's one argument is an array of words."""
 
-    key: str  # which determines the rest
+    key: str  # determines the other fields
     words: int
-    emit: Callable[[Code, Callable[[int], Int], tuple[int, int]], None]  # (code, word, capability)
-    block: int = BLOCK  # threads
-    blocks: int | None = None  # that a multiprocessor must have registers for
+    emit: Callable[[Code, Iterator[Int], tuple[int, int]], None]  # (code, words, capability)
+    block: int = BLOCK  # the number of threads in a block
+    blocks: int | None = None  # how many blocks must fit in a multiprocessor's registers
 
 
 def ptx(source: Source, capability: tuple[int, int]) -> str:
@@ -56,8 +56,8 @@ def ptx(source: Source, capability: tuple[int, int]) -> str:
 
     def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
         code = Code(builder, _GLOBAL_MEMORY)
-        words = arguments[0]
-        source.emit(code, lambda i: code.integer(builder.extract_value(words, i)), capability)
+        words = (builder.extract_value(arguments[0], i) for i in range(source.words))
+        source.emit(code, map(code.integer, words), capability)
 
     run = intrinsic(lambda _, words: (types.void(words), emit))
 
@@ -74,7 +74,7 @@ def ptx(source: Source, capability: tuple[int, int]) -> str:
 
 
 def _link(text: str, capability: tuple[int, int]) -> bytes:
-    """A driver refuses PTX that is newer than itself, but it takes the cubin."""
+    """Links PTX to a cubin, since a driver refuses PTX that is newer than itself."""
     from cuda.bindings import nvjitlink
 
     linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
@@ -104,7 +104,7 @@ def _link(text: str, capability: tuple[int, int]) -> bytes:
 
 
 def cubin(source: Source, capability: tuple[int, int], driver: int = 0) -> tuple[str, bytes]:
-    """(the entry's name, the image). `driver` is the version of the driver that will load it."""
+    """Gives the entry's name and the cubin, for a CUDA driver of the version `driver`."""
 
     def make() -> bytes:
         text = ptx(source, capability)

@@ -10,14 +10,14 @@ _loaded: dict[tuple[int, str], int] = {}  # handles, by GPU and kernel
 
 @functools.cache
 def gpu(ordinal: int) -> driver.Gpu:
-    """Raises RuntimeError, saying what is missing."""
+    """Gives the GPU with this ordinal, or raises a RuntimeError that says what is missing."""
     compiler.version()
     with jit.indivisible():
         return driver.Gpu(ordinal)
 
 
 def loaded(ordinal: int, source: compiler.Source) -> int:
-    """The handle of a kernel on a GPU, compiled or read from the cache on first use."""
+    """Gives the handle of a kernel on a GPU, compiled or read from the cache on first use."""
     key, device = (ordinal, source.key), gpu(ordinal)
     if key not in _loaded:
         with jit.indivisible():

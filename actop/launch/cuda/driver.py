@@ -10,7 +10,7 @@ from actop.launch import jit
 from actop.launch.native.python import Builtin, Python
 from actop.launch.plan import Launch
 
-LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # the two that a stream of 0 can mean
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # the two streams that a stream of 0 can mean
 _OLDEST_DRIVER = 12000
 _PARAMETER_BUFFER, _PARAMETER_SIZE, _PARAMETER_END = 1, 2, 0
 _CALLED_NATIVELY = (
@@ -37,7 +37,7 @@ def _binding(function: str) -> Any:
 
 
 def call(function: str, *args: object) -> Any:
-    """The first result after the status, if there is one."""
+    """Calls the driver, raises if it fails, and gives the call's first result if it has one."""
     status, *results = _binding(function)(*args)
     if status:
         _raise(status, function)
@@ -46,7 +46,7 @@ def call(function: str, *args: object) -> Any:
 
 @functools.cache
 def _start() -> Any:
-    """The driver's module."""
+    """Initialises the driver, and gives its Python bindings."""
     from cuda.bindings import driver
 
     try:
@@ -93,7 +93,7 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Also lets this thread load code while a CUDA graph is being captured."""
+        """Makes the context current, and lets this thread load code during a graph's capture."""
         relaxed = _start().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         call("cuCtxPushCurrent", self._context())
         mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
@@ -105,7 +105,7 @@ class Gpu:
 
     @contextmanager
     def finished_on(self, stream: int | None) -> Iterator[Any]:
-        """Waits for the block's work. By default it gets a new stream, that no capture disturbs."""
+        """Waits for the block's work. Its default stream is a new one, outside any capture."""
         with self.current(), ExitStack() as undo:
             if stream is None:
                 stream = call(
@@ -120,7 +120,7 @@ class Gpu:
             return bool(call("cuStreamIsCapturing", stream))
 
     def load(self, entry: str, image: bytes) -> int:
-        """A kernel's handle, which outlives a reset of the context."""
+        """Loads a cubin, and gives its kernel's handle, which outlives a reset of the context."""
         with self.current():
             library = call("cuLibraryLoadData", image, [], [], 0, [], [], 0)
             return int(call("cuLibraryGetKernel", library, entry.encode()))
@@ -145,7 +145,7 @@ class Gpu:
         threads_per_task: int,
         shared_bytes: int = 0,
     ) -> Launch:
-        """For a loaded kernel, which takes its argument words by value. `block` is in threads."""
+        """Makes the launch of a loaded kernel, in blocks of `block` threads."""
         context = self._context()
         with self.current():
             function = call("cuKernelGetFunction", kernel)

@@ -14,7 +14,7 @@ _MOST_KEPT = 2**26  # bytes of scratch, between calls
 
 
 class Memory:
-    """A block that is freed with this object. Host arrays must be contiguous."""
+    """A block of GPU memory that is freed with this object. Host arrays must be contiguous."""
 
     def __init__(self, gpu: Gpu, size: int) -> None:
         self._gpu, self.size = gpu, size
@@ -27,21 +27,21 @@ class Memory:
             call("cuMemsetD8Async", self.address, byte, self.size, stream)
 
     def write(self, array: NDArray[Any], offset: int = 0) -> None:
-        """Waits for the copy."""
+        """Copies an array to the GPU, and waits for the copy."""
         with self._gpu.finished_on(None) as stream:
             call(
                 "cuMemcpyHtoDAsync", self.address + offset, array.ctypes.data, array.nbytes, stream
             )
 
     def read(self, array: NDArray[Any], offset: int = 0, stream: int | None = None) -> None:
-        """Waits for the copy, and so for all that is before it in `stream`."""
+        """Copies to the host, and waits for the copy and all that precedes it in `stream`."""
         with self._gpu.finished_on(stream) as own:
             call("cuMemcpyDtoHAsync", array.ctypes.data, self.address + offset, array.nbytes, own)
 
 
 @functools.cache
 def _pool(gpu: Gpu) -> Any:
-    """The GPU's default pool would give its memory back whenever the host waits."""
+    """Makes a memory pool, since the default one releases its memory whenever the host waits."""
     from cuda.bindings import driver
 
     properties = driver.CUmemPoolProps()
@@ -56,7 +56,7 @@ def _pool(gpu: Gpu) -> Any:
 
 @contextlib.contextmanager
 def scratch(gpu: Gpu, size: int, stream: int) -> Iterator[int]:
-    """An address for the kernels that the block puts on this stream.
+    """Allocates memory for the kernels that the block puts on this stream.
 
     A graph that captures them gets memory of its own, which CuPy's pool would not give it.
     """
@@ -69,6 +69,6 @@ def scratch(gpu: Gpu, size: int, stream: int) -> Iterator[int]:
 
 
 def _free(gpu: Gpu, address: int) -> None:
-    """The driver first waits for the kernels that are under way."""
+    """Frees a block. The driver first waits for the kernels that are under way."""
     with contextlib.suppress(RuntimeError), gpu.current():  # a reset has freed it already
         call("cuMemFree", address)

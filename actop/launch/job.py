@@ -8,8 +8,8 @@ its own partial sums, so the result does not depend on which thread runs which t
 import copy
 import math
 import struct
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
@@ -199,17 +199,6 @@ class Job:
 def moved(addresses: list[Int], strides: list[Int], steps: Int) -> list[Int]:
     """Moves each operand's address by `steps` of its stride."""
     return [address + steps * stride for address, stride in zip(addresses, strides, strict=True)]
-
-
-@contextmanager
-def nested_loops(
-    code: Code, addresses: list[Int], axes: Iterable[tuple[Int, list[Int]]]
-) -> Iterator[list[Int]]:
-    """Loops over axes of (extent, a stride for each address), outermost first."""
-    with ExitStack() as nest:
-        for extent, strides in axes:
-            addresses = moved(addresses, strides, nest.enter_context(code.range(0, extent)))
-        yield addresses
 
 
 class Row(NamedTuple):

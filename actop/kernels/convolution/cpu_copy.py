@@ -1,5 +1,6 @@
 """Packs a box of elements: a strided copy, in the type of the sums, which may transpose."""
 
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -12,7 +13,7 @@ from actop.kernels.toolkit import words
 from actop.kernels.toolkit.cpu_thread import subroutine
 from actop.kernels.toolkit.cpu_vectors import Simd
 from actop.launch.cpu.processor import processor
-from actop.launch.job import nested_loops
+from actop.launch.job import moved
 
 
 class Copy(NamedTuple):
@@ -50,9 +51,11 @@ class _Copier:
         others = [axis for axis in range(4) if axis not in (across, along)]
         for inner in dict.fromkeys([along] if across is None else [across, along]):
             self._merge(inner, others)
-        call = self.call
-        axes = [(self.extents[i], [call.source_strides[i], call.target_strides[i]]) for i in others]
-        with nested_loops(self.code, [call.source, call.target], axes) as (source, target):
+        source, target, _, *strides = self.call
+        with ExitStack() as nest:
+            for axis in others:
+                index = nest.enter_context(self.code.range(0, self.extents[axis]))
+                source, target = moved([source, target], [each[axis] for each in strides], index)
             if across is None:
                 self._elements(source, target, along)
             elif across == along:

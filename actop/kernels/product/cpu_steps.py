@@ -140,7 +140,7 @@ def add(
     sizes: Sizes,
     buffers: Sequence[Buffer],
 ) -> None:
-    """`buffers` are a, which has the type of the sums, b, the epilogue's inputs and the result."""
+    """Adds the step. `buffers` are a (in the sums' type), b, epilogue inputs and the result."""
     grid, size = Grid(sizes.columns, sizes.batch, [sizes.rows]), precision.bits // 8
     kernel = replace(product_kernel(epilogue, precision, buffers, grid), sums=Sums.COLUMNS)
     scheme = _scheme(sizes, precision, buffers[1].layout.itemsize)

@@ -120,7 +120,7 @@ class _Product(CpuThread[Scheme]):
             finish_vectors(self, self.scheme.vectors, own, addresses, column, end)
 
     def _tiles(self) -> None:
-        """The panels stay in the L2 cache, and a tile's rows of a in L1 while they all go by."""
+        """Emits a task's tiles. Its panels stay in the L2 cache, and a tile's rows of a in L1."""
         code, height = self.code, self.scheme.rows
         with code.range(0, self.k, self.kc) as start:
             count = self.kc.min(self.k - start)
@@ -231,7 +231,7 @@ class _Product(CpuThread[Scheme]):
                 self.builder.store(vector, self.math.at(corner, lane * self.pitch))
 
     def _dots(self) -> None:
-        """Some columns of b stay in the L1 cache while all the rows go by."""
+        """Emits a task's dot products. Some columns of b stay in L1 while all the rows go by."""
         code, height = self.code, self.scheme.rows
         across = min(self.lanes, (16 if processor().vector_bytes == 64 else 8) // height, 8)
         with code.range(0, self.end - self.begin, across) as offset:

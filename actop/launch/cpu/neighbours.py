@@ -135,7 +135,7 @@ class _Chooser:
 
 
 def watch() -> None:
-    """Without a clock for each thread, as on macOS and Windows, launches stay on numba's pool."""
+    """Starts choosing pools, unless threads have no CPU clocks, as on macOS and Windows."""
     gate.choose_pool = _Chooser().look
     if not hasattr(time, "pthread_getcpuclockid"):
         gate.choose_at = 2**62

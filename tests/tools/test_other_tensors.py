@@ -104,5 +104,5 @@ def test_what_only_the_stock_module_takes(kind, make):
 
 @pytest.mark.parametrize("out", [torch.zeros(3, dtype=torch.int64), [0.0] * 3])
 def test_out_is_checked_when_torch_computes(out):
-    with pytest.raises(TypeError, match="out must be a float tensor"):
+    with pytest.raises(TypeError, match=r"out must (be a tensor|have a float dtype)"):
         actop.tanh(TwoTensor(torch.ones(3), torch.ones(3)), out=out)

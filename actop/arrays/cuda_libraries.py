@@ -2,8 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -56,7 +55,8 @@ class _Cupy(_OnGpu):
         return lambda array: make(layout.shape, dtype, array.data + offset, layout.strides)
 
     def scope(self, arrays: Sequence[Array]) -> Scope:
-        return partial(_cupy().cuda.Device, self.device(arrays[0]))
+        cuda, ordinal, stay = _cupy().cuda, self.device(arrays[0]), nullcontext()
+        return lambda: stay if cuda.runtime.getDevice() == ordinal else cuda.Device(ordinal)
 
     def allocator(self, result: Result, prototype: Array) -> tuple[Layout, Allocator]:
         cupy, dtype, device = sys.modules["cupy"], numpy_dtype(result.dtype), prototype.device

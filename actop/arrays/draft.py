@@ -116,10 +116,11 @@ class Draft:
         )
 
     def add_call(self, function: Callable[..., Any], buffers: Sequence[Buffer]) -> None:
-        """Adds the library step `function(op, *views)`, on the arrays' own device and stream."""
-        self.add_step(self._on_views(function, buffers), buffers)
+        """Adds the library step `function(op, *views)`."""
+        self.add_step(self.on_views(function, buffers), buffers)
 
-    def _on_views(self, function: Callable[..., Any], buffers: Sequence[Buffer]) -> Any:
+    def on_views(self, function: Callable[..., Any], buffers: Sequence[Buffer]) -> Any:
+        """Wraps `function(op, *views)` for a library step, on the arrays' device and stream."""
         viewers, scope = list(map(self.viewer, buffers)), self.library.scope(self.arrays)
 
         def step(op: object, *arrays: Array) -> Any:
@@ -131,15 +132,16 @@ class Draft:
     def add_maker(
         self, function: Callable[..., Any], buffers: Sequence[Buffer], made: Layout, output: Buffer
     ) -> Buffer:
-        """Like `add_call`, for a function that returns a new array with the dense layout `made`.
+        """Like `add_step`, for a function that returns a new array with the dense layout `made`.
 
-        Returns that array's buffer, which is `output` if the array can be the call's result.
+        Returns that array's buffer. It is the call's result, at `output`'s place, if it can be.
         """
-        if self.written or output not in self.outputs or not made.has_order_of(output.layout):
-            output = self.planner.add_scratch(made)
-        self.add_step(self._on_views(function, buffers), buffers, output.place)
-        self._made.add(output.place)
-        return output
+        own = [each for each in self.outputs if each.place == output.place and not self.written]
+        is_result = own and made.has_order_of(own[0].layout)
+        buffer = own[0] if is_result else self.planner.add_scratch(made)
+        self.add_step(function, buffers, buffer.place)
+        self._made.add(buffer.place)
+        return buffer
 
     def plan(self) -> Plan:
         library, count = self.library, len(self.outputs)

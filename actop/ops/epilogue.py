@@ -99,15 +99,17 @@ class Epilogue:
         if self.is_nothing:
             draft.add_copy(z, y)
         elif dtype in COMPLEX:
-            draft.add_call(lambda op, *views: op.epilogue.apply_complex(*views), [z, y, *inputs])
+            buffers = [z] if z.place == y.place else [z, y, *inputs]
+            draft.add_call(lambda op, *views: op.epilogue.apply_complex(*views), buffers)
         else:
             draft.planner.add(loop_of(self.routine, draft, dtype, y, [z, *inputs], [y]))
 
-    def apply_complex(self, z: Array, y: Array, earlier: Array | None = None) -> None:
+    def apply_complex(self, z: Array, y: Array = None, earlier: Array = None) -> None:
         """Finishes complex sums in the library's own arithmetic, since actop's kernels are real."""
         if self.scale != 1:
             z *= self.scale
-        y[...] = z if earlier is None else earlier
+        if y is not None:
+            y[...] = z if earlier is None else earlier
         if earlier is not None:
             y *= self.out_scale
             y += z

@@ -43,7 +43,7 @@ class Layer(Op):
         self.count = 2 if for_vjp and epilogue.activation else 1
         self._has_complex_factor = complex in (type(epilogue.scale), type(epilogue.out_scale))
         self.key = sums, dtype, for_vjp, epilogue.has_alpha, self._has_complex_factor
-        self.parameters = epilogue.all_parameters
+        self.parameters, self.sees_autocast = epilogue.all_parameters, True
         self.plans = epilogue.routine.plans_within(self.key)
 
     @property

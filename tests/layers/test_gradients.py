@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import actop
-from actop.ops.product.sums import Matmul
+from actop.ops.product import steps
 from tests.layers.reference import FLOATS, SHAPES, draw, eps, wide
 
 
@@ -74,8 +74,8 @@ def test_the_result_may_be_overwritten(rng):
 
 
 def test_three_products_and_one_pass_each_way(monkeypatch, kernels):
-    products, add = [], Matmul.add_steps
-    monkeypatch.setattr(Matmul, "add_steps", lambda *xs: products.append(1) or add(*xs))
+    products, add = [], steps.add_kernel
+    monkeypatch.setattr(steps, "add_kernel", lambda *xs: products.append(1) or add(*xs))
     x, w = np.ones((30, 60)), np.ones((60, 60))
     actop.linear.backward(x, x, w, w[0], activation=lambda z: np.tanh(z / 61))
     assert len(products) == 3

@@ -3,13 +3,10 @@
 import itertools
 from functools import partial
 
-import dask.array as da
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-import xarray as xr
 
 import actop
 from tests.layers.reference import FLOATS, draw, eps, wide
@@ -166,31 +163,6 @@ def test_vjp_takes_no_out(name):
     with pytest.raises(TypeError, match="out"):
         vjp(*inputs, out=out)
     assert not out.any()
-
-
-def _series(values):
-    return pd.Series(values, index=list("abcd")[:: 1 if values[0] > 0 else -1])
-
-
-@pytest.mark.parametrize(
-    ("wrap", "assert_equal"),
-    [
-        (list, np.testing.assert_array_equal),
-        (lambda values: float(values[0]), np.testing.assert_array_equal),
-        (_series, pd.testing.assert_series_equal),
-        (lambda values: xr.DataArray(values, dims="t"), xr.testing.assert_identical),
-        (lambda values: np.ma.masked_less(values, -1), lambda a, b: a.tolist() == b.tolist()),
-        (lambda values: da.from_array(values, chunks=2), np.testing.assert_array_equal),
-    ],
-    ids=["list", "number", "pandas", "xarray", "masked", "dask"],
-)
-def test_an_operators_vjp_on_containers(wrap, assert_equal):
-    dy, gate, up = map(wrap, np.array([[1.0, 2, 3, 4], [0.5, -2, 1, 3], [-0.5, 1, 2, 0.25]]))
-    y, backward = actop.swiglu.vjp(gate, up)
-    expected = actop.swiglu(gate, up), *actop.swiglu.backward(dy, gate, up)
-    for ours, theirs in zip((y, *backward(dy)), expected, strict=True):
-        assert type(ours) is type(theirs)
-        assert assert_equal(ours, theirs) is not False
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])

@@ -81,14 +81,16 @@ def _operator(routine: Routine) -> Any:
 
 
 def compute(op: Op, inputs: tuple[Any, ...]) -> Any:
-    """An operation's results. Only a formula comes here with tensors that something traces."""
+    """An operation's results, on tensors that a tracer or a dispatch mode may be watching."""
     if isinstance(op, Bound) and op.routine.types.is_spelled:
         return _spelled(op, inputs)
-    if isinstance(op, Bound) and private.is_traced(inputs):
-        bound, tensors = with_tensors(op, inputs)
-        _describe(bound, tensors)  # for its checks, whose errors torch would wrap
-        return _as_operator(bound, tensors)
-    return execute(TORCH, op, inputs)
+    if not private.is_traced(inputs):
+        return execute(TORCH, op, inputs)
+    if not isinstance(op, Bound):
+        return op.in_torch(inputs)(op, *inputs)
+    bound, tensors = with_tensors(op, inputs)
+    _describe(bound, tensors)  # for its checks, whose errors torch would wrap
+    return _as_operator(bound, tensors)
 
 
 def _as_operator(bound: Bound, tensors: Sequence[Tensor]) -> Any:

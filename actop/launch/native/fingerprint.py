@@ -71,10 +71,11 @@ class Fingerprint:
         out: Int,
         accumulate: Int,
         is_admitted: Int,
+        sees_autocast: Int,
         decline: Callable[[], None],
     ) -> None:
         self._py, self._code = py, (code := py.code)
-        self._is_admitted, self._decline = is_admitted, decline
+        self._is_admitted, self._sees_autocast, self._decline = is_admitted, sees_autocast, decline
         self._out, self._out_is_tuple = out, py.type_of(out) == py["tuple"]
         outputs = code.variable(code.choose(out == py["None"], 0, 1))
         with code.when(self._out_is_tuple):
@@ -228,7 +229,10 @@ class Fingerprint:
         py, code = self._py, self._code
         with code.when(self._has_tensor.value == 0):
             self._has_tensor.value = code.integer(1)
-            with code.when(self._ask("is_autocasting") == py["True"]):
+            with (
+                code.when(self._sees_autocast),
+                code.when(self._ask("is_autocasting") == py["True"]),
+            ):
                 self._key.append(self._ask("autocast_dtype", tensor))
         requires_grad = py.attribute(tensor, registered(py, "requires_grad"))
         with code.when(self._borrow(requires_grad) == py["True"]):

@@ -19,11 +19,12 @@ jit.provide("actop_LibraryStep", id(LibraryStep))
 
 
 class Runnable:
-    """What the short path reads of an operation. Neither attribute may be assigned twice."""
+    """What the short path reads of an operation. No attribute may be assigned twice."""
 
-    __slots__ = ("parameters", "plans")  # CPython stores them after the header, in this order
+    __slots__ = ("parameters", "plans", "sees_autocast")  # CPython stores them in this order
     parameters: tuple[float, ...]
     plans: dict[bytes, Plan]  # by fingerprint
+    sees_autocast: bool  # whether the fingerprint must hold autocast's state; False if never set
 
 
 def _short_path(py: Python, _: Int, arguments: Int) -> None:
@@ -37,8 +38,8 @@ def _short_path(py: Python, _: Int, arguments: Int) -> None:
         code.call("PyErr_Clear", VOID)  # the general path will meet it again, and explain it
         py.give_none()
 
-    fingerprint = Fingerprint(py, inputs, out, accumulate, is_admitted, decline)
-    parameters, plans = (code.word(op + HEADER_SIZE, slot) for slot in range(2))
+    parameters, plans, sees = (code.word(op + HEADER_SIZE, slot) for slot in range(3))
+    fingerprint = Fingerprint(py, inputs, out, accumulate, is_admitted, sees == py["True"], decline)
     plan, size = _find(py, fingerprint, plans, planner)
     _Run(py, plan, fingerprint, inputs).emit(op, parameters, size)
 

@@ -74,9 +74,7 @@ class Convolution(Sums):
         (x, weight, *others), y = buffers, buffers[-1]
         geometry = self.geometry(x.layout.shape, weight.layout.shape)
         if self.rounds_halves(draft.library, draft.device, types.cast):
-            sums = self.in_torch().planned(geometry, types, is_channels_last(x.layout)).sums
-            made = Layout.dense(types.sums, y.layout.shape, self.order(x.layout))
-            z = draft.add_maker(lambda _, x, weight: sums(x, weight), [x, weight], made, y)
+            z = self.in_torch().add_sums(draft, types, y)
         elif self.options.method == "fft":
             z = draft.stand_in(y, types.sums, y.layout.strides)
             convolve = partial(spectral.convolve, geometry, types.sums)
@@ -93,13 +91,7 @@ class Convolution(Sums):
         x, weight, dz, target = buffers
         geometry = self.geometry(x.layout.shape, weight.layout.shape)
         if self.rounds_halves(draft.library, draft.device, types.cast):
-            planned = self.in_torch().planned(geometry, types, is_channels_last(x.layout))
-            order = () if place else self.order(x.layout)
-            made = Layout.dense(types.sums, target.layout.shape, order)
-            gradient, sources = partial(planned.gradient, place), [dz, x, weight]
-            draft.add_copy(
-                draft.add_maker(lambda _, *v: gradient(*v), sources, made, target), target
-            )
+            self.in_torch().add_gradient(draft, types, place, buffers)
         elif place == 0:
             self._add_image_gradient(draft, head, types, geometry, buffers)
         elif self.options.method == "fft":

@@ -1,20 +1,24 @@
 """Convolutions by torch's own kernels, and actop's as a node of autograd."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from actop.arrays.draft import Draft
+from actop.arrays.library import Shape
 from actop.interop.torch import private
 from actop.interop.torch.autograd import node_of
 from actop.interop.torch.library import DTYPES, TORCH
 from actop.kernels.convolution.geometry import Geometry, is_channels_last
+from actop.launch.layout import Layout
+from actop.launch.planner import Buffer
 from actop.ops.convolution.sums import Convolution
 from actop.ops.epilogue import Epilogue
 from actop.ops.layer import Layer
-from actop.ops.sums import Types
+from actop.ops.sums import Types, with_rank
 from actop.ops.tensors import cast
 
 
@@ -68,17 +72,32 @@ class TorchConvolution(NamedTuple):
             a, padding = F.pad(a, pads), (0, 0)
         return F.conv2d(a, b, bias, stride, padding, dilation, groups)
 
-    def planned(self, geometry: Geometry, types: Types, is_last: bool) -> Planned:
-        return Planned(geometry, types, is_last)
+    def _for(self, x: Layout, weight: Shape, types: Types) -> Planned:
+        return Planned(self.convolution.geometry(x.shape, weight), types, is_channels_last(x))
 
-    def _for(self, x: Tensor, weight: Tensor, types: Types) -> Planned:
-        geometry = self.convolution.geometry(tuple(x.shape), tuple(weight.shape))
-        return Planned(geometry, types, is_channels_last(TORCH.layout(x)))
+    def add_sums(self, draft: Draft, types: Types, y: Buffer) -> Buffer:
+        """Adds the step in which torch makes the sums. Returns them, with four axes."""
+        (x, weight), (result, *_) = draft.inputs[:2], draft.results
+        sums = self._for(x.layout, weight.layout.shape, types).sums
+        made = Layout.dense(types.sums, result.shape, result.order)
+        left, right = map(draft.viewer, (x, weight))
+        z = draft.add_maker(lambda _, x, weight: sums(left(x), right(weight)), [x, weight], made, y)
+        return with_rank(z, 4)
+
+    def add_gradient(
+        self, draft: Draft, types: Types, place: int, buffers: Sequence[Buffer]
+    ) -> None:
+        x, weight, dz, target = buffers
+        gradient = self._for(x.layout, weight.layout.shape, types).gradient
+        order = () if place else self.convolution.order(x.layout)
+        made, sources = Layout.dense(types.sums, target.layout.shape, order), [dz, x, weight]
+        function = draft.on_views(lambda _, *views: gradient(place, *views), sources)
+        draft.add_copy(draft.add_maker(function, sources, made, target), target)
 
     def eager(self, a: Any, b: Any, types: Types) -> Callable[[Any, Any, float], Any]:
         is_torchs = self.convolution.rounds_halves(TORCH, a.get_device(), types.cast)
         if private.is_watched((a, b)) or (is_torchs and a.numel() and b.numel()):
-            return self._for(a, b, types).sums
+            return self._for(TORCH.layout(a), tuple(b.shape), types).sums
         sums, node = (
             Layer(self.convolution, Epilogue("conv2d"), dtype=types.sums),
             node_of("convolution"),
@@ -89,4 +108,4 @@ class TorchConvolution(NamedTuple):
         if not (a.numel() and b.numel()):
             return torch.zeros_like((a, b)[place])
         dz, a = (each if each.ndim == 4 else each[None] for each in (dz, a))
-        return self._for(a, b, types).gradient(place, dz, a, b)
+        return self._for(TORCH.layout(a), tuple(b.shape), types).gradient(place, dz, a, b)

@@ -37,6 +37,13 @@ def _handle(ordinal: int) -> int:
     return handle
 
 
+@functools.lru_cache
+def _factors(alpha: float, beta: float, dtype: np.dtype[Any]) -> tuple[Any, int]:
+    """An array of the two, and its address, which take microseconds to make."""
+    factors = np.array([alpha, beta], dtype)
+    return factors, factors.ctypes.data
+
+
 class _Gemm:
     """c = alpha * a @ b + beta * c, for arrays laid out as these are. c is C-ordered."""
 
@@ -65,8 +72,7 @@ class _Gemm:
 
     def __call__(self, a: int, b: int, c: int, alpha: float, beta: float) -> None:
         """Multiplies the matrices at these addresses, on CuPy's current stream."""
-        factors = np.array([alpha, beta], self._factor)
-        first = factors.__array_interface__["data"][0]
+        factors, first = _factors(alpha, beta, self._factor)
         with _lock:
             for to_a, to_b, to_c in self._offsets:
                 cublas.gemmStridedBatchedEx(
@@ -91,8 +97,9 @@ def multiplier(draft: Draft, operands: Sequence[Buffer], is_scaled: bool) -> Cal
 
     def multiply(op: Any, a: Array, b: Array, z: Array) -> None:
         alpha = op.parameters[-2] if is_scaled else 1.0
+        addresses = locate(a)[0] + to_a, locate(b)[0] + to_b, locate(z)[0] + to_z
         with scope():
-            prepared(locate(a)[0] + to_a, locate(b)[0] + to_b, locate(z)[0] + to_z, alpha, 0.0)
+            prepared(*addresses, alpha, 0.0)
 
     return multiply
 

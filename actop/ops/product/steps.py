@@ -20,7 +20,7 @@ from actop.ops.product.matrices import for_blas, merged
 from actop.ops.sums import Types
 
 Multiplier: TypeAlias = Callable[[Draft, Sequence[Buffer], bool], Callable[..., Any]]
-"""Makes a library step's function from `a`, `b`, the sums and any bias, and whether to scale."""
+"""Makes a library step's function from `a`, `b` and the sums, and whether to scale."""
 
 
 def add_kernel(draft: Draft, epilogue: Epilogue, types: Types, buffers: Sequence[Buffer]) -> bool:
@@ -54,10 +54,6 @@ def add_library_product(
         a, b, sums = (_last_axes(each, 2) for each in (a, b, sums))
     operands = [for_blas(draft, a, dtype), for_blas(draft, b, dtype), sums]
     is_scaled = epilogue.has_alpha and library is not NUMPY and dtype not in COMPLEX
-    if library.is_torch and draft.device != CPU and epilogue.addends and epilogue.is_bias_only:
-        bias = _last_axes(others.pop(0), 1)  # which cuBLAS adds for nothing
-        operands.append(bias if bias.layout.dtype == dtype else draft.copied(bias, dtype))
-        epilogue = epilogue.head
     multiplier = (
         _by_numpy if library is NUMPY else _by_torch() if library.is_torch else _by_cublas()
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from actop.arrays.draft import Draft
 from actop.arrays.imports import lazy
@@ -18,7 +19,10 @@ from actop.ops.layer import Layer
 from actop.ops.product import steps
 from actop.ops.product.matrices import merged, runs_down, transposed, with_axis
 from actop.ops.product.shared import ProductSharer
-from actop.ops.sums import Sums, TorchSums, Types, with_rank
+from actop.ops.sums import Sums, Types, with_rank
+
+if TYPE_CHECKING:
+    from actop.ops.product.tensors import TorchProduct
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,11 @@ class Matmul(Sums):
     def add_steps(
         self, draft: Draft, epilogue: Epilogue, types: Types, buffers: Sequence[Buffer]
     ) -> None:
-        if not steps.add_kernel(draft, epilogue, types, buffers):
+        if steps.add_kernel(draft, epilogue, types, buffers):
+            return
+        if draft.library.is_torch and not draft.written:  # which spares the views, and their time
+            self.in_torch().add_steps(draft, epilogue, types, buffers[2:])
+        else:
             steps.add_library_product(draft, epilogue, types, buffers)
 
     def add_gradient(
@@ -78,10 +86,11 @@ class Matmul(Sums):
         summed = [axis for axis, (own, whole) in batch if own != whole]
         left = merged(draft, left, summed, -1, types.sums)
         right = merged(draft, right, summed, -2, types.sums)
-        self.add_steps(draft, head, types, [left, right, target])
+        if not steps.add_kernel(draft, head, types, operands := [left, right, target]):
+            steps.add_library_product(draft, head, types, operands)
 
-    def in_torch(self) -> TorchSums:
-        return _torch_sums()(False)
+    def in_torch(self) -> TorchProduct:
+        return _torch_sums()(self)
 
     def sharer(self, a: Array, b: Array, types: Types, ending: Ending) -> Sharer:
         term = Layer(Matmul(), Epilogue(ending.epilogue.title), dtype=ending.dtype)
@@ -107,12 +116,9 @@ class Linear(Matmul):
     def arranged(self, a: Buffer, b: Buffer, others: Sequence[Buffer]) -> list[Buffer]:
         return super().arranged(a, transposed(b), others)
 
-    def in_torch(self) -> TorchSums:
-        return _torch_sums()(True)
-
 
 @lazy
-def _torch_sums() -> Callable[[bool], TorchSums]:
+def _torch_sums() -> Callable[[Matmul], TorchProduct]:
     from actop.ops.product.tensors import TorchProduct
 
     return TorchProduct

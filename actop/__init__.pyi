@@ -81,6 +81,7 @@ class _celu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, *, alpha: float = 1.0) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, alpha: float = 1.0, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -103,6 +104,7 @@ class _elu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, *, alpha: float = 1.0) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, alpha: float = 1.0, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -134,6 +136,7 @@ class _fake_quantize_asymmetric(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, input_low: Any, input_range: Any, *, bits: int = 8) -> Any: ...
 
 fake_quantize_asymmetric: _fake_quantize_asymmetric
 
@@ -164,6 +167,9 @@ class _fake_quantize_symmetric(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(
+        self, x: Any, scale: Any, *, bits: int = 8, signed: bool = True, narrow_range: bool = False
+    ) -> Any: ...
 
 fake_quantize_symmetric: _fake_quantize_symmetric
 
@@ -190,6 +196,7 @@ class _geglu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, gate: Any, up: Any, *, approximate: str = "none") -> Any: ...
 
 geglu: _geglu
 
@@ -209,6 +216,7 @@ class _gelu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, *, approximate: str = "none") -> Any: ...
 
 gelu: _gelu
 
@@ -226,6 +234,7 @@ class _glu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, gate: Any, up: Any) -> Any: ...
 
 glu: _glu
 
@@ -245,6 +254,7 @@ class _hardshrink(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, *, lambd: float = 0.5) -> Any: ...
 
 hardshrink: _hardshrink
 
@@ -255,6 +265,7 @@ class _hardsigmoid(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def vjp(self, x: Any) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -268,6 +279,7 @@ class _hardswish(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def vjp(self, x: Any) -> Any: ...
 
 hardswish: _hardswish
 
@@ -294,6 +306,7 @@ class _hardtanh(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, *, min_val: float = -1.0, max_val: float = 1.0) -> Any: ...
     def backward_from_output(
         self,
         dy: Any,
@@ -334,6 +347,9 @@ class _layer_norm(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(
+        self, x: Any, weight: Any = 1.0, bias: Any = 0.0, *, eps: float = 1e-05, axis: int = -1
+    ) -> Any: ...
 
 layer_norm: _layer_norm
 
@@ -353,6 +369,7 @@ class _leaky_relu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, *, negative_slope: float = 0.01) -> Any: ...
     def backward_from_output(
         self,
         dy: Any,
@@ -372,6 +389,7 @@ class _log_sigmoid(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def vjp(self, x: Any) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -392,6 +410,7 @@ class _log_softmax(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, *, axis: int = -1) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, axis: int = -1, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -421,6 +440,7 @@ class _logsumexp(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, *, axis: int = -1, keepdims: bool = False) -> Any: ...
 
 logsumexp: _logsumexp
 
@@ -431,6 +451,7 @@ class _mish(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def vjp(self, x: Any) -> Any: ...
 
 mish: _mish
 
@@ -448,6 +469,7 @@ class _prelu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, weight: Any) -> Any: ...
 
 prelu: _prelu
 
@@ -458,6 +480,7 @@ class _quick_gelu(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def vjp(self, x: Any) -> Any: ...
 
 quick_gelu: _quick_gelu
 
@@ -475,6 +498,7 @@ class _reglu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, gate: Any, up: Any) -> Any: ...
 
 reglu: _reglu
 
@@ -485,6 +509,7 @@ class _relu(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def vjp(self, x: Any) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -498,6 +523,7 @@ class _relu6(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def vjp(self, x: Any) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -529,6 +555,7 @@ class _rms_norm(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, weight: Any = 1.0, *, eps: float = 1e-06, axis: int = -1) -> Any: ...
 
 rms_norm: _rms_norm
 
@@ -539,6 +566,7 @@ class _selu(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def vjp(self, x: Any) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -552,6 +580,7 @@ class _sigmoid(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def vjp(self, x: Any) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -565,6 +594,7 @@ class _silu(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def vjp(self, x: Any) -> Any: ...
 
 silu: _silu
 
@@ -582,6 +612,7 @@ class _snake(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, alpha: Any) -> Any: ...
 
 snake: _snake
 
@@ -599,6 +630,7 @@ class _softmax(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, *, axis: int = -1) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, axis: int = -1, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -621,6 +653,7 @@ class _softplus(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, *, beta: float = 1.0) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, beta: float = 1.0, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -644,6 +677,7 @@ class _softshrink(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, *, lambd: float = 0.5) -> Any: ...
 
 softshrink: _softshrink
 
@@ -654,6 +688,7 @@ class _softsign(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def vjp(self, x: Any) -> Any: ...
 
 softsign: _softsign
 
@@ -664,6 +699,7 @@ class _squared_relu(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def vjp(self, x: Any) -> Any: ...
 
 squared_relu: _squared_relu
 
@@ -681,6 +717,7 @@ class _swiglu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, gate: Any, up: Any) -> Any: ...
 
 swiglu: _swiglu
 
@@ -691,6 +728,7 @@ class _tanh(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def vjp(self, x: Any) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -704,6 +742,7 @@ class _tanhshrink(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def vjp(self, x: Any) -> Any: ...
 
 tanhshrink: _tanhshrink
 
@@ -724,5 +763,6 @@ class _threshold(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def vjp(self, x: Any, *, threshold: float, value: float) -> Any: ...
 
 threshold: _threshold

@@ -16,7 +16,7 @@ from actop import nn as nn
 """
 
 
-def method(name, arrays, signature, *extra):
+def method(name, arrays, signature, *extra, writes=True):
     defaults = {key: f" = {value!r}" for key, value in signature.defaults.items()}
     keywords = [f"{k}: {kind.__name__}{defaults.get(k, '')}" for k, kind in signature.kinds.items()]
     optional = {key: f" = {value!r}" for key, value in signature.input_defaults.items()}
@@ -26,8 +26,8 @@ def method(name, arrays, signature, *extra):
         *keywords,
         *extra,
     ]
-    arguments += ["out: Any = None", "accumulate: bool = False"]
-    return f"    def {name}(self, {', '.join(arguments)}) -> Any:"
+    arguments += ["out: Any = None", "accumulate: bool = False"] * writes
+    return f"    def {name}(self, {', '.join(arguments).removesuffix(', *')}) -> Any:"
 
 
 def operator_class(operator):
@@ -36,6 +36,7 @@ def operator_class(operator):
     lines = [f"class _{operator.__name__}(Operator):", method("__call__", inputs, signature), doc]
     lines += ["    forward = __call__"]
     lines += [method("backward", ("dy", *inputs), signature, "wrt: _Wrt = None") + " ..."]
+    lines += [method("vjp", inputs, signature, writes=False) + " ..."]
     if functor.has_backward_from_output:
         lines += [method("backward_from_output", ("dy", "y"), signature) + " ..."]
     return lines

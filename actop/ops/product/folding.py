@@ -17,7 +17,9 @@ class Folded:
     one joins K. Broadcasting them instead, as `torch.matmul` does, can take far more memory.
     """
 
-    def __init__(self, a: Shape, b: Shape, batch: Shape | None = None) -> None:
+    def __init__(
+        self, a: Shape, b: Shape, batch: Shape | None = None, *, is_traced: bool = False
+    ) -> None:
         rank, given = max(len(a), len(b)) - 2, (a, b)
         a, b = ((1,) * (rank + 2 - len(shape)) + shape for shape in (a, b))
         both = [axis for axis in range(rank) if a[axis] == b[axis]]
@@ -27,10 +29,12 @@ class Folded:
         columns = [axis for axis in range(rank) if axis not in both and a[axis] == 1]
         down, across = rank, rank + 1
         # Inductor would apply addmm's alpha after rounding, but leaves baddbmm whole.
-        first = [shared] * (bool(shared) or torch.compiler.is_compiling())
+        first = [shared] * (bool(shared) or is_traced)
         self._a = _Folding(a, [*first, [*rows, *columns, down], [*summed, across]], given[0])
         self._b = _Folding(b, [*first, [*summed, down], [*rows, *columns, across]], given[1])
         self._multiply = torch.baddbmm if first else torch.addmm
+        # Inductor's own product multiplies the addend by beta, so there it must be finite.
+        self._addend = Tensor.new_zeros if is_traced else Tensor.new_empty
         axes = [*shared, *summed, *rows, down, *columns, across]
         extents = dict.fromkeys(summed, 1) | {axis: b[axis] for axis in (*columns, across)}
         self._shape = [extents.get(axis, a[axis]) for axis in axes]
@@ -44,9 +48,7 @@ class Folded:
         if out is not None and self._back is None:
             z = out if out.ndim == 2 else out.view(*a.shape[:-1], b.shape[-1])
             return self._multiply(z, a, b, beta=0, alpha=alpha, out=z)
-        # Inductor's own product multiplies the addend by beta, so there it must be finite.
-        unread = a.new_zeros(()) if torch.compiler.is_compiling() else a.new_empty(())
-        z = self._multiply(unread, a, b, beta=0, alpha=alpha)
+        z = self._multiply(self._addend(a, ()), a, b, beta=0, alpha=alpha)
         z = z if z.ndim == len(self._shape) == 2 else z.view(self._shape)
         z = z if self._back is None else z.permute(self._back)
         return z.contiguous() if out is None else out.copy_(z)

@@ -75,7 +75,8 @@ class TorchProduct:
     def eager(self, a: Any, b: Any, types: Types) -> Callable[[Any, Any, float], Any]:
         is_plain = _shares_a_batch(tuple(a.shape), tuple(b.shape))
         lacking = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
-        folded = Folded((1,) * (a.ndim == 1) + a.shape, b.shape + (1,) * (b.ndim == 1))
+        shapes = (1,) * (a.ndim == 1) + a.shape, b.shape + (1,) * (b.ndim == 1)
+        folded = Folded(*shapes, is_traced=private.is_traced((a, b)))
         # torch's backward would scale a gradient of float16 only after it has overflowed.
         is_followed = private.is_transformed((a, b)) or private.has_tangents()
         needs_node = types.sums == "float16" and TORCH.wants_gradient((a, b)) and not is_followed
@@ -100,7 +101,8 @@ class TorchProduct:
         if place and self._is_linear:
             left, right = right.mT, left.mT
         batch = (1,) * (dz.ndim - own.ndim) + own.shape[:-2]
-        return Folded(left.shape, right.shape, batch)(left, right, alpha)
+        folded = Folded(left.shape, right.shape, batch, is_traced=private.is_traced((dz,)))
+        return folded(left, right, alpha)
 
 
 def _matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

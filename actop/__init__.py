@@ -1,6 +1,5 @@
 """Fast activations and the layers that end in them, on the CPU and the GPU."""
 
-import importlib
 from typing import Any
 
 from actop.activations.along import layer_norm, log_softmax, logsumexp, rms_norm, softmax
@@ -100,5 +99,7 @@ threadpool_control.register()
 def __getattr__(name: str) -> Any:
     """`actop.nn` needs torch, so it is imported on first use."""
     if name == "nn":
-        return importlib.import_module("actop.nn")
+        import actop.nn
+
+        return actop.nn
     raise AttributeError(f"module 'actop' has no attribute {name!r}")

@@ -70,7 +70,7 @@ class _celu(Operator):
         self, x: Any, *, alpha: float = 1.0, out: Any = None, accumulate: bool = False
     ) -> Any:
         """x if x > 0, else alpha * (exp(x / alpha) - 1)."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -81,7 +81,6 @@ class _celu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, *, alpha: float = 1.0) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, alpha: float = 1.0, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -93,7 +92,7 @@ class _elu(Operator):
         self, x: Any, *, alpha: float = 1.0, out: Any = None, accumulate: bool = False
     ) -> Any:
         """x if x > 0, else alpha * (exp(x) - 1). The slope at 0 is alpha."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -104,7 +103,6 @@ class _elu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, *, alpha: float = 1.0) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, alpha: float = 1.0, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -123,7 +121,7 @@ class _fake_quantize_asymmetric(Operator):
         accumulate: bool = False,
     ) -> Any:
         """x rounded to the nearest of 2^bits levels, which include 0 and cover the input range."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -136,7 +134,6 @@ class _fake_quantize_asymmetric(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, input_low: Any, input_range: Any, *, bits: int = 8) -> Any: ...
 
 fake_quantize_asymmetric: _fake_quantize_asymmetric
 
@@ -153,7 +150,7 @@ class _fake_quantize_symmetric(Operator):
         accumulate: bool = False,
     ) -> Any:
         """x rounded to the nearest of 2^bits levels, which include 0 and end at |scale|."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -166,9 +163,6 @@ class _fake_quantize_symmetric(Operator):
         wrt: _Wrt = None,
         out: Any = None,
         accumulate: bool = False,
-    ) -> Any: ...
-    def vjp(
-        self, x: Any, scale: Any, *, bits: int = 8, signed: bool = True, narrow_range: bool = False
     ) -> Any: ...
 
 fake_quantize_symmetric: _fake_quantize_symmetric
@@ -184,7 +178,7 @@ class _geglu(Operator):
         accumulate: bool = False,
     ) -> Any:
         """gelu(gate) * up."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -196,7 +190,6 @@ class _geglu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, gate: Any, up: Any, *, approximate: str = "none") -> Any: ...
 
 geglu: _geglu
 
@@ -205,7 +198,7 @@ class _gelu(Operator):
         self, x: Any, *, approximate: str = "none", out: Any = None, accumulate: bool = False
     ) -> Any:
         """x * Φ(x), with Φ the normal distribution, or with "tanh" its usual approximation."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -216,14 +209,13 @@ class _gelu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, *, approximate: str = "none") -> Any: ...
 
 gelu: _gelu
 
 class _glu(Operator):
     def __call__(self, gate: Any, up: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """sigmoid(gate) * up."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -234,7 +226,6 @@ class _glu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, gate: Any, up: Any) -> Any: ...
 
 glu: _glu
 
@@ -243,7 +234,7 @@ class _hardshrink(Operator):
         self, x: Any, *, lambd: float = 0.5, out: Any = None, accumulate: bool = False
     ) -> Any:
         """x if |x| > lambd, else 0. The slope at ±lambd is 0."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -254,18 +245,16 @@ class _hardshrink(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, *, lambd: float = 0.5) -> Any: ...
 
 hardshrink: _hardshrink
 
 class _hardsigmoid(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """relu6(x + 3) / 6. The slope at -3 and 3 is 0."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
-    def vjp(self, x: Any) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -275,11 +264,10 @@ hardsigmoid: _hardsigmoid
 class _hardswish(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """x * hardsigmoid(x). The slope is 0 at -3 and 1 at 3."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
-    def vjp(self, x: Any) -> Any: ...
 
 hardswish: _hardswish
 
@@ -294,7 +282,7 @@ class _hardtanh(Operator):
         accumulate: bool = False,
     ) -> Any:
         """x clipped to [min_val, max_val]. The slope at either end is 0."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -306,7 +294,6 @@ class _hardtanh(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, *, min_val: float = -1.0, max_val: float = 1.0) -> Any: ...
     def backward_from_output(
         self,
         dy: Any,
@@ -333,7 +320,7 @@ class _layer_norm(Operator):
         accumulate: bool = False,
     ) -> Any:
         """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -347,9 +334,6 @@ class _layer_norm(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(
-        self, x: Any, weight: Any = 1.0, bias: Any = 0.0, *, eps: float = 1e-05, axis: int = -1
-    ) -> Any: ...
 
 layer_norm: _layer_norm
 
@@ -358,7 +342,7 @@ class _leaky_relu(Operator):
         self, x: Any, *, negative_slope: float = 0.01, out: Any = None, accumulate: bool = False
     ) -> Any:
         """x if x > 0, else negative_slope * x. The slope at 0 is negative_slope."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -369,7 +353,6 @@ class _leaky_relu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, *, negative_slope: float = 0.01) -> Any: ...
     def backward_from_output(
         self,
         dy: Any,
@@ -385,11 +368,10 @@ leaky_relu: _leaky_relu
 class _log_sigmoid(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """log(sigmoid(x)), which is -softplus(-x)."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
-    def vjp(self, x: Any) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -399,7 +381,7 @@ log_sigmoid: _log_sigmoid
 class _log_softmax(Operator):
     def __call__(self, x: Any, *, axis: int = -1, out: Any = None, accumulate: bool = False) -> Any:
         """x - logsumexp(x)."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -410,7 +392,6 @@ class _log_softmax(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, *, axis: int = -1) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, axis: int = -1, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -428,7 +409,7 @@ class _logsumexp(Operator):
         accumulate: bool = False,
     ) -> Any:
         """log(sum(exp(x))), with one value for each row."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -440,25 +421,23 @@ class _logsumexp(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, *, axis: int = -1, keepdims: bool = False) -> Any: ...
 
 logsumexp: _logsumexp
 
 class _mish(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """x * tanh(softplus(x))."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
-    def vjp(self, x: Any) -> Any: ...
 
 mish: _mish
 
 class _prelu(Operator):
     def __call__(self, x: Any, weight: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """x if x > 0, else weight * x, broadcast as in NumPy. The slope at 0 is the weight."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -469,25 +448,23 @@ class _prelu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, weight: Any) -> Any: ...
 
 prelu: _prelu
 
 class _quick_gelu(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """x * sigmoid(1.702 * x)."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
-    def vjp(self, x: Any) -> Any: ...
 
 quick_gelu: _quick_gelu
 
 class _reglu(Operator):
     def __call__(self, gate: Any, up: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """relu(gate) * up. Both slopes are 0 where gate is 0."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -498,18 +475,16 @@ class _reglu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, gate: Any, up: Any) -> Any: ...
 
 reglu: _reglu
 
 class _relu(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """max(x, 0). The slope at 0 is 0."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
-    def vjp(self, x: Any) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -519,11 +494,10 @@ relu: _relu
 class _relu6(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """min(max(x, 0), 6). The slope at 0 and 6 is 0."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
-    def vjp(self, x: Any) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -542,7 +516,7 @@ class _rms_norm(Operator):
         accumulate: bool = False,
     ) -> Any:
         """x / sqrt(mean(x²) + eps) * weight."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -555,18 +529,16 @@ class _rms_norm(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, weight: Any = 1.0, *, eps: float = 1e-06, axis: int = -1) -> Any: ...
 
 rms_norm: _rms_norm
 
 class _selu(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """1.0507 * elu(x, alpha=1.6733), which normalises itself. The slope at 0 is the left one."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
-    def vjp(self, x: Any) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -576,11 +548,10 @@ selu: _selu
 class _sigmoid(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """1 / (1 + exp(-x))."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
-    def vjp(self, x: Any) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -590,18 +561,17 @@ sigmoid: _sigmoid
 class _silu(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """x * sigmoid(x), also known as swish."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
-    def vjp(self, x: Any) -> Any: ...
 
 silu: _silu
 
 class _snake(Operator):
     def __call__(self, x: Any, alpha: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """x + sin²(alpha * x) / alpha, and x where alpha is 0."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -612,14 +582,13 @@ class _snake(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, alpha: Any) -> Any: ...
 
 snake: _snake
 
 class _softmax(Operator):
     def __call__(self, x: Any, *, axis: int = -1, out: Any = None, accumulate: bool = False) -> Any:
         """exp(x) / sum(exp(x))."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -630,7 +599,6 @@ class _softmax(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, *, axis: int = -1) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, axis: int = -1, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -642,7 +610,7 @@ class _softplus(Operator):
         self, x: Any, *, beta: float = 1.0, out: Any = None, accumulate: bool = False
     ) -> Any:
         """log(1 + exp(beta * x)) / beta: a relu with its corner rounded off."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -653,7 +621,6 @@ class _softplus(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, *, beta: float = 1.0) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, beta: float = 1.0, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -666,7 +633,7 @@ class _softshrink(Operator):
         self, x: Any, *, lambd: float = 0.5, out: Any = None, accumulate: bool = False
     ) -> Any:
         """x moved towards 0 by lambd, and 0 if |x| <= lambd. The slope at ±lambd is 0."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -677,36 +644,33 @@ class _softshrink(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, *, lambd: float = 0.5) -> Any: ...
 
 softshrink: _softshrink
 
 class _softsign(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """x / (1 + |x|)."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
-    def vjp(self, x: Any) -> Any: ...
 
 softsign: _softsign
 
 class _squared_relu(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """max(x, 0)²."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
-    def vjp(self, x: Any) -> Any: ...
 
 squared_relu: _squared_relu
 
 class _swiglu(Operator):
     def __call__(self, gate: Any, up: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """silu(gate) * up."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -717,18 +681,16 @@ class _swiglu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, gate: Any, up: Any) -> Any: ...
 
 swiglu: _swiglu
 
 class _tanh(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """The hyperbolic tangent."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
-    def vjp(self, x: Any) -> Any: ...
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -738,11 +700,10 @@ tanh: _tanh
 class _tanhshrink(Operator):
     def __call__(self, x: Any, *, out: Any = None, accumulate: bool = False) -> Any:
         """x - tanh(x)."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
-    def vjp(self, x: Any) -> Any: ...
 
 tanhshrink: _tanhshrink
 
@@ -751,7 +712,7 @@ class _threshold(Operator):
         self, x: Any, *, threshold: float, value: float, out: Any = None, accumulate: bool = False
     ) -> Any:
         """x if x > threshold, else value. The slope at the threshold is 0."""
-    forward = __call__
+    forward = vjp = __call__
     def backward(
         self,
         dy: Any,
@@ -763,6 +724,5 @@ class _threshold(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
-    def vjp(self, x: Any, *, threshold: float, value: float) -> Any: ...
 
 threshold: _threshold

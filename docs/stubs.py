@@ -16,7 +16,7 @@ from actop import nn as nn
 """
 
 
-def method(name, arrays, signature, *extra, writes=True):
+def method(name, arrays, signature, *extra):
     defaults = {key: f" = {value!r}" for key, value in signature.defaults.items()}
     keywords = [f"{k}: {kind.__name__}{defaults.get(k, '')}" for k, kind in signature.kinds.items()]
     optional = {key: f" = {value!r}" for key, value in signature.input_defaults.items()}
@@ -26,17 +26,16 @@ def method(name, arrays, signature, *extra, writes=True):
         *keywords,
         *extra,
     ]
-    arguments += ["out: Any = None", "accumulate: bool = False"] * writes
-    return f"    def {name}(self, {', '.join(arguments).removesuffix(', *')}) -> Any:"
+    arguments += ["out: Any = None", "accumulate: bool = False"]
+    return f"    def {name}(self, {', '.join(arguments)}) -> Any:"
 
 
 def operator_class(operator):
     functor, doc = functor_of(operator), f'        """{inspect.getdoc(operator)}"""'
     signature, inputs = functor.signature, functor.signature.inputs
     lines = [f"class _{operator.__name__}(Operator):", method("__call__", inputs, signature), doc]
-    lines += ["    forward = __call__"]
+    lines += ["    forward = vjp = __call__"]
     lines += [method("backward", ("dy", *inputs), signature, "wrt: _Wrt = None") + " ..."]
-    lines += [method("vjp", inputs, signature, writes=False) + " ..."]
     if functor.has_backward_from_output:
         lines += [method("backward_from_output", ("dy", "y"), signature) + " ..."]
     return lines

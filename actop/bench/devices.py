@@ -38,21 +38,19 @@ def entries_problem(devices: Any = "all") -> str | None:
 
 
 def gpu_arrays() -> GpuArrays:
-    if (
-        importlib.util.find_spec("torch")
-        and (torch := importlib.import_module("torch")).cuda.is_available()
-    ):
+    if importlib.util.find_spec("torch"):
+        import torch
 
         def send(array: Any) -> Any:
-            return torch.from_numpy(array.astype(np.float64)).to(
-                "cuda", getattr(torch, array.dtype.name)
-            )
+            dtype = getattr(torch, array.dtype.name)
+            return torch.from_numpy(array.astype(np.float64)).to("cuda", dtype)
 
-        return GpuArrays(
-            "torch", send, lambda tensor: tensor.double().cpu().numpy(), torch.cuda.synchronize
-        )
+        if torch.cuda.is_available():
+            wait = torch.cuda.synchronize
+            return GpuArrays("torch", send, lambda tensor: tensor.double().cpu().numpy(), wait)
     if importlib.util.find_spec("cupy"):
-        cupy = importlib.import_module("cupy")
+        import cupy
+
         return GpuArrays("CuPy", cupy.asarray, cupy.asnumpy, cupy.cuda.Device().synchronize)
     numba_cuda = compiler.load_numba_cuda()
     return GpuArrays(

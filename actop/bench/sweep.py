@@ -1,6 +1,5 @@
 """The shape sweep: each operator and shape, forward and backward, into an existing buffer."""
 
-import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from actop.arrays.execute import forget_plans
+from actop.arrays.numpy_library import numpy_dtype
 from actop.arrays.op import as_returned, as_tuple
 from actop.bench.baselines import Baseline, baselines
 from actop.bench.devices import GpuArrays
@@ -64,11 +64,7 @@ class Cell:
 
     def arrays(self) -> list[Any]:
         """The method's arguments: any dy, and then the inputs or y. Inputs are uniform in ±1."""
-        dtype = (
-            importlib.import_module("ml_dtypes").bfloat16
-            if self.dtype == "bfloat16"
-            else self.dtype
-        )
+        dtype = numpy_dtype(self.dtype)
         count = self.routine.dys + array_count(self.operator)
         arrays = list(np.random.default_rng(0).uniform(-1, 1, (count, *self.shape)))
         if self.method == "backward_from_output":

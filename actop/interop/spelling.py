@@ -52,12 +52,14 @@ def function_of(value: Value) -> Callable[..., Any]:
         return lambda x: x.astype(value.payload).astype(x.dtype)
     if record.numpy:
         return getattr(np, record.numpy.split()[0])
-    if value.op == "polygamma":  # SciPy's is no ufunc, so a formula cannot call it
-        return lambda n, x: importlib.import_module("scipy.special").polygamma(int(n), x)
-    name = record.scipy.split()[0]
+    name = "polygamma" if value.op == "polygamma" else record.scipy.split()[0]
     if hasattr(math, name) and not importlib.util.find_spec("scipy"):
         return lambda x: np.vectorize(getattr(math, name))(x).astype(x.dtype)
-    return getattr(importlib.import_module("scipy.special"), name)
+    from scipy import special
+
+    if name == "polygamma":  # SciPy's is no ufunc, so a formula cannot call it
+        return lambda n, x: special.polygamma(int(n), x)
+    return getattr(special, name)
 
 
 def folded(old: Value, args: tuple[Value, ...]) -> Value | None:

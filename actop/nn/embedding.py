@@ -5,6 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from actop.interop.route import eagerly
 from actop.interop.torch.library import TORCH
 from actop.kernels.embedding.gpu_steps import MOST_ROWS
 from actop.kernels.embedding.work import Coding, Mode, Table
@@ -94,13 +95,10 @@ class QuantizedEmbeddingBag(nn.Module):
             Coding(self.bits, "float16")
         )
 
+    @eagerly
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        if torch.compiler.is_dynamo_compiling():
-            from actop.interop.torch.dynamo import outside_graph
-
-            return outside_graph(self.forward, input, offsets, per_sample_weights)
         weights, has_last = per_sample_weights, self.include_last_offset
         if weights is not None and weights.shape != input.shape:
             raise ValueError(f"{_TITLE}: per_sample_weights must have the shape of input")

@@ -53,10 +53,8 @@ class Gradients(Op):
         working = self.layer.epilogue.routine.precision(y.dtype).name
 
         def gradient(place: int) -> Result:
-            shape, dtype = (
-                shape_of(own[place]),
-                library.gradient_dtype(own[place], y.dtype, working),
-            )
+            shape = shape_of(own[place])
+            dtype = library.gradient_dtype(own[place], y.dtype, working)
             is_image = place == 0 or (place > 1 and shape == y.shape)
             return Result(shape, dtype, prototype=1, order=y.order if is_image else ())
 
@@ -71,10 +69,11 @@ class Gradients(Op):
         dy = draft.inputs[0]
         is_passed_on = not rest.activation and rest.scale == 1 and bool(dy.layout.shape)
         makes_dz = min(self.wanted) < 2 and not is_passed_on
-        whole = dy._replace(layout=Layout.dense(types.sums, y.shape, y.order))
-        dz = draft.planner.reserve(whole.layout) if makes_dz else dy
+        dz = draft.planner.reserve(Layout.dense(types.sums, y.shape, y.order)) if makes_dz else dy
         z = draft.inputs[-1] if layer.count > 1 else dy  # which the slopes then do not read
-        a, b, *further, dy, z, dz, whole = layer.arranged(inputs, dy, z, dz, whole)
+        a, b, *further, dy, z, dz, whole = layer.arranged(
+            inputs, dy, z, dz, dy.viewed(y.shape, [0] * len(y.shape))
+        )
         written = {0: dz} if makes_dz else {}
         written |= {place - 1: targets[place] for place in self.wanted if place > 1}
         if written:

@@ -65,11 +65,8 @@ class Layer(Op):
     def results(self, library: Library, inputs: Sequence[Array]) -> list[Result]:
         a, b, *further = map(shape_of, inputs)
         shape, shapes = self.sums.shape(a, b), dict(zip(self.names[2:], further, strict=True))
-        if self.has_bias and (own := shapes.pop("bias")) != (shape[self.sums.bias_axis],):
-            expected = (shape[self.sums.bias_axis],)
-            raise ValueError(
-                f"{self.title}: bias must have shape {expected}, one per output, not {own}"
-            )
+        if self.has_bias and (own := shapes.pop("bias")) != (row := (shape[self.sums.bias_axis],)):
+            raise ValueError(f"{self.title}: bias must have shape {row}, one per output, not {own}")
         check_broadcast(self.title, shapes, shape)
         types = self.types(library, inputs, library.autocast(inputs[0]))
         order = self.sums.order(library.layout(inputs[0]))
@@ -80,21 +77,25 @@ class Layer(Op):
         if self._dtype:
             return Types(self._dtype, self._dtype)
         library.check_dtypes(self.names, inputs, *COMPLEX)
-        deciding = inputs[:2] if "out" in self.epilogue.addends else inputs[: 2 + self.has_bias]
-        later = inputs[2 + ("out" in self.epilogue.addends or self.has_bias) :]
-        is_exact = integers.are_all(library, [*deciding, *later])
-        result = integers.DTYPE if is_exact else library.promote([*deciding, *later])
+        named = dict(zip(self.names, inputs, strict=True))
+        named.pop("out", None)  # whose dtype has no say
+        values = list(named.values())
+        of_sums, later = values[: 2 + self.has_bias], values[2 + self.has_bias :]
+        is_exact = integers.are_all(library, values)
+        result = integers.DTYPE if is_exact else library.promote(values)
         self._check_complex(result)
-        if is_exact or result in COMPLEX or library.promote(deciding) == "float64":
+        if is_exact or result in COMPLEX or library.promote(of_sums) == "float64":
             cast = None
         if cast:  # as in PyTorch, only the sums and the bias are cast, and the rest promotes
             wider = {library.dtype(each) for each in later if shape_of(each)} & {*FLOATS} - {cast}
             result = "float64" if "float64" in wider else "float32" if wider else cast
-        sums, rounds = cast or result, self.sums.rounds_halves
-        is_rounded = sums in HALVES and rounds(library, library.device(inputs[0]), cast)
-        could_overflow = sums == "float16" and self.epilogue.rest.scale != 1
-        is_widened = sums in HALVES and (could_overflow or not is_rounded)
-        return Types(result, "float32" if is_widened else sums, cast, is_exact)
+        sums, device = cast or result, library.device(inputs[0])
+        could_overflow = sums == "float16" and self.epilogue.rest.scale != 1  # before it is scaled
+        if sums in HALVES and (
+            could_overflow or not self.sums.rounds_halves(library, device, cast)
+        ):
+            sums = "float32"
+        return Types(result, sums, cast, is_exact)
 
     def _check_complex(self, dtype: str) -> None:
         if dtype not in COMPLEX and self._has_complex_factor:

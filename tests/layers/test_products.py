@@ -1,7 +1,9 @@
 """matmul and linear, where their arrays are."""
 
+import gc
 import inspect
 import pickle
+import weakref
 from functools import partial
 
 import ml_dtypes
@@ -11,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import actop
+from actop.arrays.execute import forget_plans
 from actop.kernels.product import cpu_steps
 from tests.layers.reference import FLOATS, SHAPES, assert_product, draw, eps, silu, wide
 from tests.support import assert_planned_once, assert_same_bits, python_frames
@@ -286,3 +289,19 @@ def test_labels_in_another_order_are_refused():
     ]:
         with pytest.raises(ValueError, match="same labels in different orders"):
             call()
+
+
+@pytest.mark.parametrize("by_library", [False, True])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_plan_keeps_no_array_alive(device, by_library, requires_grad, monkeypatch):
+    monkeypatch.setattr(cpu_steps, "wins", lambda *_: not by_library)
+    forget_plans()
+    x = torch.ones(3, 3, 3, 3, device=device, requires_grad=requires_grad)
+    actop.matmul(x, x[0], scale=0.5, activation=partial(actop.swiglu, up=x))
+    for layer, weight, bias in (actop.linear, x[0, 0], x[0, 0, 0]), (actop.conv2d, x, None):
+        y, backward = layer.vjp(x, weight, bias, activation="tanh")
+        backward(y)
+    alive = weakref.ref(x)
+    del x, y, backward, weight, bias
+    gc.collect()
+    assert alive() is None

@@ -15,7 +15,7 @@ from actop.kernels.convolution.steps import MOST_SCRATCH
 from actop.ops.convolution import spectral
 from actop.ops.convolution.tiles import Block, Cutter
 from actop.ops.devices import entries
-from actop.ops.devices.work import Box, Ending, HostOperand, Tile, Work, room
+from actop.ops.devices.work import Box, Ending, HostOperand, Tile, Work, room, shrunk
 
 _LEAST_FLOPS = 2**26  # that a tile is cut to, for every entry to have some
 _SAME, _TO_LAST, _FROM_LAST = (0, 1, 2, 3), (0, 2, 3, 1), (0, 3, 1, 2)
@@ -37,10 +37,7 @@ class ConvolutionSharer:
         convolve: Callable[..., None],
     ) -> None:
         self._x, self._weight, self._dtype, self._convolve = x, weight, dtype, convolve
-        self._is_spectral, is_last = (
-            convolve is spectral.convolve,
-            is_channels_last(NUMPY.layout(x)),
-        )
+        is_last = is_channels_last(NUMPY.layout(x))
         self._to, self._back = (_TO_LAST, _FROM_LAST) if is_last else (_SAME, _SAME)
         inputs = [each if is_number(each) else each.transpose(self._to) for each in ending.further]
         self._ending = ending._replace(further=inputs, out=ending.out.transpose(self._to))
@@ -68,9 +65,8 @@ class ConvolutionSharer:
     def _bytes(self, block: Block) -> int:
         """A tile's memory, with the least scratch that it needs: spectra, or packed filters."""
         rooms, ending = self._rooms(block), self._ending
-        scratch = (
-            spectral.scratch_bytes(self._cutter, ending.dtype, block) if self._is_spectral else 0
-        )
+        is_spectral = self._convolve is spectral.convolve
+        scratch = spectral.scratch_bytes(self._cutter, ending.dtype, block) if is_spectral else 0
         return sum(rooms) + sum(ending.rooms(self._reordered(block.result))) + scratch + rooms[0]
 
     def _block(self, found: Sequence[entries.Entry]) -> Block:
@@ -78,14 +74,13 @@ class ConvolutionSharer:
 
         def has_enough_tiles(block: Block) -> bool:
             is_long = len(found) > 1 and self._flops(block) > _LEAST_FLOPS
-            is_large = (
-                is_long
-                or sum(self._rooms(block)) + math.prod(block.result) * 4 > entries.LEAST_BYTES
+            is_large = sum(self._rooms(block)) + math.prod(block.result) * 4 > entries.LEAST_BYTES
+            return not (is_long or is_large) or cutter.tile_count(block) >= entries.TILES * len(
+                found
             )
-            return not is_large or cutter.tile_count(block) >= entries.TILES * len(found)
 
-        block = cutter.shrunk(cutter.whole, size, has_enough_tiles, cuts_sums=False)
-        block = cutter.shrunk(block, size, lambda block: size(block) <= wanted)
+        block = shrunk(cutter.whole, partial(Block.halves, cuts_sums=False), size, has_enough_tiles)
+        block = shrunk(block, Block.halves, size, lambda block: size(block) <= wanted)
         entries.check_room(self._ending.epilogue.title, size(block), found)
         return block
 
@@ -102,24 +97,13 @@ class ConvolutionSharer:
         held = sum(rooms) + sum(self._ending.rooms(shape))
         spare = (min(entry.memory for entry in found) - self._bytes(block)) // 4
         scratch = self._bytes(block) - held + min(spare, MOST_SCRATCH) * (found[-1].device != CPU)
+        order, add = self._reordered, partial(self._add, scratch - rooms[0])
         tiles = (
-            Tile(
-                self._reordered(box),
-                [(of_weight, self._reordered(of_x)) for of_weight, of_x in terms],
-            )
+            Tile(order(box), [(of_weight, order(of_x)) for of_weight, of_x in terms])
             for box, terms in self._cutter.tiles(block)
         )
-        add = partial(self._add, scratch - rooms[0])
-        return Work(
-            operands,
-            self._dtype,
-            tiles,
-            shape,
-            partial(self._term, add),
-            add,
-            self._ending,
-            scratch,
-        )
+        ways = partial(self._term, add), add
+        return Work(operands, self._dtype, tiles, shape, *ways, self._ending, scratch)
 
     def _term(self, add: Any, tile: Box, weight: Array, x: Array) -> Array:
         sums = np.empty(tuple(map(len, tile)), self._ending.dtype)

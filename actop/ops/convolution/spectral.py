@@ -8,7 +8,7 @@ from actop.codegen.storage import ITEMSIZE
 from actop.interop.route import library_of, run
 from actop.kernels.convolution.geometry import Geometry, Slide
 from actop.ops.convolution.tiles import Block, Cutter
-from actop.ops.devices.work import Tile, piece_of
+from actop.ops.devices.work import Tile, piece_of, shrunk
 from actop.ops.epilogue import Epilogue
 from actop.ops.formula.bound import COPY
 from actop.ops.layer import Layer
@@ -48,7 +48,7 @@ def convolve(
     size = partial(scratch_bytes, cutter, dtype)
     # A tile smaller than its filter would be nearly all halo.
     least = size(Block(1, 1, 1, _reach(geometry.rows), _reach(geometry.columns), 1))
-    block = cutter.shrunk(cutter.whole, size, lambda block: size(block) <= max(most, least))
+    block = shrunk(cutter.whole, Block.halves, size, lambda block: size(block) <= max(most, least))
     lengths = tuple(map(quick_length, cutter.spans(block)))
     transforms = _Transforms(library, dtype, x, weight, lengths)
     for tile in cutter.tiles(block):

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from actop.kernels.convolution.geometry import Geometry
@@ -24,6 +24,11 @@ class Block(NamedTuple):
     def result(self) -> tuple[int, ...]:
         return self.images, self.groups * self.outputs, self.rows, self.columns
 
+    def halves(self, *, cuts_sums: bool = True) -> "list[Block]":
+        fixed = ("outputs", "inputs") if self.groups > 1 else () if cuts_sums else ("inputs",)
+        extents = ((name, n) for name, n in self._asdict().items() if n > 1 and name not in fixed)
+        return [self._replace(**{name: ceil_div(extent, 2)}) for name, extent in extents]
+
 
 class Cutter:
     def __init__(self, images: int, weight: Sequence[int], geometry: Geometry) -> None:
@@ -44,27 +49,6 @@ class Cutter:
         pairs = zip(self._geometry.slides, (block.rows, block.columns), strict=True)
         return [slide._replace(outputs=outputs).span for slide, outputs in pairs]
 
-    def shrunk(
-        self,
-        block: Block,
-        size: Callable[[Block], int],
-        is_small_enough: Callable[[Block], bool],
-        *,
-        cuts_sums: bool = True,
-    ) -> Block:
-        """Halved along whichever axis saves the most, for as long as need be and it can be."""
-        while not is_small_enough(block):
-            fixed = ("outputs", "inputs") if block.groups > 1 else () if cuts_sums else ("inputs",)
-            choices = [
-                block._replace(**{name: ceil_div(extent, 2)})
-                for name, extent in block._asdict().items()
-                if extent > 1 and name not in fixed
-            ]
-            if not choices:
-                break
-            block = min(choices, key=size)
-        return block
-
     def tiles(self, block: Block) -> Iterator[Tile]:
         """A term is a piece of the weight and one of the image. Tiles of one filter adjoin."""
         whole, slides = self.whole, self._geometry.slides
@@ -80,7 +64,7 @@ class Cutter:
             yield Tile((images, channels, *plane), terms)
 
     def geometry(self, tile: Box) -> Geometry:
-        """Of a tile's terms."""
+        """The geometry of each of a tile's terms."""
         rows, columns, _, is_transposed = self._geometry
         groups = max(len(tile[1]) // self.whole.outputs, 1)
         return Geometry(rows.part(tile[2])[1], columns.part(tile[3])[1], groups, is_transposed)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from actop.arrays.library import COMPLEX, Array, is_number
 from actop.codegen.storage import ITEMSIZE
 from actop.interop.route import run
 from actop.ops.epilogue import Epilogue
 
+B = TypeVar("B")
 Box: TypeAlias = tuple[range, ...]
 """A part of an array, with a range for each axis."""
 
@@ -18,6 +19,15 @@ _ALIGNMENT = 256  # bytes
 
 def cut(extent: int, step: int) -> list[range]:
     return [range(start, min(start + step, extent)) for start in range(0, extent, step)]
+
+
+def shrunk(
+    block: B, halves: Callable[[B], list[B]], size: Callable[[B], int], fits: Callable[[B], bool]
+) -> B:
+    """Halves a block along whichever axis saves the most, until it fits or has no `halves`."""
+    while not fits(block) and (choices := halves(block)):
+        block = min(choices, key=size)
+    return block
 
 
 def piece_of(array: Array, box: Box) -> Array:

@@ -3,14 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
-from actop.arrays.library import COMPLEX, Array
+from actop.arrays.library import COMPLEX, Array, Shape
 from actop.arrays.op import Op
 from actop.codegen.storage import ITEMSIZE
 from actop.interop.route import run
 from actop.launch.job import ceil_div
-from actop.ops.devices import entries
-from actop.ops.devices.work import Box, Ending, HostOperand, Tile, Work, broadcast_box, cut, room
+from actop.ops.devices import entries, work
+from actop.ops.devices.work import Box, Ending, HostOperand, Tile, Work, cut, room, shrunk
 
 _EDGE = 8  # blocks are multiples of this, as tensor cores like, and no smaller
 
@@ -44,30 +45,15 @@ class ProductSharer:
     def _counts(self, block: Sequence[int]) -> list[int]:
         return list(map(ceil_div, self._whole, block))
 
-    def _halved(self, block: tuple[int, ...], axes: int) -> tuple[int, ...] | None:
-        """The block, halved along whichever of its first `axes` saves the most memory."""
-        choices = []
-        for axis, extent in enumerate(block[:axes]):
-            edge = 1 if axis < len(block) - 3 else _EDGE
-            if extent > edge:
-                choices.append(
-                    (*block[:axis], ceil_div(extent, 2 * edge) * edge, *block[axis + 1 :])
-                )
-        return min(choices, key=self._bytes, default=None)
+    def _block(self, found: Sequence[entries.Entry]) -> Shape:
+        size, wanted = self._bytes, entries.tile_bytes(found)
 
-    def _block(self, found: Sequence[entries.Entry]) -> tuple[int, ...]:
-        tiles, wanted = entries.TILES * len(found), entries.tile_bytes(found)
-        block, rank = self._whole, len(self._whole)
-        while (
-            math.prod(self._counts(block)[:-1]) < tiles and self._bytes(block) > entries.LEAST_BYTES
-        ):
-            if (smaller := self._halved(block, rank - 1)) is None:
-                break
-            block = smaller
-        while self._bytes(block) > wanted:
-            if (smaller := self._halved(block, rank)) is None:
-                break
-            block = smaller
+        def has_enough_tiles(block: Shape) -> bool:
+            is_small = size(block) <= entries.LEAST_BYTES
+            return is_small or math.prod(self._counts(block)[:-1]) >= entries.TILES * len(found)
+
+        block = shrunk(self._whole, partial(_halves, cuts_sums=False), size, has_enough_tiles)
+        block = shrunk(block, _halves, size, lambda block: size(block) <= wanted)
         entries.check_room(self._ending.epilogue.title, self._bytes(block), found)
         return block
 
@@ -104,8 +90,19 @@ class ProductSharer:
                 *batches, outer, inner[first : first + band]
             ):
                 m, n = (far, near) if keeps_b else (near, far)
-                of_a, of_b = (broadcast_box(x.shape[:-2], (*batch,)) for x in (self._a, self._b))
+                of_a, of_b = (
+                    work.broadcast_box(x.shape[:-2], (*batch,)) for x in (self._a, self._b)
+                )
                 yield Tile((*batch, m, n), [((*of_a, m, k), (*of_b, k, n)) for k in sums])
+
+
+def _halves(block: Shape, *, cuts_sums: bool = True) -> list[Shape]:
+    edges = [1] * (len(block) - 3) + [_EDGE] * (2 + cuts_sums)
+    return [
+        (*block[:axis], ceil_div(extent, 2 * edge) * edge, *block[axis + 1 :])
+        for axis, (extent, edge) in enumerate(zip(block, edges, strict=False))
+        if extent > edge
+    ]
 
 
 def _on_gpu(_: Box, a: Array, b: Array, sums: Array, *, beta: float) -> None:

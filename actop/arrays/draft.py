@@ -107,13 +107,10 @@ class Draft:
             return _itself  # a view of a tensor takes a microsecond
         return self.library.viewer(buffer.layout, buffer.offset)
 
-    def add_step(
-        self, function: Callable[..., Any], buffers: Sequence[Buffer], makes: int | None = None
-    ) -> None:
+    def add_step(self, function: Callable[..., Any], buffers: Sequence[Buffer], *made: int) -> None:
         """Adds the library step `function(op, *arrays)`, which must view the arrays by itself."""
-        self.planner.steps.append(
-            LibraryStep(function, to_bytes([b.place for b in buffers]), makes)
-        )
+        places = to_bytes([buffer.place for buffer in buffers])
+        self.planner.steps.append(LibraryStep(function, places, *made))
 
     def add_call(self, function: Callable[..., Any], buffers: Sequence[Buffer]) -> None:
         """Adds the library step `function(op, *views)`."""
@@ -139,7 +136,7 @@ class Draft:
         own = [each for each in self.outputs if each.place == output.place and not self.written]
         is_result = own and made.has_order_of(own[0].layout)
         buffer = own[0] if is_result else self.planner.add_scratch(made)
-        self.add_step(function, buffers, buffer.place)
+        self.add_step(function, buffers, buffer.place, made.size * made.itemsize)
         self._made.add(buffer.place)
         return buffer
 

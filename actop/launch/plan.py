@@ -31,6 +31,7 @@ class LibraryStep(NamedTuple):
     function: Callable[..., Any]  # takes the call's operation, and then the operands' arrays
     operands: bytes  # as a `Step`'s
     makes: int | None = None  # the place of the array that the function allocates and returns
+    nbytes: int = 0  # of that array
 
 
 Origin: TypeAlias = tuple[Allocator, int] | Literal[False] | None

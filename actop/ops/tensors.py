@@ -44,7 +44,7 @@ def way_of_layer(layer: Layer, inputs: Sequence[Any]) -> Callable[..., Any]:
         return torchs.stock(cast(a, types), cast(b, types), None)
 
     is_eager = setting is Setting.PLAIN or has_alpha
-    sums = _kept_wide(
+    sums = kept_wide(
         torchs.eager(inputs[0], inputs[1], types) if is_eager else without_sizes, types
     )
     routine = epilogue.rest.routine.with_types(dtype=types.result)
@@ -89,12 +89,12 @@ def cast(value: Any, types: Types) -> Any:
     return value if is_left else value.to(DTYPES[types.sums])
 
 
-def _kept_wide(function: Callable[..., Any], types: Types) -> Callable[..., Any]:
+def kept_wide(function: Callable[..., Any], types: Types) -> Callable[..., Any]:
     """Keeps autocast from narrowing a function's operands again, if they have been widened."""
 
-    def without_autocast(a: Any, *rest: Any) -> Any:
-        with torch.autocast(a.device.type, enabled=False):
-            return function(a, *rest)
+    def without_autocast(*arguments: Any) -> Any:
+        with torch.autocast(next(filter(TORCH.owns, arguments)).device.type, enabled=False):
+            return function(*arguments)
 
     return function if types.cast in (None, types.sums) else without_autocast
 
@@ -103,7 +103,7 @@ def _stock(types: Types | None, op: Layer, a: Any, b: Any, *further: Any) -> Any
     epilogue, stock = op.epilogue, op.sums.in_torch().stock
     addends = dict(zip(epilogue.addends, further, strict=False))
     operands = a, b, addends.get("bias")
-    z = _kept_wide(stock, types)(*[cast(v, types) for v in operands]) if types else stock(*operands)
+    z = kept_wide(stock, types)(*[cast(v, types) for v in operands]) if types else stock(*operands)
     if epilogue.scale != 1:
         z = z * epilogue.scale
     if "out" in addends:

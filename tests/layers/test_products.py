@@ -305,3 +305,26 @@ def test_a_plan_keeps_no_array_alive(device, by_library, requires_grad, monkeypa
     del x, y, backward, weight, bias
     gc.collect()
     assert alive() is None
+
+
+def test_sums_that_autocast_would_narrow_stay_wide(device):
+    h = torch.full((2, 300), 100.0, device=device)
+    with torch.autocast(device, torch.float16):
+        for a in (h, h[None, None].expand(2, 1, -1, -1)):
+            b = h.T.expand(3, -1, -1)
+            out = torch.ones((a @ b).shape, device=device)
+            assert not actop.matmul(a, b, scale=0.0).any()
+            assert not actop.matmul(a, b, scale=0.0, out=out).any()
+
+
+def test_a_subclass_that_changes_torchs_product_is_refused(monkeypatch):
+    class Narrowing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            y = super().__torch_function__(function, types, args, kwargs)
+            return y.half() if function is torch.nn.functional.linear else y
+
+    monkeypatch.setattr(cpu_steps, "wins", lambda *_: False)
+    x = torch.ones(300, 300).as_subclass(Narrowing)
+    with pytest.raises(TypeError, match="another size or dtype"):
+        actop.linear(x, x, activation="gelu")

@@ -8,14 +8,20 @@ plan it asks `planner(coarse fingerprint or None, exact fingerprint)`.
 from actop.codegen.builder import VOID, WORD, Int, Variable
 from actop.launch import jit
 from actop.launch.job import Field, resize
-from actop.launch.native.arrays import read_array, reader_of, registered
+from actop.launch.native.arrays import Header, read_array, reader_of, registered
 from actop.launch.native.fingerprint import MOST_OPERANDS, Fingerprint
 from actop.launch.native.python import HEADER_SIZE, Builtin, Python
 from actop.launch.plan import LibraryStep, Plan, Step
 
 _MOST_ON_STACK = 1024  # bytes, for the addresses of a call's arrays
 
+
+def _refuse_made() -> None:
+    raise TypeError("torch made a product of another size or dtype than these tensors should give")
+
+
 jit.provide("actop_LibraryStep", id(LibraryStep))
+jit.provide("actop_refuse_made", id(_refuse_made))
 
 
 class Runnable:
@@ -141,14 +147,14 @@ class _Run:
                 array = py.call(py.item(origin, 0), like)
                 self._fail_if(array == 0)
                 keep(array)
-                code.set_word(self._addresses, first + index, self._address_of(array))
+                code.set_word(self._addresses, first + index, self._read(array).data)
 
-    def _address_of(self, array: Int) -> Int:
+    def _read(self, array: Int) -> Header:
         py, code = self._py, self._code
         kind, reader = py.type_of(array), code.variable(0)
         with code.when((kind != registered(py, "ndarray")) & (kind != registered(py, "tensor"))):
             reader.value = reader_of(py, kind)
-        return read_array(py, array, reader.value, lambda: self._finish(0)).data
+        return read_array(py, array, reader.value, lambda: self._finish(0))
 
     def _call(self, step: dict[str, Int], op: Int, is_last: Int) -> None:
         py, code, operands = self._py, self._code, step["operands"]
@@ -169,7 +175,17 @@ class _Run:
                 place = py.as_int(step["makes"])
                 code.set_word(self._arrays, place - first, answer)
                 with code.when(~is_last):  # a last step may return anything, such as a tuple
-                    code.set_word(self._addresses, place, self._address_of(answer))
+                    self._adopt(answer, place, py.as_int(step["nbytes"]))
+
+    def _adopt(self, array: Int, place: Int, nbytes: Int) -> None:
+        """Lets kernels use a library's dense result, which a tensor subclass could have changed."""
+        code, header = self._code, self._read(array)
+        size = code.variable(header.itemsize)
+        with code.range(0, header.ndim) as axis:
+            size.value *= code.word(header.shape, axis)
+        with code.when(size.value != nbytes, likely=False):
+            self._finish(self._py.call(self._py["refuse_made"]))
+        code.set_word(self._addresses, place, header.data)
 
     def _launch(self, step: dict[str, Int], parameters: Int, size: Int) -> None:
         py, code, operands = self._py, self._code, step["operands"]

@@ -45,10 +45,14 @@ class Folded:
     def __call__(self, a: Tensor, b: Tensor, alpha: float, out: Tensor | None = None) -> Tensor:
         """The C-ordered product, in `out` if that is given."""
         a, b = self._a(a), self._b(b)
-        if out is not None and self._back is None:
-            z = out if out.ndim == 2 else out.view(*a.shape[:-1], b.shape[-1])
-            return self._multiply(z, a, b, beta=0, alpha=alpha, out=z)
-        z = self._multiply(self._addend(a, ()), a, b, beta=0, alpha=alpha)
+        if out is None:
+            z = self._multiply(self._addend(a, ()), a, b, beta=0, alpha=alpha)
+        else:  # given an `out` of its own, torch's product ignores autocast
+            shape = (*a.shape[:-1], b.shape[-1])
+            z = a.new_empty(shape) if self._back else out if out.ndim == 2 else out.view(shape)
+            self._multiply(z, a, b, beta=0, alpha=alpha, out=z)
+            if not self._back:
+                return out
         z = z if z.ndim == len(self._shape) == 2 else z.view(self._shape)
         z = z if self._back is None else z.permute(self._back)
         return z.contiguous() if out is None else out.copy_(z)

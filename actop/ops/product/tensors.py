@@ -20,7 +20,7 @@ from actop.ops.layer import Layer
 from actop.ops.product.folding import Folded
 from actop.ops.product.sums import Linear, Matmul
 from actop.ops.sums import Types
-from actop.ops.tensors import cast
+from actop.ops.tensors import cast, kept_wide
 
 
 def _shares_a_batch(a: Shape, b: Shape) -> bool:
@@ -66,6 +66,7 @@ class TorchProduct:
 
         is_ready = is_plain and all(each.layout.dtype == types.sums for each in operands)
         function = (lambda _, *tensors: own(*tensors).contiguous()) if is_ready else multiply
+        function = kept_wide(function, types)
         made = Layout.dense(types.sums, draft.results[0].shape)
         z = draft.add_maker(function, operands, made, y)
         rest = epilogue.head if takes_bias else epilogue.rest if is_scaled else epilogue

@@ -77,9 +77,12 @@ class Epilogue:
 
     @property
     def has_alpha(self) -> bool:
-        """Whether BLAS may apply the scale, before halves overflow. At 0 it would drop a NaN."""
+        """Whether BLAS may apply the scale, which it does before halves can overflow.
+
+        At 0 it would drop a NaN, and a scale that torch.compile has made symbolic would be fixed.
+        """
         scale = self.scale
-        return not isinstance(scale, complex) and scale not in (0, 1) and SINGLE.holds(scale)
+        return type(scale) is float and scale not in (0, 1) and SINGLE.holds(scale)
 
     @cached_property
     def head(self) -> Epilogue:

@@ -226,3 +226,12 @@ def test_a_compiled_slope_is_rescued(formula, point, device):
     compiled = torch.compile(actop.activation(formula), backend="aot_eager", fullgraph=True)
     x = torch.full((3,), float(point), device=device, requires_grad=True)
     assert_close(torch.autograd.grad(compiled(x).sum(), x)[0], torch.ones_like(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_scale_that_changes_compiles_only_twice(device, dtype):
+    counter, h = CompileCounterWithBackend("aot_eager"), torch.full((2, 300), 100.0, device=device)
+    scaled = torch.compile(lambda h, s: actop.matmul(h, h.T, scale=s), backend=counter)
+    for step in range(1, 6):
+        assert scaled(h.to(dtype), step / 1000)[0, 0].item() == pytest.approx(3000 * step, rel=1e-3)
+    assert counter.frame_count == 2

@@ -129,7 +129,7 @@ class Draft:
     def add_maker(
         self, function: Callable[..., Any], buffers: Sequence[Buffer], made: Layout, output: Buffer
     ) -> Buffer:
-        """Like `add_step`, for a function that returns a new array with the dense layout `made`.
+        """Adds a library step whose function returns a new array with the dense layout `made`.
 
         Returns that array's buffer. It is the call's result, at `output`'s place, if it can be.
         """

@@ -60,7 +60,7 @@ class Op(Runnable, ABC):
 
     @abstractmethod
     def in_double(self) -> Self:
-        """The same operation with its formula computed in float64."""
+        """This operation with its formula computed in float64."""
 
     def backward(self, wanted: tuple[int, ...]) -> Op:
         """The operation that takes `dy` and then the inputs, and gives the wanted gradients."""
@@ -75,7 +75,7 @@ class Op(Runnable, ABC):
         return None
 
     def unrounded(self, places: tuple[int, ...]) -> Op:
-        """The same operation, with these results wide enough to be rounded once more, to `out`."""
+        """This operation with some results kept wide, because they will be rounded to `out`."""
         return self
 
     def for_inputs(self, inputs: Sequence[Any]) -> Self:

@@ -41,7 +41,7 @@ def _is_importable(operator: Any) -> bool:
 
 
 def _has_reference(operator: Any) -> bool:
-    """Whether it pickles as a name, or as the `grad` of another."""
+    """Whether an operator pickles as a name, or as the `grad` of another."""
     return bool(operator._origin) or operator._functor.is_builtin or _is_importable(operator)
 
 
@@ -133,7 +133,7 @@ def _variant(functor: Functor, options: tuple[Any, ...]) -> Variant:
 
 
 def _fill(operator: Any, state: tuple[str, dict[Any, Any]]) -> None:
-    """For format 1."""
+    """Restores an operator from a pickle of format 1."""
     name, formulas = state
     value = formulas["value"]
     functor = Functor(name, inspect.signature(value))

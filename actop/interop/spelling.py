@@ -20,7 +20,7 @@ from actop.functor.records import RECORDS, arguments
 def plain(
     roots: Sequence[Value], precision: Precision, is_kept: Callable[[Value], bool]
 ) -> tuple[Value, ...]:
-    """Without the operations that a library has no name for, or a quicker spelling of."""
+    """Rewrites a graph without the operations that a library lacks, or spells more quickly."""
 
     def is_replaced(value: Value) -> bool:
         return value.op in RECORDS and bool(RECORDS[value.op].plain) and not is_kept(value)

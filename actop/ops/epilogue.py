@@ -72,7 +72,7 @@ class Epilogue:
 
     @property
     def is_bias_only(self) -> bool:
-        """Whether it does nothing but add a bias, if there is one."""
+        """Whether the epilogue does nothing but add a bias, if there is one."""
         return self.addends in ((), ("bias",)) and not self.activation and bool(self.scale == 1)
 
     @property

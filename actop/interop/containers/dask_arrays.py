@@ -122,7 +122,7 @@ def _pick(results: Any, place: int, extra_axes: int) -> Any:
 
 
 class _Phantom(NamedTuple):
-    """As much of a lazy array as an operation's checks ask about."""
+    """Stands in for a lazy array in an operation's checks."""
 
     shape: tuple[int, ...]
     dtype: Any

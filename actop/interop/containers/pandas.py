@@ -129,7 +129,7 @@ class _Alignment:
 
 
 def _label(values: Any, axes: list[Any], sources: list[Any]) -> Any:
-    """Without axes, the sources are all Indexes."""
+    """Gives a result the labels of its sources. Without axes, those are all Indexes."""
     shape = tuple(map(len, axes)) or sources[0].shape
     if values.shape != shape:
         raise ValueError(
@@ -152,14 +152,14 @@ def _label(values: Any, axes: list[Any], sources: list[Any]) -> Any:
 
 
 def _with_attrs(result: Any, sources: list[Any]) -> Any:
-    """As pandas arithmetic leaves them: a deep copy of the last that are not empty."""
+    """Gives a result a deep copy of the last `attrs` that are not empty, as pandas does."""
     for source in sources:
         result.__finalize__(source)
     return result
 
 
 def _by_column(bound: Bound, inputs: tuple[Any, ...], alignment: _Alignment) -> Any:
-    """Each column of a mixed frame keeps its own dtype. The other inputs are numbers."""
+    """Runs a call on each column of a mixed frame, in its own dtype. Other inputs are numbers."""
 
     def column(place: int, joined: int) -> Any:
         if place not in alignment.indexers:

@@ -25,7 +25,7 @@ class Kept:
         ]
 
     def _with_axis(self, value: Any) -> Any:
-        """By indexing, since Dask's arrays take none of NumPy's functions under query planning."""
+        """Puts the reduced axis back by indexing, which Dask takes even under query planning."""
         array = value if hasattr(value, "ndim") else np.asarray(value)
         return array[(slice(None),) * (self.axis or 0) + (None,)] if array.ndim else value
 

@@ -15,7 +15,7 @@ def _is_subclass(value: Any) -> bool:
 
 
 def takes_over(value: Any) -> bool:
-    """Whether its plain numbers may not be what it means, as 50 percent means 0.5."""
+    """Whether a value's plain numbers may not be what it means, as 50 percent means 0.5."""
     own = getattr(type(value), "__array_ufunc__", np.ndarray.__array_ufunc__)
     has_meaning = isinstance(value, np.ndarray) or hasattr(type(value), "units")  # as pint's has
     return has_meaning and own is not np.ndarray.__array_ufunc__

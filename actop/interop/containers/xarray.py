@@ -82,7 +82,7 @@ def _by_variable(bound: Bound, inputs: tuple[Any, ...], names: list[Any]) -> Any
 
 
 def _aligned(inputs: tuple[Any, ...], leading: int) -> list[Any]:
-    """On the labels that the forward call joined. dy has those already, so it comes last."""
+    """Aligns inputs on the labels that the forward call joined. dy has those, so it comes last."""
     labelled = [place for place, value in enumerate(inputs) if isinstance(value, xr.DataArray)]
     values = dict(enumerate(inputs))
     deciding = [place for place in labelled if place >= leading]

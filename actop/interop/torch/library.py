@@ -67,7 +67,7 @@ def keeping(dtype: str, bound: Bound, tensors: Sequence[Tensor]) -> Bound:
 
 
 def with_tensors(bound: Bound, values: Sequence[Any]) -> tuple[Bound, tuple[Tensor, ...]]:
-    """The same call with its numbers as tensors, for the parts of torch that take nothing else."""
+    """Turns a call's numbers into tensors, for the parts of torch that take nothing else."""
     values = list(map(TORCH.admit, bound.routine.names, values))
     dtype, device = promote(bound.routine, values), next(filter(TORCH.owns, values)).device
     # Only the result is rounded to a half, never an operand on its way in.

@@ -15,7 +15,7 @@ from actop.ops.formula.bound import Bound
 def call(
     dense: Callable[[Bound, tuple[Any, ...]], Any], bound: Bound, inputs: Sequence[Any]
 ) -> Any:
-    """None if it takes more than `dense` of the values in a row."""
+    """Runs `dense` on the values that nested tensors hold, or gives None if that is not enough."""
     routine, nested = bound.routine, [v for v in inputs if isinstance(v, Tensor) and v.is_nested]
     first, others = nested[0], [v for v in inputs if isinstance(v, Tensor) and not v.is_nested]
     if any(like is not None for like in routine.like):

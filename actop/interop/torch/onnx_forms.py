@@ -66,7 +66,7 @@ def _log_to_base(base: float, x: Value) -> Value:
 
 
 def _bitwise(p: Precision, x: Value, operation: tuple[str, int]) -> Value:
-    """Only the mask that leaves the power of two at or below |x|."""
+    """Spells the one bit mask that is needed: it leaves the power of two at or below |x|."""
     if operation != ("and_", p.pattern(math.inf)):
         raise NotImplementedError
     near = 2 ** clip(rint(log(abs(x)) * (1 / _LN2)), high=p.bias)
@@ -74,7 +74,7 @@ def _bitwise(p: Precision, x: Value, operation: tuple[str, int]) -> Value:
 
 
 def _ldexp(p: Precision, x: Value, n: Value) -> Value:
-    """In three steps, since 2^n itself may be out of range."""
+    """Scales by 2^n in three steps, since 2^n itself may be out of range."""
     n = clip(n, -2.5 * p.bias, 2.5 * p.bias)
     third = rint(n / 3)
     return x * 2**third * 2**third * 2 ** (n - third * 2)
@@ -219,7 +219,7 @@ def _near_a_zero(y: Value, x: Value, offset: float) -> Value:
 
 
 def _mended(p: Precision, old: Value, args: tuple[Value, ...]) -> Value | None:
-    """For the operations that are kept, but need help at a few inputs."""
+    """Corrects the operations that ONNX has, but gets wrong at a few inputs."""
     if old.op == "amax":  # ReduceMax passes over a NaN
         return node("amax", *args) + node("sum", where(args[0] == args[0], 0, math.nan))
     if old.op in _EXTREMES and (args[1].op == "constant" or args[0].op in _EXTREMES):
@@ -238,7 +238,7 @@ def _mended(p: Precision, old: Value, args: tuple[Value, ...]) -> Value | None:
 def in_onnx(
     roots: Sequence[Value], p: Precision, is_whole: Callable[[Value], bool]
 ) -> tuple[Value, ...]:
-    """The same values, in operations that may be left to the exporter.
+    """Rewrites a graph in operations that may be left to the exporter.
 
     `is_whole` names the calls that stay calls. Raises NotImplementedError if there is no such form.
     """

@@ -105,7 +105,7 @@ def _spelled(bound: Bound, inputs: Sequence[Any]) -> Any:
 
 
 def without_symbols(bound: Bound, inputs: Sequence[Any]) -> tuple[Bound, list[Any]]:
-    """The same call, with the compiler's symbolic floats as tensors."""
+    """Turns the compiler's symbolic floats, among a call's inputs and parameters, into tensors."""
     dtype, like = promote(bound.routine, inputs), next(filter(TORCH.owns, inputs))
     working, routine = DTYPES[bound.routine.precision(dtype).name], bound.routine
     if any(isinstance(value, torch.SymFloat) for value in inputs):

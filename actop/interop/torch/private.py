@@ -84,7 +84,7 @@ def has_unknown_sizes(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether it is of a subclass with rules of its own for each operator, as a DTensor is."""
+    """Whether a tensor's subclass has rules of its own for each operator, as a DTensor's has."""
     while is_func_wrapper(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
     return _has_own_dispatch(tensor) and not isinstance(tensor, FakeTensor | FunctionalTensor)

@@ -24,7 +24,7 @@ _BOUNDED_SLOPES = (
 
 
 def with_slopes(outputs: Sequence[Value], floats: Sequence[int]) -> tuple[Value, ...]:
-    """The same values, with actop's first and second derivatives for the inputs at these places.
+    """Adds zeros that give values actop's first and second derivatives for these inputs.
 
     Each element-wise part between reductions is treated alone, and autograd chains them.
     """

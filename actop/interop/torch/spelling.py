@@ -43,7 +43,7 @@ def _mean_error(x: Tensor, dim: int, keepdim: bool) -> Tensor:
 
 
 def _ldexp(x: Tensor, n: Tensor) -> Tensor:
-    """In three steps. torch's takes one, which fails where 2^n itself is out of range."""
+    """Scales by 2^n in three steps. torch takes one, which fails where 2^n is out of range."""
     most = 2.5 * math.log2(torch.finfo(x.dtype).max)
     third = ((n := n.clamp(-most, most)) / 3).round()
     return x * third.exp2() * third.exp2() * (n - 2 * third).exp2()
@@ -90,7 +90,7 @@ def _is_number(value: Any) -> bool:
 
 
 def is_named(value: Value) -> bool:
-    """Whether it calls a built-in that torch has, with parameters that are plain numbers."""
+    """Whether a node calls a built-in that torch has, with parameters that are plain numbers."""
     if value.op != "call" or not names.has_name(value.payload):
         return False
     floats = value.args[1 + len(value.payload.functor.signature.inputs) :]
@@ -142,7 +142,7 @@ def spell(
 
 
 def grid_routine(variant: Variant) -> tuple[Bound, int, int]:
-    """Of a fake quantizer: (its step and zero point from its ranges, first level, last level)."""
+    """A fake quantizer's call from its ranges to its step and zero point, and its end levels."""
     assert variant.functor.grid
     program, first, last = variant.functor.grid(*variant.options)
     routine = Routine("grid", program, variant.functor.signature.inputs[1:], like=(None, None))
@@ -193,12 +193,12 @@ class Speller:
         return y if is_shaped else y.clone()
 
     def _is_whole(self, value: Value) -> bool:
-        """Whether it has the inputs' broadcast shape already."""
+        """Whether a node has the inputs' broadcast shape already."""
         places = range(self._routine.leading, len(self._inputs))
         return {i for i in places if getattr(self._inputs[i], "ndim", 0)} <= _elements_in(value)
 
     def _is_reduced(self, value: Value) -> bool:
-        """Whether it has that shape with one element in a row."""
+        """Whether a node has the inputs' broadcast shape, but for one element in each row."""
         return any(map(is_reduction, walk([value]))) and not _elements_in(value)
 
     def _broadcast(self, tensor: Tensor) -> Tensor:

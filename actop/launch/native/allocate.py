@@ -88,7 +88,7 @@ tensor_like = Builtin("tensor_like", _tensor_like)
 
 
 def ndarray_allocator(dtype: np.dtype[Any], layout: Layout | None) -> Allocator:
-    """Without a layout, it makes C-ordered arrays of the prototype's shape."""
+    """An allocator of ndarrays. Without a layout, they are C-ordered in the prototype's shape."""
     with jit.lock:
         recycle.install()
     words = layout and to_bytes([*layout.shape, *layout.strides])

@@ -70,7 +70,7 @@ def _build(module: ir.Module, symbol: str) -> None:
 
 
 def install(*kinds: type[QuickCall]) -> None:
-    """For these very classes. A subclass keeps the usual slot."""
+    """Installs the quick call slot in these very classes. A subclass keeps the usual slot."""
     if _context.short_path:
         return
     with jit.indivisible():

@@ -115,7 +115,7 @@ class Fingerprint:
         return self._needs_exact.value == 0
 
     def coarse(self) -> Int:
-        """As a new bytes object."""
+        """The coarse fingerprint, as a new bytes object."""
 
         def add_form() -> None:
             with self._code.either(self._has_other_shape.value == 0) as (one_shape, batched):
@@ -154,7 +154,7 @@ class Fingerprint:
         return self._borrow(self._py.call(registered(self._py, question), *args))
 
     def _borrow(self, answer: Int) -> Int:
-        """For an answer that others keep alive: a bool, a small integer or a dtype."""
+        """Releases an answer that others keep alive: a bool, a small integer or a dtype."""
         self._decline_if(answer == 0)
         self._py.release(answer)
         return answer

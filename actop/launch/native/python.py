@@ -75,7 +75,7 @@ class Builtin:
         return self.call(*args)
 
     def address(self) -> int:
-        """Of the C function `(self, arguments, their count)`."""
+        """The address of the C function `(self, arguments, their count)`."""
         return jit.function(self._name, self._build)
 
     def bind(self, owner: object = None) -> Callable[..., Any]:
@@ -166,7 +166,7 @@ class Python:
         return items
 
     def retain(self, instance: Int) -> Int:
-        """Like `release`, it passes over zero."""
+        """Takes a new reference to an object. Like `release`, it does nothing with zero."""
         self.code.call("Py_IncRef", VOID, instance)
         return instance
 

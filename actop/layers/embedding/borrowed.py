@@ -33,7 +33,7 @@ class Borrowed:
         return bool(storage_spans.call(self.tensors) != self._spans)
 
     def found_again(self) -> list[PackedRows | GpuRows]:
-        """The same tables, as views of the memory that the tensors have now."""
+        """Views the tables in the memory that their tensors have now."""
         held: list[Any] = list(self._held)
         starts = np.frombuffer(self._spans, np.int64)[::2].tolist()
         for place, tensor, start in zip(self._places, self.tensors, starts, strict=True):

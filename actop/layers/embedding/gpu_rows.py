@@ -11,12 +11,12 @@ from actop.layers.embedding.rows import PackedRows, affine_bytes
 
 
 def padded_bytes(width: int, bits: int) -> int:
-    """Of a row's codes."""
+    """The bytes that a row's codes take on a GPU."""
     return ceil_div(width, UNIT) * UNIT * bits // 8
 
 
 class GpuRows:
-    """It has the methods of `PackedRows` that copy rows in and out."""
+    """A table on a GPU, with the methods of `PackedRows` that copy rows in and out."""
 
     def __init__(self, coding: Coding, rows: int, width: int, device: int) -> None:
         if rows > MOST_ROWS:

@@ -67,7 +67,7 @@ def _are_held(
 
 @np.errstate(all="ignore")
 def converted(name: str, first: int, rows: PackedRows, coding: Coding) -> PackedRows:
-    """With this dtype of scale and bias. A row that rounding would move a level is coded anew."""
+    """Gives rows another dtype of scale and bias. One that would move a level is coded anew."""
     if rows.coding == coding:
         return rows
     given = rows.scale_and_bias()

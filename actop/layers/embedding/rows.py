@@ -67,7 +67,7 @@ def check_scales(name: str, first: int, rows: PackedRows, layout: PackedLayout) 
 
 
 class PackedRows(NamedTuple):
-    """Each array has a row of bytes for each of the table's, at any stride."""
+    """A table on the host. Each array has a row of bytes for each table row, at any stride."""
 
     coding: Coding
     codes: Bytes

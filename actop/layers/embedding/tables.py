@@ -70,7 +70,7 @@ class EmbeddingTables:
 
     @classmethod
     def quantize(cls, tables: Iterable[Any], bits: int | Sequence[int] = 4) -> Self:
-        """From float matrices, a few rows at a time, onto the device that they are on."""
+        """Makes tables from float matrices, a few rows at a time, on the matrices' device."""
         held = []
         for name, matrix, own in _each_given(tables, bits):
             check_width(name, matrix.shape[1], own)
@@ -84,7 +84,7 @@ class EmbeddingTables:
     def from_packed(
         cls, tables: Iterable[Any], bits: int | Sequence[int], layout: PackedLayout = "fbgemm"
     ) -> Self:
-        """From uint8 (rows, bytes), as FBGEMM or PyTorch packs them. No copy is made on the CPU."""
+        """Makes tables from uint8 rows that FBGEMM or PyTorch has packed. The CPU copies none."""
         return cls([_unpacked(*each, layout) for each in _each_given(tables, bits)])
 
     def __call__(

@@ -133,7 +133,7 @@ class CpuSlot:
 
 
 def run(work: Work, entries: Sequence[Entry]) -> None:
-    """Every GPU has its memory before any tile starts, and gives it back whatever happens."""
+    """Runs the work. Each GPU gets its memory before any tile starts, and always gives it back."""
     copy = copy_for([entry.device for entry in entries])
     with ExitStack() as stack:
         slots: list[Sequence[Slot]] = [[CpuSlot(work)] for e in entries if e.device == CPU]

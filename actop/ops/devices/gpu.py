@@ -150,7 +150,7 @@ class GpuSlot:
 
 @contextmanager
 def slots(work: Work, ordinal: int, memory: int, copy: Copy) -> Iterator[list[GpuSlot]]:
-    """Each slot can hold a tile, and what `memory` leaves over keeps pieces for later ones."""
+    """Makes a GPU's slots, each for a tile. What `memory` leaves keeps pieces for later tiles."""
     memory -= work.scratch
     number = min(SLOTS, memory // work.tile_bytes)
     size, counts = number * work.tile_bytes, []

@@ -37,7 +37,7 @@ class _Board:
             self._changed.notify_all()
 
     def work(self, entry: int, slots: Sequence[Slot]) -> None:
-        """With a second slot, the next tile is started before the last is waited for."""
+        """Runs an entry's tiles. With a second slot, it starts one before it waits for the last."""
         free, pace = list(slots), math.inf
         busy: deque[tuple[Slot, _Ticket, float]] = deque()
         while True:

@@ -56,7 +56,7 @@ class Staging:
         self.compute.wait_event(buffer.moved)
 
     def download(self, device: Array, host: Array) -> None:
-        """Each chunk is on the bus while the one before is copied out."""
+        """Copies to the host. Each chunk is on the bus while the one before is copied out."""
         earlier = None
         for chunk, address in _chunks(host, device.itemsize, device.data.ptr):
             buffer = self._next_buffer()

@@ -55,23 +55,24 @@ class TorchProduct:
         is_scaled = epilogue.has_alpha and types.sums not in COMPLEX
         takes_bias = draft.device != CPU and epilogue.is_bias_only and bool(epilogue.addends)
         operands, y = draft.inputs[: 2 + takes_bias], others[-1]  # cuBLAS adds a bias for nothing
-        own: Any = F.linear if self._is_linear else torch.matmul
-        is_plain = not is_scaled and _shares_a_batch(*[each.layout.shape for each in operands[:2]])
-        product = self.eager(draft.values[0], draft.values[1], types)
-
-        def multiply(op: Layer, *tensors: Tensor) -> Tensor:
-            if is_plain:
-                return own(*[cast(tensor, types) for tensor in tensors]).contiguous()
-            return product(tensors[0], tensors[1], op.parameters[-2] if is_scaled else 1.0)
-
-        is_ready = is_plain and all(each.layout.dtype == types.sums for each in operands)
-        function = (lambda _, *tensors: own(*tensors).contiguous()) if is_ready else multiply
-        function = kept_wide(function, types)
+        function = kept_wide(self._maker(draft.values[: len(operands)], types, is_scaled), types)
         made = Layout.dense(types.sums, draft.results[0].shape)
         z = draft.add_maker(function, operands, made, y)
         rest = epilogue.head if takes_bias else epilogue.rest if is_scaled else epilogue
         sums = z._replace(layout=Layout.dense(types.sums, y.layout.shape))
         rest.add_pass(draft, types.result, sums, others)
+
+    def _maker(self, like: Sequence[Tensor], types: Types, is_scaled: bool) -> Callable[..., Any]:
+        """A library step's function for such tensors. The simplest that serves is the quickest."""
+        own: Any = F.linear if self._is_linear else torch.matmul
+        if is_scaled or not _shares_a_batch(like[0].shape, like[1].shape):
+            product = self.eager(like[0], like[1], types)
+            return lambda op, a, b: product(a, b, op.parameters[-2] if is_scaled else 1.0)
+        if any(TORCH.dtype(each) != types.sums for each in like):
+            return lambda _, *tensors: own(*[cast(each, types) for each in tensors]).contiguous()
+        if self._is_linear and [each.ndim for each in like] == [1, 2]:
+            return lambda _, x, weight: torch.mv(weight, x)
+        return lambda _, *tensors: own(*tensors).contiguous()
 
     def eager(self, a: Any, b: Any, types: Types) -> Callable[[Any, Any, float], Any]:
         is_plain = _shares_a_batch(tuple(a.shape), tuple(b.shape))

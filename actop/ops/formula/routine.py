@@ -122,8 +122,8 @@ class Routine:
         factors = [*self._constants, *[parameters[index] for index in self._factors]]
         is_held = all(map(SINGLE.holds, factors)) and not self._asks_for_double
         routine = self if is_held else self.with_types(in_double=True)
-        is_modest = all(1 / _MODEST <= abs(each) <= _MODEST or each == 0 for each in factors)
-        may_flush = is_modest or not self.program.flushes
+        are_modest = (1 / _MODEST <= abs(each) <= _MODEST or each == 0 for each in factors)
+        may_flush = not self.program.flushes or all(are_modest)  # each test is a compiler's guard
         return routine if may_flush else routine.with_types(magnifies=True)
 
     def lowered(

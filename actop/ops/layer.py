@@ -25,7 +25,7 @@ class Layer(Op):
     """epilogue(sums(a, b)). Its inputs are `a`, `b`, and then the epilogue's.
 
     `dtype` replaces promotion, for sums within a larger operation. With `for_vjp`, a second result
-    holds the sums if the gradients will need them.
+    holds the sums if the gradients will need them. `is_unrounded` keeps 16-bit results in float32.
     """
 
     def __init__(
@@ -36,13 +36,14 @@ class Layer(Op):
         *,
         dtype: str | None = None,
         for_vjp: bool = False,
+        is_unrounded: bool = False,
     ) -> None:
         self.sums, self.epilogue, self.again = sums, epilogue, again
-        self._dtype, self._for_vjp = dtype, for_vjp
+        self._dtype, self._for_vjp, self._is_unrounded = dtype, for_vjp, is_unrounded
         self.takes_complex = sums.takes_complex
         self.count = 2 if for_vjp and epilogue.activation else 1
         self._has_complex_factor = complex in (type(epilogue.scale), type(epilogue.out_scale))
-        self.key = sums, dtype, for_vjp, epilogue.has_alpha, self._has_complex_factor
+        self.key = sums, dtype, for_vjp, is_unrounded, epilogue.has_alpha, self._has_complex_factor
         self.parameters, self.sees_autocast = epilogue.all_parameters, True
         self.plans = epilogue.routine.plans_within(self.key)
 
@@ -95,6 +96,7 @@ class Layer(Op):
             could_overflow or not self.sums.rounds_halves(library, device, cast)
         ):
             sums = "float32"
+        result = "float32" if self._is_unrounded and result in HALVES else result
         return Types(result, sums, cast, is_exact)
 
     def _check_complex(self, dtype: str) -> None:
@@ -152,6 +154,9 @@ class Layer(Op):
     def in_double(self) -> Layer:
         epilogue = replace(self.epilogue, is_double=True)
         return Layer(self.sums, epilogue, self.again, dtype=self._dtype, for_vjp=self._for_vjp)
+
+    def unrounded(self, places: tuple[int, ...]) -> Layer:
+        return Layer(self.sums, self.epilogue, self.again, is_unrounded=True)
 
     def backward(self, wanted: tuple[int, ...], cast: str | None = None) -> Gradients:
         return Gradients(self, wanted, cast)

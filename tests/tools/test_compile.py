@@ -235,3 +235,14 @@ def test_a_scale_that_changes_compiles_only_twice(device, dtype):
     for step in range(1, 6):
         assert scaled(h.to(dtype), step / 1000)[0, 0].item() == pytest.approx(3000 * step, rel=1e-3)
     assert counter.frame_count == 2
+
+
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_a_wider_out_gets_a_layers_unrounded_result(activation):
+    h = torch.full((2, 300), 100.0, dtype=torch.float16)
+    call = partial(actop.linear, h, h, activation=activation)
+    for way in (
+        call,
+        torch.compile(lambda out: call(out=out), fullgraph=True, backend="aot_eager"),
+    ):
+        assert (way(out=torch.empty(2, 2)) == 3e6).all()

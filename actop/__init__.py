@@ -1,5 +1,6 @@
 """Fast activations and the layers that end in them, on the CPU and the GPU."""
 
+import importlib
 from typing import Any
 
 from actop.activations.along import layer_norm, log_softmax, logsumexp, rms_norm, softmax
@@ -97,9 +98,7 @@ threadpool_control.register()
 
 
 def __getattr__(name: str) -> Any:
-    """`actop.nn` needs torch, so it is imported on first use."""
+    """`actop.nn` needs torch, so it is imported on first use. mypy finds it through the stub."""
     if name == "nn":
-        import actop.nn
-
-        return actop.nn
+        return importlib.import_module("actop.nn")
     raise AttributeError(f"module 'actop' has no attribute {name!r}")

@@ -51,7 +51,7 @@ def test_an_error_in_a_shortcut_reaches_the_caller():
     operator(x)
     plans = bind(operator, "forward", {}).plans
     ((key, plan),) = plans.items()
-    plans[key] = plan._replace(allocators=((exhausted, 0),))
+    plans[key] = plan._replace(origins=((exhausted, 0),))
     with pytest.raises(MemoryError):
         operator(x)
 

@@ -32,8 +32,10 @@ def postponed() -> Iterator[None]:
                     signal.signal(number, note)
         yield
     finally:
-        is_over = True
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        try:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        finally:
+            is_over = True  # any sooner, and a signal would stop its own handler being put back
         for number, frame in received.items():
             handlers[number](number, frame)

@@ -1,6 +1,8 @@
 """Ctrl-C at any point of a first call reaches the caller and leaves the process usable."""
 
+import itertools
 import signal
+import sys
 
 import pytest
 
@@ -72,3 +74,23 @@ def test_a_postponed_signal_arrives_after_the_block():
         steps.append("finished")
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert steps == ["finished"]
+
+
+def test_the_handler_is_put_back_wherever_the_signal_falls(interruptible):
+    def is_interrupted_at(event):
+        events = itertools.count()
+        try:
+            sys.setprofile(lambda *_: next(events) == event and signal.raise_signal(signal.SIGINT))
+            with interrupts.postponed():
+                pass
+            sys.setprofile(None)
+        except KeyboardInterrupt:
+            sys.setprofile(None)
+            return True
+        return False
+
+    event = 0
+    while is_interrupted_at(event):
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, event
+        event += 1
+    assert event > 100

@@ -7,6 +7,7 @@ from actop.activations.along import layer_norm, log_softmax, logsumexp, rms_norm
 from actop.activations.catalogue import get, names
 from actop.activations.core import relu, sigmoid, softplus, tanh
 from actop.activations.gated import geglu, glu, reglu, swiglu
+from actop.activations.losses import cross_entropy
 from actop.activations.piecewise import (
     hardshrink,
     hardsigmoid,
@@ -50,6 +51,7 @@ __all__ = [
     "activation",
     "celu",
     "conv2d",
+    "cross_entropy",
     "elu",
     "fake_quantize_asymmetric",
     "fake_quantize_symmetric",

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
-from types import MethodType
+from collections.abc import Callable, Sequence
+from types import MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
@@ -16,26 +15,34 @@ from actop.arrays.op import as_returned, as_tuple
 from actop.functor.element import Element, unwrap, wrap
 from actop.functor.expression import Value
 from actop.functor.functor import Formula, Functor, Role, Variant
+from actop.functor.lengths import measured
+from actop.functor.views import Shape, View
 from actop.interop import pickling, tokens
 from actop.interop.route import has_proxy, library_of, route
 from actop.interop.writes import Watch
 from actop.launch import jit
 from actop.launch.native import call_slot
 from actop.launch.native.short_path import short_path
+from actop.ops.formula.base import FormulaOp
 from actop.ops.formula.bound import Bound
 from actop.ops.formula.form import Form
-from actop.ops.formula.routine import Routine
+from actop.ops.formula.routine import places_of
+from actop.ops.formula.shaped import Shaped
+from actop.ops.formula.source import Method, Source
 
 F = TypeVar("F", bound=Formula)
 P = ParamSpec("P")
-_METHODS = "forward", "backward", "backward_from_output"
+_FITTING = "value_and_grad", "hessian", "jacobian"
+_METHODS = "forward", "backward", "backward_from_output", *_FITTING
 _MOST_FORMS = 256
 _SYMBOLS = frozenset({Element, Value})  # what the formulas of users and of the catalogue run on
-_KEYABLE = frozenset({float, str, int, bool, *(np.dtype(code).type for code in "?bhilqBHILQefdU")})
+_KEYABLE = frozenset(
+    {float, str, int, bool, type(None), *(np.dtype(code).type for code in "?bhilqBHILQefdU")}
+)
 
 
 def _public_method(method: str, doc: str) -> Callable[..., Any]:
-    """One of an operator's three methods."""
+    """One of an operator's methods."""
 
     def call(
         self: Operator, /, *arrays: Any, out: Any = None, accumulate: bool = False, **keywords: Any
@@ -76,7 +83,7 @@ class _Method(call_slot.QuickCall):
 class Operator(call_slot.QuickCall):
     """A formula and its gradients, on any array that actop knows.
 
-    Make one with `actop.activation`. All three methods take the operator's parameters as keywords,
+    Make one with `actop.activation`. Its methods take the operator's parameters as keywords,
     `out=` for an array to write to, and `accumulate=True` to add to that array instead.
     """
 
@@ -100,9 +107,9 @@ class Operator(call_slot.QuickCall):
         self._functor, self.__qualname__, self.__module__, self.__doc__ = state
         self.__name__ = self._functor.name
         self.__signature__ = _public_signature(self._functor.signature.declared)
-        self._routines: dict[Variant, Routine] = {}  # the forward ones
+        self._sources: dict[Variant, Source] = {}
         self._forms: dict[object, Form] = {}  # by method, keywords and the number of arguments
-        self._bounds: dict[object, Bound] = {}  # of the plain ones, by method and keywords
+        self._bounds: dict[object, FormulaOp] = {}  # of the plain ones, by method and keywords
         self._method, self._general = "forward", MethodType(Operator.forward, self)
         if type(self) is Operator:  # a subclass may have methods of its own
             vars(self).update({method: _Method(self, method) for method in _METHODS})
@@ -118,6 +125,15 @@ class Operator(call_slot.QuickCall):
     )
     backward_from_output = _public_method(
         "backward_from_output", "dx from `(dy, y)`, for an operator whose output decides its slope."
+    )
+    value_and_grad = _public_method(
+        "value_and_grad", "y, and the gradients of its sum for the inputs in `wrt`, from one pass."
+    )
+    hessian = _public_method(
+        "hessian", "The second derivatives of y's sum, for the vector or the numbers in `wrt`."
+    )
+    jacobian = _public_method(
+        "jacobian", "y's derivatives for the vector or the numbers in `wrt`, along a last axis."
     )
 
     def vjp(self, /, *arrays: Any, **keywords: Any) -> tuple[Any, Callable[..., Any]]:
@@ -192,58 +208,84 @@ class Operator(call_slot.QuickCall):
                 *signature.bind(signature.inputs, (*unwrap(arrays),), keywords)
             )
             return wrap(y) if Element in symbols else y
-        if (form := self._forms.get((key, len(arrays)))) is None:
-            form = self._form(method, arrays, keywords)
-            if len(self._forms) >= _MOST_FORMS:
-                self._forms.clear()
-                self._bounds.clear()
-            if key:
-                self._forms[key, len(arrays)] = form
-            if key and form.is_plain:
-                self._bounds[key] = form.bound
-                call_slot.install(Operator, _Method)
-        bound, inputs = form.bound, form.arrays(arrays, keywords)
-        y = short_path.call(bound, inputs, out, accumulate, None)  # new parameters need no new plan
-        if y is None and has_proxy(inputs):
+        form = self._forms.get((key, len(arrays))) or self._form(method, key, arrays, keywords)
+        inputs = form.arrays(arrays, keywords)
+        # New parameters need no new plan.
+        y = short_path.call(form.bound, inputs, outs := form.outs(out), accumulate, None)
+        if y is not None:
+            return form.returned(y)
+        if form.lengths:
+            length_of = _measurer(self._functor, inputs)
+            if any(length_of(view) != length for view, length in form.lengths.items()):
+                outs = (form := self._form(method, key, arrays, keywords)).outs(out)
+        if has_proxy(inputs):
             keywords |= {} if out is None else {"out": out, "accumulate": accumulate}
             function = self if method == "forward" else getattr(self, method)
-            return _fx_recorder()(function, bound, inputs, (arrays, keywords))
-        y = route(bound, inputs, out, accumulate) if y is None else y
-        return (y,) if form.wraps_result else y
+            return _fx_recorder()(function, form, inputs, (arrays, keywords))
+        return form.returned(route(form.bound, inputs, outs, accumulate))
 
-    def _form(self, method: str, arrays: tuple[Any, ...], keywords: dict[str, Any]) -> Form:
-        signature, keywords = self._functor.signature, dict(keywords)
-        inputs, wrt, wanted = signature.inputs, None, None
-        names = {"forward": inputs, "backward": ("dy", *inputs)}.get(method, ("dy", "y"))
-        if method == "backward" and "wrt" not in signature.declared.parameters:
+    def _form(
+        self, method: str, key: object, arrays: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Form:
+        """Parses a call's arguments, and keeps the outcome for later calls with the same key."""
+        form = self._parsed(method, arrays, dict(keywords))
+        if len(self._forms) >= _MOST_FORMS:
+            self._forms.clear()
+            self._bounds.clear()
+        if key:
+            self._forms[key, len(arrays)] = form
+        if key and form.is_plain:
+            self._bounds[key] = form.bound
+            call_slot.install(Operator, _Method)
+        return form
+
+    def _parsed(self, method: str, arrays: tuple[Any, ...], keywords: dict[str, Any]) -> Form:
+        signature, has_wrt = self._functor.signature, method in ("backward", *_FITTING)
+        inputs, wrt, wanted = signature.inputs, None, tuple[int, ...]()
+        names = {"backward": ("dy", *inputs), "backward_from_output": ("dy", "y")}.get(
+            method, inputs
+        )
+        if has_wrt and "wrt" not in signature.declared.parameters:
             wrt = keywords.pop("wrt", None)
-        _, parameters = signature.bind(names, arrays, keywords)
-        if method == "backward":
+        given, parameters = signature.bind(names, arrays, keywords)
+        if has_wrt:
             passed = [n for n in inputs if n in keywords or n in names[: len(arrays)]]
             wanted = signature.places((passed or inputs) if wrt is None else wrt)
         rest = tuple((name, signature.input_defaults.get(name)) for name in names[len(arrays) :])
-        bound = bind(self, method, parameters, wanted)
-        variant = self._functor.variant(parameters)
+        bound = bind(self, method, parameters, wanted, given)
+        variant = self._functor.traced(parameters, _measurer(self._functor, given))
+        form = Form(bound, rest, variant.lengths)
         if method == "forward":
-            return Form(bound, rest, variant.returns_tuple and len(bound.routine.like) == 1)
-        wraps_result = isinstance(wrt, tuple | list) and len(wrt) == 1
-        return Form(bound, rest, wraps_result, variant.returns_tuple)
+            return form._replace(wraps_result=variant.returns_tuple and bound.count == 1)
+        return form._replace(
+            wraps_result=isinstance(wrt, tuple | list)
+            and len(wrt) == 1
+            and method not in _FITTING[1:],
+            has_tuple_of_dys=variant.returns_tuple and method not in _FITTING,
+            has_value=method == "value_and_grad",
+            gaps=places_of(wanted, self._sources[variant].indices),
+        )
 
     def _again(
         self,
         method: str,
         parameters: dict[str, Any],
-        wanted: tuple[int, ...] | None,
+        wanted: tuple[int, ...],
         *arrays: Any,
         out: Any = None,
         accumulate: bool = False,
+        part: tuple[tuple[Shape, ...], int] | None = None,
         **types: Any,
     ) -> Any:
-        if method == "forward" and not any(types.values()):
+        """The call on other arrays. `part` asks for one of those that some shapes gave it."""
+        if method == "forward" and not (part or any(types.values())):
             y = self(*arrays, out=out, accumulate=accumulate, **parameters)
             return as_returned(as_tuple(y))
-        bound = bind(self, method, parameters, wanted).retyped(**types)
-        return route(bound, arrays, out, accumulate)
+        models = [SimpleNamespace(shape=shape) for shape in part[0]] if part else arrays
+        bound: Any = bind(self, method, parameters, wanted, models)
+        if part:
+            bound, types = bound.part(*part), {name: v for name, v in types.items() if v}
+        return route(bound.retyped(**types), arrays, out, accumulate)
 
     @functools.cached_property
     def _numba_type_(self) -> Any:
@@ -281,46 +323,44 @@ def bind(
     operator: Operator,
     method: str,
     parameters: dict[str, Any],
-    wanted: tuple[int, ...] | None = None,
-) -> Bound:
+    wanted: tuple[int, ...] = (),
+    arrays: Sequence[Any] = (),
+) -> Bound | Shaped:
     """One of the operator's methods, with a value for each of its parameters.
 
-    A backward gives the gradients of the `wanted` inputs, or of all.
+    Derivatives are for the `wanted` inputs, or for all. Only a formula that unpacks an input needs
+    the call's arrays.
     """
-    functor, routines = operator._functor, operator._routines
+    functor, sources = operator._functor, operator._sources
     functor.check("value", parameters)
-    variant = functor.variant(parameters)
-    forward = routines.get(variant) or routines.setdefault(variant, _forward_routine(variant))
+    variant = functor.traced(parameters, _measurer(functor, arrays) if arrays else None)
+    source = sources.get(variant) or sources.setdefault(variant, Source(variant))
     floats = tuple([parameters[name] for name in functor.signature.floats])
-    routine = forward.for_parameters(floats)
-    if method == "backward":
-        routine = routine.backward(wanted or tuple(range(len(routine.names))))
-    elif method == "backward_from_output":
-        if routine.from_output is None:
+    routine = source.routine.for_parameters(floats)
+    again = functools.partial(operator._again, method, parameters, wanted)
+    if method == "backward_from_output":
+        if not functor.has_backward_from_output:
             raise TypeError(f"{functor.name}'s output does not decide its slope: use backward")
         functor.check("derivative_from_output", parameters)
-        routine = routine.from_output
-    return Bound(routine, floats, functools.partial(operator._again, method, parameters, wanted))
+    elif method != "forward":
+        wanted = source.differentiable(method, wanted or range(len(routine.names)))
+    if variant.is_shaped or method in _FITTING:
+        return Shaped(source, Method(method, wanted), routine.types, floats, again)
+    own: Any = routine.from_output if method == "backward_from_output" else routine
+    return Bound(own.backward(wanted) if method == "backward" else own, floats, again)
 
 
-def _forward_routine(variant: Variant) -> Routine:
-    functor = variant.functor
-    inputs, (program, along) = functor.signature.inputs, variant.forward()
-    like = (None,) * len(program.outputs)
-    forward = Routine(
-        functor.name, program, inputs, like, saves_output=functor.saves_output, along=along
-    )
-    forward.variant = variant
-    if functor.is_builtin and len(inputs) == 1:
-        forward.approximate_in = ("float16", "bfloat16")
-    if functor.gradients:
-        gradients, _ = functor.gradients.variant_with(variant.options).forward()
-        forward.gradients = dataclasses.replace(gradients, flushes=program.flushes)
-    if functor.has_backward_from_output:
-        title, program = f"{functor.name}.backward_from_output", variant.backward_from_output()
-        along = along and along._replace(inputs=along.outputs * 2)
-        forward.from_output = Routine(title, program, ("dy", "y"), (1,), 1, dys=1, along=along)
-    return forward
+def _measurer(functor: Functor, arrays: Sequence[Any]) -> Callable[[View], int]:
+    """Gives the lengths of views of a call's arrays, of which the formula's inputs are the last."""
+    inputs = functor.signature.inputs
+
+    def length_of(view: View) -> int:
+        name, array = f"{functor.name}: {inputs[view.place]}", arrays[view.place - len(inputs)]
+        if has_proxy([array]):
+            raise TypeError(f"{name} is unpacked or given to len(), and torch.fx knows no lengths")
+        return measured(name, view, array.shape if hasattr(array, "shape") else np.shape(array))
+
+    return length_of
 
 
 def _declared(formula: Formula) -> inspect.Signature:
@@ -354,7 +394,7 @@ def _key(method: str, keywords: dict[str, Any], arrays: set[str]) -> tuple[objec
             key += (name, None, None)
         elif type(value) in _KEYABLE:
             key += (name, type(value), value or repr(value))
-        elif name == "wrt" and type(value) is tuple:
+        elif type(value) is tuple and all(type(each) in _KEYABLE for each in value):
             key += (name, tuple, repr(value))
         else:
             return None

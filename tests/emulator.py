@@ -5,6 +5,7 @@ block is a coroutine, which runs until it ends or reaches a barrier, a vote or a
 that waits for one that never comes fails the test. Memory ends at a page that cannot be read.
 """
 
+import copy
 import ctypes
 import functools
 import math
@@ -12,13 +13,12 @@ import mmap
 import re
 import sys
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from actop.arrays.execute import execute
+from actop.arrays.execute import Plans, execute
 from actop.arrays.numpy_library import Numpy
 from actop.codegen.arithmetic import type_suffix
 from actop.codegen.builder import F32, I32, VOID, Code
@@ -29,7 +29,6 @@ from actop.launch import jit
 from actop.launch.cuda import compiler
 from actop.launch.kernel import WARP
 from actop.operator import bind, functor_of
-from actop.ops.formula.bound import Bound
 from tests.embedding.reference import fenced
 
 _ENDED, _BLOCK_VOTE, _WARP_VOTE, _SHUFFLE = range(4)  # why a thread stopped; a barrier is a vote
@@ -209,9 +208,9 @@ class NumpyOn(Numpy):
     def backend(self, arrays):
         return self.gpu
 
-    def call(self, operator, role, arrays, out=None, **keywords):
+    def call(self, operator, role, arrays, out=None, wanted=(), **keywords):
         """Calls an operator with plans of its own. Results are added to any `out`."""
         _, parameters = functor_of(operator).signature.bind((), (), keywords)
-        bound = bind(operator, role, parameters)
-        own = Bound(replace(bound.routine), bound.parameters)
+        own = copy.copy(bind(operator, role, parameters, wanted, arrays))
+        own.plans = Plans()
         return execute(self, own, tuple(arrays), out, out is not None)

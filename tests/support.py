@@ -17,7 +17,9 @@ HALVES = [torch.float16, torch.bfloat16]
 DTYPES = [*HALVES, torch.float32, torch.float64]
 ALONG = ["softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm"]
 OPERATORS = [
-    name for name in actop.names() if actop.get(name).__name__ == name and name not in ALONG
+    name
+    for name in actop.names()
+    if actop.get(name).__name__ == name and name not in [*ALONG, "cross_entropy"]
 ]
 ACTIVATIONS = [name for name in OPERATORS if not name.startswith("fake_quantize")]
 

@@ -19,16 +19,17 @@ from actop.functor.functions import (
 )
 from actop.functor.functor import Rule
 from actop.functor.precision import SINGLE, by_dtype
+from actop.functor.signature import Axes
 
 _EPS = Rule("eps >= 0", lambda eps, axis: eps >= 0)
 
 
-def _below_top(x: Value, axis: int) -> Value:
+def below_top(x: Value, axis: Axes) -> Value:
     """x less its row's largest, so that exp cannot overflow. No result depends on the shift."""
     return nonpositive(x - detach(row_supremum(x, axis)))
 
 
-def _log_sum_exp(gap: Value, axis: int, keepdims: bool = True) -> Value:
+def _log_sum_exp(gap: Value, axis: Axes, keepdims: bool = True) -> Value:
     """log(sum(exp(gap))), for a row whose largest is 0.
 
     That term's 1 would round away the digits of the others, so they are also summed without it.
@@ -38,52 +39,52 @@ def _log_sum_exp(gap: Value, axis: int, keepdims: bool = True) -> Value:
 
 
 @builtin(saves_output=True)
-def softmax(x: Value, *, axis: int = -1) -> Value:
+def softmax(x: Value, *, axis: Axes = -1) -> Value:
     """exp(x) / sum(exp(x))."""
-    e = exp(_below_top(x, axis))
+    e = exp(below_top(x, axis))
     # The clip changes nothing, but shows that neither flushing nor the slope needs care.
     return e * (1 / clip(row_sum(e, axis), 1, 2.0**48))
 
 
 @written_out(softmax, "gradients")
-def _softmax_gradient(gradient: Value, x: Value, *, axis: int) -> Value:
+def _softmax_gradient(gradient: Value, x: Value, *, axis: Axes) -> Value:
     """softmax's gradient, without a derived one's check for 0 * inf, which cannot arise."""
-    e = exp(_below_top(x, axis))
+    e = exp(below_top(x, axis))
     inverse = 1 / row_sum(e, axis)
     return e * inverse * (gradient - row_sum(gradient * e, axis) * inverse)
 
 
 @written_out(softmax, "from_output")
-def _softmax_from_output(gradient: Value, y: Value, *, axis: int) -> Value:
+def _softmax_from_output(gradient: Value, y: Value, *, axis: Axes) -> Value:
     return y * (gradient - row_sum(gradient * y, axis))
 
 
 @builtin(saves_output=True)
-def log_softmax(x: Value, *, axis: int = -1) -> Value:
+def log_softmax(x: Value, *, axis: Axes = -1) -> Value:
     """x - logsumexp(x)."""
-    x = _below_top(x, axis)
+    x = below_top(x, axis)
     return x - _log_sum_exp(x, axis)
 
 
 @written_out(log_softmax, "gradients")
-def _log_softmax_gradient(gradient: Value, x: Value, *, axis: int) -> Value:
-    e = exp(_below_top(x, axis))
+def _log_softmax_gradient(gradient: Value, x: Value, *, axis: Axes) -> Value:
+    e = exp(below_top(x, axis))
     return fma(e, -row_sum(gradient, axis) / row_sum(e, axis), gradient)
 
 
 @written_out(log_softmax, "from_output")
-def _log_softmax_from_output(gradient: Value, y: Value, *, axis: int) -> Value:
+def _log_softmax_from_output(gradient: Value, y: Value, *, axis: Axes) -> Value:
     return fma(exp(y), -row_sum(gradient, axis), gradient)
 
 
 @builtin()
-def logsumexp(x: Value, *, axis: int = -1, keepdims: bool = False) -> Value:
+def logsumexp(x: Value, *, axis: Axes = -1, keepdims: bool = False) -> Value:
     """log(sum(exp(x))), with one value for each row."""
     top = detach(row_supremum(x, axis, keepdims))
-    return where(abs(top) == math.inf, top, top + _log_sum_exp(_below_top(x, axis), axis, keepdims))
+    return where(abs(top) == math.inf, top, top + _log_sum_exp(below_top(x, axis), axis, keepdims))
 
 
-def _mean_square(x: Value, axis: int) -> Value:
+def _mean_square(x: Value, axis: Axes) -> Value:
     return row_mean(x * x, axis)
 
 
@@ -99,14 +100,14 @@ def _scale(is_needed: Value, size: Value, eps: float) -> Value:
     return where(is_needed, detach(apply("exp2", -apply("exponent", size))), 1)
 
 
-def _rms_parts(x: Value, eps: float, axis: int) -> tuple[Value, Value, Value]:
+def _rms_parts(x: Value, eps: float, axis: Axes) -> tuple[Value, Value, Value]:
     """(x scaled, 1 / its root mean square, the scale)."""
     scale = _scale(_is_far_from_one(_mean_square(x, axis) + eps), row_supremum(abs(x), axis), eps)
     x *= scale
     return x, 1 / sqrt(_mean_square(x, axis) + eps * scale * scale), scale
 
 
-def _layer_parts(x: Value, eps: float, axis: int) -> tuple[Value, Value, Value]:
+def _layer_parts(x: Value, eps: float, axis: Axes) -> tuple[Value, Value, Value]:
     """(x centred and scaled, 1 / its root mean square, the scale)."""
     is_far = _is_far_from_one(_mean_square(centred(x, axis), axis) + eps)
     top, depth = row_supremum(x, axis), row_supremum(-x, axis)
@@ -118,7 +119,7 @@ def _layer_parts(x: Value, eps: float, axis: int) -> tuple[Value, Value, Value]:
 
 
 @builtin(needs=_EPS)
-def rms_norm(x: Value, weight: ValueLike = 1.0, *, eps: float = 1e-6, axis: int = -1) -> Value:
+def rms_norm(x: Value, weight: ValueLike = 1.0, *, eps: float = 1e-6, axis: Axes = -1) -> Value:
     """x / sqrt(mean(x²) + eps) * weight."""
     x, inverse, _ = _rms_parts(x, eps, axis)
     return x * inverse * weight
@@ -126,7 +127,7 @@ def rms_norm(x: Value, weight: ValueLike = 1.0, *, eps: float = 1e-6, axis: int 
 
 @written_out(rms_norm, "gradients")
 def _rms_norm_gradients(
-    gradient: Value, x: Value, weight: Value, *, eps: float, axis: int
+    gradient: Value, x: Value, weight: Value, *, eps: float, axis: Axes
 ) -> tuple[Value, ...]:
     """rms_norm's gradients, without the derived ones' check for 0 * inf, which cannot arise."""
     (x, inverse, scale), weighted = _rms_parts(x, eps, axis), gradient * weight
@@ -136,7 +137,7 @@ def _rms_norm_gradients(
 
 @builtin(needs=_EPS)
 def layer_norm(
-    x: Value, weight: ValueLike = 1.0, bias: ValueLike = 0.0, *, eps: float = 1e-5, axis: int = -1
+    x: Value, weight: ValueLike = 1.0, bias: ValueLike = 0.0, *, eps: float = 1e-5, axis: Axes = -1
 ) -> Value:
     """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias."""
     x, inverse, _ = _layer_parts(x, eps, axis)
@@ -145,7 +146,7 @@ def layer_norm(
 
 @written_out(layer_norm, "gradients")
 def _layer_norm_gradients(
-    gradient: Value, x: Value, weight: Value, bias: Value, *, eps: float, axis: int
+    gradient: Value, x: Value, weight: Value, bias: Value, *, eps: float, axis: Axes
 ) -> tuple[Value, ...]:
     """layer_norm's gradients, without the derived ones' pass that adds up a zero term."""
     (x, inverse, scale), weighted = _layer_parts(x, eps, axis), gradient * weight

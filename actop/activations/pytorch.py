@@ -5,6 +5,7 @@ from typing import Any
 from actop.activations import along
 from actop.activations.catalogue import get
 from actop.activations.core import softplus
+from actop.activations.losses import cross_entropy
 from actop.functor.elementary.conversions import astype
 from actop.functor.expression import Value, ValueLike, node, number, where
 from actop.functor.precision import SINGLE, by_dtype
@@ -57,10 +58,10 @@ def _logsumexp(x: Value, dim: Any = None, keepdim: bool = False) -> Value:
 
 
 def _norm(operator: Operator, x: Value, shape: Any, eps: Any, **factors: Any) -> Value:
-    if len(shape) != 1:
-        raise TypeError(f"an activation reduces along one axis, not over the shape {tuple(shape)}")
-    x = node("of_length", number(x), payload=int(shape[0]))
-    return operator(x, eps=eps, **{k: value for k, value in factors.items() if value is not None})
+    x = node("of_length", number(x), payload=tuple(map(int, shape)))
+    axis = -1 if len(shape) == 1 else tuple(range(-len(shape), 0))
+    given = {name: value for name, value in factors.items() if value is not None}
+    return operator(x, eps=eps, axis=axis, **given)
 
 
 @composite(torch="layer_norm")
@@ -74,3 +75,23 @@ def _layer_norm(
 def _rms_norm(x: Value, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Value:
     usual = by_dtype(lambda each: min(each.epsilon, SINGLE.epsilon))  # that of the arithmetic
     return _norm(along.rms_norm, x, normalized_shape, usual if eps is None else eps, weight=weight)
+
+
+@composite(torch="cross_entropy")
+def _cross_entropy(
+    logits: Value,
+    target: Value,
+    weight: Any = None,
+    size_average: Any = None,
+    ignore_index: int = -100,
+    reduce: Any = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Value:
+    if not (weight is None and size_average is None and reduce is None):
+        raise TypeError(
+            "in an activation, cross_entropy takes no weight, size_average or reduce: "
+            "multiply its result by each row's weight"
+        )
+    options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+    return cross_entropy(logits, target, reduction=reduction, axis=1, **options)

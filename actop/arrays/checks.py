@@ -11,8 +11,8 @@ from actop.arrays.library import COMPLEX, Array, Library, Result, Shape, device_
 from actop.arrays.op import Op
 from actop.arrays.overlap import overlaps, overlaps_itself
 from actop.codegen.storage import FLOATS
+from actop.functor.shapes import broadcast
 from actop.functor.signature import SYMBOLIC_FLOATS
-from actop.launch.layout import broadcast
 
 
 def outputs_of(op: Op, out: Any, accumulate: object = False) -> tuple[Array | None, ...]:

@@ -6,7 +6,6 @@ from typing import Any
 from actop.arrays.library import COMPLEX, Array, Library, Result, is_number
 from actop.arrays.overlap import is_at_risk, overlaps
 from actop.codegen.storage import FLOATS
-from actop.functor.expression import number
 from actop.functor.precision import DOUBLE, SINGLE
 from actop.functor.program import Program
 from actop.launch.job import to_bytes
@@ -97,8 +96,7 @@ class Draft:
         if target.layout.dtype in COMPLEX:
             self.add_call(lambda _, y: y.__setitem__(..., 0), [target])
             return
-        program = Program(0, self.parameters, (number(0),))
-        self.planner.add(Loop(program, SINGLE, target.layout.shape, [], [target]))
+        self.planner.fill(target, 0, self.parameters)
 
     def viewer(self, buffer: Buffer) -> Callable[[Array], Array]:
         """A function from the array at a buffer's place to the view that the buffer describes."""

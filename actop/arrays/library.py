@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from actop.codegen.storage import FLOATS, NUMBER, STORED
+from actop.functor.views import Shape as Shape
 from actop.launch.layout import Layout
 from actop.launch.native.arrays import readers
 from actop.launch.plan import Allocator, Backend
 
 Array: TypeAlias = Any
-Shape: TypeAlias = tuple[int, ...]
 Scope: TypeAlias = Callable[[], AbstractContextManager[object]]
 
 CPU = -1

@@ -41,8 +41,10 @@ def at_defaults(name: str, method: str) -> Bound:
     signature = functor_of(operator).signature
     wanted = tuple(range(array_count(name)))
     bound = bind(operator, method, signature.bind((), (), {})[1], wanted)
-    if bound.routine.along:
-        raise TypeError("it reduces along an axis, and this times element-wise operators")
+    if not isinstance(bound, Bound):
+        raise TypeError(
+            "it reduces along an axis or indexes, and this times element-wise operators"
+        )
     return bound
 
 

@@ -7,6 +7,7 @@ from actop.codegen.builder import F32, F64, I8, I16, I32, Int
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 NUMBER = "number"  # the dtype of a float64 that is passed by value, in place of an address
+POSITION = "position"  # the dtype of an operand whose value is its address, which counts from zero
 STORED = {
     **dict(zip(FLOATS, (I16, I16, F32, F64), strict=True)),
     **{f"{sign}int{bits}": ir.IntType(bits) for sign in ("", "u") for bits in (8, 16, 32, 64)},
@@ -15,7 +16,12 @@ STORED = {
 ITEMSIZE = {
     name: getattr(kind, "width", 32 if kind is F32 else 64) // 8 for name, kind in STORED.items()
 }
-ITEMSIZE |= {NUMBER: 0, "complex64": 8, "complex128": 16}  # no kernel reads the last two
+ITEMSIZE |= {
+    NUMBER: 0,
+    POSITION: 1,
+    "complex64": 8,
+    "complex128": 16,
+}  # no kernel reads the last two
 
 _SIGN, _HALF_INFINITY, _HALF_NAN, _HALF_NORMAL = 0x8000, 0x7C00, 0x7E00, 0x0400
 _BFLOAT_NAN, _INFINITY = 0x7FC0, 0x7F800000
@@ -34,6 +40,8 @@ class Storage(Arithmetic):
         return False
 
     def load(self, address: Int, dtype: str) -> ir.Value:
+        if dtype == POSITION:
+            return self.spread(self.builder.sitofp(address.ir, self.element))
         stored = self.code.load(address, self.of(STORED[dtype]), align=self.alignment)
         return self.widen(stored, dtype)
 

@@ -10,26 +10,28 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from actop.functor.axis import COUNT, REDUCTIONS, is_reduction
-from actop.functor.derive import ONE, gradient, product, slope, total, unmarked
+from actop.functor.axis import COUNT, POSITION, REDUCTIONS, is_reduction
+from actop.functor.derive import ONE, gradient, product, shared_slope, slope, total, unmarked
 from actop.functor.expression import Value, node, walk, where
 from actop.functor.ranges import is_for_unusual_rows, ranges
 
 _LINEAR = ("add", "subtract", "negative", "where", *REDUCTIONS)
 _ROOTS = ("sqrt", "cbrt", "power")  # finite where their slopes are not
+_FEW = 2  # variables; for more, reverse mode takes fewer operations
+Slope = Callable[[Value, Value, frozenset[Value]], Value]
 
 
-def _cuts(roots: Sequence[Value]) -> list[Value]:
+def _cuts(roots: Sequence[Value], row_inputs: Collection[Value] = frozenset()) -> list[Value]:
     """The reductions, and the per-row values that elements read, each after its arguments."""
     nodes, per_element, per_row = walk(roots), set[Value](), set[Value]()
     for value in nodes:
-        if is_reduction(value):
+        if is_reduction(value) or value in row_inputs:
             per_row.add(value)
-        elif value.op == "input" or not per_element.isdisjoint(value.args):
+        elif value.op == "input" or value is POSITION or not per_element.isdisjoint(value.args):
             per_element.add(value)
         elif not per_row.isdisjoint(value.args):
             per_row.add(value)
-    read = {arg for value in per_element for arg in value.args if not arg.is_condition}
+    read = {arg for value in per_element for arg in value.args if arg.args and not arg.is_condition}
     return [value for value in nodes if is_reduction(value) or (value in per_row and value in read)]
 
 
@@ -100,39 +102,52 @@ class _Seed(NamedTuple):
 
 
 def pull_back(
-    ys: Sequence[Value], dys: Sequence[Value], xs: Sequence[Value], per_row: Collection[int]
+    ys: Sequence[Value],
+    dys: Sequence[Value],
+    xs: Sequence[Value],
+    per_row: Collection[int] = (),
+    row_inputs: frozenset[Value] = frozenset(),
 ) -> tuple[Value, ...]:
-    """The gradient of each x. The ys at the places `per_row` have one value for each row."""
-    ys = unmarked(ys)
-    cuts = _cuts(ys)
+    """The gradient of each x.
+
+    The ys at the places `per_row` have one value for each row. So have `row_inputs`, and their
+    gradients.
+    """
+    ys, slope_of = unmarked(ys), shared_slope if len(xs) > _FEW else slope
+    cuts = _cuts(ys, row_inputs)
     opaque = frozenset(cuts)
     seeds = [_Seed(y, opaque, partial(gradient, dy)) for y, dy in zip(ys, dys, strict=True)]
     of_rows = [seed for place, seed in enumerate(seeds) if place in per_row]
     of_elements = [seed for place, seed in enumerate(seeds) if place not in per_row]
 
     def share(seeds: list[_Seed], x: Value) -> Value:
-        return total(seed.times_gradient(slope(seed.y, x, seed.leaves), x) for seed in seeds)
+        return total(seed.times_gradient(slope_of(seed.y, x, seed.leaves), x) for seed in seeds)
+
+    def of_row(x: Value) -> Value:
+        summed = share(of_elements, x)
+        return total([summed if summed.is_constant(0) else node("sum", summed), share(of_rows, x)])
 
     for cut in reversed(cuts):
-        summed = share(of_elements, cut)
-        own = total([summed if summed.is_constant(0) else node("sum", summed), share(of_rows, cut)])
+        own = of_row(cut)
         if own.is_constant(0) or cut.op == "mean_error":
             continue
         if is_reduction(cut):
             of_elements.append(_Seed(cut.args[0], opaque, partial(_through, cut, own)))
         else:
             of_rows.append(_Seed(cut, opaque - {cut}, partial(_per_row, own)))
-    return tuple(share(of_elements, x) for x in xs)
+    return tuple(of_row(x) if x in row_inputs else share(of_elements, x) for x in xs)
 
 
-def push_forward(ys: Sequence[Value], tangents: Mapping[Value, Value]) -> tuple[Value, ...]:
+def push_forward(
+    ys: Sequence[Value], tangents: Mapping[Value, Value], slope_of: Slope = slope
+) -> tuple[Value, ...]:
     """The tangent of each y, from those of some inputs."""
     ys, known = unmarked(ys), {x: partial(gradient, dx) for x, dx in tangents.items()}
     cuts = _cuts(ys)
     opaque = frozenset(cuts)
 
     def tangent(y: Value, leaves: frozenset[Value] = opaque) -> Value:
-        return total(times_tangent(slope(y, x, leaves), x) for x, times_tangent in known.items())
+        return total(times(slope_of(y, x, leaves), x) for x, times in known.items())
 
     for cut in (cut for cut in cuts if cut.op != "mean_error"):
         own = tangent(cut.args[0]) if is_reduction(cut) else tangent(cut, opaque - {cut})

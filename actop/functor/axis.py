@@ -1,39 +1,60 @@
-"""Formulas that reduce along an axis: which of their values have that axis, and which do not.
+"""Reductions, and the other nodes that tell of shapes.
 
-A reduction's node stands for its row's value at every position of the row, as `keepdims=True`
-broadcasts it. While a formula is traced its payload is (axis, keepdims), and two more operations
-tell only of shapes: "like" broadcasts its first argument with the others, and "of_length" demands
-rows of the length in its payload. `settle` takes all that out.
+In a traced graph every node has the shape that NumPy would give it. A reduction's payload is then
+(axis, keepdims), and some operations tell only of shapes:
+
+- "like" broadcasts its first argument with the others.
+- "of_length" demands that the last axes have the extents in its payload.
+- "squeeze" is a reduction that demands rows of one element.
+- "is_picked" (x, index) holds at the element of each row of x that the index names.
+- "total" is the sum of a whole array of values per row, which only a built-in may take.
+- "indexes" marks a formula that has indexed or measured an input.
+
+`sections` takes all that out. In a program, a reduction then stands for its row's value at every
+position of the row.
 """
 
-from collections.abc import Iterable, Sequence
-from enum import Enum
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from actop.functor.expression import Value, node, number, rewrite, truth_of, walk, where
+from actop.functor.views import views_in
 
 # A "supremum" is an "amax" that is -inf for an empty row. Only a trace tells them apart.
 REDUCTIONS = ("sum", "mean", "mean_error", "amax", "supremum")
+COLLAPSING = (*REDUCTIONS, "count", "squeeze")
+"""The traced operations that give one value for each row."""
+MARKS = ("like", "of_length", "indexes")
+"""The traced operations whose value is that of their first argument."""
 COUNT = node("count")
 """The length of a row."""
+POSITION = node("position")
+"""An element's position in its row."""
 
 
-class Extent(Enum):
-    """What an array has along the axis."""
+class Pick(NamedTuple):
+    """An input that names one element of each row."""
 
-    FULL = "full"
-    KEPT = "kept"  # one value per row, on an axis of length 1
-    DROPPED = "dropped"  # one value per row, without the axis
+    place: int
+    axis: int  # counted from the end; any other axis of the row has length 1
+    wraps: bool  # whether a negative index counts from the end
+    ignored: int | None  # a value that names no element, and is no error
 
 
 class Along(NamedTuple):
-    """How a program with reductions meets its arrays."""
+    """How a program with reductions meets its arrays, which broadcast together."""
 
-    axes: tuple[int, ...]  # one axis, perhaps counted from both ends
-    inputs: tuple[Extent, ...]
-    outputs: tuple[Extent, ...]
-    needs_elements: bool  # whether an empty row is an error, as it is under `max`
-    lengths: tuple[int, ...]  # the row lengths that the formula demands
+    axes: tuple[int, ...]  # counted from the end, so that a batch in front changes nothing
+    row_inputs: tuple[int, ...] = ()  # the inputs that are sure to have one value for each row
+    row_outputs: tuple[int, ...] = ()  # the outputs that have one value for each row
+    picks: tuple[Pick, ...] = ()
+
+    def after(self, count: int, of_rows: Iterable[int]) -> "Along":
+        """This with so many more inputs in front, of which some have one value for each row."""
+        return self._replace(
+            row_inputs=(*of_rows, *(place + count for place in self.row_inputs)),
+            picks=tuple(pick._replace(place=pick.place + count) for pick in self.picks),
+        )
 
 
 def is_reduction(value: Value) -> bool:
@@ -41,7 +62,12 @@ def is_reduction(value: Value) -> bool:
 
 
 def reduces(roots: Iterable[Value]) -> bool:
-    return any(is_reduction(value) or value.op == "count" for value in walk(roots))
+    return any(value.op in COLLAPSING for value in walk(roots))
+
+
+def is_shaped(roots: Iterable[Value]) -> bool:
+    """Whether a traced graph reduces or indexes, so that its inputs do not simply broadcast."""
+    return any(value.op in (*COLLAPSING, "index", "indexes") for value in walk(roots))
 
 
 def broadcast_with(result: Value, operands: Iterable[object]) -> Value:
@@ -57,62 +83,27 @@ def broadcast_with(result: Value, operands: Iterable[object]) -> Value:
     return truth_of(whole) if result.is_condition else whole
 
 
+def as_indexing(roots: tuple[Value, ...], read: Iterable[Value]) -> tuple[Value, ...]:
+    """The outputs of an element-wise formula that indexes: each has the shape of all it reads."""
+    views = views_in(read)
+    return tuple(node("indexes", node("like", root, *views)) for root in roots)
+
+
+def without_marks(roots: Iterable[Value]) -> tuple[Value, ...]:
+    return rewrite(roots, lambda old, args: args[0] if old.op in MARKS else None)
+
+
 def without_idle_shapes(roots: tuple[Value, ...]) -> tuple[Value, ...]:
     """An element-wise formula's graph without "like", which may hold on to unused reductions."""
-    if not any(value.op == "like" for value in walk(roots)):
-        return roots
-    bare = rewrite(roots, lambda old, args: args[0] if old.op == "like" else None)
-    if reduces(bare):
-        return roots
-    extents = _extents("an activation", walk(roots))
-    return bare if all(extents.get(root, Extent.FULL) is Extent.FULL for root in roots) else roots
-
-
-def _extents(name: str, nodes: Sequence[Value]) -> dict[Value, Extent]:
-    """The extent of each node that depends on an input."""
-    extents: dict[Value, Extent] = {}
-    for value in nodes:
-        among = {extents[arg] for arg in value.args if arg in extents}
-        is_new = is_reduction(value) or value.op == "count"
-        if Extent.DROPPED in among and is_new:
-            raise TypeError(f"{name} reduces a reduced value: all reductions must share one axis")
-        if Extent.DROPPED in among and len(among) > 1:
-            raise TypeError(
-                f"{name} combines a reduced value with one that still has the axis: "
-                "reduce with keepdims=True"
-            )
-        if is_new:
-            extents[value] = Extent.KEPT if value.payload[1] else Extent.DROPPED
-        elif value.op == "input" or among:
-            extents[value] = among.pop() if len(among) == 1 else Extent.FULL
-    return extents
-
-
-def settle(
-    name: str, roots: tuple[Value, ...], inputs: int
-) -> tuple[tuple[Value, ...], Along | None]:
-    """Splits a traced graph into its arithmetic and, if it reduces, the shapes as an `Along`."""
     nodes = walk(roots)
-    extents = _extents(name, nodes)
-    axes = sorted({v.payload[0] for v in nodes if is_reduction(v) or v.op == "count"})
-    if len({axis < 0 for axis in axes}) < len(axes):
-        raise TypeError(f"{name} reduces along the axes {axes}: all reductions must share one axis")
-
-    def plain(old: Value, args: tuple[Value, ...]) -> Value | None:
-        if old.op in ("like", "of_length"):
-            return args[0]
-        if not (is_reduction(old) or old.op == "count"):
-            return None
-        if extents.get(old.args[0]) is Extent.KEPT:  # its row has one element
-            return {"count": number(1), "mean_error": number(0)}.get(old.op, args[0])
-        return COUNT if old.op == "count" else node(old.op.replace("supremum", "amax"), *args)
-
-    outputs = tuple(extents.get(root, Extent.FULL) for root in roots)
-    has_max = any(value.op == "amax" for value in nodes)
-    demands = [value for value in nodes if value.op == "of_length"]
-    lengths = {value.payload for value in demands if extents.get(value) is not Extent.KEPT}
-    along = Along(tuple(axes), (Extent.FULL,) * inputs, outputs, has_max, tuple(lengths))
-    return rewrite(roots, plain), along if axes else None
+    if not any(value.op == "like" for value in nodes):
+        return roots
+    bare, rows = without_marks(roots), [value for value in nodes if value.op in COLLAPSING]
+    if is_shaped(bare) or any(value.op in ("index", "indexes") for value in nodes):
+        return roots
+    inputs = {value for value in nodes if value.op == "input"}
+    are_whole = (inputs <= set(walk([root], set(rows).__contains__)) for root in roots)
+    return bare if not rows or (all(are_whole) and all(v.payload[1] for v in rows)) else roots
 
 
 def skipping(roots: Iterable[Value], is_left_out: Value) -> tuple[Value, ...]:

@@ -2,6 +2,7 @@
 
 Slopes travel forward from an input, so `where` picks between finished slopes and the branch not
 taken cannot leak a NaN. Products keep track of flat pieces, so that 0 * inf never arises on one.
+That also lets slopes travel back from the result, where many inputs then share most of the work.
 
 The chain rule's own products and quotients are the operations "times" and "over". They compute as
 the ordinary ones do, but `rescue` steps in where one of them leaves the range of its type.
@@ -86,8 +87,7 @@ def slope(y: Value, x: Value, leaves: frozenset[Value] = frozenset()) -> Value:
     """dy/dx, with the nodes in `leaves` taken as independent variables. `x` may be one of them."""
     slopes, (y,) = {x: ONE}, unmarked([y])
     for value in _differentiable_nodes(y, leaves):
-        # The first argument of a call is its body, which an operator's own derivative replaces.
-        args = value.args[1:] if value.op == "call" else value.args
+        args = _arguments(value)
         if value.is_condition or not any(arg in slopes for arg in args):
             continue
         if value.op == "where":
@@ -103,12 +103,39 @@ def slope(y: Value, x: Value, leaves: frozenset[Value] = frozenset()) -> Value:
     return slopes.get(y, ZERO)
 
 
+def shared_slope(y: Value, x: Value, leaves: frozenset[Value] = frozenset()) -> Value:
+    """`slope` in reverse mode. The slopes of one y for several variables share their nodes."""
+    (y,), moving = unmarked([y]), {x}
+    nodes = [value for value in _differentiable_nodes(y, leaves) if not value.is_condition]
+    for value in nodes:
+        if not moving.isdisjoint(_arguments(value)):
+            moving.add(value)
+    terms = {y: [ONE]}
+    for value in reversed(nodes):
+        if value is x or value not in moving or (own := total(terms.get(value, ()))) is ZERO:
+            continue
+        args = _arguments(value)
+        indices = [index for index, arg in enumerate(args) if arg in moving]
+        if value.op == "where":
+            shares = [where(args[0], *((own, 0) if i == 1 else (0, own))) for i in indices]
+        else:
+            shares = [product(partial, own) for partial in _partials(value, indices)]
+        for index, share in zip(indices, shares, strict=True):
+            terms.setdefault(args[index], []).append(share)
+    return total(terms.get(x, ()))
+
+
+def _arguments(value: Value) -> tuple[Value, ...]:
+    """The first argument of a call is its body, which an operator's own derivative replaces."""
+    return value.args[1:] if value.op == "call" else value.args
+
+
 def _differentiable_nodes(y: Value, leaves: frozenset[Value]) -> list[Value]:
     """The nodes whose slopes make up that of `y`: not those that only a call's body uses."""
     order, needed = [v for v in walk([y], leaves.__contains__) if v not in leaves], {y}
     for value in reversed(order):
         if value in needed and not value.is_condition:
-            needed.update(value.args[1:] if value.op == "call" else value.args)
+            needed.update(_arguments(value))
     return [value for value in order if value in needed]
 
 

@@ -17,13 +17,18 @@ from actop.functor.dtypes import dtype_of, names_torch
 from actop.functor.elementary.logic import is_boolean
 from actop.functor.elementary.reductions import Extreme
 from actop.functor.expression import ON_TENSORS, Value, as_scalar, truth_of
+from actop.functor.lengths import length_in_trace, view_in_trace
 from actop.functor.records import NUMPY, TORCH, Record
 from actop.functor.refusals import ONE_AT_A_TIME, refusal, refuse
+from actop.functor.views import indexed, parsed
 
 _REDUCTIONS = ("sum", "mean", "var", "std", "max", "min")  # the libraries differ in these methods
 _NUMPY_METHODS = ("astype", "copy", "conjugate")  # PyTorch has the others under the same names
 # These may return their argument's memory, where a change in place would show in both.
-_VIEWS = ("detach", "contiguous", "to", "type", "type_as", "half", "bfloat16", "float", "double")
+_VIEWS = (
+    *("detach", "contiguous", "to", "type", "type_as", "half", "bfloat16", "float", "double"),
+    *("squeeze", "unsqueeze"),
+)
 _torch_calls: ContextVar[set[str]] = ContextVar("torch_calls")
 
 
@@ -93,6 +98,18 @@ class Element:
     def __round__(self, digits: int = 0) -> Any:
         return _call(NUMPY["round"], (self, digits), {}, is_python=self._is_python)
 
+    def __getitem__(self, key: Any) -> Element:
+        view_in_trace(self._value)  # for its check
+        view = Element(indexed(self._value, parsed(key)))
+        self._is_shared = view._is_shared = True
+        return view
+
+    def __len__(self) -> int:
+        return length_in_trace(self._value)
+
+    def __iter__(self) -> Iterator[Element]:
+        return map(self.__getitem__, range(len(self)))
+
     __bool__ = refusal(
         "`if`, `and`, `or`, `min` or `max` on an element or a float parameter: "
         "write np.where(condition, a, b), &, |, np.minimum or np.maximum"
@@ -105,9 +122,6 @@ class Element:
         "float(), int() or the math module on an element: write np.exp for math.exp, and so on"
     )
     __array__ = refusal("np.asarray or np.float32 on an element: use it as it is, or .astype")
-    __getitem__ = __iter__ = __len__ = refusal(
-        "indexing or len(): it sees one element at a time, and np.where chooses among values"
-    )
     __setitem__ = refusal("x[mask] = value: write x = np.where(mask, value, x)")
     __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = refusal("<< or >>: write np.ldexp")
     __matmul__ = __rmatmul__ = refusal(f"@ (matmul): {ONE_AT_A_TIME}")
@@ -117,7 +131,7 @@ class Element:
             return lambda *args, **keywords: _call(NUMPY[name], (self, *args), keywords)
         if name in _REDUCTIONS:
             return partial(_reduction, name, names_torch(sys._getframe(1)), self)
-        if name in ("clip", "round"):  # NumPy has these too, so they are not noted as PyTorch's
+        if name in ("clip", "round", "squeeze"):  # NumPy has them too, so they are not noted
             return partial(torch_calls()(_in_torch), name, self)
         if name == "where":
             return lambda condition, other: _in_torch(name, condition, self, other)
@@ -146,6 +160,8 @@ class Element:
             if not kwargs.pop("copy", all(args[1:2])):
                 raise TypeError("an activation cannot pass copy=False: use what nan_to_num returns")
             args = (args[0], *args[2:])
+        if name == "polyval" and args and type(args[0]) is Element:
+            args = (list(args[0]), *args[1:])
         return _call(NUMPY[name], args, kwargs)
 
     @classmethod
@@ -207,7 +223,7 @@ def _reduction(name: str, is_in_torch: bool, /, *args: Any, **keywords: Any) -> 
 
     Without any, the arrays decide what `var` divides by, and the calling function what `max` gives.
     """
-    has_operand = len(args) > 1 and not isinstance(args[1], int | np.integer | tuple | None)
+    has_operand = len(args) > 1 and not isinstance(args[1], int | np.integer | tuple | list | None)
     if keywords.keys() & {"dim", "keepdim", "unbiased", "other"} or has_operand or len(args) > 2:
         return _in_torch(name, *args, **keywords)
     if not keywords.keys() & {"axis", "keepdims", "ddof", "correction"}:

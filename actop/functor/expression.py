@@ -16,7 +16,7 @@ ValueLike: TypeAlias = "Value | float"
 MAX_OPERATIONS = 2000
 _CONDITIONS = frozenset(
     {"less", "less_equal", "equal", "not_equal", "and", "or", "not", "truth"}
-    | {"dtype_is", "on_tensors", "unusual"}
+    | {"dtype_is", "on_tensors", "unusual", "is_picked"}
 )
 _traced: ContextVar[set[Value] | None] = ContextVar("traced", default=None)
 

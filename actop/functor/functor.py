@@ -6,12 +6,19 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
 from typing import Any, Literal
 
 from actop.functor import recompiles
-from actop.functor.axis import Along, broadcast_with, reduces, settle, without_idle_shapes
+from actop.functor.axis import (
+    as_indexing,
+    broadcast_with,
+    is_shaped,
+    reduces,
+    without_idle_shapes,
+    without_marks,
+)
 from actop.functor.derive import ONE, gradient, slope
 from actop.functor.draws import without_draws
 from actop.functor.dtypes import over_dtypes
@@ -29,9 +36,11 @@ from actop.functor.expression import (
     substitute,
     walk,
 )
+from actop.functor.lengths import Question, answering, length_in_trace
 from actop.functor.program import Program
-from actop.functor.signature import Option, Signature
+from actop.functor.signature import Signature
 from actop.functor.snapshot import snapshot
+from actop.functor.views import ONLY_INPUTS, View, indexed, is_view, split
 
 Formula = Callable[..., Any]
 Role = Literal["value", "derivative", "derivative_from_output"]
@@ -62,7 +71,7 @@ class Functor:
         # Maps a fake quantizer's options to (step and zero point, first level, last level).
         self.grid: Callable[..., tuple[Program, int, int]] | None = None
         self.origin: tuple[Functor, int] | None = None  # a slope's parent functor and input
-        self.variants: dict[tuple[Option, ...], Variant] = {}
+        self.variants: dict[tuple[Any, ...], Variant] = {}
 
     def slope(self, place: int) -> Functor:
         """The slope of each element with respect to an input, as a functor of its own."""
@@ -74,10 +83,10 @@ class Functor:
             self.variant(self.signature.defaults).check_has_slope()
         return derived
 
-    def freeze(self) -> None:
+    def freeze(self, *, has_variants: bool) -> None:
         """Copies the globals and closures of the formulas that may be traced later."""
         if not (self.used or self.is_builtin):
-            pending = [role for role in self.formulas if self.signature.options or role != "value"]
+            pending = [role for role in self.formulas if has_variants or role != "value"]
             self.formulas = self.formulas | {
                 role: snapshot(self.formulas[role]) for role in pending
             }
@@ -122,29 +131,52 @@ class Functor:
     def variant(self, parameters: Mapping[str, Any]) -> Variant:
         return self.variant_with(tuple([parameters[name] for name in self.signature.options]))
 
-    def variant_with(self, options: tuple[Option, ...]) -> Variant:
-        return self.variants.get(options) or self.variants.setdefault(
-            options, Variant(self, options)
-        )
+    def variant_with(self, key: tuple[Any, ...]) -> Variant:
+        return self.variants.get(key) or self.variants.setdefault(key, Variant(self, key))
+
+    def traced(
+        self, parameters: Mapping[str, Any], length_of: Callable[[View], int] | None = None
+    ) -> Variant:
+        """The variant for these parameters, and for the lengths that the formula asks for."""
+        variant = self.variant(parameters)
+        while (view := variant.question) is not None:
+            if length_of is None:
+                raise TypeError(
+                    f"{self.name} unpacks or measures {self.signature.inputs[view.place]}, "
+                    "so it can only be called directly, on arrays"
+                )
+            variant = self.variant_with((*variant.key, (*view, length_of(view))))
+        return variant
 
     def inline(self, inputs: Sequence[Any], parameters: Mapping[str, Any]) -> Any:
         """Applies this functor to the nodes of another formula that is being traced."""
         if not any(isinstance(value, Value) for value in parameters.values()):
             self.check("value", parameters)
         floats = (parameters[name] for name in self.signature.floats)
-        variant, args = self.variant(parameters), tuple(map(number, (*inputs, *floats)))
+        args = tuple(map(number, (*inputs, *floats)))
+
+        def length_of(view: View) -> int:
+            return length_in_trace(reduce(indexed, view.chain, args[view.place]))
+
+        variant = self.traced(parameters, length_of)
         ys = variant.apply(args)
-        if not variant.reduces:
+        if ys[0].op == "total":
+            raise TypeError(f"inside an activation, {self.name} needs reduction='none'")
+        if not variant.is_shaped:
             ys = tuple(broadcast_with(y, args) for y in ys)
         return ys if variant.returns_tuple else ys[0]
 
 
 class Variant:
-    """A functor with its int, string and bool parameters fixed."""
+    """A functor with its int, string and bool parameters fixed, and any lengths that it asks for.
 
-    def __init__(self, functor: Functor, options: tuple[Option, ...]) -> None:
-        signature = functor.signature
-        self.functor, self.options = functor, options
+    Its key is the parameters' values, and then (place, chain, length) for each such view.
+    """
+
+    def __init__(self, functor: Functor, key: tuple[Any, ...]) -> None:
+        signature, count = functor.signature, len(functor.signature.options)
+        self.functor, self.key, self.options = functor, key, (options := key[:count])
+        self.lengths = {View(place, chain): length for place, chain, length in key[count:]}
         self._inputs = tuple(map(input_at, range(len(signature.inputs))))
         self._floats = tuple(map(parameter_at, range(len(signature.floats))))
         self._leaves = (*self._inputs, *self._floats)
@@ -153,21 +185,31 @@ class Variant:
         )
         self.traces: dict[Role, tuple[Value, ...]] = {}
 
-    def forward(self) -> tuple[Program, Along | None]:
+    @cached_property
+    def question(self) -> View | None:
+        """Traces the formulas, or gives the view whose length they need first."""
         formulas, is_new = self.functor.formulas, "value" not in self.traces
+        try:
+            self._trace("value")
+        except Question as question:
+            return question.view
         for role, formula in formulas.items():  # now, so that a faulty override fails at once
             self._trace(role, formula)
-        ys = self.apply(self._leaves)
         if is_new and not self.functor.origin:
-            recompiles.note(formulas["value"], self.options, ys)
-        ys, along = settle(self.functor.name, ys, len(self._inputs))
-        return Program(len(self._inputs), len(self._floats), ys, self.functor.flushes), along
+            recompiles.note(formulas["value"], self.key, self.traces["value"])
+        return None
+
+    def forward(self) -> Program:
+        """The formula as a program, which still tells of shapes if the variant `is_shaped`."""
+        ys = self.apply(self._leaves)
+        ys = ys if self.is_shaped else without_marks(ys)  # which a stored trace may hold
+        return Program(len(self._inputs), len(self._floats), ys, self.functor.flushes)
 
     def check_has_slope(self) -> None:
         """Raises unless the formula is element-wise with one output. This does not freeze it."""
         ys = self.traces.get("value", ())
         if not ys and not self.functor.origin:
-            with suppress(Exception):  # it may not be complete yet, and its first call will tell
+            with suppress(Exception, Question):  # it may not be complete: its first call will tell
                 ys = self._run("value", self.functor.formulas["value"])
         if reduces(ys):
             raise TypeError(
@@ -181,10 +223,7 @@ class Variant:
             )
 
     def backward_from_output(self) -> Program:
-        """The program that gives dx from (dy, y)."""
-        if self.functor.from_output:
-            program, _ = self.functor.from_output.variant_with(self.options).forward()
-            return replace(program, flushes=self.functor.flushes)
+        """The program that gives an element-wise formula's dx from (dy, y)."""
         (from_y,) = substitute(self._trace("derivative_from_output"), {input_at(0): input_at(1)})
         return Program(2, len(self._floats), (gradient(input_at(0), from_y),), self.functor.flushes)
 
@@ -207,9 +246,9 @@ class Variant:
         first, *others = self._trace("value")
         return bool(others) or first.op == "lone"
 
-    @property
-    def reduces(self) -> bool:
-        return reduces(self._trace("value"))
+    @cached_property
+    def is_shaped(self) -> bool:
+        return is_shaped(self._trace("value"))
 
     def _values(self) -> tuple[Value, ...]:
         ys = self._trace("value")
@@ -225,18 +264,24 @@ class Variant:
             if (self, role) in _being_traced.get():
                 raise TypeError(f"{functor.name} calls itself without end")
             if functor.origin:
-                graph = functor.origin[0].variant_with(self.options)._slope(functor.origin[1])
+                graph = functor.origin[0].variant_with(self.key)._slope(functor.origin[1])
             else:
                 graph = self._run(role, functor.formulas[role] if formula is None else formula)
-            functor.freeze()
+            functor.freeze(has_variants=bool(self.key))
             self.traces.setdefault(role, graph)
         return self.traces[role]
 
     def _slope(self, place: int) -> tuple[Value, ...]:
-        y, *_ = self.forward()[0].outputs
+        ys, x = self.forward().outputs, self._inputs[place]
         self.check_has_slope()
+        if any(value.op == "index" and value.args[0] is x for value in walk(ys)):
+            raise TypeError(
+                f"{self.functor.name} indexes {self.functor.signature.inputs[place]}, so an "
+                "element has no one slope for it: use jacobian or backward"
+            )
         with size_limit(applies=False):
-            return (gradient(ONE, slope(y, x := self._inputs[place]), x),)
+            slopes = (gradient(ONE, slope(without_marks(ys)[0], x), x),)
+            return as_indexing(slopes, ys) if self.is_shaped else slopes
 
     def _run(self, role: Role, formula: Formula) -> tuple[Value, ...]:
         token = _being_traced.set((*_being_traced.get(), (self, role)))
@@ -258,19 +303,25 @@ class Variant:
             keywords |= {
                 k: Element(keywords[k], is_python=True) for k in self.functor.signature.floats
             }
-        with size_limit(), torch_calls() as called:
+        places = {leaves[leaf]: place for place, leaf in enumerate(self._inputs)}
+        with size_limit(), torch_calls() as called, answering(places, self.lengths) as inquiry:
             result = formula(*inputs, **_accepted(formula, keywords))
         with size_limit(applies=False):
             roots = [number(unwrap(each)) for each in self._results(role, what, result)]
             values = substitute(roots, {own: leaf for leaf, own in leaves.items()})
-            values = without_idle_shapes(decided(values, {ON_TENSORS: TRUE}) if called else values)
-        if len(self.functor.formulas) > 1 and reduces(values):
+            values = decided(values, {ON_TENSORS: TRUE}) if called else values
+            if not reduces(values) and (inquiry.has_indexed or is_shaped(values)):
+                values = as_indexing(values, values)
+            values = without_idle_shapes(values)
+        if len(self.functor.formulas) > 1 and is_shaped(values):
+            does = "reduces along an axis" if reduces(values) else "indexes an input"
             raise TypeError(
-                f"{what} reduces along an axis, and a derivative is the slope of one element: "
+                f"{what} {does}, and a derivative is the slope of one element: "
                 "give it to an element-wise operator, and call that in this one"
             )
         if any(value.op == "placeholder" for value in walk(values)):
             raise TypeError(f"{what} uses an element of another activation: pass it as an input")
+        _check_views(values)
         is_lone = role == "value" and isinstance(result, tuple) and len(result) == 1
         return (node("lone", *values),) if is_lone else values
 
@@ -288,6 +339,15 @@ class Variant:
                 "give that to an operator with one output, and call it in this one"
             )
         return results
+
+
+def _check_views(roots: tuple[Value, ...]) -> None:
+    """Raises if an operator that the formula calls has been given a computed value to index."""
+    for value in walk(roots):
+        if value.op == "index" and split(value)[0].op != "input":
+            raise TypeError(ONLY_INPUTS)
+        if value.op == "is_picked" and not is_view(value.args[1]):
+            raise TypeError("in an activation, the index of a gather must be an integer input")
 
 
 def _accepted(formula: Formula, parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from actop.functor import adjoint
-from actop.functor.axis import is_reduction
+from actop.functor.axis import Along, is_reduction
 from actop.functor.expression import Value, input_at, substitute, to_listing, walk
 
 _CHOICES = ("where", "clip", "maximum", "minimum", "call")
@@ -30,14 +30,12 @@ class Program:
     def only(self, outputs: Sequence[int]) -> Program:
         return replace(self, outputs=tuple(self.outputs[i] for i in outputs))
 
-    def pull_back(self, wanted: Sequence[int], per_row: Collection[int] = ()) -> Program:
-        """The gradients of the wanted inputs, from a gradient per output and then the inputs.
-
-        The outputs at the places `per_row` have one value for each row.
-        """
-        extra = len(self.outputs)
+    def pull_back(self, wanted: Sequence[int], along: Along | None = None) -> Program:
+        """The gradients of the wanted inputs, from a gradient per output and then the inputs."""
+        extra, along = len(self.outputs), along or Along(())
         dys, xs = list(map(input_at, range(extra))), [input_at(extra + i) for i in wanted]
-        gradients = adjoint.pull_back(self._shifted(extra), dys, xs, per_row)
+        of_rows = frozenset(input_at(extra + i) for i in along.row_inputs)
+        gradients = adjoint.pull_back(self._shifted(extra), dys, xs, along.row_outputs, of_rows)
         return replace(self, inputs=extra + self.inputs, outputs=gradients)
 
     def push_forward(self, moving: Sequence[int]) -> Program:

@@ -12,7 +12,7 @@ ONE_AT_A_TIME = (
 _FOR_INTEGERS = ("gcd", "lcm", "left_shift", "right_shift", "bitwise_count")
 _ALONG_AXES = (
     *("norm", "normalize", "matmul", "vecdot", "linear", "median", "cat", "concatenate", "stack"),
-    *("chunk", "split", "unsqueeze", "expand", "dim", "numel", "diff", "roll", "einsum"),
+    *("chunk", "split", "expand", "dim", "numel", "diff", "roll", "einsum"),
 )
 
 

@@ -57,7 +57,7 @@ def with_rescues(program: Program, precision: Precision) -> Program:
 
 
 def _is_leaf(value: Value) -> bool:
-    is_known = value.op in ("input", "parameter", "count", "result", *REDUCTIONS)
+    is_known = value.op in ("input", "parameter", "count", "position", "result", *REDUCTIONS)
     return is_known or is_for_unusual_rows(value)
 
 

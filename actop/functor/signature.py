@@ -4,15 +4,17 @@ import inspect
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any, Literal, get_origin
+from typing import Any, Literal, TypeAlias, get_origin
 
 import numpy as np
 
 from actop.functor.expression import Value
 
 RESERVED = ("dy", "out", "accumulate")
-Option = int | str | bool
-_KINDS: dict[str, type] = {"float": float, "int": int, "str": str, "bool": bool}
+Axes: TypeAlias = int | tuple[int, ...] | None
+"""The axes of a reduction. A parameter that takes all these has the kind `tuple`."""
+Option: TypeAlias = str | bool | Axes
+_KINDS = {kind.__name__: kind for kind in (float, int, str, bool, tuple)}
 SYMBOLIC_FLOATS: set[type] = {Value}
 """The types that may stand for a float parameter whose value is not known yet."""
 _ACCEPTED: dict[type, type] = {float: numbers.Real, int: numbers.Integral}
@@ -86,17 +88,24 @@ class Signature:
             annotation = type(annotation.__args__[0])
         elif isinstance(annotation, str) and "Literal[" in annotation:
             annotation = argument.empty
+        elif "tuple[int" in str(annotation):
+            annotation = tuple
         if annotation is argument.empty:
             plain = default.item() if isinstance(default, np.generic) else default
             annotation = float if default is argument.empty else type(plain)
         # An annotation is text under `from __future__ import annotations`.
         kind = _KINDS.get(getattr(annotation, "__name__", str(annotation)))
         if kind is None:
-            raise TypeError(f"{self.name}: {argument.name!r} must be a float, int, str or bool")
+            raise TypeError(
+                f"{self.name}: {argument.name!r} must be a float, int, str or bool, "
+                "or a tuple of axes"
+            )
         return kind
 
     def _convert(self, name: str, value: object) -> Any:
         kind = self.kinds[name]
+        if kind is tuple:
+            return self._axes(name, value)
         if type(value) is not kind:
             if kind is float and type(value) in SYMBOLIC_FLOATS:
                 return value
@@ -110,6 +119,15 @@ class Signature:
         if isinstance(value, float) and math.isnan(value):
             raise ValueError(f"{self.name}: {name} must not be NaN")
         return value
+
+    def _axes(self, name: str, value: Any) -> Axes:
+        if isinstance(value, tuple | list) and all(_fits(each, int) for each in value):
+            return tuple(map(int, value))
+        if value is None or _fits(value, int):
+            return None if value is None else int(value)
+        raise TypeError(
+            f"{self.name}: {name} must be an integer, a tuple of integers or None, not {value!r}"
+        )
 
     def bind(
         self, names: tuple[str, ...], arrays: tuple[Any, ...], keywords: Mapping[str, Any]

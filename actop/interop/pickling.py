@@ -1,7 +1,8 @@
 """Operators in pickles: by name if they can be imported, and otherwise by what they compute.
 
 That is the graphs that have been traced, so the receiver computes what the sender does, and the
-formulas' code if more may need tracing. Format 1 held the code alone.
+formulas' code if more may need tracing. Format 1 held the code alone. Format 2 had no views,
+gathers or reductions over several axes, and is otherwise the same.
 
 Stored pickles name `restore` and the functions after it, and the operations in a graph.
 """
@@ -21,7 +22,7 @@ from actop.functor.expression import from_listing, to_listing
 from actop.functor.functor import Functor, Variant
 from actop.interop.tokens import live
 
-_FORMAT = 2
+_FORMAT = 3
 
 
 def _import_name(operator: Any) -> str | None:
@@ -68,7 +69,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, self._kind) and not _has_reference(value):
             return object.__new__, (self._kind,), value.__getstate__()
         if isinstance(value, Variant):
-            return _variant, (value.functor, value.options)
+            return _variant, (value.functor, value.key)
         if isinstance(value, Functor) and value.is_builtin:
             return _builtin_functor, (value.name,)
         if isinstance(value, Functor):

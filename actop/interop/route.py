@@ -15,7 +15,7 @@ from actop.interop.containers import plain, subclasses
 from actop.launch import jit
 from actop.launch.memo import remember
 from actop.launch.native.short_path import short_path
-from actop.ops.formula.bound import Bound
+from actop.ops.formula.base import FormulaOp
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def route(op: Op, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
 
 def _handler(op: Op, inputs: Sequence[Any], outs: Sequence[Any], out: Any) -> Handler:
     """A container is listed before those that it may wrap. Only a formula's result keeps it."""
-    has, keeps = partial(has_instance, (*inputs, *outs)), isinstance(op, Bound)
+    has, keeps = partial(has_instance, (*inputs, *outs)), isinstance(op, FormulaOp)
     with jit.indivisible():  # a fork in the middle of an import would hang the child
         if has_proxy(inputs):
             from actop.interop.torch import fx

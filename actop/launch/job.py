@@ -107,6 +107,11 @@ def to_bytes(words: Sequence[int]) -> bytes:
     return struct.pack(f"{len(words)}q", *words)
 
 
+def float_word(value: float) -> int:
+    word: int = struct.unpack("q", struct.pack("d", value))[0]
+    return word
+
+
 def resize(code: Code, words: Int, size: Int) -> None:
     """Emits the stretching of a job without sums to `size` elements, along its outermost axis."""
     columns, tile, groups = (code.word(words, f) for f in (Field.COLUMNS, Field.TILE, Field.GROUPS))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from enum import Enum
 from typing import NamedTuple
 
-from actop.codegen.storage import ITEMSIZE
+from actop.codegen.storage import ITEMSIZE, POSITION
 from actop.functor.expression import Value
 from actop.functor.nans import may_mix_nans
 from actop.functor.precision import Precision
@@ -42,6 +42,10 @@ class Operand(NamedTuple):
     @property
     def itemsize(self) -> int:
         return ITEMSIZE[self.dtype]
+
+    @property
+    def is_worth_prefetching(self) -> bool:
+        return self.access is Access.CONTIGUOUS and self.dtype != POSITION
 
     def at_stride(self, stride: int) -> "Operand":
         """Gives this operand with the access that a column stride, in bytes, implies."""

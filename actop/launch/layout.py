@@ -45,18 +45,6 @@ class Axis(NamedTuple):
     strides: tuple[int, ...]  # one per operand
 
 
-def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...] | None:
-    """Broadcasts shapes, or gives None if they clash. NumPy's own function stops at 32 axes."""
-    rank = max(map(len, shapes))
-    result = []
-    for extents in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        others = [extent for extent in extents if extent != 1]
-        if any(extent != others[0] for extent in others):
-            return None
-        result.append(others[0] if others else 1)
-    return tuple(result)
-
-
 def merged_axes(shape: tuple[int, ...], layouts: Sequence[Layout], first_output: int) -> list[Axis]:
     """Lists the loops over `shape`, outermost first. Dense arrays of one order need only one."""
     strides = zip(*(layout.strides_over(len(shape)) for layout in layouts), strict=True)

@@ -16,6 +16,9 @@ Launch: TypeAlias = Callable[[bytes, int], object]
 Allocator: TypeAlias = Callable[[Any], Any]
 """Makes an array, given the input that it takes after."""
 
+NOWHERE = -1
+"""The place of an operand that has no memory, and whose address is zero."""
+
 
 class Step(NamedTuple):
     """One launch of a kernel of actop's."""

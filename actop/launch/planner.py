@@ -7,17 +7,19 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from actop.functor.expression import node, number
-from actop.functor.precision import DOUBLE, Precision
+from actop.functor.precision import DOUBLE, SINGLE, Precision
 from actop.functor.program import Program
+from actop.functor.shapes import broadcast
 from actop.launch import job
 from actop.launch.job import Grid, ceil_div
 from actop.launch.kernel import Access, Kernel, Operand, Sums
-from actop.launch.layout import Axis, Layout, broadcast, merged_axes
+from actop.launch.layout import Axis, Layout, merged_axes
 from actop.launch.plan import Backend, Launch, LibraryStep, Rows, Step
 
 B = TypeVar("B")
 _SMALL = 16  # a temporary has at most one element for this many of the whole
 _WORTH_HOISTING = 8  # operations
+_WORTH_COPYING = 2**12  # elements of the whole, which repay a launch
 
 
 class Buffer(NamedTuple):
@@ -54,10 +56,10 @@ class Planner:
     backend: Backend
     operands: int  # the call's inputs and results, after which scratch is counted
     may_stream: bool = False  # the result goes to aligned memory that is neither fresh nor read
-    fixed: tuple[float, ...] = ()  # the last parameters of each program, which no call changes
     steps: list[Step | LibraryStep] = field(default_factory=list)
     scratch: list[Layout] = field(default_factory=list)
     _is_spare: list[bool] = field(default_factory=list)  # for each entry of `scratch`
+    _fixed: tuple[float, ...] = ()
 
     def backend_as(self, kind: type[B]) -> B:
         """Gives the back end, to steps whose kernel exists for only this kind."""
@@ -75,7 +77,7 @@ class Planner:
         ]
         layouts = [buffer.layout for buffer in (*inputs, *loop.outputs)]
         axes = merged_axes(loop.shape, layouts, len(inputs))
-        for simpler in (self._separate_sums, self._hoist):
+        for simpler in (self._separate_sums, self._hoist, self._gather):
             if parts := simpler(loop, axes):
                 for part in parts:
                     self.add(part)
@@ -84,10 +86,14 @@ class Planner:
 
     def _add_empty(self, loop: Loop) -> None:
         """A sum of nothing is zero, and the largest of nothing is -inf."""
-        total = Program(0, loop.program.parameters, (number(-math.inf if loop.is_max else 0),))
         for buffer in loop.outputs:
             if buffer.layout.size and not loop.accumulate:
-                self.add(Loop(total, loop.precision, buffer.layout.shape, [], [buffer]))
+                self.fill(buffer, -math.inf if loop.is_max else 0, loop.program.parameters)
+
+    def fill(self, target: Buffer, value: float, parameters: int) -> None:
+        """Adds a step that writes one value everywhere, for a call with so many parameters."""
+        program = Program(0, parameters, (number(value),))
+        self.add(Loop(program, SINGLE, target.layout.shape, [], [target]))
 
     def _separate_sums(self, loop: Loop, axes: list[Axis]) -> list[Loop]:
         """Sums over unlike axes share a pass unless their partial results would be large."""
@@ -118,6 +124,24 @@ class Planner:
             loop._replace(program=late, inputs=[*loop.inputs, *results]),
         ]
 
+    def _gather(self, loop: Loop, axes: list[Axis]) -> list[Loop]:
+        dense = self.with_dense_inputs(loop, axes[-1].strides)
+        return [] if dense is loop else [dense]
+
+    def with_dense_inputs(self, loop: Loop, steps: Sequence[int]) -> Loop:
+        """Copies each small input that would be gathered many times, at its step between lanes."""
+        size, parameters, copies = math.prod(loop.shape), loop.program.parameters, {}
+        for index in loop.program.used_inputs() if size >= _WORTH_COPYING else ():
+            source = loop.inputs[index]
+            (_, shape, strides), step = source.layout, abs(steps[index])
+            if steps[index] in (0, source.layout.itemsize) or source.layout.size * _SMALL > size:
+                continue
+            order = [0 if abs(stride) == step else abs(stride) + 1 for stride in strides]
+            copies[index] = copy = self.reserve(Layout.dense(loop.precision.name, shape, order))
+            self.add(Loop(Program.identity(1, parameters), loop.precision, shape, [source], [copy]))
+        inputs = [copies.get(index, buffer) for index, buffer in enumerate(loop.inputs)]
+        return loop._replace(inputs=inputs) if copies else loop
+
     def reserve(self, layout: Layout) -> Buffer:
         """Reserves scratch memory for a dense layout, which lasts as long as the call."""
         for index, held in enumerate(self.scratch):
@@ -126,6 +150,14 @@ class Planner:
                 self._is_spare[index] = False
                 return Buffer(self.operands + index, layout)
         return self.add_scratch(layout)
+
+    def reserve_alike(self, layout: Layout, count: int) -> list[Buffer]:
+        """Reserves several such buffers in one allocation."""
+        if count < 2:
+            return [self.reserve(layout) for _ in range(count)]
+        whole = self.reserve(Layout.dense(layout.dtype, (count * layout.size,)))
+        step = layout.size * layout.itemsize
+        return [whole.viewed(layout.shape, layout.strides, k * step) for k in range(count)]
 
     def add_scratch(self, layout: Layout) -> Buffer:
         """A place for scratch that no earlier step has used."""
@@ -139,6 +171,13 @@ class Planner:
         before = list(self._is_spare)
         yield
         self._is_spare[:] = before + [True] * (len(self.scratch) - len(before))
+
+    @contextmanager
+    def fixing(self, *parameters: float) -> Iterator[None]:
+        """Gives the programs that are added within the block these as their last parameters."""
+        self._fixed = parameters
+        yield
+        self._fixed = ()
 
     def _add_kernel(self, loop: Loop, axes: list[Axis]) -> None:
         kept, groups = _kept_axes(loop, axes), _sum_groups(loop, axes)
@@ -156,8 +195,10 @@ class Planner:
             return
         # The partial sums go to scratch, and adding them up is the same problem, but smaller.
         room = _PartialSums(kept, partials, sums)
-        for index in kernel.summed:
-            buffers[index] = self.reserve(room.layout)
+        for index, own in zip(
+            kernel.summed, self.reserve_alike(room.layout, len(kernel.summed)), strict=True
+        ):
+            buffers[index] = own
         kernel, grid = room.redirect(kernel, grid)
         self.add_step(loop, kernel, buffers, job.pack(kernel, grid, tiling, room.partial_stride))
         for group in groups:
@@ -213,7 +254,7 @@ class Planner:
 
     def add_step(self, loop: Loop, kernel: Kernel, buffers: list[Buffer], words: list[int]) -> None:
         end = job.Field.ADDRESSES + len(buffers) + kernel.program.parameters
-        words[end - len(self.fixed) : end] = map(DOUBLE.pattern, self.fixed)
+        words[end - len(self._fixed) : end] = map(job.float_word, self._fixed)
         self.add_launch(self.backend.launcher(kernel, words, math.prod(loop.shape)), words, buffers)
 
     def add_launch(

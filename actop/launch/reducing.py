@@ -9,8 +9,10 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import TypeVar
 
-from actop.functor.axis import COUNT, is_reduction
+from actop.codegen import storage
+from actop.functor.axis import COUNT, POSITION, Along, is_reduction
 from actop.functor.expression import (
     FALSE,
     Value,
@@ -30,54 +32,140 @@ from actop.functor.unusual import versions
 from actop.launch.job import Field
 from actop.launch.kernel import Access, Operand
 from actop.launch.layout import Axis, Layout, merged_axes
-from actop.launch.plan import Rows
+from actop.launch.plan import NOWHERE, Rows
 from actop.launch.planner import Buffer, Loop, Planner
 
+T = TypeVar("T")
 
-def plan_rows(
-    planner: Planner, loop: Loop, axis: int, per_row: Collection[int], *, in_place: bool
-) -> None:
-    """Adds the steps of a loop whose outputs `per_row` have one value for each row."""
-    shape = loop.shape
-    planner.fixed = shape[axis], 1 / max(shape[axis], 1)
-    loop = loop._replace(program=_with_length(loop.program))
-    reducing = _Reducing(planner, loop, axis, per_row)
-    if 0 in shape or not reducing.in_one_kernel(in_place=in_place):
-        reducing.pass_by_pass()
+
+def plan_rows(planner: Planner, loop: Loop, along: Along, *, in_place: bool) -> None:
+    """Adds the steps of a loop whose program has reductions."""
+    axes = [len(loop.shape) + axis for axis in along.axes]
+    length = math.prod(loop.shape[axis] for axis in axes)
+    loop, axes = _merged(_with_row(loop, along), axes)
+    with planner.fixing(length, 1 / max(length, 1)):
+        _Reducing(planner, loop, axes, () if length == 1 else along.row_outputs).add(in_place)
+
+
+def _with_row(loop: Loop, along: Along) -> Loop:
+    """Gives a loop what its program may ask of a row."""
+    program, inputs = _reading_row(loop.program), loop.inputs
+    if program.inputs > len(inputs):
+        axis = along.picks[0].axis
+        positions = Layout.dense(storage.POSITION, (loop.shape[axis], *[1] * (-axis - 1)))
+        inputs = [*inputs, Buffer(NOWHERE, positions)]
+    return loop._replace(program=program, inputs=inputs)
 
 
 @lru_cache(maxsize=256)
-def _with_length(program: Program) -> Program:
-    """Adds two parameters to a program: the length of a row, and its reciprocal."""
-    outputs = substitute(program.outputs, {COUNT: parameter_at(program.parameters)})
-    return replace(program, parameters=program.parameters + 2, outputs=outputs)
+def _reading_row(program: Program) -> Program:
+    """Adds two parameters, a row's length and its reciprocal, and an input for any position."""
+    leaves = {COUNT: parameter_at(program.parameters), POSITION: input_at(program.inputs)}
+    return replace(
+        program,
+        inputs=program.inputs + (POSITION in set(program.nodes())),
+        parameters=program.parameters + 2,
+        outputs=substitute(program.outputs, leaves),
+    )
+
+
+def _merged(loop: Loop, axes: list[int]) -> tuple[Loop, list[int]]:
+    """Views the arrays with as few reduced axes as their strides allow, the outermost first."""
+    if len(axes) == 1 or 0 in loop.shape:
+        return loop, axes
+    rank, buffers = len(loop.shape), [*loop.inputs, *loop.outputs]
+    rest = [axis for axis in range(rank) if axis not in axes]
+    row, padded = tuple(loop.shape[axis] for axis in axes), []
+    for buffer in buffers:
+        dtype, shape, _ = buffer.layout
+        padded.append(
+            Layout(dtype, (1,) * (rank - len(shape)) + shape, buffer.layout.strides_over(rank))
+        )
+
+    def along(layout: Layout, places: list[int]) -> Layout:
+        return Layout(layout.dtype, *(tuple(each[a] for a in places) for each in layout[1:]))
+
+    merged = merged_axes(row, [along(layout, axes) for layout in padded], len(loop.inputs))
+    views = []
+    for index, (buffer, layout) in enumerate(zip(buffers, padded, strict=True)):
+        _, shape, strides = along(layout, rest)
+        extents = (axis.extent if axis.strides[index] else 1 for axis in merged)
+        own = (*shape, *extents), (*strides, *(axis.strides[index] for axis in merged))
+        views.append(buffer.viewed(*own))
+    shape = (*(loop.shape[axis] for axis in rest), *(axis.extent for axis in merged))
+    count = len(loop.inputs)
+    loop = loop._replace(shape=shape, inputs=views[:count], outputs=views[count:])
+    return loop, list(range(len(rest), len(shape)))
 
 
 class _Reducing:
-    def __init__(self, planner: Planner, loop: Loop, axis: int, per_row: Collection[int]) -> None:
-        self.planner, self.loop, self.axis, self.per_row = planner, loop, axis, per_row
-        self.row_shape = (*loop.shape[:axis], 1, *loop.shape[axis + 1 :])
-        self.constant = [i for i, each in enumerate(loop.inputs) if not self._stride(each.layout)]
-        rows = math.prod(self.row_shape)
+    def __init__(
+        self, planner: Planner, loop: Loop, axes: list[int], per_row: Collection[int]
+    ) -> None:
+        self.planner, self.loop, self.axes, self.per_row = planner, loop, axes, per_row
+        self.axis = axes[-1]
+        self.row_shape = tuple(1 if axis in axes else n for axis, n in enumerate(loop.shape))
+        self.rows = math.prod(self.row_shape)
+        self.constant = [i for i, each in enumerate(loop.inputs) if not self._moves(each.layout)]
+
+    def add(self, in_place: bool) -> None:
+        loop = self.loop
+        # A value per row that is summed over the rows waits in scratch, as a mean loss does.
+        waiting = {
+            j: loop.outputs[j] for j in self.per_row if loop.outputs[j].layout.size != self.rows
+        }
+        held = self._scratches(loop.precision.name, len(waiting))
+        outputs = dict(enumerate(loop.outputs)) | dict(zip(waiting, held, strict=True))
+        if loop.accumulate:
+            for buffer in held:
+                self.planner.fill(buffer, 0, loop.program.parameters)
+        self.loop = loop._replace(outputs=list(outputs.values()))
         # The gradients that are summed over rows, as a weight's is.
-        self.summed = [j for j, each in enumerate(loop.outputs) if self._rows_of(each) != rows]
+        self.summed = [j for j, each in outputs.items() if self._rows_of(each) != self.rows]
+        if not (self._suits_one_kernel() and self.in_one_kernel(in_place=in_place)):
+            self.pass_by_pass()
+        if waiting:
+            copy = Program.identity(len(held), loop.program.parameters)
+            sums = list(waiting.values())
+            self.planner.add(Loop(copy, DOUBLE, self.row_shape, held, sums, loop.accumulate))
+
+    def _suits_one_kernel(self) -> bool:
+        """Not for a lone row that one pass sums: as element-wise work, all threads can share it."""
+        loop = self.loop
+        if len(self.axes) > 1 or 0 in loop.shape:
+            return False
+        if self.rows > 1 or len(self.per_row) < len(loop.outputs):
+            return True
+        return len(Stages(loop.program.outputs, self.constant, []).passes) > 2
+
+    def _moves(self, layout: Layout) -> bool:
+        strides = layout.strides_over(len(self.loop.shape))
+        return any(strides[axis] for axis in self.axes)
+
+    def _least_step(self, layout: Layout) -> int:
+        """The stride that lanes would best follow, or 0 if the array is the same along a row."""
+        strides = filter(None, layout.strides_over(len(self.loop.shape)))
+        return min(strides, key=abs) if self._moves(layout) else 0
 
     def _stride(self, layout: Layout) -> int:
         return layout.strides_over(len(self.loop.shape))[self.axis]
 
     def _first_of_each_row(self, layout: Layout) -> Layout:
         dtype, shape, strides = layout
-        place = self.axis - len(self.loop.shape) + len(shape)
-        return Layout(dtype, tuple(1 if i == place else n for i, n in enumerate(shape)), strides)
+        extents = enumerate(shape, start=len(self.loop.shape) - len(shape))
+        return Layout(dtype, tuple(1 if axis in self.axes else n for axis, n in extents), strides)
 
     def _rows_of(self, buffer: Buffer) -> int:
         return self._first_of_each_row(buffer.layout).size
 
-    def _scratch(self, dtype: str) -> Buffer:
-        """Reserves a value for each row, in the order in which the rows lie."""
+    def _scratches(self, dtype: str, count: int) -> list[Buffer]:
+        """Reserves so many values for each row, in the order in which the rows lie."""
         largest = max(self.loop.inputs, key=lambda buffer: buffer.layout.size).layout
         like = largest.strides_over(len(self.row_shape))
-        return self.planner.reserve(Layout.dense(dtype, self.row_shape, like))
+        return self.planner.reserve_alike(Layout.dense(dtype, self.row_shape, like), count)
+
+    def _held(self, values: Sequence[T], dtype: str) -> dict[T, Buffer]:
+        return dict(zip(values, self._scratches(dtype, len(values)), strict=True))
 
     def _with(
         self, roots: Sequence[Value], outputs: list[Buffer], held: dict[Value, Buffer]
@@ -94,6 +182,8 @@ class _Reducing:
 
     def in_one_kernel(self, *, in_place: bool) -> bool:
         """Adds one kernel for all passes, if the back end has one, with the sums that it takes."""
+        steps = [self._least_step(buffer.layout) for buffer in self.loop.inputs]
+        self.loop = self.planner.with_dense_inputs(self.loop, steps)
         outputs, length = self.loop.outputs, self.loop.shape[self.axis]
         # That kernel can only sum over all rows. Other sums come last, and read the inputs again.
         always = [j for j in self.summed if self._rows_of(outputs[j]) > 1 or length == 1]
@@ -111,7 +201,7 @@ class _Reducing:
         later = [program.outputs[j] for j in left]
         handed = self._values_per_row(later)
         scratch_count = len(self.planner.scratch)
-        held = {value: self._scratch(loop.precision.name) for value in handed}
+        held = self._held(handed, loop.precision.name)
         fused = self._with([*roots, *held], [*outputs, *held.values()], {})
         summed = [place for place, j in enumerate(direct) if j in self.summed]
         if fused.outputs and not self._add_kernel(fused, len(roots), summed):
@@ -170,9 +260,11 @@ class _Reducing:
 
     def pass_by_pass(self) -> None:
         loop, held = self.loop, dict[Value, Buffer]()
-        usual, alarm, _ = versions(loop.program, self.constant)
+        usual, alarm, general = versions(loop.program, self.constant)
+        if len(self.axes) > 1:  # no kernel could take an unusual row through its passes
+            usual, alarm = general, FALSE
         for stage in Stages((*usual.outputs, alarm), self.constant, []):
-            totals = {total: self._scratch("float64") for total in stage.totals}
+            totals = self._held(stage.totals, "float64")
             for is_max in (False, True):
                 if group := [total for total in totals if total.is_max == is_max]:
                     own = self._with([t.term for t in group], [totals[t] for t in group], held)
@@ -206,7 +298,7 @@ class _Reducing:
         choices = (
             where(unusual(alarm), *pair) for pair in zip(general.outputs, known, strict=True)
         )
-        held = {value: self._scratch(self.loop.precision.name) for value in wanted}
+        held = self._held(wanted, self.loop.precision.name)
         loop = self.loop._replace(
             program=replace(program, inputs=count + len(totals), outputs=tuple(choices)),
             inputs=[*self.loop.inputs, *totals.values()],
@@ -223,6 +315,6 @@ class _Reducing:
             value -= node("narrow", value, payload=precision.name)
         program = lower(Program(1, parameters, (value,)), DOUBLE, DOUBLE.name)
         program = replace(program, flushes=self.loop.program.flushes)
-        result = self._scratch(precision.name)
+        (result,) = self._scratches(precision.name, 1)
         self.planner.add(Loop(program, DOUBLE, self.row_shape, [total], [result]))
         return result

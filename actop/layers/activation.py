@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from actop.activations.catalogue import get
 from actop.operator import Operator, activation, bind, functor_of
 from actop.ops.epilogue import Epilogue
+from actop.ops.formula.bound import Bound
 
 ActivationLike: TypeAlias = Operator | str | Callable[..., Any] | None
 FIXED = frozenset({type(None), str, Operator})  # those that cannot change or hold arrays
@@ -47,7 +48,7 @@ class Applied(NamedTuple):
         if self.operator is None:
             return Epilogue(title, None, (), addends, scale, out_scale)
         bound = bind(self.operator, "forward", self.parameters)
-        if bound.routine.along or bound.count > 1:
+        if not isinstance(bound, Bound) or bound.count > 1:
             raise TypeError(
                 f"{title}: the activation must be element-wise with one output, "
                 f"and {bound.title} is not: call it on the layer's result"

@@ -20,7 +20,9 @@ def _bound(operator: Operator, _: str, *options: tuple[str, Any]) -> tuple[Bound
     """The bound forward, and whether its output decides the slope. `_` tells 0.0 from -0.0."""
     functor = functor_of(operator)
     parameters = functor.signature.bind((), (), dict(options))[1]
-    return bind(operator, "forward", parameters), functor.has_slope_from_output(parameters)
+    bound = bind(operator, "forward", parameters)
+    assert isinstance(bound, Bound)
+    return bound, functor.has_slope_from_output(parameters)
 
 
 def _wants_stock_call(x: Tensor) -> bool:

@@ -72,8 +72,11 @@ def everything():
     groups = defaultdict(list)
     for record in RECORDS.values():
         if record.numpy or record.scipy or record.torch:
-            program, along = functor_of(_operator([record])).variant({}).forward()
-            groups[bool(along), program.asks_for_double()].append((record, len(program.outputs)))
+            variant = functor_of(_operator([record])).variant({})
+            program = variant.forward()
+            groups[variant.is_shaped, program.asks_for_double()].append(
+                (record, len(program.outputs))
+            )
     functions = {
         tuple(record.name for record, count in group[start:][:_OUTPUTS] for _ in range(count)): (
             _operator([record for record, _ in group[start:][:_OUTPUTS]])

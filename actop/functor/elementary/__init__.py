@@ -12,6 +12,7 @@ from actop.functor.elementary import (  # noqa: F401  (each adds its records)
     exponential,
     floats,
     gamma,
+    gathers,
     gaussian,
     hyperbolic,
     logarithm,

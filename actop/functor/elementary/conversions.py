@@ -51,15 +51,11 @@ def _copy(a: Value, order: Any = None, *, memory_format: Any = None) -> Value:
     return a
 
 
-# See `axis`. Tracing drops "like" unless the formula reduces, but a stored trace may still hold it.
-record("like", lowering=lambda p, fill, a: fill, slope=lambda y, fill, a: (1, 0))
-
-
 @composite(numpy="full_like", torch="full_like")
 def _full_like(a: Value, fill_value: ValueLike, dtype: Any = None, **placement: Any) -> Value:
     if unknown := placement.keys() - {"order", "device", "layout", "memory_format"}:
         raise TypeError(f"an activation cannot pass {min(unknown)}= for an array like another")
-    fill = node("like", number(fill_value), a)  # it has the axes of `a`: see `axis.settle`
+    fill = node("like", number(fill_value), a)  # it has the axes of `a`: see `axis`
     if dtype is None:
         return truth_of(fill) if a.is_condition else fill
     is_plain = dtypes.name_of(dtype) == "float64"  # which must not widen the whole formula

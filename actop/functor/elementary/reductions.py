@@ -1,4 +1,4 @@
-"""Reductions along an axis, with NumPy's arguments and PyTorch's."""
+"""Reductions along some axes, with NumPy's arguments and PyTorch's."""
 
 import operator
 from collections.abc import Callable
@@ -9,55 +9,70 @@ from actop.functor.expression import TRUE, Value, apply, node, number, truth_of
 from actop.functor.functions import sqrt
 from actop.functor.precision import Precision
 from actop.functor.records import ANY, POSITIVE, Range, record
+from actop.functor.signature import Axes
 
 Reduction = Callable[..., Value]
 
 
+def one_axis(axis: Any) -> int:
+    if axis is None or isinstance(axis, list | tuple | Value | float | bool):
+        raise TypeError("in an activation an axis must be an int, as in axis=-1")
+    return operator.index(axis)
+
+
 def _reduce(op: str, x: Value, axis: Any, keepdims: bool) -> Value:
-    if isinstance(axis, list) and len(axis) == 1:
-        (axis,) = axis
-    if axis is None or isinstance(axis, list | Value | float | bool):
-        raise TypeError("an activation reduces along one axis, which must be an int, as in axis=-1")
-    return node(op, number(x), payload=(operator.index(axis), bool(keepdims)))
+    if axis is not None:
+        axis = tuple(map(one_axis, axis)) if isinstance(axis, list | tuple) else one_axis(axis)
+    return node(op, number(x), payload=(axis, bool(keepdims)))
 
 
-def row_sum(x: Value, axis: int, keepdims: bool = True) -> Value:
+def row_count(x: Value, axis: Axes, keepdims: bool = True) -> Value:
+    return _reduce("count", x, axis, keepdims)
+
+
+def squeezed(x: Value, axis: Axes) -> Value:
+    """x without these axes, which have length 1."""
+    result = _reduce("squeeze", x, axis, keepdims=False)
+    return truth_of(result) if is_boolean(x) else result
+
+
+def row_sum(x: Value, axis: Axes, keepdims: bool = True) -> Value:
     return _reduce("sum", x, axis, keepdims)
 
 
-def row_mean(x: Value, axis: int, keepdims: bool = True) -> Value:
+def row_mean(x: Value, axis: Axes, keepdims: bool = True) -> Value:
     return _reduce("mean", x, axis, keepdims)
 
 
-def row_max(x: Value, axis: int, keepdims: bool = True) -> Value:
+def row_max(x: Value, axis: Axes, keepdims: bool = True) -> Value:
     result = _reduce("amax", x, axis, keepdims)
     return truth_of(result) if is_boolean(x) else result
 
 
-def row_supremum(x: Value, axis: int, keepdims: bool = True) -> Value:
+def row_supremum(x: Value, axis: Axes, keepdims: bool = True) -> Value:
     """The largest element, or -inf if there is none."""
     return _reduce("supremum", x, axis, keepdims)
 
 
-def row_min(x: Value, axis: int, keepdims: bool = True) -> Value:
+def row_min(x: Value, axis: Axes, keepdims: bool = True) -> Value:
     return ~row_max(~x, axis, keepdims) if is_boolean(x) else -row_max(-x, axis, keepdims)
 
 
-def centred(x: Value, axis: int) -> Value:
+def centred(x: Value, axis: Axes) -> Value:
     """x less its mean, and less what rounding the mean lost: that may be most of the spread."""
     return (x - row_mean(x, axis)) - _reduce("mean_error", x, axis, keepdims=True)
 
 
-def row_var(x: Value, axis: int, keepdims: bool = True, ddof: Any = 0) -> Value:
+def row_var(x: Value, axis: Axes, keepdims: bool = True, ddof: Any = 0) -> Value:
     """A row's variance, in two passes, since mean(x^2) - mean(x)^2 cancels."""
     gap = centred(number(x), axis)
-    spread, count = row_mean(gap * gap, axis, keepdims), _reduce("count", x, axis, keepdims)
+    spread, count = row_mean(gap * gap, axis, keepdims), row_count(x, axis, keepdims)
     if number(ddof).is_constant(0):
         return spread
     return spread * (count / apply("maximum", count - ddof, 0))
 
 
-def row_std(x: Value, axis: int, keepdims: bool = True, ddof: Any = 0) -> Value:
+def row_std(x: Value, axis: Axes, keepdims: bool = True, ddof: Any = 0) -> Value:
     return sqrt(row_var(x, axis, keepdims, ddof))
 
 
@@ -75,7 +90,7 @@ def _in_numpy(reduction: Reduction) -> Reduction:
 
 def _in_torch(reduction: Reduction) -> Reduction:
     def plain(x: Value, dim: Any = None, keepdim: bool = False) -> Value:
-        return reduction(x, dim, keepdim)
+        return reduction(x, None if dim == [] else dim, keepdim)
 
     def spread(
         x: Value,
@@ -84,7 +99,8 @@ def _in_torch(reduction: Reduction) -> Reduction:
         keepdim: bool = False,
         correction: Any = None,
     ) -> Value:
-        return reduction(x, dim, keepdim, unbiased if correction is None else correction)
+        ddof = unbiased if correction is None else correction
+        return reduction(x, None if dim == [] else dim, keepdim, ddof)
 
     return spread if reduction in (row_var, row_std) else plain
 
@@ -100,7 +116,8 @@ def _extreme_in_torch(op: str, reduction: Reduction) -> Callable[..., Value | Ex
     def call(x: Value, dim: Any = None, keepdim: bool = False) -> Value | Extreme:
         if isinstance(dim, Value | float):  # the second of two operands
             return apply(op, x, dim)
-        return Extreme(reduction(x, dim, keepdim))
+        result = reduction(x, dim, keepdim)
+        return result if dim is None else Extreme(result)
 
     return call
 

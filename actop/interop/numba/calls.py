@@ -61,10 +61,10 @@ def typed_call(functor: Functor, given: dict[str, Any]) -> Any:
         _, parameters = signature.bind((), (), keywords)
         if None not in constants.values():
             functor.check("value", parameters)
-        variant = functor.variant(parameters)
-        program, along = variant.forward()
-        if along:
-            raise TypeError(f"{functor.name} reduces along an axis: call it from Python")
+        variant = functor.traced(parameters)
+        if variant.is_shaped:
+            raise TypeError(f"{functor.name} reduces along an axis or indexes: call it from Python")
+        program = variant.forward()
     except (TypeError, ValueError) as error:
         raise errors.TypingError(str(error)) from None
     element = _promoted(functor, inputs)

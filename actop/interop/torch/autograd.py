@@ -149,11 +149,9 @@ class _Transformable(_Differentiable):
         ]
         routine = bound.routine
         whole = rules.domain(routine, [tuple(x.shape[1:]) for x in batched])
-        if (axis := rules.axis_of(routine, len(whole))) is not None:
-            bound = bound.with_types(axis=axis + 1)
 
         def beside_batch(place: int, x: Tensor) -> Tensor:
-            shape = rules.shape_of(routine, rules.extents(routine)[0][place], whole)
+            shape = rules.input_shape(routine, place, whole)
             x = x[(slice(None), *[None] * (len(shape) + 1 - x.ndim))]
             return x.expand(-1, *shape) if place < routine.dys else x  # which may be a scalar
 

@@ -1,5 +1,6 @@
 """What a call becomes under torch.compile: a kernel of actop's, or operations that may be fused."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from actop.functor.program import Program
 from actop.functor.records import RECORDS
+from actop.functor.shapes import broadcast
 from actop.interop.torch import private
 from actop.ops.formula.bound import Bound
 
@@ -27,8 +29,18 @@ def is_fused(bound: Bound, inputs: Sequence[Any]) -> bool:
         return True
     if bound.routine.has_rescues:  # only a kernel has a branch for those
         return False
+    if (bound.routine.along and bound.routine.along.picks) or _reduces_a_broadcast(bound, inputs):
+        return False  # only a kernel checks the indices, and is sure to store nothing on the way
     is_inherited = bound.routine.types.is_spelled  # by a derivative, from what it is of
     return is_inherited or not all(t.is_cpu for t in tensors) or _is_cheap(bound.routine.program)
+
+
+def _reduces_a_broadcast(bound: Bound, inputs: Sequence[Any]) -> bool:
+    """Whether the inputs broadcast to more elements than any input or result has."""
+    routine, shapes = bound.routine, list(map(private.plain_shape, inputs))
+    if any(like is None and j not in routine.per_row for j, like in enumerate(routine.like)):
+        return False
+    return max(map(math.prod, shapes)) < math.prod(broadcast(shapes) or ())
 
 
 def _is_cheap(program: Program) -> bool:

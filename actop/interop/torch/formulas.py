@@ -4,13 +4,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from actop.arrays.library import Library
 from actop.interop.torch import autograd, compiled, nested, ops, portable, private, tools
 from actop.interop.torch.call import call
-from actop.interop.torch.library import TORCH, with_tensors
+from actop.interop.torch.library import DTYPES, TORCH, with_tensors
 from actop.interop.torch.tools import Setting
 from actop.ops.formula.bound import Bound
+from actop.ops.formula.composed import compose, is_direct
+from actop.ops.formula.shaped import Shaped
 
 
 def way_of(bound: Bound, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -28,7 +32,55 @@ def _compiled(bound: Bound, *inputs: Any) -> Any:
     return _differentiably(bound.with_types(is_spelled=compiled.is_fused(bound, inputs)), *inputs)
 
 
-def _foreign(bound: Bound, *inputs: Any) -> Any:
+def shaped_way_of(op: Shaped, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Under a tool, torch makes the views, and each part is a formula like any other."""
+    setting, tensors = tools.setting_of(inputs), list(filter(TORCH.owns, inputs))
+    if setting is Setting.RECORDED and portable.is_recorded_by_name(op, inputs):
+        return lambda op, *inputs: portable.by_name(op, inputs)
+    if setting is Setting.FOREIGN or any(map(tools.is_unusual, tensors)):
+        return _foreign
+    if is_direct(op, shapes := list(map(private.plain_shape, inputs))):
+        part = op.part(shapes, 0).with_types(**_demands(op, inputs))
+        way, routine = way_of(part, inputs), part.routine
+        return lambda op, *inputs: way(Bound(routine, op.parameters), *inputs)
+    is_eager = setting is Setting.PLAIN and not private.is_watched(tensors)
+    return autograd.node_of(op.title) if is_eager and op.variant and op.count == 1 else _composed
+
+
+def _demands(op: Shaped, inputs: Sequence[Any]) -> dict[str, Any]:
+    """What a call that is one part asks of that part's types. This checks the inputs' dtypes."""
+    op.promoted(TORCH, inputs)
+    return {"dtype": op.types.dtype, "unrounded": op.types.unrounded}
+
+
+class _Tensors:
+    """The `Kit` for the tensors of one call."""
+
+    library: Library = TORCH
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self._first = next(filter(TORCH.owns, inputs))
+
+    def run(self, bound: Bound, inputs: tuple[Any, ...]) -> Any:
+        if not any(map(TORCH.owns, inputs)):
+            inputs = self.array(inputs[0], self._first), *inputs[1:]
+        return call(bound, inputs)
+
+    def array(self, number: Any, like: Tensor) -> Tensor:
+        return like.new_ones((), dtype=torch.float64) * number
+
+    def zeros(self, like: Tensor, shape: Sequence[Any], dtype: str) -> Tensor:
+        return like.new_zeros(shape, dtype=DTYPES[dtype])
+
+    def converted(self, array: Tensor, dtype: str) -> Tensor:
+        return array if array.dtype is DTYPES[dtype] else array.to(DTYPES[dtype])
+
+
+def _composed(op: Shaped, *inputs: Any) -> Any:
+    return compose(_Tensors(inputs), op, inputs, list(map(private.plain_shape, inputs)))
+
+
+def _foreign(bound: Bound | Shaped, *inputs: Any) -> Any:
     """Runs a formula on tensors that actop's kernels cannot read."""
     tensors = [value for value in inputs if isinstance(value, Tensor)]
     if any(t.is_nested for t in tensors) and (y := nested.call(call, bound, inputs)) is not None:
@@ -40,6 +92,8 @@ def _foreign(bound: Bound, *inputs: Any) -> Any:
         TORCH.check_dtypes(bound.names, list(map(TORCH.admit, bound.names, inputs)))  # says why not
     if portable.has_name(bound, inputs):
         return portable.by_name(bound, inputs)
+    if isinstance(bound, Shaped):
+        return _composed(bound, *inputs)
     return _differentiably(bound.with_types(is_spelled=True), *inputs)
 
 

@@ -7,21 +7,22 @@ from torch.fx import Proxy
 
 from actop.arrays.op import Op
 from actop.interop.torch import names
-from actop.ops.formula.bound import Bound
+from actop.ops.formula.form import Form
 
 
 def record(
     method: Callable[..., Any],
-    bound: Bound,
+    form: Form,
     inputs: tuple[Any, ...],
     written: tuple[tuple[Any, ...], dict[str, Any]],
 ) -> Any:
     """torch's own operator if it has one, and otherwise a node for the call as it was `written`."""
-    arrays, keywords = written
+    (arrays, keywords), bound = written, form.bound
     if (
-        names.has_name(variant := bound.routine.variant)
+        names.has_name(variant := bound.variant)
         and isinstance(inputs[0], Proxy)
         and variant
+        and variant.functor.name != "cross_entropy"  # whose form in torch depends on the rank
         and "out" not in keywords
     ):
         return names.call(variant, inputs, bound.parameters)
@@ -32,7 +33,7 @@ def record(
     tracer = next(value for value in inputs if isinstance(value, Proxy)).tracer
     target = method if method.__name__.isidentifier() else formula  # fx cannot name a lambda
     y: Any = tracer.create_proxy("call_function", target, arrays, keywords)
-    count = len(bound.routine.like)
+    count = 2 if form.has_value else bound.count + len(form.gaps)
     return y if count == 1 else tuple(y[place] for place in range(count))
 
 

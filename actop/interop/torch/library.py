@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actop.arrays.library import Array, Library, Result, unsupported
+from actop.arrays.library import COMPLEX, Array, Library, Result, unsupported
 from actop.arrays.numpy_library import as_number, numpy_dtype
-from actop.codegen.storage import ITEMSIZE, NUMBER
+from actop.codegen.storage import NUMBER, STORED
 from actop.functor.signature import SYMBOLIC_FLOATS
 from actop.interop.torch import private
 from actop.kernels.cpu import Cpu
@@ -24,7 +24,7 @@ from actop.launch.plan import Allocator, Backend
 from actop.ops.formula.bound import Bound
 from actop.ops.formula.routine import Routine
 
-DTYPES = {name: getattr(torch, name) for name in ITEMSIZE if name != NUMBER}
+DTYPES = {name: getattr(torch, name) for name in (*STORED, *COMPLEX)}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _HUGE_RESULT = 2**24  # bytes; malloc recycles smaller blocks, so their pages are already mapped
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")

@@ -63,18 +63,30 @@ def _is_idle(factor: Any, place: int) -> bool:
     return isinstance(factor, int | float) and factor == 1 - place
 
 
+def _cross_entropy(logits: Tensor, labels: Any, *, axis: int, **options: Any) -> Tensor:
+    """torch has the classes along axis 1, and would add up the losses of halves in their type."""
+    own = logits.float() if logits.itemsize == 2 else logits
+    own = own if own.ndim == 1 or axis % own.ndim == 1 else own.movedim(axis, 1)
+    labels = labels if isinstance(labels, Tensor) else torch.tensor(labels, device=own.device)
+    loss = F.cross_entropy(own, labels if labels.dtype is torch.int64 else labels.long(), **options)
+    return loss.to(logits.dtype) if logits.itemsize == 2 else loss
+
+
 _ALONG: dict[str, Callable[..., Any]] = {
     "softmax": lambda x, axis: F.softmax(x, axis),
     "log_softmax": lambda x, axis: F.log_softmax(x, axis),
     "logsumexp": lambda x, axis, keepdims: torch.logsumexp(x, axis, keepdims),
     "layer_norm": partial(_norm, F.layer_norm),
     "rms_norm": partial(_norm, F.rms_norm),
+    "cross_entropy": _cross_entropy,
 }
 
 
 def has_name(variant: Variant | None) -> bool:
-    functor = variant and variant.functor
-    return bool(functor and functor.is_builtin and functor.name in _ELEMENT_WISE | _ALONG)
+    if not (variant and variant.functor.is_builtin):
+        return False
+    has_one_axis = not any(isinstance(option, tuple | None) for option in variant.options)
+    return has_one_axis and variant.functor.name in _ELEMENT_WISE | _ALONG
 
 
 def has_sharded_backward(name: str) -> bool:

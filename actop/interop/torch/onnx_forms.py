@@ -29,7 +29,8 @@ from actop.functor.records import RECORDS, arguments
 from actop.interop.spelling import folded
 
 _KEPT = (
-    *("input", "parameter", "constant", "truth", "count", "sum", "mean", "mean_error", "amax"),
+    *("input", "parameter", "constant", "truth", "count", "position"),
+    *("sum", "mean", "mean_error", "amax"),
     *("less", "less_equal", "equal", "not_equal", "and", "or", "not", "where"),
     *("add", "subtract", "multiply", "divide", "negative", "absolute", "sign", "fmod"),
     *("maximum", "minimum", "floor", "ceil", "rint", "sqrt", "power"),

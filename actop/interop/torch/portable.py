@@ -9,21 +9,21 @@ from torch import Tensor
 from actop.arrays.op import as_returned
 from actop.functor.functor import Variant
 from actop.interop.torch import names, onnx, private, tools
-from actop.interop.torch.library import DTYPES, TORCH, promote
+from actop.interop.torch.library import DTYPES, TORCH
 from actop.interop.torch.slopes import with_slopes
 from actop.interop.torch.spelling import spell
+from actop.ops.formula.base import FormulaOp
 from actop.ops.formula.bound import Bound
 
 
-def has_name(bound: Bound, inputs: Sequence[Any]) -> bool:
+def has_name(bound: FormulaOp, inputs: Sequence[Any]) -> bool:
     """Whether torch has this very operator, for these arguments."""
     are_numbers = not any(isinstance(value, Tensor) for value in bound.parameters)
-    is_plain = bound.routine.types.axis is None and not bound.routine.types.unrounded
     return (
         are_numbers
-        and is_plain
+        and not bound.types.unrounded
         and isinstance(inputs[0], Tensor)
-        and _is_usable(bound.routine.variant, inputs[0])
+        and _is_usable(bound.variant, inputs[0])
     )
 
 
@@ -33,30 +33,31 @@ def _is_usable(variant: Variant | None, x: Tensor) -> bool:
     return not tools.is_distributed(x) or names.has_sharded_backward(variant.functor.name)
 
 
-def by_name(bound: Bound, inputs: Sequence[Any]) -> Tensor:
-    assert bound.routine.variant
+def is_recorded_by_name(bound: FormulaOp, inputs: Sequence[Any]) -> bool:
+    return has_name(bound, inputs) and (
+        not tools.is_exporting_to_onnx()
+        or onnx.has_name(bound.variant, may_be_rough=bound.promoted(TORCH, inputs) != "float64")
+    )
+
+
+def by_name(bound: FormulaOp, inputs: Sequence[Any]) -> Tensor:
+    assert bound.variant
     x, *rest = inputs
     with private.unseen():
-        if not tools.is_unusual(x):
-            TORCH.check_dtypes(bound.names, inputs)
-        dtype = x.dtype if tools.is_unusual(x) else DTYPES[promote(bound.routine, inputs)]
+        dtype = x.dtype if tools.is_unusual(x) else DTYPES[bound.promoted(TORCH, inputs)]
         is_converted = x.dtype is not dtype
     x = x.to(dtype) if is_converted else x
-    y = names.call(bound.routine.variant, (x, *rest), bound.parameters)
+    y = names.call(bound.variant, (x, *rest), bound.parameters)
     # Autocast widens some of torch's own, but none of actop's.
     return y.to(dtype) if private.is_autocasting() and y.dtype is not dtype else y
 
 
 def call(bound: Bound, inputs: Sequence[Any]) -> Any:
     routine = bound.routine
-    to_onnx = tools.is_exporting_to_onnx()
-    if has_name(bound, inputs) and (
-        not to_onnx
-        or onnx.has_name(routine.variant, may_be_rough=promote(routine, inputs) != "float64")
-    ):
+    if is_recorded_by_name(bound, inputs):
         return by_name(bound, inputs)
     TORCH.check_dtypes(bound.names, inputs)
-    if to_onnx:
+    if tools.is_exporting_to_onnx():
         return onnx.call(bound, inputs)
     floats = [i for i, v in enumerate(inputs) if isinstance(v, Tensor) and v.is_floating_point()]
     outputs = with_slopes(routine.program.outputs, floats) if _may_be_differentiated() else ()

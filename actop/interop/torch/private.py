@@ -14,6 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
+from actop.functor.views import UNKNOWN
 from actop.launch.native.arrays import StorageOffsets, Watcher
 
 _C: Any = torch._C
@@ -81,6 +82,20 @@ def has_unknown_sizes(tensors: Sequence[torch.Tensor]) -> bool:
     from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
     return has_free_unbacked_symbols([tensor.shape for tensor in tensors])
+
+
+def plain_shape(value: Any) -> tuple[int, ...]:
+    """A tensor's shape as it is in this call, read without a guard and unseen by a tracer."""
+    if not isinstance(value, torch.Tensor):
+        return ()
+    state = _C._get_tracing_state()
+    _C._set_tracing_state(None)
+    try:
+        with unseen():
+            hints = [n.node.hint if isinstance(n, torch.SymInt) else n for n in value.shape]
+            return tuple(UNKNOWN if hint is None else int(hint) for hint in hints)
+    finally:
+        _C._set_tracing_state(state)
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actop.functor.axis import COUNT, Extent, is_reduction
+from actop.functor.axis import COUNT, POSITION, Along, is_reduction
 from actop.functor.expression import Value, rewrite, walk, where
 from actop.functor.functor import Variant
 from actop.functor.precision import Precision, for_dtype
@@ -38,7 +38,7 @@ def _clip(x: Tensor, low: Any, high: Any) -> Tensor:
     return x if high is None else x.clamp(max=high)
 
 
-def _mean_error(x: Tensor, dim: int, keepdim: bool) -> Tensor:
+def _mean_error(x: Tensor, dim: tuple[int, ...], keepdim: bool) -> Tensor:
     return (x - x.mean(dim, keepdim)).mean(dim, keepdim)
 
 
@@ -49,9 +49,9 @@ def _ldexp(x: Tensor, n: Tensor) -> Tensor:
     return x * third.exp2() * third.exp2() * (n - 2 * third).exp2()
 
 
-def _amax(x: Tensor, dim: int, keepdim: bool) -> Tensor:
+def _amax(x: Tensor, dim: tuple[int, ...], keepdim: bool) -> Tensor:
     """-inf for an empty row, where torch's raises. A symbolic size is never 0."""
-    is_empty = type(x.shape[dim]) is int and x.shape[dim] == 0
+    is_empty = any(type(x.shape[axis]) is int and x.shape[axis] == 0 for axis in dim)
     return x.sum(dim, keepdim) - math.inf if is_empty else x.amax(dim, keepdim)
 
 
@@ -171,25 +171,16 @@ class Speller:
         self._floats = [_to(value, self.dtype) for value in floats]
         self.like = next(value for value in self._inputs if isinstance(value, Tensor))
         self._known: dict[Value, Any] = {}
-        rank = max(getattr(value, "ndim", 0) for value in inputs[routine.leading :])
-        self._axis: Any = None if (axis := rules.axis_of(routine, rank)) is None else axis - rank
-        if self._axis is not None:
-            for place, extent in enumerate(rules.extents(routine)[0]):
-                if extent is Extent.DROPPED and getattr(inputs[place], "ndim", None) == rank - 1:
-                    self._inputs[place] = self._inputs[place].unsqueeze(self._axis)
+        self._along = routine.along or Along(())
 
     def result(self, place: int, output: Value, like: Any) -> Tensor:
         """`like` is the input that it is the gradient of, if any."""
-        y, extent = self.tensor(self._value(output)), rules.extents(self._routine)[1][place]
-        is_per_row = like is None and extent is not Extent.FULL
+        y, is_per_row = self.tensor(self._value(output)), place in self._along.row_outputs
         is_shaped = self._is_reduced(output) if is_per_row else self._is_whole(output)
-        y = y if is_shaped else self._broadcast(y)
-        if is_per_row:
-            y = y if is_shaped else y.narrow(self._axis, 0, 1)
-            y = y.squeeze(self._axis) if extent is Extent.DROPPED else y
-        elif like is not None:
-            shape = getattr(like, "shape", ())
-            y = (y.sum(self._axis) if extent is Extent.DROPPED and shape else y).sum_to_size(shape)
+        if not is_shaped:
+            whole = self._broadcast(y)
+            y = y.expand(rules.row_shape(self._routine, whole.shape)) if is_per_row else whole
+        y = y if like is None else y.sum_to_size(getattr(like, "shape", ()))
         return y if is_shaped else y.clone()
 
     def _is_whole(self, value: Value) -> bool:
@@ -199,7 +190,8 @@ class Speller:
 
     def _is_reduced(self, value: Value) -> bool:
         """Whether a node has the inputs' broadcast shape, but for one element in each row."""
-        return any(map(is_reduction, walk([value]))) and not _elements_in(value)
+        is_per_row = _elements_in(value) <= {*self._along.row_inputs}
+        return is_per_row and any(map(is_reduction, walk([value])))
 
     def _broadcast(self, tensor: Tensor) -> Tensor:
         shaped = [each for each in self._inputs if getattr(each, "ndim", 0)]
@@ -225,10 +217,15 @@ class Speller:
         if op in ("constant", "truth"):
             return value.payload
         if value is COUNT:
-            return self._broadcast(self.tensor(1.0)).sum(self._axis, keepdim=True)
+            return self._broadcast(self.tensor(1.0)).sum(self._along.axes, keepdim=True)
+        if value is POSITION:
+            axis = self._along.picks[0].axis
+            length = self._broadcast(self.tensor(1.0)).shape[axis]
+            positions = torch.arange(length, device=self.like.device).to(self.dtype)
+            return positions.reshape(-1, *[1] * (-axis - 1))
         if is_reduction(value):
             x, is_whole = self.tensor(args[0]), self._is_whole(value.args[0])
-            return _REDUCTIONS[op](x if is_whole else self._broadcast(x), self._axis, True)
+            return _REDUCTIONS[op](x if is_whole else self._broadcast(x), self._along.axes, True)
         if op == "where" and _is_number(args[0]):
             chosen, other = args[1:] if args[0] else args[:0:-1]
             return chosen if _is_number(other) else torch.where(self.tensor(True), chosen, other)

@@ -88,7 +88,7 @@ class Loops(CpuThread[None]):
         """Prefetches the inputs of a later step, but none past the end of the row."""
         for index in self.kernel.varying_inputs():
             operand = self.kernel.operands[index]
-            if operand.access is Access.CONTIGUOUS:
+            if operand.is_worth_prefetching:
                 later = (column + _AHEAD // operand.itemsize).min(end - self.wide)
                 start = row[index] + later * operand.itemsize
                 prefetch_lines(self.code, start, self.wide * operand.itemsize)

@@ -112,7 +112,7 @@ class AlongRows(Passes):
         inputs = self.inputs if stage is self.fetches_inputs else ()
         for index in (*inputs, *(self.outputs if stage is self.fetches_outputs else ())):
             operand = self.kernel.operands[index]
-            if operand.access is Access.CONTIGUOUS and not operand.summed:
+            if operand.is_worth_prefetching and not operand.summed:
                 is_next = index in self.inputs or not stage.reductions
                 ahead = self.job.summed[0][1 + index] * self.ahead if is_next else 0
                 start = self.addresses[index] + ahead + position * operand.itemsize

@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from actop.codegen.arithmetic import RARE, Known, type_suffix
 from actop.codegen.builder import I1, I32, I64, VOID, Code, Int, IntLike
-from actop.codegen.storage import STORED, Storage
+from actop.codegen.storage import POSITION, STORED, Storage
 from actop.functor.expression import Value
 from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.job import Job
@@ -102,6 +102,9 @@ class Vectors:
 
     def load(self, index: int, row: Int, math: Simd | None = None) -> ir.Value:
         dtype = self.job.kernel.operands[index].dtype
+        if dtype == POSITION:  # which moves along a row only if it is contiguous
+            steps = self.math.type([float(lane) for lane in range(self.lanes)])
+            return self.builder.fadd(self.math.load(row + self.column, dtype), steps)
         return (math or self.math).load_masked(self._place(index, row), dtype, self.mask)
 
     def store(self, index: int, row: Int, value: ir.Value, math: Simd | None = None) -> None:

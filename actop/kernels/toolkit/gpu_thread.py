@@ -8,6 +8,7 @@ from llvmlite import ir
 
 from actop.codegen.builder import F64, I32, VOID, Code, Int
 from actop.codegen.ptx import PtxArithmetic
+from actop.codegen.storage import POSITION
 from actop.kernels.toolkit.words import length
 from actop.launch import job
 from actop.launch.cuda.compiler import Source
@@ -76,5 +77,7 @@ class GpuThread(ABC, Generic[S]):
 
     def prefetch(self, index: int, row: list[Int], column: Int) -> None:
         """Brings an operand's element into the L2 cache."""
+        if self.kernel.operands[index].dtype == POSITION:
+            return
         address = row[index] + column * self.job.stride(index)
         self.code.assembly("prefetch.global.L2 [$0];", "l", VOID, [address.ir], ordered=True)

@@ -12,7 +12,7 @@ from actop.codegen.builder import (
     Variables,
 )
 from actop.codegen.ptx import word_type
-from actop.codegen.storage import FLOATS, STORED
+from actop.codegen.storage import FLOATS, POSITION, STORED
 from actop.kernels.toolkit.gpu_thread import LOAD_BYTES, GpuThread
 from actop.launch.kernel import Access, Kernel
 
@@ -53,8 +53,10 @@ class Unit:
         words |= self._load_contiguous(self._contiguous(floats))
         values = {i: self.math.from_words(words[i], self.operands[i].dtype) for i in floats}
         for index in indices:  # an integer may be a single byte, so each is loaded on its own
-            if index not in floats:
-                dtype = self.operands[index].dtype
+            if (dtype := self.operands[index].dtype) == POSITION:  # converting is slow; adding not
+                first, kind = self.math.load(self._starts[index], dtype), self.math.element
+                values[index] = [self.builder.fadd(first, kind(k)) for k in range(self.lanes)]
+            elif index not in floats:
                 values[index] = [self.math.load(a, dtype) for a in self._addresses(index)]
         return values
 

@@ -11,7 +11,7 @@ from actop.launch.job import Field, resize
 from actop.launch.native.arrays import Header, read_array, reader_of, registered
 from actop.launch.native.fingerprint import MOST_OPERANDS, Fingerprint
 from actop.launch.native.python import HEADER_SIZE, Builtin, Python
-from actop.launch.plan import LibraryStep, Plan, Step
+from actop.launch.plan import NOWHERE, LibraryStep, Plan, Step
 
 _MOST_ON_STACK = 1024  # bytes, for the addresses of a call's arrays
 
@@ -85,10 +85,11 @@ class _Run:
             py.release(plan)
             py.raise_no_memory()
 
-        size = (py.length(inputs) + self._count * 2) * WORD
+        size = (py.length(inputs) + self._count * 2 + 1) * WORD
         # References to the results and then the scratch buffers, as far as they have been made.
         self._arrays = py.code.allocate(size, give_up, _MOST_ON_STACK)
-        self._made, self._addresses = py.code.variable(0), self._arrays + self._count * WORD
+        self._made, self._addresses = py.code.variable(0), self._arrays + (self._count + 1) * WORD
+        py.code.set_word(self._addresses, NOWHERE, 0)
 
     def emit(self, op: Int, parameters: Int, size: Int) -> None:
         py, code, plan = self._py, self._code, self._plan

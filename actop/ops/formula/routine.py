@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from actop.arrays.execute import Plans
-from actop.functor.axis import Along, Extent, skipping
-from actop.functor.expression import ON_TENSORS, input_at, parameter_at, where
+from actop.functor.adjoint import push_forward
+from actop.functor.axis import COUNT, Along, skipping
+from actop.functor.derive import ONE, shared_slope
+from actop.functor.expression import ON_TENSORS, decided, input_at, parameter_at, substitute, where
 from actop.functor.functor import Variant
 from actop.functor.lower import lower
 from actop.functor.precision import DOUBLE, SINGLE, Precision
@@ -27,9 +29,6 @@ class Types(NamedTuple):
     in_double: bool = False  # for a number that float32 cannot hold
     magnifies: bool = False  # for a parameter that could bring a flushed number back into view
     unrounded: tuple[int, ...] = ()  # the outputs to give in float64
-    # For a routine that reduces, from a caller that has moved or put back the axis:
-    axis: int | None = None
-    keepdims: bool = False
     is_spelled: bool = False  # whether the arrays' own library computes it, an operation at a time
 
 
@@ -59,6 +58,8 @@ class Routine:
     _retyped: dict[Types, Routine] = field(default_factory=dict, init=False)
     _parts: dict[tuple[int, ...], Routine] = field(default_factory=dict, init=False)
     _backwards: dict[tuple[int, ...], Routine] = field(default_factory=dict, init=False)
+    _with_gradients: dict[object, Routine] = field(default_factory=dict, init=False)
+    partials: dict[object, tuple[Routine, list[int]]] = field(default_factory=dict, init=False)
     _tangents: dict[tuple[int, ...], Routine] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -71,10 +72,9 @@ class Routine:
         self._asks_for_library = ON_TENSORS in set(program.nodes())
 
     @property
-    def per_row(self) -> list[int]:
-        """The outputs that have one value for each row, and are no sums of a gradient."""
-        extents = self.along.outputs if self.along else ()
-        return [j for j, e in enumerate(extents) if e is not Extent.FULL and self.like[j] is None]
+    def per_row(self) -> tuple[int, ...]:
+        """The outputs that have one value for each row, before any sum over the rows."""
+        return self.along.row_outputs if self.along else ()
 
     @cached_property
     def has_rescues(self) -> bool:
@@ -84,17 +84,14 @@ class Routine:
     @cached_property
     def with_mask(self) -> Routine:
         """The routine with one more input, true where reductions and sums skip an element."""
-        assert self.along
         program, is_masked = self.program, input_at(self.program.inputs) != 0
-        pairs = zip(skipping(program.outputs, is_masked), self.like, strict=True)
-        outputs = tuple(y if like is None else where(is_masked, 0, y) for y, like in pairs)
-        return replace(
-            self,
-            program=replace(program, inputs=program.inputs + 1, outputs=outputs),
-            names=(*self.names, "mask"),
-            variant=None,
-            along=self.along._replace(inputs=(*self.along.inputs, Extent.FULL)),
+        count, *values = skipping([COUNT, *program.outputs], is_masked)
+        outputs = tuple(
+            y if like is None else where(count == 0 if j in self.per_row else is_masked, 0, y)
+            for j, (y, like) in enumerate(zip(values, self.like, strict=True))
         )
+        program = replace(program, inputs=program.inputs + 1, outputs=outputs)
+        return replace(self, program=program, names=(*self.names, "mask"), variant=None)
 
     def plans_within(self, key: Hashable) -> Plans:
         """The plans of a larger operation that ends in this routine. `key` says all else of it."""
@@ -149,9 +146,7 @@ class Routine:
             types = self.types._replace(unrounded=())
             part = replace(self, program=self.program.only(outputs), like=like, types=types)
             if self.along:
-                part.along = self.along._replace(
-                    outputs=tuple(self.along.outputs[j] for j in outputs)
-                )
+                part.along = self.along._replace(row_outputs=places_of(outputs, self.per_row))
             self._parts.setdefault(outputs, part)
         return self._parts[outputs]
 
@@ -162,17 +157,44 @@ class Routine:
             names = ("dy",) if count == 1 else tuple(f"dy[{place}]" for place in range(count))
             like = tuple(count + index for index in wanted)
             written = self.gradients and self.gradients.only(wanted)
-            program = written or self.program.pull_back(wanted, self.per_row)
+            program = written or self.program.pull_back(wanted, self.along)
             routine = self._derived("backward", program, names, like)
             if along := self.along:
-                outputs = tuple(along.inputs[index] for index in wanted)
-                routine.along = along._replace(inputs=along.outputs + along.inputs, outputs=outputs)
+                outputs = places_of(wanted, along.row_inputs)
+                routine.along = along.after(count, along.row_outputs)._replace(row_outputs=outputs)
             routine.dys = 0 if self.leading else count  # only autograd goes beyond the first
             if self.approximate_in and routine.dys:
                 # In float16 they would cost gelu 1.17 ULP where its slope passes through zero.
                 routine.approximate_in = ("bfloat16",)
             self._backwards.setdefault(wanted, routine)
         return self._backwards[wanted]
+
+    def with_gradients(self, wanted: tuple[int, ...], of_rows: tuple[int, ...]) -> Routine:
+        """The routine for the one output, and then the wanted gradients of its sum.
+
+        Those of `of_rows`, which are the same along a row, are taken in forward mode if the output
+        has one value for each row. A sum's derivatives then take no pass of their own.
+        """
+        of_rows = of_rows if self.per_row else ()
+        if (wanted, of_rows) not in self._with_gradients:
+            (y,), along = self.program.outputs, self.along
+            others = tuple(place for place in wanted if place not in of_rows)
+            moved = {input_at(i + 1): input_at(i) for i in range(self.program.inputs)}
+            gradients = substitute(
+                self.backward(others).program.outputs, {input_at(0): ONE, **moved}
+            )
+            found = dict(zip(others, decided(gradients, {}), strict=True))
+            for place in of_rows:
+                (found[place],) = push_forward([y], {input_at(place): ONE}, shared_slope)
+            program = replace(self.program, outputs=(y, *(found[place] for place in wanted)))
+            title, like = f"{self.title}.value_and_grad", (None, *wanted)
+            routine = Routine(title, program, self.names, like, types=self.types)
+            if along:
+                rows = tuple(sorted({*along.row_inputs, *of_rows}))
+                outputs = *along.row_outputs, *(1 + j for j in places_of(wanted, rows))
+                routine.along = along._replace(row_inputs=rows, row_outputs=outputs)
+            self._with_gradients.setdefault((wanted, of_rows), routine)
+        return self._with_gradients[wanted, of_rows]
 
     def tangent(self, moving: tuple[int, ...]) -> Routine:
         """The routine from a tangent per moving input, and the inputs, to the outputs' tangents."""
@@ -181,8 +203,7 @@ class Routine:
             names = ("tangent",) * len(moving)
             routine = self._derived("tangent", self.program.push_forward(moving), names, like)
             if along := self.along:
-                tangents = tuple(along.inputs[index] for index in moving)
-                routine.along = along._replace(inputs=tangents + along.inputs)
+                routine.along = along.after(len(moving), places_of(moving, along.row_inputs))
             self._tangents.setdefault(moving, routine)
         return self._tangents[moving]
 
@@ -192,3 +213,8 @@ class Routine:
         title, leading = f"{self.title}.{what}", len(names) + self.leading
         types = self.types._replace(unrounded=())
         return Routine(title, program, names + self.names, like, leading, types=types)
+
+
+def places_of(entries: Sequence[int], among: Collection[int]) -> tuple[int, ...]:
+    """The places of those entries that are among the others."""
+    return tuple(place for place, entry in enumerate(entries) if entry in among)

@@ -10,7 +10,7 @@ from actop.arrays.draft import Draft
 from actop.arrays.imports import lazy
 from actop.arrays.library import Array, Shape
 from actop.arrays.op import Axes
-from actop.launch.layout import broadcast
+from actop.functor.shapes import broadcast
 from actop.launch.planner import Buffer
 from actop.ops.devices.entries import Sharer
 from actop.ops.devices.work import Ending

@@ -1,15 +1,13 @@
 """conv2d on the CPU, against PyTorch and JAX."""
 
-import ctypes
 import os
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from perf.compare import race_peers
-from perf.harness import assert_close
+from perf.harness import assert_close, peak_bytes
 from perf.worker import started
 
 
@@ -148,20 +146,6 @@ def conv_gradients(run):
             run.speedup(f"{title}, {name}", times, "forward", ours=name)
 
 
-def _peak_bytes(call):
-    """Linux's own count, which unlike tracemalloc's has the kernels' scratch too."""
-
-    def status(name):
-        with open("/proc/self/status") as lines:
-            return next(int(line.split()[1]) for line in lines if line.startswith(name)) * 1024
-
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
-    before = status("VmRSS")
-    call()
-    return status("VmHWM") - before
-
-
 def conv_memory(run):
     """The most memory in use beside the operands and the result, in MB, as the batch grows."""
     import actop
@@ -172,4 +156,4 @@ def conv_memory(run):
             call = partial(actop.conv2d, *arrays, padding=1, activation="silu", method=method)
             call = partial(call, out=call())
             call()
-            run.memory(f"{method}, a batch of {batch}", _peak_bytes(call), most=most)
+            run.memory(f"{method}, a batch of {batch}", peak_bytes(call), most=most)

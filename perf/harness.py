@@ -1,10 +1,12 @@
 """What the benchmarks share: how hard to measure, and how to record a figure beside its target."""
 
 import contextlib
+import ctypes
 import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -110,6 +112,27 @@ def assert_close(actual, expected, tolerance=1e-5):
         return
     actual, expected = (torch.as_tensor(t).detach().float() for t in (actual, expected))
     assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+def peak_bytes(call):
+    """Linux's own count, which unlike tracemalloc's has the kernels' scratch too."""
+
+    def status(name):
+        with open("/proc/self/status") as lines:
+            return next(int(line.split()[1]) for line in lines if line.startswith(name)) * 1024
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+    before = status("VmRSS")
+    call()
+    return status("VmHWM") - before
+
+
+def peak_gpu_bytes(step):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def training_step(function, dy, *inputs):

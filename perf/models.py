@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import actop
 from perf.fused import leaves, saved_bytes
-from perf.harness import assert_close, training_step
+from perf.harness import assert_close, peak_gpu_bytes, training_step
 
 NEIGHBOURS = {
     "silu(3x - 1) * g + x": lambda ops, x, g: ops.silu(3 * x - 1) * g + x,
@@ -61,13 +61,6 @@ def _step(model, tokens):
     return y, torch.autograd.grad(y[..., 0].float().sum(), list(model.parameters()))[0]
 
 
-def _peak_bytes(step):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - before
-
-
 def llama(run):
     """A training step of two Llama layers after `patch(gated=True)`, against the stock model."""
     stock, tokens = _llama(run, run.device)
@@ -84,7 +77,7 @@ def llama(run):
         times = run.race(steps, rounds=11, duration=0.1)
         run.speedup(mode, times, "stock", least=1 if mode == "eager" else 0.95)
         if run.device == "cuda":
-            peaks = map(_peak_bytes, steps.values())
+            peaks = map(peak_gpu_bytes, steps.values())
             run.memory(f"{mode}, peak memory", *peaks, against="stock", most=1)
 
 

@@ -104,13 +104,32 @@ def torch_calls(name, method, arrays):
     return [partial(f, *tensors) for f in torch_functions(name, method, tensors[-1])], np.asarray
 
 
-def jax_calls(name, method, arrays):
+def jax_on_cpu():
     os.environ["JAX_PLATFORMS"] = "cpu"
     import jax
-    import jax.numpy as jnp
 
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # halves the cost of a small call
+    return jax
+
+
+def jitted(function, arrays):
+    """A call of a compiled function, on JAX's own arrays."""
+    jax = jax_on_cpu()
+    compiled, inputs = jax.jit(function), [jax.numpy.asarray(array) for array in arrays]
+    if not isinstance(compiled(*inputs), tuple):
+        return lambda: compiled(*inputs).block_until_ready()
+
+    def call():
+        (results := compiled(*inputs))[-1].block_until_ready()  # they are ready together
+        return results
+
+    return call
+
+
+def jax_calls(name, method, arrays):
+    jax = jax_on_cpu()
+    jnp = jax.numpy
     forward = partial(jax.nn.gelu, approximate=False) if name == "gelu" else getattr(jax.nn, name)
     function = {
         "forward": forward,
@@ -122,8 +141,7 @@ def jax_calls(name, method, arrays):
             "softplus": lambda dy, y: -dy * jnp.expm1(-y),
         }.get(name),
     }[method]
-    compiled, inputs = jax.jit(function), [jnp.asarray(array) for array in arrays]
-    return [lambda: compiled(*inputs).block_until_ready()], np.asarray
+    return [jitted(function, arrays)], np.asarray
 
 
 ONNX_FORWARD = {

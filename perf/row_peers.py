@@ -1,11 +1,10 @@
 """Each library's best idioms for a `rows.RowCell`, in the form that `peers` has."""
 
-import os
 from functools import partial
 
 import numpy as np
 
-from perf.peers import onnx_idioms
+from perf.peers import jax_on_cpu, jitted, onnx_idioms
 
 EPS = {"layer_norm": 1e-5, "rms_norm": 1e-6}
 
@@ -82,10 +81,7 @@ def scipy_calls(cell, arrays):
 
 
 def jax_calls(cell, arrays):
-    os.environ["JAX_PLATFORMS"] = "cpu"
-    import jax
-
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    jax = jax_on_cpu()
 
     def forward(x, *factors):
         if cell.operator == "layer_norm":
@@ -98,11 +94,7 @@ def jax_calls(cell, arrays):
         y, pull_back = jax.vjp(forward, *arrays[:-1])
         return y, *pull_back(arrays[-1])
 
-    compiled = jax.jit(forward if cell.method == "forward" else training)
-    inputs = [jax.numpy.asarray(array) for array in arrays]
-    if cell.method == "forward":
-        return [lambda: compiled(*inputs).block_until_ready()], _read
-    return [lambda: jax.block_until_ready(compiled(*inputs))], _read
+    return [jitted(forward if cell.method == "forward" else training, arrays)], _read
 
 
 def onnx_calls(cell, arrays):

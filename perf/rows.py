@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 import actop
 from perf.compare import race_peers
@@ -122,3 +123,36 @@ def attention(run):
         }
         assert_close(calls["actop"](), calls["eager"](), 8 * torch.finfo(dtype).eps)
         run.speedup(dtype_name(dtype), run.race(calls), "eager", least=1.5)
+
+
+@actop.activation
+def _batch_norm(x, weight, bias, *, eps=1e-5):
+    axes = (0, 2, 3)
+    mean, spread = x.mean(axis=axes, keepdims=True), x.var(axis=axes, keepdims=True)
+    return (x - mean) / np.sqrt(spread + eps) * weight + bias
+
+
+IMAGES = (32, 64, 56, 56), (32, 256, 14, 14), (64, 512, 7, 7), (8, 32, 128, 128), (16, 16, 16, 16)
+
+
+def batch_norm(run):
+    """Batch norm as a formula, forward and backward through autograd, against F.batch_norm."""
+    formats = {"NCHW": torch.contiguous_format, "channels last": torch.channels_last}
+    figures = []
+    for shape, layout in itertools.product(run.size(IMAGES, IMAGES[-1:]), formats):
+        x, dy = (
+            torch.randn(shape, device=run.device).to(memory_format=formats[layout]) for _ in "xy"
+        )
+        factors = [torch.randn(shape[1], device=run.device) for _ in range(2)]
+        own = [each[:, None, None].clone().requires_grad_() for each in factors]
+        leaves = [each.requires_grad_() for each in (x, *factors)]
+        stock = partial(F.batch_norm, running_mean=None, running_var=None, training=True)
+        calls = {
+            "actop": training_step(_batch_norm, dy, x, *own),
+            "PyTorch": training_step(lambda x, w, b, f=stock: f(x, weight=w, bias=b), dy, *leaves),
+        }
+        assert_close([each.squeeze() for each in calls["actop"]()], calls["PyTorch"](), 1e-3)
+        title = f"{' × '.join(map(str, shape))}, {layout}"
+        figures.append(run.speedup(title, run.race(calls), "PyTorch"))
+    targets = {"mean": 1.2, "worst": 1} if run.device == "cpu" else {}
+    run.summarise("all", figures, **targets)

@@ -11,6 +11,7 @@ import torch
 
 import actop
 from actop.arrays.execute import forget_plans
+from actop.arrays.op import as_returned, as_tuple
 
 ROOT = Path(__file__).parent.parent
 HALVES = [torch.float16, torch.bfloat16]
@@ -70,3 +71,26 @@ def bits(array):
 def assert_same_bits(actual, expected):
     assert actual.dtype == expected.dtype
     np.testing.assert_array_equal(bits(actual), bits(expected), strict=True)
+
+
+def assert_as_undecorated(formula, *tensors):
+    """An operator has its function's values and gradients, eagerly and under torch.func."""
+    operator = actop.activation(formula)
+    floats = [place for place, x in enumerate(tensors) if x.is_floating_point()]
+
+    def on_floats(function):
+        def call(*xs):
+            given = dict(zip(floats, xs, strict=True))
+            return as_tuple(function(*(given.get(place, x) for place, x in enumerate(tensors))))
+
+        return call
+
+    xs = [tensors[place] for place in floats]
+    expected, backward = torch.func.vjp(on_floats(formula), *xs)
+    dys = tuple(map(torch.randn_like, expected))
+    gradients = backward(dys)
+    torch.testing.assert_close(as_tuple(operator(*tensors)), expected)
+    found = operator.backward(as_returned(dys), *tensors, wrt=tuple(floats))
+    torch.testing.assert_close(found, gradients)
+    values, backward = torch.func.vjp(on_floats(operator), *xs)
+    torch.testing.assert_close((values, backward(dys)), (expected, gradients))

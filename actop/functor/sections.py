@@ -216,8 +216,11 @@ class Sections:
         if self._gradients and has_all_inputs and is_output:
             totals = {old: new for old, new in self._temporaries.items() if old.op == "total"}
             gradients = settling.gradients(substitute(self._gradients, totals))
-        writes = tuple(map(write, jobs))
-        return Section(outputs, along, settling.reads, writes, shape, is_total, gradients)
+        reads, writes = settling.reads, tuple(map(write, jobs))
+        ranks = [view.rank(len(self.shapes[view.place])) for view in reads]
+        if max(ranks) < len(shape):  # an output has axes of length 1 that come from no array
+            reads = reads[0].then(_placing(ranks[0], (), len(shape))), *reads[1:]
+        return Section(outputs, along, reads, writes, shape, is_total, gradients)
 
 
 class _Settling:

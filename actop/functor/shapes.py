@@ -52,7 +52,10 @@ class Shapes:
     def check_axes(self, roots: Iterable[Value]) -> None:
         """Like `add`, but raises for reductions over unlike axes before their shapes can clash."""
         seen: list[Value] = []
-        for value in walk(roots):
+        nodes = walk(roots)
+        # A wrong axis is the cause of any error in the index of a gather along it.
+        self.add(value for value in nodes if value.op in COLLAPSING and not value.args[0].args)
+        for value in nodes:
             self.add([value])
             if value.op in COLLAPSING:
                 self._check_not_nested(value)

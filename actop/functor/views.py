@@ -3,12 +3,13 @@
 An "index" node has an input or another such node as its argument, and an `Index` as its payload.
 """
 
-import numbers
+import operator
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias
 
-from actop.functor.expression import Value, as_scalar, node, number, walk
+from actop.functor.expression import Value, node, number, walk
 
 Shape: TypeAlias = tuple[int, ...]
 Slice: TypeAlias = tuple[int | None, int | None, int | None]  # a slice has no hash before 3.12
@@ -126,13 +127,13 @@ def parsed(key: Any) -> Index:
     """What a formula wrote between the brackets, as an `Index`."""
 
     def whole_number(value: Any) -> int:
-        value = as_scalar(value)
-        if isinstance(value, bool) or not issubclass(type(value), numbers.Integral):
-            raise TypeError(
-                "an activation cannot use indexing by anything but constant ints, slices, None "
-                "and ...: np.where applies a mask, and np.take_along_axis an integer input"
-            )
-        return int(value)
+        with suppress(TypeError):
+            if not (isinstance(value, bool) or getattr(value, "ndim", 0)):
+                return operator.index(value)
+        raise TypeError(
+            "an activation cannot use indexing by anything but constant ints, slices, None and "
+            "...: np.where applies a mask, and np.take_along_axis an integer input"
+        )
 
     def entry(value: Any) -> Any:
         if type(value) is not slice:

@@ -489,12 +489,10 @@ X = np.ones((3, 4))
         (lambda: actop.logsumexp(X, out=X.copy()), ValueError, r"shape \(3,\)"),
         (lambda: actop.softmax.grad(), TypeError, "reduces along an axis"),
         (lambda: with_derivative()(X), TypeError, "slope of one element"),
-        (lambda: actop.activation(lambda x: x.sum())(X), TypeError, "one axis, which must be"),
-        (lambda: actop.activation(lambda x: x.sum(axis=(0, 1)))(X), TypeError, "one axis"),
-        (lambda: actop.activation(lambda x: x - x.mean(axis=0))(X), TypeError, "keepdims=True"),
+        (lambda: actop.softmax(X, axis=(0, 1.0)), TypeError, "a tuple of integers"),
         (lambda: actop.activation(lambda x: x.sum(0).sum(0))(X), TypeError, "share one axis"),
         (lambda: actop.activation(lambda x: x.sum(0) + x.sum(1))(X), TypeError, "share one axis"),
-        (lambda: actop.activation(lambda x: x.sum(0) + x.sum(-1))(X), TypeError, "be one axis"),
+        (lambda: actop.activation(lambda x: x.sum(0) + x.sum(-1))(X), TypeError, "share one axis"),
     ],
 )
 def test_mistakes(call, error, message):

@@ -14,6 +14,7 @@ from tests.support import ALONG, script
 HALF = torch.tensor(0.5)
 UNUSUAL = (  # their arguments are in FORMULAS, or in the tests of reductions
     *ALONG,
+    *("cross_entropy", "gather", "take_along_dim", "squeeze", "unsqueeze"),
     *("where", "masked_fill", "lerp", "addcmul", "addcdiv", "polygamma", "threshold", "clamp"),
     *("clip", "full_like", "to", "type", "real", "bitwise_not", "bitwise_and"),
     *(

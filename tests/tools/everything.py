@@ -18,6 +18,7 @@ from tests.support import ALONG, OPERATORS
 
 ROW = 4
 _OUTPUTS = 32
+_OF_OTHER_SHAPES = "cross_entropy", "gather", "take_along_axis", "expand_dims", "squeeze"
 
 # The arguments of the functions that do not simply take x, y and y in turn.
 _ARGUMENTS = {
@@ -71,7 +72,7 @@ def everything():
     """
     groups = defaultdict(list)
     for record in RECORDS.values():
-        if record.numpy or record.scipy or record.torch:
+        if (record.numpy or record.scipy or record.torch) and record.name not in _OF_OTHER_SHAPES:
             variant = functor_of(_operator([record])).variant({})
             program = variant.forward()
             groups[variant.is_shaped, program.asks_for_double()].append(

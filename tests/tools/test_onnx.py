@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from actop.functor.element import unwrap, wrap
 from actop.functor.expression import node, walk
 from actop.functor.precision import DOUBLE, SINGLE, for_dtype
 from actop.functor.records import RECORDS, Record
+from actop.functor.sections import along_rows
 from actop.interop.torch import onnx_forms
 from actop.interop.torch.onnx import ROUGH
 from actop.operator import functor_of
@@ -66,7 +68,8 @@ def test_every_function_and_built_in(dtype, dynamo):
 def test_every_slope_has_a_form(precision):
     """Slopes hold the operations of the register that no formula can name."""
     operators = [each for each in everything().values() if isinstance(each, actop.Operator)]
-    programs = [functor_of(each).variant({}).forward()[0] for each in operators]
+    programs = [functor_of(each).variant({}).forward() for each in operators]
+    programs = [replace(p, outputs=along_rows(p.outputs, has_axes=True)) for p in programs]
     slopes = [y for program in programs for y in program.pull_back([0, 1]).outputs]
     graph = onnx_forms.in_onnx(for_dtype(slopes, precision.name), precision, lambda _: False)
     assert {value.op for value in walk(graph)} <= {*onnx_forms._KEPT, *onnx_forms._KEPT_IN_SINGLE}

@@ -5,6 +5,7 @@ python perf/accuracy/fit.py > actop/functor/coefficients.py
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import mpmath as mp
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 ERFC_CENTRE = 3.0
 NORMAL_CENTRE = 3.5
 MILLS_CENTRE = 4.0
+ERFINV_TAIL = 2.0**-7
 DTYPES = ("float32", "float64")
 DIGAMMA_ZERO = "1.46163214496836234126265954232572132846819620400644635129599"
 POINTS = 200
@@ -51,6 +53,30 @@ def normal_ratio(u):
 
 def normal_reach(dtype):
     return 1 / (1 + NORMAL_CENTRE / gaussian_reach(dtype, 0.5))
+
+
+@cache
+def erfinv_ratio(t):
+    x = mp.sqrt(-mp.expm1(-t - 2))
+    return mp.erfinv(x) / x
+
+
+@cache
+def erfinv_far(t):
+    """Solves for the logarithm of the tail, since 1 less the tail may round to 1."""
+    w = (t + 0.5) ** -4
+    return mp.findroot(lambda y: mp.log(mp.erfc(y)) + w, mp.sqrt(w))
+
+
+def erfinv_far_interval(dtype):
+    """Down to the smallest subnormal number, which ndtri may be given."""
+    ends = float(np.finfo(dtype).smallest_subnormal), ERFINV_TAIL
+    return tuple((-mp.log(tail)) ** -0.25 - 0.5 for tail in ends)
+
+
+def stirling_rest(t):
+    x = 1 / (t + 0.5) - 1
+    return mp.loggamma(x + 1) - (x + 0.5) * mp.log1p(x) + x
 
 
 def of_root(function):
@@ -239,6 +265,34 @@ FITS = {
         0,
         0.5,
     ),
+    "erfinv": Fit(
+        "erfinv(x) = x + x P(w - 2), w = -log(1 - x^2), 1 - |x| >= tail",
+        lambda t: erfinv_ratio(t) - 1,
+        erfinv_ratio,
+        {"float32": 10, "float64": 20},
+        lambda _: (-2, -mp.log(ERFINV_TAIL * (2 - ERFINV_TAIL)) - 2),
+    ),
+    "erfinv_far": Fit(
+        "erfinv(x) = sqrt(w) + P(w^(-1/4) - 1/2), w = -log(1 - x), 1 - x <= tail",
+        lambda t: erfinv_far(t) - (t + 0.5) ** -2,
+        erfinv_far,
+        {"float32": 8, "float64": 23},
+        erfinv_far_interval,
+    ),
+    "stirling_rest": Fit(
+        "gammaln(1 + x) = (x + 1/2) log1p(x) - x + P(1 / (1 + x) - 1/2), x >= 0",
+        stirling_rest,
+        lambda _: 1,
+        {"float32": 8, "float64": 23},
+        lambda _: (-0.5, 0.5),
+    ),
+    "log_sinc": Fit(
+        "log(sinc(z)) = z^2 P(z^2), |z| <= 1/2",
+        of_root(lambda z: mp.log(mp.sincpi(z)) / z**2),
+        lambda square: 1 / square,
+        {"float32": 6, "float64": 13},
+        lambda _: (0, 0.25),
+    ),
 }
 
 
@@ -291,6 +345,7 @@ def module_text():
         f"ERFC_CENTRE = {ERFC_CENTRE}",
         f"NORMAL_CENTRE = {NORMAL_CENTRE}",
         f"MILLS_CENTRE = {MILLS_CENTRE}",
+        f"ERFINV_TAIL = {ERFINV_TAIL}",
         "",
         "# fmt: off",
         "COEFFICIENTS: dict[str, dict[str, tuple[float, ...]]] = {",

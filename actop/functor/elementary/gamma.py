@@ -50,13 +50,13 @@ def _cotangent(p: Precision, x: Value) -> tuple[Value, Value]:
     return large, fma(share * z, p.polynomial("cot", z * z), where(abs(large) < math.inf, lost, 0))
 
 
-def _polygamma(order: int, x: ValueLike) -> Value:
+def polygamma_of(order: int, x: ValueLike) -> Value:
     if isinstance(order, Value) or order not in range(_MOST_ORDER + 1):
         raise TypeError(f"actop has digamma's derivatives, as polygamma, up to order {_MOST_ORDER}")
     return apply("polygamma", order, x) if order else apply("digamma", x)
 
 
-@elementary(scipy="digamma psi", torch="digamma psi", slope=lambda y, x: _polygamma(1, x))
+@elementary(scipy="digamma psi", torch="digamma psi", slope=lambda y, x: polygamma_of(1, x))
 def digamma(p: Precision, x: Value) -> Value:
     """digamma(x): a polynomial times the distance to its zero, or an asymptotic form from 2 on."""
     a = abs(x)
@@ -83,6 +83,21 @@ def _bernoulli_ratios() -> Iterator[Fraction]:
             yield ratios[n]
 
 
+def euler_maclaurin(s: int) -> Iterator[float]:
+    """The coefficients of a^(1 - s - 2j) in the asymptotic sum of (a + k)^-s, from j = 1."""
+    for j, ratio in enumerate(_bernoulli_ratios(), start=1):
+        yield float(ratio * math.perm(s + 2 * j - 2, 2 * j - 1))
+
+
+def cotangent_derivative(order: int) -> list[float]:
+    """A derivative of c = pi cot(pi x) as a polynomial in c, since c' = -(pi^2 + c^2)."""
+    terms = [0.0, 1.0]
+    for _ in range(order):
+        slope = [power * term for power, term in enumerate(terms)][1:]
+        terms = [-(math.pi**2) * u - v for u, v in zip([*slope, 0, 0], [0, 0, *slope], strict=True)]
+    return terms
+
+
 def _raised(x: Value, exponent: int) -> Value:
     return reduce(Value.__mul__, [x] * exponent)
 
@@ -90,9 +105,9 @@ def _raised(x: Value, exponent: int) -> Value:
 def _hurwitz_zeta(p: Precision, s: int, a: Value) -> Value:
     """The sum of (a + k)^-s: its first terms, and the rest by the Euler-Maclaurin formula."""
     count, terms = p.fraction_bits // 5 + s - 1, []
-    for j, ratio in enumerate(_bernoulli_ratios(), start=1):
-        terms.append(float(ratio * math.perm(s + 2 * j - 2, 2 * j - 1)))
-        if abs(terms[-1]) * (s - 1) < count ** (2 * j) * p.epsilon:
+    for j, term in enumerate(euler_maclaurin(s), start=1):
+        terms.append(term)
+        if abs(term) * (s - 1) < count ** (2 * j) * p.epsilon:
             break
     v = 1 / (a + count)
     total = _raised(v, s - 1) * fma(fma(horner(terms, v * v), v, 0.5), v, 1 / (s - 1))
@@ -103,16 +118,11 @@ def _hurwitz_zeta(p: Precision, s: int, a: Value) -> Value:
 
 @elementary(
     torch="polygamma",
-    call=_polygamma,
-    slope=lambda y, order, x: (0, _polygamma(int(order.payload) + 1, x)),
+    call=polygamma_of,
+    slope=lambda y, order, x: (0, polygamma_of(int(order.payload) + 1, x)),
 )
 def polygamma(p: Precision, order: Value, x: Value) -> Value:
     n = int(order.payload)
     series = _hurwitz_zeta(p, n + 1, where(x < 0, 1 - x, x)) * math.factorial(n)
-    # The nth derivative of c = pi cot(pi x) is a polynomial in c, since c' = -(pi^2 + c^2).
-    terms = [0.0, 1.0]
-    for _ in range(n):
-        slope = [power * term for power, term in enumerate(terms)][1:]
-        terms = [-(math.pi**2) * u - v for u, v in zip([*slope, 0, 0], [0, 0, *slope], strict=True)]
-    left = -horner(terms, Value.__add__(*_cotangent(p, x))) - series
+    left = -horner(cotangent_derivative(n), Value.__add__(*_cotangent(p, x))) - series
     return where(x < 0, left, series if n % 2 else -series)

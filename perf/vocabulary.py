@@ -18,15 +18,15 @@ rng = np.random.default_rng(0)
 ONE_INPUT = {
     (-4, 4): "tan arctan sinh cosh arcsinh exp2 cbrt trunc round reciprocal deg2rad sinc spacing "
     "modf frexp nan_to_num zeros_like log_expit ndtr log_ndtr erfcx exprel",
-    (-1, 1): "arcsin arccos arctanh isnan isinf isfinite signbit logical_not",
+    (-1, 1): "arcsin arccos arctanh erfinv isnan isinf isfinite signbit logical_not",
     (1, 20): "arccosh",
     (0, 20): "log2 log10 gammaln digamma",
-    (0, 1): "logit",
+    (0, 1): "logit ndtri",
 }
 TWO_INPUTS = {
     (-4, 4): "arctan2 hypot remainder fmod floor_divide divmod heaviside fmax logaddexp2 nextafter "
     "logical_and logical_xor",
-    (0, 20): "xlogy xlog1py float_power",
+    (0, 20): "xlogy xlog1py float_power betaln",
 }
 WRITTEN_OUT = {
     "polyval": lambda x: np.polyval(np.float32([0.1, -0.5, 1, 2, 3]), x),

@@ -111,6 +111,61 @@ def mp_fmod(a, b):
     return mp.sign(a) * mp.fmod(abs(a), abs(b))
 
 
+def mp_erfinv(x):
+    return mp.erfinv(x) if abs(x) <= 1 else mp.nan
+
+
+def mp_ndtri(x):
+    """In the tails it solves for the logarithm, since 2x - 1 would need hundreds of digits."""
+    if x < 0:
+        return mp.nan
+    if x > 1e-5:
+        return mp.sqrt(2) * mp_erfinv(2 * x - 1)
+    return mp.findroot(lambda y: mp.log(mp.ncdf(y)) - mp.log(x), -mp.sqrt(-2 * mp.log(x)))
+
+
+def mp_betaln(a, b):
+    """With digits enough for the sum and for what cancels. At a pole it follows SciPy."""
+    low, high = sorted((a, b))
+    with mp.extraprec(sum(abs(mp.mag(x)) for x in (a, b) if x) + 20):
+        if any(x <= 0 and mp.isint(x) for x in (a, b)):
+            has_limit = mp.isint(low) and mp.isint(high) and 0 < high <= -low <= 2**31
+            return mp_betaln(1 - a - b, high) if has_limit else mp.inf
+        if a + b <= 0 and mp.isint(a + b):
+            return -mp.inf
+        return (mp.loggamma(a) + mp.loggamma(b) - mp.loggamma(a + b)).real
+
+
+def torch_betaln(a, b):
+    """For float32 arguments. Three lgamma cancel too much even in float64 if one is far larger."""
+    small, large = torch.where(a.abs() < b.abs(), a, b), torch.where(a.abs() < b.abs(), b, a)
+
+    def rise(x, h):
+        """lgamma(x + h) - lgamma(x), by Stirling's series for a large x."""
+        series = (x + h - 0.5) * torch.log1p(h / x) + h * (x.log() - 1) - h / x / (x + h) / 12
+        return series.where((x > 1e3) & (x + h > 1e3), torch.lgamma(x + h) - torch.lgamma(x))
+
+    def log_sine(z):
+        return torch.sin(math.pi * (z - z.round())).abs().log()
+
+    offset = large - large.round()
+    left = rise(1 - large, -small) + log_sine(offset + (small - small.round())) - log_sine(offset)
+    result = torch.lgamma(small) + torch.where(large < 0, left, -rise(large, small))
+    low, high = torch.minimum(a, b), torch.maximum(a, b)
+    result = torch.where(high == math.inf, -low.where(low < high, math.nan) * high, result)
+    is_pole = ((a <= 0) & (a == a.round())) | ((b <= 0) & (b == b.round()))
+    has_limit = (high == high.round()) & (high > 0) & (high <= -low) & (-low <= 2**31)
+    limit = torch.lgamma(high) - rise(1 - low - high, high)
+    return torch.where(is_pole, limit.where(has_limit, math.inf), result)
+
+
+def reflected_beta(a, b):
+    """The size of betaln of the two smallest of |a|, |b| and |a + b|, which the rest may cancel."""
+    a, b = a.double(), b.double()
+    first, second, _ = torch.stack([a, b, a + b]).abs().sort(0).values
+    return torch_betaln(first, second).abs().nan_to_num(0, 0).clamp(min=1)
+
+
 def torch_sinc(x):
     sign = 1 - 2 * torch.fmod(x.round(), 2).abs()
     return torch.where(x == 0, 1, sign * torch.sin(math.pi * (x - x.round())) / (math.pi * x))
@@ -177,6 +232,9 @@ def _functions():
             ),
             terms=reflected(torch.digamma, 0),
         ),
+        Function("erfinv", torch.erfinv, mp_erfinv),
+        Function("ndtri", special.ndtri, mp_ndtri),
+        Function("betaln", torch_betaln, mp_betaln, 2, reflected_beta),
         Function("arctan2", torch.atan2, mp.atan2, 2),
         Function("hypot", torch.hypot, mp.hypot, 2),
         Function("power", torch.pow, mp.power, 2),

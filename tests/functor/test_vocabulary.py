@@ -25,7 +25,8 @@ REAL_UFUNCS = sorted(
     and any(set(kinds.partition("-")[0]) == {"d"} for kinds in ufunc.types)
     and name == ufunc.__name__
 )
-FROM_SCIPY = [name for name in FUNCTIONS if not hasattr(np, name)]
+# SciPy's betaln loses digits at some of the edges, so `test_special` compares that with mpmath.
+FROM_SCIPY = [name for name in FUNCTIONS if not hasattr(np, name) and name != "betaln"]
 # These may give either zero: NumPy leaves a tie open, and the rest would pay for it in speed.
 UNSIGNED = ("maximum", "minimum", "fmax", "fmin", "expm1", "log1p", "sin", "xlog1py", "log_ndtr")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

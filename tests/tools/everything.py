@@ -14,6 +14,7 @@ from actop.arrays.op import as_returned, as_tuple
 from actop.functor.element import unwrap, wrap
 from actop.functor.records import RECORDS
 from actop.operator import functor_of
+from perf.accuracy.functions import FUNCTIONS
 from tests.support import ALONG, OPERATORS
 
 ROW = 4
@@ -119,12 +120,15 @@ def operands(dtype):
 def _slack(name, x, y, exact):
     """What a function may be off by, beyond 16 ULP of its result."""
     name, info = name.removeprefix("actop.").removeprefix("torch."), torch.finfo(x.dtype)
+    name = name.removeprefix("scipy.")
     if name in ("erfc", "erfcx", "ndtr", "log_ndtr", "gelu", "geglu"):  # x^2 is rounded
         return 2 * info.eps * x.clamp(-40, 40) ** 2 * exact.abs()
     if name in ("logaddexp", "logaddexp2"):  # the rest may cancel the larger
         return 4 * info.eps * torch.maximum(x, y).abs()
     if name in ("gammaln", "digamma", "polygamma"):  # on the left, they are reflected
         return 16 * info.eps * (x < 0).to(x.dtype)
+    if name == "betaln":  # its terms cancel where it passes through zero
+        return 16 * info.eps * FUNCTIONS[name].terms(x, y).to(x.dtype)
     if name == "layer_norm":
         return 16 * info.eps * (1 + y.abs().nan_to_num(0, 0))
     if name == "std":  # its square may be subnormal

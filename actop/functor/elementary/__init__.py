@@ -1,12 +1,13 @@
 """The functions that formulas are made of, each with its `Record`.
 
 A lowering writes a function in arithmetic and bit operations, once for every target. It takes the
-precision first. None branches, except to the C library for a huge angle or quotient.
+precision first. Only rare arguments take a branch, such as a huge angle, or betaln's below zero.
 """
 
 from actop.functor.elementary import (  # noqa: F401  (each adds its records)
     arcs,
     arithmetic,
+    beta,
     choices,
     conversions,
     exponential,
@@ -17,6 +18,7 @@ from actop.functor.elementary import (  # noqa: F401  (each adds its records)
     logarithm,
     logic,
     powers,
+    quantiles,
     reductions,
     rounding,
     trigonometric,

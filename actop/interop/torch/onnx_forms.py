@@ -11,6 +11,7 @@ from fractions import Fraction
 
 from actop.functor.coefficients import ERFC_CENTRE
 from actop.functor.elementary.gamma import DIGAMMA_ZERO
+from actop.functor.elementary.quantiles import erfinv_by, ndtri_by
 from actop.functor.elementary.trigonometric import PI
 from actop.functor.expression import Value, apply, node, number, rewrite, walk, where
 from actop.functor.functions import (
@@ -201,6 +202,8 @@ _FORMS: dict[str, Callable[..., Value]] = {
     "erfc": lambda p, x: where(x < 0, 2 - _erfc_of_size(p, x), _erfc_of_size(p, x)),
     "erfcx": lambda p, x: where(x < 0, exp(x * x) * 2 - _erfcx_of_size(p, x), _erfcx_of_size(p, x)),
     "log_ndtr": _log_ndtr,
+    "erfinv": lambda p, x: erfinv_by(p, log, x),
+    "ndtri": lambda p, x: ndtri_by(p, log, x),
     "gammaln": _gammaln,
     "digamma": _digamma,
 }

@@ -14,6 +14,7 @@ from actop.interop.torch.spelling import is_named
 # differentiate as actop does.
 _OTHER_SLOPES = (
     *("where", "floor_divide", "nextafter", "ldexp", "fold", "cbrt", "exprel", "log_expit"),
+    *("betaln", "polygamma_gap"),
 )
 # These let it through too, but it takes an infinite slope on that side to make one.
 _CHOICES = ("clip", "maximum", "minimum")

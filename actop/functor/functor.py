@@ -13,6 +13,7 @@ from typing import Any, Literal
 from actop.functor import recompiles
 from actop.functor.axis import Along, broadcast_with, reduces, settle, without_idle_shapes
 from actop.functor.derive import ONE, gradient, slope
+from actop.functor.diverted import with_scipy
 from actop.functor.draws import without_draws
 from actop.functor.dtypes import over_dtypes
 from actop.functor.element import Element, gradients_enabled, torch_calls, unwrap
@@ -243,6 +244,7 @@ class Variant:
         try:
             what = self.functor.name if role == "value" else f"the {role} of {self.functor.name}"
             trace = partial(over_dtypes, partial(self._run_once, role, what, formula))
+            trace = trace if self.functor.is_builtin else partial(with_scipy, trace)
             with gradients_enabled():
                 return trace() if self.functor.is_builtin else without_draws(what, formula, trace)
         finally:

@@ -22,7 +22,7 @@ from actop.functor.expression import (
     walk,
     where,
 )
-from actop.functor.functions import times
+from actop.functor.functions import over, times
 from actop.functor.records import RECORDS
 
 ZERO, ONE = number(0), number(1)
@@ -119,10 +119,17 @@ def shared_slope(y: Value, x: Value, leaves: frozenset[Value] = frozenset()) -> 
         if value.op == "where":
             shares = [where(args[0], *((own, 0) if i == 1 else (0, own))) for i in indices]
         else:
-            shares = [product(partial, own) for partial in _partials(value, indices)]
+            shares = [_by_reciprocal(number(each), own) for each in _partials(value, indices)]
         for index, share in zip(indices, shares, strict=True):
             terms.setdefault(args[index], []).append(share)
     return total(terms.get(x, ()))
+
+
+def _by_reciprocal(partial: Value, other: Value) -> Value:
+    """A `product`, in which all the slopes that divide by one value share that division."""
+    if partial.op != "over":
+        return product(partial, other)
+    return product(partial.args[0], product(over(1, partial.args[1]), other))
 
 
 def _arguments(value: Value) -> tuple[Value, ...]:

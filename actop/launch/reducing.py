@@ -27,7 +27,7 @@ from actop.functor.functions import unusual
 from actop.functor.lower import lower
 from actop.functor.precision import DOUBLE
 from actop.functor.program import Program
-from actop.functor.stages import Stages, Total
+from actop.functor.stages import Stage, Stages, Total
 from actop.functor.unusual import versions
 from actop.launch.job import Field
 from actop.launch.kernel import Access, Operand
@@ -36,6 +36,7 @@ from actop.launch.plan import NOWHERE, Rows
 from actop.launch.planner import Buffer, Loop, Planner
 
 T = TypeVar("T")
+_COSTLY = ("divide", "sqrt", "fma")  # the last stands for any elementary function
 
 
 def plan_rows(planner: Planner, loop: Loop, along: Along, *, in_place: bool) -> None:
@@ -263,24 +264,72 @@ class _Reducing:
         usual, alarm, general = versions(loop.program, self.constant)
         if len(self.axes) > 1:  # no kernel could take an unusual row through its passes
             usual, alarm = general, FALSE
-        for stage in Stages((*usual.outputs, alarm), self.constant, []):
+        *stages, _ = Stages((*usual.outputs, alarm), self.constant, [])
+        early = self._summed_early(usual, stages[-1]) if stages and alarm is FALSE else []
+        for stage in stages:
             totals = self._held(stage.totals, "float64")
+            sums = [(usual.outputs[j], loop.outputs[j]) for j in early if stage is stages[-1]]
             for is_max in (False, True):
-                if group := [total for total in totals if total.is_max == is_max]:
-                    own = self._with([t.term for t in group], [totals[t] for t in group], held)
-                    self.planner.add(own._replace(accumulate=False, is_max=is_max))
+                pairs = [
+                    (total.term, own) for total, own in totals.items() if total.is_max == is_max
+                ]
+                if pairs := pairs + sums * (not is_max):
+                    self._add_pass(pairs, held, accumulate=False, is_max=is_max)
             for reduction in stage.reductions:
                 total = totals[Total.of(reduction)]
                 held[reduction] = self._mean(reduction, total) if "mean" in reduction.op else total
-        if alarm is FALSE or 0 in loop.shape:
-            loop = loop._replace(program=usual)
-        else:
-            held = self._for_any_row(held)
-        for is_per_row in (True, False):
-            if places := [j for j in range(len(loop.outputs)) if (j in self.per_row) == is_per_row]:
-                part = loop.only(places)
-                own = self._with(part.program.outputs, list(part.outputs), held)
-                self.planner.add(own._replace(shape=self.row_shape) if is_per_row else own)
+        roots = usual.outputs
+        if alarm is not FALSE and 0 not in loop.shape:
+            roots, held = loop.program.outputs, self._for_any_row(held)
+        rest = [
+            (j, pair)
+            for j, pair in enumerate(zip(roots, loop.outputs, strict=True))
+            if j not in early
+        ]
+        if of_rows := [pair for j, pair in rest if j in self.per_row]:
+            roots, outputs = zip(*of_rows, strict=True)
+            self.planner.add(self._with(roots, list(outputs), held)._replace(shape=self.row_shape))
+        if others := [pair for j, pair in rest if j not in self.per_row]:
+            self._add_pass(others, held, accumulate=loop.accumulate)
+
+    def _summed_early(self, program: Program, stage: Stage) -> list[int]:
+        """Lists the gradients of inputs per row that this pass can sum, beside its own totals."""
+        known_later = set(stage.reductions)
+        return [
+            j
+            for j, output in enumerate(self.loop.outputs)
+            if j not in (*self.per_row, *self.summed) and not self._moves(output.layout)
+            if not self.loop.accumulate and known_later.isdisjoint(walk([program.outputs[j]]))
+            if math.prod(self.loop.shape) > self.rows
+        ]
+
+    def _add_pass(
+        self,
+        pairs: list[tuple[Value, Buffer]],
+        held: dict[Value, Buffer],
+        *,
+        accumulate: bool,
+        is_max: bool = False,
+    ) -> None:
+        """Adds a pass over all elements. Its costly values per row are first added to `held`."""
+        roots, outputs = zip(*pairs, strict=True)
+        per_row = Stages(roots, self.constant, []).per_row
+        read = walk(roots, lambda value: value in per_row and not value.is_condition)
+        costly = [
+            value
+            for value in read
+            if value in per_row and not value.is_condition and self.rows > 1
+            if any(
+                each.op in _COSTLY for each in walk([value], held.__contains__) if each not in held
+            )
+        ]
+        if costly:
+            own = self._held(costly, self.loop.precision.name)
+            step = self._with(costly, list(own.values()), held)
+            self.planner.add(step._replace(shape=self.row_shape, accumulate=False))
+            held |= own
+        step = self._with(roots, list(outputs), held)
+        self.planner.add(step._replace(accumulate=accumulate, is_max=is_max))
 
     def _for_any_row(self, totals: dict[Value, Buffer]) -> dict[Value, Buffer]:
         """Computes the values per row that the last pass reads, from a usual row's totals.

@@ -65,8 +65,8 @@ def centred(x: Value, axis: Axes) -> Value:
 
 def row_var(x: Value, axis: Axes, keepdims: bool = True, ddof: Any = 0) -> Value:
     """A row's variance, in two passes, since mean(x^2) - mean(x)^2 cancels."""
-    gap = centred(number(x), axis)
-    spread, count = row_mean(gap * gap, axis, keepdims), row_count(x, axis, keepdims)
+    squares = apply("deviation", x, centred(number(x), axis))
+    spread, count = row_mean(squares, axis, keepdims), row_count(x, axis, keepdims)
     if number(ddof).is_constant(0):
         return spread
     return spread * (count / apply("maximum", count - ddof, 0))
@@ -134,6 +134,15 @@ def _mean_error(p: Precision, x: Value) -> Value:
 record("sum", numpy="sum", call=_in_numpy(row_sum), range=_sum_range)
 record("mean", numpy="mean", call=_in_numpy(row_mean), range=_sum_range)
 record("unusual", plain=lambda condition: TRUE)  # see `functor.unusual`
+# The square of x less its mean. The mean's own slope adds up to zero over the row, and would take
+# one more pass to do so.
+record(
+    "deviation",
+    lowering=lambda p, x, gap: gap * gap,
+    slope=lambda y, x, gap: (gap + gap, 0),
+    range=POSITIVE,
+    plain=lambda x, gap: gap * gap,
+)
 record("mean_error", lowering=_mean_error)
 record("amax", numpy="max amax", call=_in_numpy(row_max), range=lambda x: x)
 record("amin", numpy="min amin", call=_in_numpy(row_min))

@@ -29,11 +29,14 @@ def _unrolling(kernel: Kernel, operations: int) -> tuple[int, bool]:
     chains one after another, which costs softplus a fifth. Six in lockstep win that back, but
     divide short rows badly.
     """
-    if any(operand.access is Access.STRIDED for operand in kernel.operands) or operations > 400:
+    is_strided = any(operand.access is Access.STRIDED for operand in kernel.operands)
+    stores_apart = any(kernel.operands[i].access is Access.STRIDED for i in kernel.outputs)
+    if stores_apart or (is_strided and operations < 25) or operations > 400:
         return 1, False
+    is_one_row = not (kernel.kept_axes or kernel.summed_axes or kernel.sums is Sums.COLUMNS)
     if operations >= 150:
-        return 2, False
-    if operations >= 25 and kernel.is_flat and processor().is_x86:
+        return 4 if is_one_row and kernel.summed else 2, False
+    if operations >= 25 and is_one_row and not is_strided and processor().is_x86:
         return 6, True
     return 4, False
 

@@ -105,7 +105,16 @@ class Vectors:
         if dtype == POSITION:  # which moves along a row only if it is contiguous
             steps = self.math.type([float(lane) for lane in range(self.lanes)])
             return self.builder.fadd(self.math.load(row + self.column, dtype), steps)
+        if self.job.kernel.operands[index].access is Access.STRIDED and self.mask is None:
+            return (math or self.math).widen(self._one_by_one(index, row), dtype)
         return (math or self.math).load_masked(self._place(index, row), dtype, self.mask)
+
+    def _one_by_one(self, index: int, row: Int) -> ir.Value:
+        """Loads a strided vector from scalar addresses, which a gather would first have to build."""
+        kind, stride = STORED[self.job.kernel.operands[index].dtype], self.job.stride(index)
+        first = row + self.column * stride
+        offsets = (self.code.integer(stride) * lane for lane in range(self.lanes))
+        return self.code.pack([self.code.load(first, kind, each, align=1) for each in offsets])
 
     def store(self, index: int, row: Int, value: ir.Value, math: Simd | None = None) -> None:
         operand = self.job.kernel.operands[index]

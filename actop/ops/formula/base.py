@@ -3,25 +3,42 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from actop.arrays.library import Array, Library, Shape
 from actop.arrays.op import Op, as_tuple
 from actop.functor.functor import Variant
+from actop.functor.views import View
 from actop.ops.formula.routine import Types
+
+Numbers: TypeAlias = tuple[int | None, ...]
+"""The number of each axis of an array, in a `Pairing`."""
+
+
+class Reduction(NamedTuple):
+    axes: Numbers  # of the array that it reduces
+    along: list[int]  # counted from the end
+    places: list[int]  # of the inputs under it, in the order that the formula reads them
 
 
 class Pairing(NamedTuple):
     """A number for each axis of a call's arrays. Axes whose elements meet one to one share theirs.
 
-    An axis has None if it is indexed, or if a reduction has left it with length 1.
+    An axis has None if it is only indexed, or if it has length 1 and so meets anything.
     """
 
-    inputs: list[tuple[int | None, ...]]
-    results: list[tuple[int | None, ...]]
+    inputs: list[Numbers]
+    results: list[Numbers]
     reduced: set[int]  # the numbers of the axes that the formula reduces along
+    outputs: list[Numbers]  # those of the forward call
+    order: Sequence[int]  # the inputs as the formula reads them; none if it inserts axes by None
+    kept: Sequence[Numbers] = ()  # for each output, the reduced axes that keepdims has left
+    reductions: Sequence[Reduction] = ()
+    reduced_early: Collection[int] = ()  # along which it reduces before all their inputs have met
+    indexed: Collection[tuple[int, int]] = ()  # the (place, axis) in which positions count
+    slices: Sequence[tuple[View, Numbers]] = ()  # the views with axes that no input has as they are
 
 
 class FormulaOp(Op):

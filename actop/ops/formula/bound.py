@@ -64,7 +64,8 @@ class Bound(FormulaOp):
         row = tuple(None if axis in reduced else axis for axis in whole)
         results = [row if j in self.routine.per_row else whole for j in range(self.count)]
         owns = zip(results, self.like, strict=True)
-        return Pairing(inputs, [y if like is None else inputs[like] for y, like in owns], reduced)
+        results = [y if like is None else inputs[like] for y, like in owns]
+        return Pairing(inputs, results, reduced, [whole], range(self.routine.leading, len(shapes)))
 
     def results(self, library: Library, inputs: Sequence[Array]) -> list[Result]:
         dtypes = rules.dtypes(self.routine, library, inputs)

@@ -53,14 +53,14 @@ class Source:
         return Routine(title, program, ("dy", "y"), (1,), leading=1, dys=1)
 
     @cached_property
-    def _roots(self) -> tuple[Value, ...]:
+    def roots(self) -> tuple[Value, ...]:
         """An element-wise formula's outputs have the shape of all its inputs, read or not."""
         roots, inputs = self.routine.program.outputs, [*map(input_at, range(len(self.names)))]
         return roots if self.variant.is_shaped else tuple(node("like", y, *inputs) for y in roots)
 
     @cached_property
     def views(self) -> list[View]:
-        return list(map(View.of, views_in(self._roots)))
+        return list(map(View.of, views_in(self.roots)))
 
     @cached_property
     def _written_gradients(self) -> tuple[Value, ...]:
@@ -73,7 +73,7 @@ class Source:
     @cached_property
     def _minds_extents(self) -> bool:
         """Whether the sections depend on more than which extents are 0, 1 or equal."""
-        has_length = any(value.op == "of_length" for value in walk(self._roots))
+        has_length = any(value.op == "of_length" for value in walk(self.roots))
         return has_length or not all(view.is_whole for view in self.views)
 
     def differentiable(self, method: str, wanted: Iterable[int]) -> tuple[int, ...]:
@@ -89,7 +89,7 @@ class Source:
 
     def sections(self, shapes: tuple[Shape, ...]) -> Sections:
         """Raises for shapes that do not fit. A new batch size seldom needs new sections."""
-        made = partial(Sections, self.functor.name, self.names, self._roots)
+        made = partial(Sections, self.functor.name, self.names, self.roots)
         extents = dict.fromkeys(n for shape in shapes for n in shape if n > 1)
         names = {} if self._minds_extents else {n: k for k, n in enumerate(extents, start=2)}
         pattern = tuple(tuple(names.get(n, n) for n in shape) for shape in shapes)

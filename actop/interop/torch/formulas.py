@@ -13,7 +13,7 @@ from actop.interop.torch.call import call
 from actop.interop.torch.library import DTYPES, TORCH, with_tensors
 from actop.interop.torch.tools import Setting
 from actop.ops.formula.bound import Bound
-from actop.ops.formula.composed import compose, is_direct
+from actop.ops.formula.composed import Kit, compose, is_direct
 from actop.ops.formula.shaped import Shaped
 
 
@@ -53,7 +53,7 @@ def _demands(op: Shaped, inputs: Sequence[Any]) -> dict[str, Any]:
     return {"dtype": op.types.dtype, "unrounded": op.types.unrounded}
 
 
-class _Tensors:
+class _Tensors(Kit):
     """The `Kit` for the tensors of one call."""
 
     library: Library = TORCH

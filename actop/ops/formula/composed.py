@@ -25,6 +25,10 @@ class Kit(Protocol):
 
     def converted(self, array: Array, dtype: str) -> Array: ...
 
+    def term(self, gradient: Array) -> Array:
+        """A share of a gradient, fit to be added to others: with zeros where it is masked."""
+        return gradient
+
 
 def is_direct(op: Shaped, shapes: Sequence[Shape]) -> bool:
     """Whether the call is one part, which takes the inputs and gives the results as they are."""
@@ -62,11 +66,13 @@ def compose(kit: Kit, op: Shaped, inputs: Sequence[Any], shapes: Sequence[Shape]
         )
         bound, views = op.part(shapes, number), tuple(map(read, part.reads))
         values = as_tuple(kit.run(bound.retyped(dtype=dtype, unrounded=unrounded), views))
-        for (place, chain), value, is_summed in zip(part.writes, values, are_summed, strict=True):
-            value = value.sum() if is_summed else value
+        for j, ((place, chain), value) in enumerate(zip(part.writes, values, strict=True)):
+            value = value.sum() if are_summed[j] else value
             if places.count(place) == 1 and View(place, chain).is_whole:
                 arrays[place] = _without_new_axes(value, chain, len(schedule.shapes[place]))
                 continue
+            if part.routine.like[j] is not None:
+                value = kit.term(value)
             if place not in arrays:
                 arrays[place] = zeros(place, value, kit.library.dtype(value))
             arrays[place] = _added(arrays[place], chain, value)

@@ -28,5 +28,11 @@ def test_operators_and_layers_under_query_planning():
                 assert y.shape == expected.shape
                 np.testing.assert_allclose(y.compute(), expected, atol=1e-12)
         assert max(actop.softmax(lazy[0]).chunks[0]) < 3  # cut finer, as the rows grew
+        try:
+            actop.prelu.jacobian(lazy[0], 0.5, wrt="weight")
+        except TypeError as error:
+            assert "array.query-planning" in str(error)
+        else:
+            assert hasattr(da.Array, "__setitem__")
         """
     )

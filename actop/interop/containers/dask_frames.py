@@ -11,8 +11,8 @@ import pandas as pd
 
 from actop.arrays import checks
 from actop.arrays.op import as_returned, as_tuple
-from actop.ops.formula import rules
-from actop.ops.formula.bound import Bound
+from actop.functor.views import UNKNOWN
+from actop.ops.formula.base import FormulaOp, Pairing
 
 _PARTITIONED = (dd.DataFrame, dd.Series)  # an Index is a Series
 
@@ -20,8 +20,8 @@ _PARTITIONED = (dd.DataFrame, dd.Series)  # an Index is a Series
 class _OnPartitions:
     """The call with its other inputs bound. `lazy` are the places that each partition fills."""
 
-    def __init__(self, bound: Bound, inputs: list[Any], lazy: list[int]) -> None:
-        self._again, self._title, self._lazy = bound.again, bound.routine.title, lazy
+    def __init__(self, op: FormulaOp, inputs: list[Any], lazy: list[int]) -> None:
+        self._again, self._title, self._lazy = op.again, op.title, lazy
         self._inputs = [None if place in lazy else value for place, value in enumerate(inputs)]
         self._is_divided = all(v.known_divisions for v in inputs if isinstance(v, _PARTITIONED))
 
@@ -34,7 +34,7 @@ class _OnPartitions:
         return as_tuple(results)[output]
 
     def boxed(self, output: int, *partitions: Any) -> Any:
-        """A partition's share of a summed gradient, as the one entry of a Series."""
+        """A partition's share of a sum, as the one entry of a Series."""
         return pd.Series([self.result(output, *partitions)], dtype=object)
 
 
@@ -45,22 +45,29 @@ def _cannot_align(title: str) -> ValueError:
     )
 
 
-def _partitioned_alike(title: str, inputs: tuple[Any, ...]) -> list[Any]:
-    ndim = max(value.ndim for value in inputs if isinstance(value, _PARTITIONED))
-    values = list(inputs)
-    for place, value in enumerate(values):
-        if isinstance(value, pd.Series | pd.DataFrame) and value.ndim == ndim:
+def _partitioned_alike(
+    op: FormulaOp, inputs: tuple[Any, ...], pairing: Pairing, rows: int | None
+) -> list[Any]:
+    """`rows` is the number of the axis that the partitions cut."""
+    title, values = op.title, list(inputs)
+    for place, (value, axes) in enumerate(zip(inputs, pairing.inputs, strict=True)):
+        if isinstance(value, pd.Series | pd.DataFrame) and axes[:1] == (rows,):
             values[place] = value = dd.from_pandas(value, npartitions=1)
-        if isinstance(value, _PARTITIONED):
-            fits = value.ndim == ndim
-        else:
+        if not isinstance(value, _PARTITIONED):
             fits = isinstance(value, dd.Scalar) or not (
-                dask.is_dask_collection(value) or np.ndim(value) >= ndim
+                dask.is_dask_collection(value) or rows in axes
             )
+        elif (place, 0) in pairing.indexed:
+            raise TypeError(
+                f"{title} indexes {op.names[place]}, and Dask's partitions have no positions: "
+                "compute it first"
+            )
+        else:
+            fits = axes[:1] == (rows,)
         if not fits:
             raise TypeError(
-                f"{title}: beside Dask's {('Series', 'DataFrame')[ndim - 1]}, an input must be "
-                "another like it, a number, or one row in memory"
+                f"{title}: beside a Dask Series or DataFrame, {op.names[place]} must be another "
+                "like it with the same rows, a number, or one row in memory"
             )
     frames = [value for value in values if isinstance(value, _PARTITIONED)]
     if len({frame.divisions for frame in frames}) == 1:
@@ -77,11 +84,23 @@ def _total(boxes: Any, dtype: Any) -> Any:
     return total.astype(dtype) if np.ndim(total) else pd.Series([total], dtype=dtype)
 
 
-def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
-    checks.refuse_out(bound, out, "Dask DataFrames, which are lazy")
-    values = _partitioned_alike(bound.routine.title, inputs)
-    routine, rank = bound.routine, max(v.ndim for v in values if isinstance(v, _PARTITIONED))
-    if (axis := rules.axis_of(routine, rank)) == 0:  # a row must lie in one partition
+def _shape(value: Any) -> tuple[int, ...]:
+    if isinstance(value, (*_PARTITIONED, pd.Series, pd.DataFrame)):
+        return (UNKNOWN,) * value.ndim
+    return () if isinstance(value, dd.Scalar) else np.shape(value)
+
+
+def call(op: FormulaOp, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
+    checks.refuse_out(op, out, "Dask DataFrames, which are lazy")
+    pairing = op.pairing(list(map(_shape, inputs)))
+    frames = [place for place, value in enumerate(inputs) if isinstance(value, _PARTITIONED)]
+    first = max(frames, key=lambda place: (place >= op.dys, inputs[place].ndim))
+    rows = next(iter(pairing.inputs[first]), None)
+    values = _partitioned_alike(op, inputs, pairing, rows)
+    is_joined = rows in pairing.reduced or any(
+        axes[:1] != (rows,) or rows in axes[1:] for axes in pairing.outputs
+    )
+    if is_joined:  # the partitions cannot be computed apart
         values = [
             v.repartition(npartitions=1) if isinstance(v, _PARTITIONED) else v for v in values
         ]
@@ -90,27 +109,26 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
     lazy.sort(key=lambda place: isinstance(values[place], dd.Scalar))
     arguments = [values[place] for place in lazy]
     # Stand-ins raise any error now, and give the columns and dtypes.
-    stand_in = attrgetter("_meta_nonempty" if axis == 0 else "_meta")
-    samples = bound.on(*(stand_in(v) if place in lazy else v for place, v in enumerate(values)))
+    stand_in = attrgetter("_meta_nonempty" if is_joined else "_meta")
+    samples = op.on(*(stand_in(v) if place in lazy else v for place, v in enumerate(values)))
     results = []
-    for output, (like, sample) in enumerate(zip(bound.routine.like, samples, strict=True)):
-        if sample.ndim and (like is None or isinstance(values[like], _PARTITIONED)):
-            function = partial(_OnPartitions(bound, values, lazy).result, output)
-            # The divisions are labels, which change with an Index's values, or are reduced away.
-            is_relabelled = isinstance(sample, pd.Index) or (
-                axis == 0 and output in routine.per_row
-            )
+    for output, (axes, sample) in enumerate(zip(pairing.results, samples, strict=True)):
+        if sample.ndim and axes[:1] == (rows,):
+            function = partial(_OnPartitions(op, values, lazy).result, output)
+            # The divisions are labels, which change with an Index's values.
+            is_relabelled = isinstance(sample, pd.Index)
             results.append(
                 dd.map_partitions(function, *arguments, meta=sample, clear_divisions=is_relabelled)
             )
         else:
             function = partial(
-                _OnPartitions(bound.retyped(unrounded=(output,)), values, lazy).boxed, output
+                _OnPartitions(op.retyped(unrounded=(output,)), values, lazy).boxed, output
             )
             boxes = dd.map_partitions(
                 function, *arguments, meta=(None, object), clear_divisions=True
             )
-            meta = sample if sample.ndim else (None, sample.dtype)
-            total = boxes.repartition(npartitions=1).map_partitions(_total, sample.dtype, meta=meta)
+            dtype = sample.dtypes if isinstance(sample, pd.DataFrame) else sample.dtype
+            meta = sample if sample.ndim else (None, dtype)
+            total = boxes.repartition(npartitions=1).map_partitions(_total, dtype, meta=meta)
             results.append(total if sample.ndim else total.max(skipna=False))
     return as_returned(results)

@@ -7,7 +7,7 @@ import numpy as np
 
 from actop.arrays import checks
 from actop.arrays.op import as_returned
-from actop.ops.formula.bound import Bound
+from actop.ops.formula.base import FormulaOp
 
 
 def _is_subclass(value: Any) -> bool:
@@ -31,23 +31,22 @@ class _AsUfunc:
 
     signature = identity = None
 
-    def __init__(self, bound: Bound, accumulate: bool) -> None:
-        self._bound, self._accumulate, self.was_called = bound, accumulate, False
-        self.__name__ = f"actop.{bound.routine.title}"
-        self.nin, self.nout = len(bound.routine.names), len(bound.routine.like)
+    def __init__(self, op: FormulaOp, accumulate: bool) -> None:
+        self._op, self._accumulate, self.was_called = op, accumulate, False
+        self.__name__ = f"actop.{op.title}"
+        self.nin, self.nout = len(op.names), op.count
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         self.was_called = True
-        return self._bound.again(*inputs, out=out, accumulate=self._accumulate)
+        return self._op.again(*inputs, out=out, accumulate=self._accumulate)
 
 
-def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
-    routine = bound.routine
-    outs = checks.outputs_of(bound, out, accumulate)
+def call(op: FormulaOp, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:
+    outs = checks.outputs_of(op, out, accumulate)
     owners: list[Any] = [value for value in (*inputs, *outs) if takes_over(value)]
     if not owners:
-        return _wrapped(bound, inputs)
-    ufunc, cause = _AsUfunc(bound, accumulate), None
+        return _wrapped(op, inputs)
+    ufunc, cause = _AsUfunc(op, accumulate), None
     keywords = {} if out is None else {"out": outs}
     for owner in owners:
         try:
@@ -59,17 +58,16 @@ def call(bound: Bound, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> A
         if result is not NotImplemented:
             return result
     raise TypeError(
-        f"{routine.title}: a {type(owners[0]).__name__} has its own __array_ufunc__, which does "
+        f"{op.title}: a {type(owners[0]).__name__} has its own __array_ufunc__, which does "
         "not take this operator; pass plain numbers, in the unit that the formula expects"
     ) from cause
 
 
-def _wrapped(bound: Bound, inputs: tuple[Any, ...]) -> Any:
-    routine = bound.routine
-    results = bound.on(*(np.asarray(v) if isinstance(v, np.ndarray) else v for v in inputs))
+def _wrapped(op: FormulaOp, inputs: tuple[Any, ...]) -> Any:
+    results = op.on(*(np.asarray(v) if isinstance(v, np.ndarray) else v for v in inputs))
     wrapped = []
-    for result, like in zip(results, routine.like, strict=True):
-        sources = inputs[routine.leading :] if like is None else [inputs[like]]
+    for result, like in zip(results, op.like, strict=True):
+        sources = inputs[op.dys :] if like is None else [inputs[like]]
         owners = list(filter(_is_subclass, sources))
         wrapped.append(owners[0].__array_wrap__(result) if owners and result.ndim else result)
     return as_returned(wrapped)

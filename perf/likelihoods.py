@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import tracemalloc
 from functools import partial
 from typing import NamedTuple
 
@@ -83,22 +84,21 @@ def _fit_in_jax(cell, arrays):
     function = partial(MODELS[cell.model], jax.numpy)
     forward = jax.jacfwd(function, 2)
     idioms = {
-        "value_and_grad": [
-            jax.value_and_grad(function, 2),
-            lambda *xs: (function(*xs), forward(*xs)),
-        ],
+        "value_and_grad": [jax.value_and_grad(function, 2), lambda *a: (function(*a), forward(*a))],
         "hessian": [jax.hessian(function, 2), jax.jacfwd(forward, 2)],
     }
-    return [jitted(idiom, arrays) for idiom in idioms[cell.method]], _as_numpy
+    # Forward mode alone is quicker only for few parameters, and with many runs out of memory.
+    tried = idioms[cell.method][: 2 if len(arrays[-1]) <= 2 else 1]
+    return [jitted(idiom, arrays) for idiom in tried], _as_numpy
 
 
 def likelihoods(run):
     """The value and gradient, and the Hessian, of three likelihoods in float64, against jax.jit."""
     figures = {"value_and_grad": [], "hessian": []}
     with started(run, {"actop": _fit_in_actop, "JAX": _fit_in_jax}) as workers:
-        models, powers = run.size(MODELS, ["weibull"]), run.size((3, 5, 7), (3,))
+        models, powers = run.size(MODELS, ["weibull"]), run.size(range(3, 8), [3])
         for model, method, power in itertools.product(models, figures, powers):
-            race = race_peers(run, workers, Fit(model, method, 10**power), rounds=5)
+            race = race_peers(run, workers, Fit(model, method, 10**power), rounds=3)
             figures[method].append(race.record(run, f"{model} {method}, 10^{power}"))
     for method, found in figures.items():
         run.summarise(method, found)
@@ -207,4 +207,7 @@ def kernel_sum(run):
         cell = Pairs("training", dtype, points)
         (call,), _ = _pairs_in_actop(cell, cell.arrays())
         call()
-        run.memory(f"{dtype} memory", peak_bytes(call), most=50)
+        tracemalloc.start()  # it counts arrays whose pages are already resident, and Linux the rest
+        peak = peak_bytes(call) + tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        run.memory(f"{dtype} memory", peak, most=50)

@@ -138,7 +138,7 @@ IMAGES = (32, 64, 56, 56), (32, 256, 14, 14), (64, 512, 7, 7), (8, 32, 128, 128)
 def batch_norm(run):
     """Batch norm as a formula, forward and backward through autograd, against F.batch_norm."""
     formats = {"NCHW": torch.contiguous_format, "channels last": torch.channels_last}
-    figures = []
+    figures = {layout: [] for layout in formats}
     for shape, layout in itertools.product(run.size(IMAGES, IMAGES[-1:]), formats):
         x, dy = (
             torch.randn(shape, device=run.device).to(memory_format=formats[layout]) for _ in "xy"
@@ -153,6 +153,7 @@ def batch_norm(run):
         }
         assert_close([each.squeeze() for each in calls["actop"]()], calls["PyTorch"](), 1e-3)
         title = f"{' × '.join(map(str, shape))}, {layout}"
-        figures.append(run.speedup(title, run.race(calls), "PyTorch"))
+        figures[layout].append(run.speedup(title, run.race(calls), "PyTorch"))
     targets = {"mean": 1.2, "worst": 1} if run.device == "cpu" else {}
-    run.summarise("all", figures, **targets)
+    for layout, found in figures.items():
+        run.summarise(layout, found, **targets)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from actop.arrays.imports import lazy
 from actop.arrays.library import CPU, Array, Library, Result
-from actop.arrays.op import as_returned, as_tuple
 from actop.codegen.storage import FLOATS, NUMBER
 from actop.kernels.cpu import Cpu
 from actop.launch.cpu.driver import CHOSEN_POOL
@@ -136,13 +136,15 @@ class Numpy(NumpyLike):
         self, arrays: Sequence[Array], new: Sequence[Result | None]
     ) -> Callable[..., Any] | None:
         """A new result without axes becomes a scalar, as a ufunc's does."""
-        is_scalar = [result is not None and not result.shape for result in new]
+        places = [j for j, result in enumerate(new) if result is not None and not result.shape]
 
-        def with_scalars(returned: Any) -> Any:
-            pairs = zip(as_tuple(returned), is_scalar, strict=True)
-            return as_returned([result[()] if scalar else result for result, scalar in pairs])
+        def with_scalars(returned: tuple[Any, ...]) -> tuple[Any, ...]:
+            results = list(returned)
+            for place in places:
+                results[place] = results[place][()]
+            return tuple(results)
 
-        return with_scalars if any(is_scalar) else None
+        return None if not places else with_scalars if len(new) > 1 else itemgetter(())
 
     def check_writable(self, name: str, out: Array) -> None:
         if not out.flags.writeable:

@@ -128,7 +128,7 @@ class Arithmetic:
             case "mostly" if self.lanes is None:  # a branch would stop a user's loop vectorising
                 return self._by_program(value.payload, args[2:])
             case "libm" | "rarely" | "mostly":
-                return self.rarely(value, [args])[0]
+                return self.rarely([(value, args)])[0]
         raise AssertionError(f"{op} should have been lowered")
 
     def libm(self, name: str, *args: ir.Value) -> ir.Value:
@@ -150,12 +150,12 @@ class Arithmetic:
         self.evaluate(program.nodes(), known)
         return known[program.outputs[0]]
 
-    def rarely(self, value: Value, tracks: Sequence[Sequence[ir.Value]]) -> list[ir.Value]:
-        """Emits a `RARE` node for several sets of its arguments, behind a single branch."""
-        builder, results = self.builder, [Variable(self.code, usual) for _, usual, *_ in tracks]
-        is_needed = self.any(reduce(builder.or_, (needed for needed, *_ in tracks)))
-        with self.code.when(is_needed, likely=False):
-            for result, (needed, usual, *inputs) in zip(results, tracks, strict=True):
+    def rarely(self, calls: Sequence[tuple[Value, Sequence[ir.Value]]]) -> list[ir.Value]:
+        """Emits several `RARE` nodes, each with a set of its arguments, behind a single branch."""
+        builder, results = self.builder, [Variable(self.code, args[1]) for _, args in calls]
+        conditions = {id(args[0]): args[0] for _, args in calls}
+        with self.code.when(self.any(reduce(builder.or_, conditions.values())), likely=False):
+            for result, (value, (needed, usual, *inputs)) in zip(results, calls, strict=True):
                 careful = builder.call(self._function(value), inputs)
                 result.set(builder.select(needed, careful, usual))
         return [result.get() for result in results]

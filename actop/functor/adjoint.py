@@ -13,6 +13,7 @@ from typing import NamedTuple
 from actop.functor.axis import COUNT, POSITION, REDUCTIONS, is_reduction
 from actop.functor.derive import ONE, gradient, product, shared_slope, slope, total, unmarked
 from actop.functor.expression import Value, node, walk, where
+from actop.functor.functions import without_nan
 from actop.functor.ranges import is_for_unusual_rows, ranges
 
 _LINEAR = ("add", "subtract", "negative", "where", *REDUCTIONS)
@@ -73,11 +74,7 @@ def _per_element(factor: Value, finished: Value, x: Value) -> Value:
         )
 
     nodes = walk([finished], lambda value: is_reduction(value) or is_for_unusual_rows(value))
-    return result if all(map(is_finite, nodes)) else _without_nan(result, factor == 0)
-
-
-def _without_nan(value: Value, condition: Value) -> Value:
-    return where(value != value, where(condition, 0, math.nan), value)
+    return result if all(map(is_finite, nodes)) else node("vanishing", result, factor)
 
 
 def _through(reduction: Value, own: Value, finished: Value, x: Value) -> Value:
@@ -90,7 +87,7 @@ def _through(reduction: Value, own: Value, finished: Value, x: Value) -> Value:
     if has_root and ranges(walk([term]))[term].low >= 0:  # each term is then at its least
         own, has_root = where(is_steep & (reduction == 0), 0, own), False
     result = _per_element(_weighted(reduction, own), finished, x)
-    return _counting(reduction, _without_nan(result, is_steep) if has_root else result)
+    return _counting(reduction, without_nan(result, is_steep) if has_root else result)
 
 
 class _Seed(NamedTuple):

@@ -127,6 +127,8 @@ def shared_slope(y: Value, x: Value, leaves: frozenset[Value] = frozenset()) -> 
 
 def _by_reciprocal(partial: Value, other: Value) -> Value:
     """A `product`, in which all the slopes that divide by one value share that division."""
+    if partial.is_constant(-1):
+        return -other
     if partial.op != "over":
         return product(partial, other)
     return product(partial.args[0], product(over(1, partial.args[1]), other))

@@ -145,6 +145,11 @@ def unless_nan(x: Value, result: ValueLike) -> Value:
     return where(x != x, x, result)
 
 
+def without_nan(value: Value, condition: Value) -> Value:
+    """`value`, or zero if it is NaN where the condition holds."""
+    return where(value != value, where(condition, 0, math.nan), value)
+
+
 def expit_slope(x: Value) -> Value:
     # y * (1 - y) would be all rounding error once y is near 1.
     e = exp(fold(x))

@@ -188,20 +188,20 @@ class Variant:
 
     @cached_property
     def question(self) -> View | None:
-        """Traces the formulas, or gives the view whose length they need first."""
+        """Traces the formula, or gives the view whose length it needs first."""
         formulas, is_new = self.functor.formulas, "value" not in self.traces
         try:
             self._trace("value")
         except Question as question:
             return question.view
-        for role, formula in formulas.items():  # now, so that a faulty override fails at once
-            self._trace(role, formula)
         if is_new and not self.functor.origin:
             recompiles.note(formulas["value"], self.key, self.traces["value"])
         return None
 
     def forward(self) -> Program:
         """The formula as a program, which still tells of shapes if the variant `is_shaped`."""
+        for role in self.functor.formulas:  # now, so that a faulty override fails at once
+            self._trace(role)
         ys = self.apply(self._leaves)
         ys = ys if self.is_shaped else without_marks(ys)  # which a stored trace may hold
         return Program(len(self._inputs), len(self._floats), ys, self.functor.flushes)
@@ -258,7 +258,7 @@ class Variant:
     def _at(self, args: tuple[Value, ...], expression: Value) -> Value:
         return substitute([expression], dict(zip(self._leaves, args, strict=True)))[0]
 
-    def _trace(self, role: Role, formula: Formula | None = None) -> tuple[Value, ...]:
+    def _trace(self, role: Role) -> tuple[Value, ...]:
         """A formula's graph, traced without a lock. If threads race, the first result stays."""
         if role not in self.traces:
             functor = self.functor
@@ -267,7 +267,7 @@ class Variant:
             if functor.origin:
                 graph = functor.origin[0].variant_with(self.key)._slope(functor.origin[1])
             else:
-                graph = self._run(role, functor.formulas[role] if formula is None else formula)
+                graph = self._run(role, functor.formulas[role])
             functor.freeze(has_variants=bool(self.key))
             self.traces.setdefault(role, graph)
         return self.traces[role]

@@ -26,6 +26,8 @@ def _range(value: Value, args: list[Range]) -> Range:
         return args[2]
     if value.op == "count":
         return POSITIVE
+    if value.op == "power" and value.args[1].is_constant(2):
+        return Range(args[0].least_size * args[0].least_size, args[0].size * args[0].size)
     if value.op in ("multiply", "fma"):
         (a, a_sign), (b, b_sign) = map(_unscaled, value.args[:2])
         if a is b:  # a square, times a constant

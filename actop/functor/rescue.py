@@ -12,9 +12,19 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple
 
-from actop.functor.axis import REDUCTIONS
+from actop.functor.axis import REDUCTIONS, reduces
 from actop.functor.careful import careful_slope
-from actop.functor.expression import FALSE, Value, ValueLike, node, rewrite, substitute, walk, where
+from actop.functor.expression import (
+    FALSE,
+    Value,
+    ValueLike,
+    input_at,
+    node,
+    number,
+    substitute,
+    walk,
+    where,
+)
 from actop.functor.functions import fma, ordinary
 from actop.functor.precision import SINGLE, Precision
 from actop.functor.program import Program
@@ -23,6 +33,8 @@ from actop.functor.records import RECORDS, Range
 from actop.functor.underflow import NEGLIGIBLE
 
 _HUGE = SINGLE.largest
+_FEW = 2  # slopes
+_GRADUAL_ULPS = 4  # the most that an operation loses of a subnormal result
 _CHAIN_RULE = ("times", "over")
 _PRODUCTS, _QUOTIENTS = ("times", "multiply"), ("over", "divide", "quotient")
 _TAILS = ("exp", "exp2", "expit", "erfc", "ndtr")  # which underflow where their arguments do not
@@ -43,17 +55,46 @@ class _Chain(NamedTuple):
     derived: set[Value]  # made by the chain rule; the others are the formula's own values
 
 
+class _Risk(NamedTuple):
+    """What can go wrong with one slope."""
+
+    usual: Value  # the slope in plain arithmetic
+    loss: Value | None  # a bound on what underflow has cost it, if that may show
+    needed: Value  # where it must be computed again
+    careful: Program  # which does so, from the leaves
+
+
 def with_rescues(program: Program, precision: Precision) -> Program:
     """The program in ordinary operations, with each slope that is at risk under a "rarely" node.
 
     Such a node has the arguments (needed, usual, *leaves). Its value is `usual`, or where `needed`
     holds, what the program in its payload makes of the leaves.
     """
+    # The tails of many peaks, or of distant pairs, underflow all the time. If they do so gradually,
+    # which costs a lone slope too much, they seldom need a rescue.
+    outputs = program.outputs
+    is_gradual = not program.flushes and (len(outputs) > _FEW or reduces(outputs))
+    while marks := _innermost_slopes(outputs):
+        groups: dict[tuple[Value, frozenset[Value]], list[Value]] = {}
+        for mark in marks:
+            leaves = filter(_is_leaf, walk(mark.args[:1], _is_leaf))
+            groups.setdefault((mark.args[1], frozenset(leaves)), []).append(mark)
+        rescued: dict[Value, Value] = {}
+        for (live, _), group in groups.items():
+            rescued |= zip(group, _rescued(precision, group, live, is_gradual), strict=True)
+        outputs = substitute(outputs, {mark: node("result", new) for mark, new in rescued.items()})
+    return replace(program, outputs=ordinary(outputs))
 
-    def rescue(old: Value, args: tuple[Value, ...]) -> Value | None:
-        return node("result", _rescued(precision, *args)) if old.op == "slope" else None
 
-    return replace(program, outputs=ordinary(rewrite(program.outputs, rescue)))
+def _innermost_slopes(roots: tuple[Value, ...]) -> list[Value]:
+    marks, above = [], set[Value]()
+    for value in walk(roots):
+        if not above.isdisjoint(value.args):
+            above.add(value)
+        elif value.op == "slope":
+            marks.append(value)
+            above.add(value)
+    return marks
 
 
 def _is_leaf(value: Value) -> bool:
@@ -61,26 +102,64 @@ def _is_leaf(value: Value) -> bool:
     return is_known or is_for_unusual_rows(value)
 
 
-def _rescued(p: Precision, slope: Value, live: Value, variable: Value | None = None) -> Value:
-    """The slope, recomputed where it is at risk. Where `live` is false it is never used."""
+def _rescued(p: Precision, marks: list[Value], live: Value, is_gradual: bool) -> list[Value]:
+    """Slopes of the same leaves, recomputed where at risk. None is used where `live` is false.
+
+    Several share one rough test, and each makes its own only where that one fails.
+    """
+    leaves = list(filter(_is_leaf, walk([mark.args[0] for mark in marks], _is_leaf)))
+    found = [_risk(p, leaves, is_gradual, mark.args[0], *mark.args[2:]) for mark in marks]
+    risks = [each for each in found if isinstance(each, _Risk)]
+    alarm = _alarm(risks) if len(risks) > _FEW and is_gradual else None
+
+    def rescued(risk: _Risk) -> Value:
+        own = node("rarely", risk.needed & live, risk.usual, *leaves, payload=risk.careful)
+        if alarm is None:
+            return own
+        moved = {leaf: input_at(index) for index, leaf in enumerate(leaves)}
+        tested = Program(len(leaves), 0, ordinary(substitute([own], moved)))
+        return node("rarely", alarm & live, risk.usual, *leaves, payload=tested)
+
+    return [rescued(each) if isinstance(each, _Risk) else each for each in found]
+
+
+def _alarm(risks: list[_Risk]) -> Value:
+    """A condition that holds wherever one of the slopes is `needed`, and takes fewer operations."""
+    slopes = (risk.usual for risk in risks)
+    unsigned = dict.fromkeys(each.args[0] if each.op == "negative" else each for each in slopes)
+    alarm = ~(abs(_in_pairs(list(unsigned))) < math.inf)
+    if losses := list(dict.fromkeys(risk.loss for risk in risks if risk.loss is not None)):
+        alarm |= ~(_in_pairs(losses) < NEGLIGIBLE)
+    return alarm
+
+
+def _in_pairs(terms: list[Value]) -> Value:
+    half = len(terms) // 2
+    return _in_pairs(terms[:half]) + _in_pairs(terms[half:]) if half else terms[0]
+
+
+def _risk(
+    p: Precision, leaves: list[Value], is_gradual: bool, slope: Value, variable: Value | None = None
+) -> _Risk | Value:
+    """The slope's risk, or the slope itself if it has none."""
     nodes = walk([slope], _is_leaf)
     chain, known, needed = _chain(nodes), ranges(walk([slope])), FALSE
     if slope not in chain.derived:  # a user's own slope is evaluated as written
         return slope
-    loss = _loss(chain, known)
-    if isinstance(loss, Value) or loss > NEGLIGIBLE:
+    loss = _loss(chain, known, p, is_gradual)
+    if may_show := isinstance(loss, Value) or loss > NEGLIGIBLE:
         unnoticed = fma(abs(slope), 2.0**-p.fraction_bits / p.smallest_normal, NEGLIGIBLE)
         needed |= ~(unnoticed > loss)  # the slope may be NaN, and the bound infinite or 0 * inf
     if _may_be_wrongly_infinite(chain, known):
         needed |= ~(abs(slope) < math.inf)
     if needed is FALSE and _may_be_wrongly_nan(nodes, chain, known):
         needed = slope != slope
-    usual, needed = substitute([slope, needed], _with_flushed_tails(nodes, chain))
+    flushed = {} if is_gradual else _with_flushed_tails(nodes, chain)
+    usual, needed, bound = substitute([slope, needed, number(loss)], flushed)
     if needed is FALSE:
         return usual
-    leaves = [value for value in nodes if _is_leaf(value)]
     careful = careful_slope(p, slope, leaves, chain.derived, variable)
-    return node("rarely", needed & live, usual, *leaves, payload=careful)
+    return _Risk(usual, bound if may_show else None, needed, careful)
 
 
 def _with_flushed_tails(nodes: list[Value], chain: _Chain) -> dict[Value, Value]:
@@ -165,13 +244,15 @@ def _may_be_wrongly_nan(nodes: list[Value], chain: _Chain, known: dict[Value, Ra
     return False
 
 
-def _loss(chain: _Chain, known: dict[Value, Range]) -> ValueLike:
+def _loss(chain: _Chain, known: dict[Value, Range], p: Precision, is_gradual: bool) -> ValueLike:
     """A bound on the slope's error from flushing, in units of the smallest normal number.
 
-    Each product may lose one unit, and scales what its factors have lost. The bound is a plain
+    Each product may lose a unit, or under gradual underflow a few ULP, and scales what its factors
+    have lost. The bound is a plain
     number where the formula's shape limits all those factors.
     """
     losses: dict[Value, ValueLike] = {}
+    unit = _GRADUAL_ULPS * p.epsilon if is_gradual else 1
 
     def plus_scaled(total: ValueLike, factor: Value, by: Value) -> ValueLike:
         if factor not in losses:
@@ -191,18 +272,19 @@ def _loss(chain: _Chain, known: dict[Value, Range]) -> ValueLike:
         ):
             continue
         if value.op in _TAILS:
-            terms = [1]
+            terms = [unit]
         elif value.op in _PRODUCTS:
-            terms = [plus_scaled(plus_scaled(1, first, last), last, first)]
+            terms = [plus_scaled(plus_scaled(unit, first, last), last, first)]
         elif value.op in _QUOTIENTS:
             least = 0.5 if value.op == "quotient" else known[last].low
             terms = [
-                1,
+                unit,
                 losses[first] / (least if least > 0 else abs(last)) if first in losses else 0,
             ]
         elif value.op in ("sqrt", "power"):  # a root of a flushed number need not be small at all
             is_root = first in losses and not (last.op == "constant" and last.payload >= 1)
-            terms = [where(first == 0, math.inf, 1) if is_root else 1]
+            is_tiny = abs(first) < p.smallest_normal if is_gradual else first == 0
+            terms = [where(is_tiny, math.inf, unit) if is_root else unit]
         else:
             terms = [losses.get(arg, 0) for arg in value.args]
         if value.op == "where" and any(isinstance(term, Value) for term in terms):

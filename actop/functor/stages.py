@@ -34,8 +34,9 @@ class Total(NamedTuple):
 
 class Stage(NamedTuple):
     per_row: list[Value]  # to compute before the pass, arguments first
-    reductions: list[Value]  # known after the pass; the last stage has none, and writes the outputs
+    reductions: list[Value]  # known after the pass; the last stage has none
     roots: list[Value]  # what the pass computes for each element
+    writes: bool  # whether the roots include the outputs that vary along the row
 
     @property
     def totals(self) -> list[Total]:
@@ -46,9 +47,17 @@ class Stages:
     """A program's passes over a row, with each reduction in the earliest possible pass."""
 
     def __init__(
-        self, roots: Iterable[Value], row_inputs: Collection[int], outputs: list[Value]
+        self,
+        roots: Iterable[Value],
+        row_inputs: Collection[int],
+        outputs: list[Value],
+        *,
+        may_write_early: bool = False,
     ) -> None:
-        """`row_inputs` are constant along a row, and `outputs` are the roots that vary along it."""
+        """`row_inputs` are constant along a row, and `outputs` are the roots that vary along it.
+
+        Those have a last pass to themselves, or with `may_write_early`, only if they need it.
+        """
         nodes, levels = walk(roots), dict[Value, int]()
         self.per_row: set[Value] = set()
         for value in nodes:
@@ -56,12 +65,14 @@ class Stages:
             varies = value.op == "input" and value.payload not in row_inputs
             if is_reduction(value) or not (varies or set(value.args) - self.per_row):
                 self.per_row.add(value)
-        self.passes = []
-        for level in range(max(levels.values(), default=0) + 1):
+        self.passes, last = [], max(levels.values(), default=0)
+        is_early = may_write_early and 0 < last > max((levels[v] for v in outputs), default=last)
+        for level in range(last + 1):
             own = [v for v in nodes if v in self.per_row and levels[v] == level]
             reductions = [v for v in nodes if is_reduction(v) and levels[v] == level + 1]
-            roots = [value.args[0] for value in reductions] or outputs
-            self.passes.append(Stage([v for v in own if not is_reduction(v)], reductions, roots))
+            writes, own = level == last - is_early, [v for v in own if not is_reduction(v)]
+            roots = [value.args[0] for value in reductions] + outputs * writes
+            self.passes.append(Stage(own, reductions, roots, writes))
 
     def __iter__(self) -> Iterator[Stage]:
         return iter(self.passes)

@@ -59,6 +59,8 @@ def _for_arguments(p: Precision, value: Value, own: float, args: list[Range]) ->
 
     if op in ("call", "result"):
         return [own]
+    if op == "vanishing":
+        return [own, 0]
     if op == "where":
         return [0, own, own]
     if op == "rarely":  # whose condition allows for flushing

@@ -8,6 +8,8 @@ import numpy as np
 
 from actop.codegen.storage import NUMBER
 from actop.functor.precision import DOUBLE
+from actop.functor.stages import Stages
+from actop.functor.unusual import versions
 from actop.kernels.elementwise.cpu_loops import FLAT_TILE, Loops
 from actop.kernels.elementwise.cpu_sums import MAX_COLUMN_TILE
 from actop.kernels.rows.cpu_across import AcrossRows
@@ -21,6 +23,7 @@ from actop.launch.layout import Axis
 from actop.launch.plan import Launch, Rows
 
 _TASK = 4096  # elements: enough to hide what a task costs to set up
+_TASK_OPERATIONS, _LEAST_TASK = 2**17, 256  # a long formula needs fewer elements for that
 _ENOUGH_TASKS = 512  # to balance any number of threads; more would only add partial sums
 _LEAST_ROWS = 32  # in a task that sums columns, to keep the partial sums small beside the input
 _ROW_COST = 32  # elements' worth of time to start and end a row
@@ -31,6 +34,7 @@ _SAMPLE = 16384  # elements to time: past the L1 cache, like the sizes where thr
 # For kernels with reductions. Lanes cross rows if that is how memory runs, or the rows are short.
 _LEAST_ACROSS = 4  # rows side by side
 _MOST_TRANSPOSED = 48  # columns
+_COLUMNS_PER_OPERATION = 3  # more, if there is much to do once for each row, which lanes then share
 _MOST_ACROSS = 512  # columns; longer rows are better streamed, a pass at a time
 _CACHED, _MOST_CACHED_ACROSS = 2**19, 8192  # elements; columns, in an array of no more
 _MOST_ALONG = 2**16  # columns; a longer row is shared among threads, a pass at a time
@@ -53,15 +57,21 @@ class Cpu:
     def tiling(self, kernel: Kernel, grid: Grid) -> Tiling:
         if kernel.is_flat:
             return Tiling(FLAT_TILE)
-        task = max(_TASK, ceil_div(grid.size, _ENOUGH_TASKS * FLAT_TILE) * FLAT_TILE)
+        least = _TASK
+        if kernel.sums is Sums.ROWS:  # a likelihood of a thousand terms may be worth sharing
+            least = min(least, max(_TASK_OPERATIONS // len(kernel.program.nodes()), _LEAST_TASK))
+        task = max(
+            least // FLAT_TILE * FLAT_TILE,
+            ceil_div(grid.size, _ENOUGH_TASKS * FLAT_TILE) * FLAT_TILE,
+        )
         if kernel.sums is Sums.COLUMNS:
             rows = ceil_div(task, min(grid.columns, MAX_COLUMN_TILE))
             return Tiling(MAX_COLUMN_TILE, max(rows, _LEAST_ROWS))
         return Tiling(task, ceil_div(task, grid.columns))
 
     def row_kernel(self, rows: Rows) -> tuple[Kernel, list[int]] | None:
-        length, has_neighbours = rows.along.extent, rows.outer[-1].extent >= _LEAST_ACROSS
-        is_across = has_neighbours and (rows.runs_across or length <= _MOST_TRANSPOSED)
+        has_neighbours = rows.outer[-1].extent >= _LEAST_ACROSS
+        is_across = has_neighbours and (rows.runs_across or _is_short(rows))
         return (_across if is_across and not rows.is_seldom_read else _along)(rows)
 
     def launcher(self, kernel: Kernel, words: list[int], size: int) -> Launch:
@@ -83,6 +93,17 @@ def address(kernel: Kernel) -> int:
     if scheme := kernel.scheme:
         return (AcrossRows if scheme.lanes_cross_rows else AlongRows).address(kernel, scheme)
     return Loops.address(kernel, None)
+
+
+def _is_short(rows: Rows) -> bool:
+    """Whether rows are so short that transposing them costs less than finishing each alone."""
+    length = rows.along.extent
+    if length <= _MOST_TRANSPOSED:
+        return True
+    if rows.has_sums or length > _MOST_ACROSS or rows.outer[-1].extent < _ACROSS_TILE:
+        return False
+    per_row = Stages(versions(rows.program, rows.per_row).usual.outputs, rows.per_row, []).per_row
+    return length <= _COLUMNS_PER_OPERATION * sum(bool(value.args) for value in per_row)
 
 
 def _along(rows: Rows) -> tuple[Kernel, list[int]] | None:

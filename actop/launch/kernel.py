@@ -5,7 +5,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from actop.codegen.storage import ITEMSIZE, POSITION
-from actop.functor.expression import Value
+from actop.functor.expression import FALSE, Value
 from actop.functor.nans import may_mix_nans
 from actop.functor.precision import Precision
 from actop.functor.program import Program
@@ -136,7 +136,8 @@ class Kernel:
         def course(program: Program, *wanted: Value) -> Course:
             outputs = dict(enumerate(program.outputs, start=program.inputs))
             varying = [value for index, value in outputs.items() if index not in per_row]
-            return Course(Stages((*program.outputs, *wanted), per_row, varying), outputs)
+            roots = *program.outputs, *wanted  # nothing may be written before an alarm is known
+            return Course(Stages(roots, per_row, varying, may_write_early=alarm is FALSE), outputs)
 
         return course(usual, alarm), alarm, course(general)
 

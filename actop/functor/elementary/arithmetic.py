@@ -7,7 +7,7 @@ from typing import Any
 
 from actop.functor.elementary import approximate
 from actop.functor.expression import Value, ValueLike, apply, number, where
-from actop.functor.functions import copysign, over, series, sign, trunc
+from actop.functor.functions import copysign, over, series, sign, trunc, without_nan
 from actop.functor.precision import DOUBLE, SINGLE, Precision, horner
 from actop.functor.records import (
     ANY,
@@ -142,6 +142,14 @@ record(
     plain=lambda body, *_: body,
 )
 record("nonpositive", lowering=lambda p, x: x, slope=lambda y, x: 1, range=NEGATIVE, plain=number)
+# A product, and one of its factors. Where that is zero, so is the product, whatever the other is.
+record(
+    "vanishing",
+    lowering=lambda p, value, factor: where(factor == 0, 0, value),
+    slope=lambda y, value, factor: (where(value != value, 0, 1), 0),
+    range=lambda value, factor: Range(min(value.low, 0), max(value.high, 0)),
+    plain=lambda value, factor: without_nan(value, factor == 0),
+)
 record("slope", plain=lambda slope, *_: slope)  # a mark for `rescue`: see `derive.gradient`
 # A mark for `underflow`: this value may be flushed as a result may, whatever reads it.
 record("result", lowering=lambda p, x: x, range=lambda x: x)

@@ -7,14 +7,15 @@ from actop.codegen.builder import Int, IntLike
 from actop.functor.expression import input_at
 from actop.kernels.elementwise.cpu_sums import ColumnSums, RowSum, column_rooms
 from actop.kernels.toolkit.cpu_thread import CpuThread
-from actop.kernels.toolkit.cpu_vectors import Vectors, prefetch_lines
-from actop.launch.cpu.processor import processor
+from actop.kernels.toolkit.cpu_vectors import LOCKSTEP, Vectors, prefetch_lines
+from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.job import Field, Task
 from actop.launch.kernel import Access, Kernel, Sums
 
 _WORTH_ALIGNING = 256  # columns; aligning a shorter row costs more than it saves
 _SHORT_LOOP = 10  # operations per element, up to which the processor's own prefetch keeps up
 _AHEAD = 4096  # bytes; a quarter of this gains half as much
+_ROWS_AHEAD = 4
 FLAT_TILE = 64  # threads divide a single row at multiples of this many columns
 
 
@@ -31,12 +32,12 @@ def _unrolling(kernel: Kernel, operations: int) -> tuple[int, bool]:
     """
     is_strided = any(operand.access is Access.STRIDED for operand in kernel.operands)
     stores_apart = any(kernel.operands[i].access is Access.STRIDED for i in kernel.outputs)
-    if stores_apart or (is_strided and operations < 25) or operations > 400:
+    if stores_apart or (is_strided and operations < LOCKSTEP) or operations > 400:
         return 1, False
     is_one_row = not (kernel.kept_axes or kernel.summed_axes or kernel.sums is Sums.COLUMNS)
     if operations >= 150:
         return 4 if is_one_row and kernel.summed else 2, False
-    if operations >= 25 and is_one_row and not is_strided and processor().is_x86:
+    if operations >= LOCKSTEP and is_one_row and not is_strided and processor().is_x86:
         return 6, True
     return 4, False
 
@@ -62,13 +63,26 @@ class Loops(CpuThread[None]):
             i: ColumnSums(task, i, self.rooms[i]) if self.rooms else RowSum(task, i)
             for i in self.kernel.summed
         }
-        with task.rows() as (row, _):
+        with task.rows() as (row, following):
+            self._prefetch_short_row(row, following)
             # A streaming store faults unless it is aligned.
             is_long = self.job[Field.COLUMNS] >= (0 if self.kernel.streaming else _WORTH_ALIGNING)
             skew = self.code.choose(is_long, task.skew(row, self.lanes), 0)
             self._row(row, *task.columns(skew, tiles))
         for total in self.sums.values():
             total.finish()
+
+    def _prefetch_short_row(self, row: list[Int], following: list[Int]) -> None:
+        """Prefetches a later row of a sum, if rows are too short for the processor to foresee."""
+        if self.kernel.sums is not Sums.ROWS or not self.kernel.summed_axes:
+            return
+        with self.code.when(self.job[Field.COLUMNS] < _WORTH_ALIGNING):
+            for index in self.kernel.varying_inputs():
+                if (operand := self.kernel.operands[index]).is_worth_prefetching:
+                    start = row[index] + (following[index] - row[index]) * _ROWS_AHEAD
+                    size = self.job[Field.COLUMNS] * operand.itemsize
+                    with self.code.range(0, size + CACHE_LINE, CACHE_LINE) as offset:
+                        self.code.prefetch(start + offset)
 
     def _row(self, row: list[Int], begin: Int, end: Int) -> None:
         """Emits unrolled steps wherever they fit, and masked steps at either end of the row."""

@@ -1,5 +1,7 @@
 """The CPU's row kernel for a first axis and for short rows, whose lanes run across rows."""
 
+from collections.abc import Callable
+
 from llvmlite import ir
 
 from actop.codegen.builder import Code, Int, IntLike
@@ -67,24 +69,36 @@ class AcrossRows(Passes):
         start = self._row(index, lane)
         self.code.prefetch(start + position * self.lengthwise.stride(index) + _AHEAD)
 
+    def _squares(self, move: Callable[[Int, Vectors], None], *, may_overlap: bool) -> None:
+        """Loops over a row's squares. The last one overlaps if it can, since masks may be slow."""
+        code, length = self.code, self._length()
+        whole = code.choose(length >= self.lanes, length, 0) if may_overlap else code.integer(0)
+        with code.range(0, whole, self.lanes) as position:
+            first = position.min(length - self.lanes)
+            move(first, Vectors(self.lengthwise, first))
+        with code.range(whole, length, self.lanes) as position:
+            move(position, Vectors(self.lengthwise, position, length))
+
     def _transpose_in(self, index: int) -> None:
-        with self.code.range(0, self._length(), self.lanes) as position:
-            square = Vectors(self.lengthwise, position, self._length())
+        def move(position: Int, square: Vectors) -> None:
             for lane in range(self.lanes):
                 self._prefetch_row(index, lane, position)
             rows = [square.load(index, self._row(index, lane)) for lane in range(self.lanes)]
             for offset, vector in enumerate(self.math.transposed(rows)):
                 self.builder.store(vector, self._slot(input_at(index), position + offset))
 
+        self._squares(move, may_overlap=True)
+
     def _transpose_out(self, index: int) -> None:
-        with self.code.range(0, self._length(), self.lanes) as position:
-            square = Vectors(self.lengthwise, position, self._length())
+        def move(position: Int, square: Vectors) -> None:
             slots = (self._slot(index, position + k) for k in range(self.lanes))
             columns = list(map(self.builder.load, slots))
             for lane, vector in enumerate(self.math.transposed(columns)):
                 with self.code.when(self.vectors.column + lane < self.end, likely=True):
                     self._prefetch_row(index, lane, position)
                     square.store(index, self._row(index, lane), vector)
+
+        self._squares(move, may_overlap=not self.kernel.operands[index].accumulated)
 
     def _leaf(self, value: Value) -> ir.Value:
         is_input, operands = value.op == "input", self.kernel.operands

@@ -42,7 +42,8 @@ class AlongRows(Passes):
         """A kept value that waits in the lone output, which saves a buffer's room in the cache."""
         kept, plain = self._kept(), [Operand(self.kernel.precision.name, Access.CONTIGUOUS)]
         outputs = [self.kernel.operands[index] for index in self.outputs]
-        if len(kept) != 1 or outputs != plain or self.alarm is not FALSE:
+        is_last = self.stages.passes[-1].writes and self.alarm is FALSE
+        if len(kept) != 1 or outputs != plain or not is_last:
             return None
         value = cast(Value, kept[0])
         needs = [set(self.stages.per_element(stage.roots, {value})) for stage in self.stages]
@@ -113,7 +114,7 @@ class AlongRows(Passes):
         for index in (*inputs, *(self.outputs if stage is self.fetches_outputs else ())):
             operand = self.kernel.operands[index]
             if operand.is_worth_prefetching and not operand.summed:
-                is_next = index in self.inputs or not stage.reductions
+                is_next = index in self.inputs or stage.writes
                 ahead = self.job.summed[0][1 + index] * self.ahead if is_next else 0
                 start = self.addresses[index] + ahead + position * operand.itemsize
                 prefetch_lines(self.code, start, vectors * self.lanes * operand.itemsize)

@@ -14,17 +14,18 @@ from llvmlite import ir
 from actop.codegen import totals
 from actop.codegen.arithmetic import Known
 from actop.codegen.builder import I32, Code, Int, IntLike
+from actop.codegen.storage import POSITION
 from actop.functor.expression import FALSE, Value
 from actop.functor.stages import Stage, Total
 from actop.kernels.rows.cpu_running import Running, RunningCount, RunningMax, RunningSum
 from actop.kernels.toolkit.cpu_thread import CpuThread
-from actop.kernels.toolkit.cpu_vectors import Simd, Vectors
-from actop.launch.cpu.processor import CACHE_LINE
+from actop.kernels.toolkit.cpu_vectors import LOCKSTEP, Simd, Vectors
+from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.job import Task
 from actop.launch.kernel import Course, Kernel, RowScheme
 
 MOST_IN_BATCH = 8  # rows in a batch, which take each pass together
-_LONG_PASS = 60  # operations, from which fewer vectors are in flight
+_LONG_PASS, _LONGEST_PASS = 100, 240  # operations, from which fewer vectors are in flight
 
 
 class _Shelf:
@@ -151,29 +152,43 @@ class Passes(CpuThread[RowScheme]):
         running: dict[Total, Running],
     ) -> None:
         nodes = course.stages.per_element(stage.roots, ready)
+        computed = [value for value in nodes if value not in ready]
+        kept = [value for value in computed if value in self.kept]
+        in_lockstep = len(nodes) >= LOCKSTEP and processor().is_x86
 
         def step(positions: list[Int], mask: Vectors | None) -> None:
             tracks = [dict(constants) for _ in positions]
-            for value, (position, known) in product(nodes, zip(positions, tracks, strict=True)):
-                if value in ready:
-                    known[value] = self._recall(value, position, mask)
-                    continue
-                if value.op == "input":
-                    known[value] = self._load(value.payload, position, mask)
-                self.math.evaluate([value], known)
-                if value in self.kept:
-                    self._keep(value, position, mask, known[value])
+            for value in (value for value in nodes if value in ready or value.op == "input"):
+                for known, own in zip(
+                    tracks, self._read(value, ready, positions, mask), strict=True
+                ):
+                    known[value] = own
+            self.math.interleave(computed, tracks, in_lockstep=in_lockstep)
+            for value, (position, known) in product(kept, zip(positions, tracks, strict=True)):
+                self._keep(value, position, mask, known[value])
             for total, each in running.items():
                 term = total.term if total.counted is None else total.counted
                 each.add([known[term] for known in tracks], mask and mask.mask)
-            for index in () if stage.reductions else self.outputs:
+            for index in self.outputs if stage.writes else ():
                 for position, known in zip(positions, tracks, strict=True):
                     self._store(index, position, mask, known[course.outputs[index]])
 
-        group = 1 if len(nodes) > 4 * _LONG_PASS else 2 if len(nodes) > _LONG_PASS else 4
+        group = 1 if len(nodes) > _LONGEST_PASS else 2 if len(nodes) > _LONG_PASS else 4
         # Short code suits a rare row, unless others share its lanes: their bits must not change.
         is_alone = course is self.general and not self.scheme.lanes_cross_rows
         self._sweep(stage, step, 1 if is_alone else group)
+
+    def _read(
+        self, value: Value, ready: set[Value], positions: list[Int], mask: Vectors | None
+    ) -> list[ir.Value]:
+        """Gives an input, or a value that an earlier pass has kept, at neighbouring positions."""
+        if value in ready:
+            return [self._recall(value, position, mask) for position in positions]
+        if self.kernel.operands[value.payload].dtype != POSITION:
+            return [self._load(value.payload, position, mask) for position in positions]
+        first, math = self._load(value.payload, positions[0], mask), self.math
+        steps = (math.constant(math.element, k * self.step) for k in range(len(positions)))
+        return [self.builder.fadd(first, step) for step in steps]
 
     def _sweep(
         self, stage: Stage, step: Callable[[list[Int], Vectors | None], None], group: int

@@ -227,7 +227,7 @@ class RowThread(GpuThread[RowScheme]):
             for known in fragment.known:
                 known.update(constants)
                 self.math.evaluate(nodes, known)
-            if not stage.reductions:
+            if stage.writes:
                 with self.code.when(self.has_row & fragment.is_inside):
                     values = {
                         i: [k[course.outputs[i]] for k in fragment.known] for i in self.outputs

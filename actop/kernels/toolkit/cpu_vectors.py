@@ -12,6 +12,7 @@ from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.job import Job
 from actop.launch.kernel import Access
 
+LOCKSTEP = 25  # operations for each element, from which vectors in lockstep pay
 _WITH_LATENCY = ("add", "subtract", "multiply", "fma")
 
 
@@ -74,9 +75,12 @@ class Simd(Storage):
         """Evaluates the nodes for several vectors: each node for all of them before the next."""
         for value, known in product(nodes, tracks):
             if value.op in RARE and value not in known:
-                results = self.rarely(value, [[each[arg] for arg in value.args] for each in tracks])
-                for each, result in zip(tracks, results, strict=True):
-                    each[value] = result
+                alike = (v for v in nodes if v.op in RARE and v.args[0] is value.args[0])
+                ready = [v for v in alike if v not in known and all(a in known for a in v.args)]
+                pairs = list(product(ready, tracks))
+                results = self.rarely([(v, [each[arg] for arg in v.args]) for v, each in pairs])
+                for (own, each), result in zip(pairs, results, strict=True):
+                    each[own] = result
             self.evaluate([value], known)
             if in_lockstep and len(tracks) > 1 and value.op in _WITH_LATENCY:
                 # An x86 vector goes through an empty instruction, which LLVM keeps in order.
@@ -110,7 +114,7 @@ class Vectors:
         return (math or self.math).load_masked(self._place(index, row), dtype, self.mask)
 
     def _one_by_one(self, index: int, row: Int) -> ir.Value:
-        """Loads a strided vector from scalar addresses, which a gather would first have to build."""
+        """Loads a strided vector lane by lane, which spares a vector of addresses."""
         kind, stride = STORED[self.job.kernel.operands[index].dtype], self.job.stride(index)
         first = row + self.column * stride
         offsets = (self.code.integer(stride) * lane for lane in range(self.lanes))

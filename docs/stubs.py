@@ -16,9 +16,13 @@ from actop import nn as nn
 """
 
 
+def hint(kind):
+    return "_Axes" if kind is tuple else kind.__name__
+
+
 def method(name, arrays, signature, *extra):
     defaults = {key: f" = {value!r}" for key, value in signature.defaults.items()}
-    keywords = [f"{k}: {kind.__name__}{defaults.get(k, '')}" for k, kind in signature.kinds.items()]
+    keywords = [f"{k}: {hint(kind)}{defaults.get(k, '')}" for k, kind in signature.kinds.items()]
     optional = {key: f" = {value!r}" for key, value in signature.input_defaults.items()}
     arguments = [
         *(f"{array}: Any{optional.get(array, '')}" for array in arrays),
@@ -36,6 +40,8 @@ def operator_class(operator):
     lines = [f"class _{operator.__name__}(Operator):", method("__call__", inputs, signature), doc]
     lines += ["    forward = vjp = __call__"]
     lines += [method("backward", ("dy", *inputs), signature, "wrt: _Wrt = None") + " ..."]
+    lines += [method("value_and_grad", inputs, signature, "wrt: _Wrt = None") + " ..."]
+    lines += ["    hessian = jacobian = value_and_grad"]
     if functor.has_backward_from_output:
         lines += [method("backward_from_output", ("dy", "y"), signature) + " ..."]
     return lines
@@ -48,6 +54,7 @@ def stub():
         lines.append(f"from {public[name].__module__} import {name} as {name}")
     lines += ["", "__version__: str", f"__all__ = {actop.__all__}"]
     lines += ["_Wrt: TypeAlias = str | int | tuple[str | int, ...] | None"]
+    lines += ["_Axes: TypeAlias = int | tuple[int, ...] | None"]
     for name, operator in operators.items():
         lines += operator_class(operator) * (name == operator.__name__)
         lines.append(f"{name}: _{operator.__name__}")

@@ -83,6 +83,19 @@ def test_sentence_encoder():
         assert float(printed) == pytest.approx(float(a @ b / a.norm() / b.norm()), abs=1e-3)
 
 
+def test_logistic_fit():
+    from sklearn.datasets import load_breast_cancer
+    from sklearn.linear_model import LogisticRegression
+
+    printed = np.array(re.findall(r"(\S+) \+- (\S+)", output_of("logistic_fit.py")), float)
+    x, target = load_breast_cancer(return_X_y=True)
+    x = np.column_stack([np.ones(len(x)), x[:, [0, 1, 4]]])
+    model = LogisticRegression(C=1e20, fit_intercept=False, solver="newton-cholesky", tol=1e-10)
+    variances = model.fit(x, target == 0).predict_proba(x).prod(1)
+    errors = np.sqrt(np.diag(np.linalg.inv(x.T * variances @ x)))
+    np.testing.assert_allclose(printed.T, [model.coef_[0], errors], rtol=2e-3)
+
+
 def test_recommender():
     figures = map(float, re.findall(r"\d+\.\d+", output_of("recommender.py")))
     size, size8, mean8, _, size4, mean4, _ = figures

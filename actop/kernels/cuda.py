@@ -31,7 +31,10 @@ def tiling(kernel: Kernel, grid: Grid) -> Tiling:
     sweep = lanes << shift  # the columns that a team covers in one step
     plenty = grid.size // (lanes * _ENOUGH_THREADS)
     if kernel.sums is Sums.COLUMNS:
-        rows = max(min(2 * plenty, _MOST_ROWS), _LEAST_ROWS)
+        # Where every input is broadcast, short tasks would leave more partial sums than data.
+        strides = zip(grid.inner.strides, *(axis.strides for axis in grid.summed), strict=True)
+        has_data = any(all(own) for own in list(strides)[: kernel.program.inputs])
+        rows = max(min(2 * plenty, _MOST_ROWS) if has_data else plenty, _LEAST_ROWS)
         return Tiling(sweep, grid.rows if grid.rows <= 2 * rows else rows, shift)
     if kernel.sums is Sums.ROWS:
         # A short sum is better finished in one launch than spread over more threads.

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import actop
 from actop.bench.sweep import parallel
+from perf.accuracy.rows import ROW_BOUND
 from tests.activations.test_along import assert_near
 from tests.emulator import EmulatedGpu, NumpyOn
 from tests.support import DTYPES
@@ -107,6 +108,25 @@ def test_extreme_logits(device):
     assert loss.tolist() == pytest.approx([math.log(2), math.inf, 2e38, 2 * tiny], 1e-6, 0)
     expected = [[-0.5, 0, 0.5], [0.5, -1, 0.5], [1, 0, -1], [tiny, -2 * tiny, tiny]]
     np.testing.assert_allclose(gradient.cpu(), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("classes", [10, 1000])
+def test_within_the_bound(classes, device):
+    logits, labels = batch((3000, classes), device=device)
+    labels = labels.where(labels >= 0, logits.argmax(1))[:, None]
+    logits[::2].scatter_add_(1, labels[::2], torch.full_like(logits[::2, :1], 20))
+    gaps = logits.double() - logits.amax(1, True)
+    others, own = gaps.exp().scatter(1, labels, 0), gaps.gather(1, labels)
+    rest, lead = others.sum(1, True), -others.amax(1, True).log()
+    exact_loss = torch.log1p(rest / own.exp())
+    exact_gradient = others.scatter(1, labels, -rest) / (rest + own.exp())
+    loss, gradient = cross_entropy.value_and_grad(logits, labels[:, 0], wrt=0, reduction="none")
+    for found, exact, allowance in (
+        (loss[:, None], exact_loss, lead),
+        (gradient, exact_gradient, (-gaps).scatter(1, labels, lead)),
+    ):
+        ulp = 2 ** (exact.abs().log2().floor() - 23)
+        assert ((found - exact).abs() / ulp - allowance).max() <= ROW_BOUND
 
 
 def test_a_mean_of_halves_does_not_overflow(device):

@@ -140,6 +140,25 @@ def test_a_datum_at_zero_has_no_slope():
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_many_slopes_are_right_where_a_factor_leaves_the_range(dtype, device):
+    def naive(x, p):
+        return torch.log(1 / (1 + torch.exp(-(p[0] * x + p[1] * x + p[2] + p[3])))).sum()
+
+    far = -0.55 * math.log(torch.finfo(dtype).max)  # where the square of the sigmoid underflows
+    x, p = (torch.tensor(v, dtype=dtype, device=device) for v in ([0.0] * 40 + [far], [1, 0, 0, 0]))
+    operator, expected = actop.activation(naive), pytest.approx([far, far, 21, 21], 1e-5)
+    assert operator.value_and_grad(x, p, wrt="p")[1].tolist() == expected
+    assert operator.backward(1.0, x, p, wrt="p").tolist() == expected
+
+
+def test_a_tail_that_underflows_keeps_its_slopes(device):
+    peak = actop.activation(lambda x, p: p[0] * np.exp(-(x - p[1]) * p[2]))
+    x, p = (torch.tensor(v, device=device) for v in ([0, 80, 95, 110, 1e4], [1e30, 0, 1]))
+    expected = jacobian(lambda p: p[0] * torch.exp(-(x.double() - p[1]) * p[2]), p.double())
+    assert_close(peak.jacobian(x, p, wrt="p").double(), expected, rtol=1e-5, atol=1e-35)
+
+
 def test_a_branch_that_is_not_taken_leaves_no_nan():
     operator = actop.activation(lambda x, p: np.where(x > 0, np.log(x * p[0]) * p[1], p[2]).sum())
     x, p = [-1.0, 0, 2], [1.0, 3, 5]

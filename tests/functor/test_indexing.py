@@ -10,6 +10,7 @@ import torch
 
 import actop
 from actop.launch.kernel import Access
+from perf.harness import peak_gpu_bytes
 from tests.emulator import EmulatedGpu, NumpyOn
 from tests.support import assert_as_undecorated, script
 
@@ -139,6 +140,19 @@ def test_pairs_take_no_memory_of_their_own(rng, kernels):
     assert not any(
         k.operands[i].access is Access.STRIDED for k in heavy for i in k.varying_inputs()
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("columns", [2000, 30_000])
+def test_nor_on_a_gpu(columns):
+    x, y = torch.randn(10**9 // columns, 3, device="cuda"), torch.randn(columns, 3, device="cuda")
+    gradients = []
+    peak = peak_gpu_bytes(
+        lambda: gradients.extend(actop.activation(kernel_sum).backward(1.0, x, y, y[:, 0]))
+    )
+    assert peak < 50 * 2**20
+    expected = (1 / (1 + torch.cdist(x.double(), y[:9].double()) ** 2)).sum(0)
+    assert_close(gradients[2][:9].double(), expected, rtol=1e-4, atol=0)
 
 
 def test_a_small_strided_input_is_copied_once(rng, kernels):

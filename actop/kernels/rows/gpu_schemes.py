@@ -46,7 +46,8 @@ def row_kernel(rows: Rows) -> tuple[Kernel, list[int]] | None:
         if not scheme.is_held or registers > min(REGISTERS // scheme.block, _MOST_REGISTERS):
             return None
         steps = ceil_div(rows.rows * scheme.team, _SUMMING_THREADS)
-        steps = min(max(steps, _LEAST_STEPS), _MOST_STEPS, rows.rows)
+        most = _MOST_STEPS if _own_inputs(rows, kernel) else steps  # or scratch would outgrow them
+        steps = min(max(min(steps, most), _LEAST_STEPS), rows.rows)
     elif columns > _MOST_WITH_WEIGHTS:
         scheme = scheme._replace(deferred=rows.shared)
     blocks = max(1, REGISTERS // (registers * scheme.block))

@@ -64,6 +64,7 @@ class RowScheme(NamedTuple):
     fragments: int = 1
     lanes: int = 1
     is_held: bool = False  # whether the fragments cover the row, which stays in registers
+    is_skewed: bool = False  # whether rows start between loads, so their ends go one by one
     deferred: tuple[int, ...] = ()  # the weights that are loaded only as each fragment needs them
     blocks: int = 1  # how many blocks must fit in a multiprocessor's registers
 

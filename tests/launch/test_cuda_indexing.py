@@ -72,3 +72,15 @@ def test_teams_share_their_rows(shape, axis, rng):
     dweight = emulate(actop.rms_norm, "backward", [dy, x, weight], axis=axis, eps=0.0)[1]
     normed = x / np.sqrt((x.astype(float) ** 2).mean(axis, keepdims=True))
     np.testing.assert_allclose(dweight, (dy * normed).sum(1 - axis, keepdims=True), atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_long_rows_of_odd_length_have_the_same_bits_at_any_address(dtype, rng):
+    x, found = window(rng, (64, 16387), dtype, 0), []
+    x[:, [0, -1]] = 9  # so that a lost end would show
+    for offset in (0, 1):
+        (same := window(rng, x.shape, dtype, offset))[...] = x
+        found.append(emulate(actop.softmax, "forward", [same]))
+    assert np.array_equal(*found)
+    expected = scipy.special.softmax(x.astype(float), 1)
+    np.testing.assert_allclose(found[0], expected, rtol=4 * np.finfo(dtype).eps, atol=1e-7)

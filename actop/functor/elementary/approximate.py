@@ -1,7 +1,7 @@
 """Short forms on the GPU's approximate instructions, good to 14 bits.
 
-They serve only the catalogue's one-input operators in float16 and bfloat16, where the result keeps
-11 bits at most and every input can be checked.
+They serve only the catalogue's operators of one float input, in float16 and bfloat16, where the
+result keeps 11 bits at most and every input can be checked.
 """
 
 import math

@@ -16,6 +16,7 @@ from llvmlite import ir
 from actop.codegen import totals
 from actop.codegen.arithmetic import Known
 from actop.codegen.builder import F64, I1, I32, Int, Variable
+from actop.codegen.storage import FLOATS
 from actop.functor.expression import FALSE, input_at
 from actop.functor.precision import DOUBLE
 from actop.functor.stages import Stage, Total
@@ -128,7 +129,7 @@ class RowThread(GpuThread[RowScheme]):
     def _in_general(self) -> None:
         """Takes an unusual row again. To spare registers, it is held only if sums need that."""
         if not self.sums:
-            self.scheme = self.scheme._replace(is_held=False, fragments=1, lanes=1)
+            self.scheme = self.scheme._replace(is_held=False, is_skewed=False, fragments=1, lanes=1)
             self.is_aligned = False
         known, held = Known(), self._held()
         for stage in self.general.stages:
@@ -167,6 +168,10 @@ class RowThread(GpuThread[RowScheme]):
         }
         with self._sweep(held, is_backwards=course.stages.place(stage) % 2 == 1) as fragments:
             self._step(course, stage, fragments, known, running)
+        if self.scheme.is_skewed and stage.roots:
+            single = copy.copy(self)
+            single.scheme, single.is_aligned = self.scheme._replace(lanes=1), False
+            single._step(course, stage, [self._end_fragment()], known, running)
         whole = self._over_team({total: each.get() for total, each in running.items()})
         for value in stage.reductions:
             length = self.job.parameters[-2:]
@@ -189,9 +194,30 @@ class RowThread(GpuThread[RowScheme]):
                 for fragment in fragments:
                     self.prefetch(index, row, fragment.column)
 
+    def _body(self) -> tuple[Int, Int]:
+        """Gives the range of the row's columns that whole loads cover.
+
+        It follows from the row's offset, and not its address, on which no sum's order may depend.
+        """
+        length, lanes = self.job[Field.COLUMNS], self.scheme.lanes
+        if not self.scheme.is_skewed:
+            return self.code.integer(0), length
+        operands = self.kernel.operands
+        index = next(i for i in self.kernel.varying_inputs() if operands[i].dtype in FLOATS)
+        begin = (self.job.addresses[index] - self.row[index]) // operands[
+            index
+        ].itemsize & lanes - 1
+        return begin, begin + (length - begin & -lanes)
+
+    def _end_fragment(self) -> _Fragment:
+        """Gives each of the first few threads one column from before the body or after it."""
+        begin, end = self._body()
+        column = self.code.choose(self.member < begin, self.member, end + self.member - begin)
+        return _Fragment(column, self.job[Field.COLUMNS], 1)
+
     def _fragments(self, first: Int) -> list[_Fragment]:
         team, lanes, count = self.scheme.team, self.scheme.lanes, self.scheme.fragments
-        start, length = first + self.member * lanes, self.job[Field.COLUMNS]
+        start, length = first + self.member * lanes, self._body()[1]
         inside = count - 1 if self.scheme.is_held else 0  # a held row has no more than it needs
         return [
             _Fragment(start + k * team * lanes, None if k < inside else length, lanes)
@@ -207,9 +233,10 @@ class RowThread(GpuThread[RowScheme]):
             yield held
             return
         width = self.scheme.team * self.scheme.lanes * self.scheme.fragments
-        length = self.job[Field.COLUMNS]
-        with self.code.range(0, length, width) as done:
-            yield self._fragments((length - 1) // width * width - done if is_backwards else done)
+        begin, end = self._body()
+        last = begin + (end - begin - 1) // width * width
+        with self.code.range(0, end - begin, width) as done:
+            yield self._fragments(last - done if is_backwards else begin + done)
 
     def _step(
         self,

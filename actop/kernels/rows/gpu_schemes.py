@@ -6,6 +6,7 @@ The numbers come from scans of softmax and the norms on Hopper GPUs, over rows o
 import math
 from dataclasses import replace
 
+from actop.codegen.storage import FLOATS
 from actop.functor.precision import SINGLE
 from actop.kernels.toolkit.gpu_thread import LOAD_BYTES
 from actop.kernels.toolkit.gpu_units import lanes_of
@@ -23,6 +24,7 @@ _LEAST_TEAM = 8  # for their stores to fill whole sectors
 _LARGEST_TEAM, _STREAMING_TEAM, _LARGEST_ACROSS = 1024, 512, 32
 _MOST_ACROSS = 2048  # columns, unless the rows are enough
 _ENOUGH_ROWS = 64  # blocks, to fill the GPU; fewer long rows go a pass at a time
+_LEAST_SKEWED = 2**14  # columns, from which whole loads gain more than holding the row does
 _CACHED_ROW = 2**17  # bytes; with two such on each multiprocessor, they fill the L2 cache
 _SPARE, _LEAST_REGISTERS, _MOST_REGISTERS = 32, 64, 255  # of a thread: beside its values; in all
 # A team that also sums a weight's gradient takes several rows, and has a row of scratch.
@@ -77,14 +79,38 @@ def _across(rows: Rows) -> RowScheme | None:
 def _along(rows: Rows, kernel: Kernel) -> RowScheme | None:
     """Chooses the smallest team whose registers hold a row, since it shuffles least."""
     length, lanes = rows.along.extent, _lanes(rows, kernel)
+    is_many = rows.rows >= _ENOUGH_ROWS
+    if (
+        length > _LEAST_SKEWED
+        and is_many
+        and lanes < lanes_of(kernel)
+        and _is_skewable(rows, kernel)
+    ):
+        return _streamed(rows, kernel, lanes_of(kernel))._replace(is_skewed=True)
     if length > _MOST_HELD * _LARGEST_TEAM:
-        return _streamed(rows, kernel, lanes) if rows.rows >= _ENOUGH_ROWS else None
+        return _streamed(rows, kernel, lanes) if is_many else None
     team = _enough(length, _MOST_HELD if lanes > 1 and not rows.has_sums else _FEW)
     if written := [rows.operands[i].itemsize for i in kernel.outputs if i not in rows.per_row]:
         loads = max(length * min(written) // LOAD_BYTES, 1)
         team = max(team, min(1 << loads.bit_length() - 1, _LEAST_TEAM))
     team = min(team, _LARGEST_TEAM)
     return RowScheme(rows.per_row, False, (), team, ceil_div(length, team * lanes), lanes, True)
+
+
+def _is_skewable(rows: Rows, kernel: Kernel) -> bool:
+    """Whether each row starts as far from a whole load in all its operands, as in dense arrays."""
+    moving = [i for i, each in enumerate(kernel.operands) if each.access is not Access.CONSTANT]
+    floats = [i for i in moving if kernel.operands[i].dtype in FLOATS]
+    sizes = {i: kernel.operands[i].itemsize for i in floats}
+    steps = {tuple(axis.strides[i] / sizes[i] for axis in rows.outer) for i in floats}
+    is_dense = all(kernel.operands[i].access is Access.CONTIGUOUS for i in floats)
+    is_whole = all(step.is_integer() for each in steps for step in each)
+    return (
+        is_dense
+        and is_whole
+        and len(steps) == 1
+        and not {*floats}.isdisjoint(kernel.varying_inputs())
+    )
 
 
 def _streamed(rows: Rows, kernel: Kernel, lanes: int) -> RowScheme:

@@ -189,6 +189,7 @@ class Routine:
             program = replace(self.program, outputs=(y, *(found[place] for place in wanted)))
             title, like = f"{self.title}.value_and_grad", (None, *wanted)
             routine = Routine(title, program, self.names, like, types=self.types)
+            routine.approximate_in = self.backward(others).approximate_in
             if along:
                 rows = tuple(sorted({*along.row_inputs, *of_rows}))
                 outputs = *along.row_outputs, *(1 + j for j in places_of(wanted, rows))

@@ -36,13 +36,13 @@ class Source:
         program = variant.forward()
         like = (None,) * len(program.outputs)
         self.routine = Routine(functor.name, program, self.names, like, variant=variant)
-        if functor.is_builtin and len(self.names) == 1:
+        gathers = (value for value in program.nodes() if value.op == "is_picked")
+        self.indices = frozenset(View.of(value.args[1]).place for value in gathers)
+        if functor.is_builtin and len(self.names) - len(self.indices) == 1:
             self.routine.approximate_in = ("float16", "bfloat16")
         self.routine.saves_output = functor.saves_output
         if functor.has_backward_from_output and not variant.is_shaped:
             self.routine.from_output = self._from_output(variant.backward_from_output())
-        gathers = (value for value in program.nodes() if value.op == "is_picked")
-        self.indices = frozenset(View.of(value.args[1]).place for value in gathers)
         self.plans: dict[tuple[Method, Types], Plans] = {}
         self._routines: dict[tuple[object, ...], Routine] = {}
         self._sections: dict[tuple[Shape, ...], Sections] = {}

@@ -6,7 +6,7 @@ The numbers come from scans of softmax and the norms on Hopper GPUs, over rows o
 import math
 from dataclasses import replace
 
-from actop.codegen.storage import FLOATS
+from actop.codegen.storage import FLOATS, POSITION
 from actop.functor.precision import SINGLE
 from actop.kernels.toolkit.gpu_thread import LOAD_BYTES
 from actop.kernels.toolkit.gpu_units import lanes_of
@@ -24,7 +24,8 @@ _LEAST_TEAM = 8  # for their stores to fill whole sectors
 _LARGEST_TEAM, _STREAMING_TEAM, _LARGEST_ACROSS = 1024, 512, 32
 _MOST_ACROSS = 2048  # columns, unless the rows are enough
 _ENOUGH_ROWS = 64  # blocks, to fill the GPU; fewer long rows go a pass at a time
-_LEAST_SKEWED = 2**14  # columns, from which whole loads gain more than holding the row does
+_LONG = 2**14  # columns, from which a row may be better streamed than held
+_SMALL_TEAM, _ROWS_FOR_SMALL_TEAMS = 256, 512
 _CACHED_ROW = 2**17  # bytes; with two such on each multiprocessor, they fill the L2 cache
 _SPARE, _LEAST_REGISTERS, _MOST_REGISTERS = 32, 64, 255  # of a thread: beside its values; in all
 # A team that also sums a weight's gradient takes several rows, and has a row of scratch.
@@ -79,16 +80,13 @@ def _across(rows: Rows) -> RowScheme | None:
 def _along(rows: Rows, kernel: Kernel) -> RowScheme | None:
     """Chooses the smallest team whose registers hold a row, since it shuffles least."""
     length, lanes = rows.along.extent, _lanes(rows, kernel)
-    is_many = rows.rows >= _ENOUGH_ROWS
-    if (
-        length > _LEAST_SKEWED
-        and is_many
-        and lanes < lanes_of(kernel)
-        and _is_skewable(rows, kernel)
-    ):
-        return _streamed(rows, kernel, lanes_of(kernel))._replace(is_skewed=True)
+    if length > _LONG and rows.rows >= _ENOUGH_ROWS:
+        if lanes < lanes_of(kernel) and _is_skewable(rows, kernel):
+            return _streamed(rows, kernel, lanes_of(kernel))._replace(is_skewed=True)
+        if length > _MOST_HELD * _LARGEST_TEAM or _suits_small_teams(rows):
+            return _streamed(rows, kernel, lanes)
     if length > _MOST_HELD * _LARGEST_TEAM:
-        return _streamed(rows, kernel, lanes) if is_many else None
+        return None
     team = _enough(length, _MOST_HELD if lanes > 1 and not rows.has_sums else _FEW)
     if written := [rows.operands[i].itemsize for i in kernel.outputs if i not in rows.per_row]:
         loads = max(length * min(written) // LOAD_BYTES, 1)
@@ -126,7 +124,15 @@ def _streamed(rows: Rows, kernel: Kernel, lanes: int) -> RowScheme:
             team = _LARGEST_TEAM
         elif len(sizes) == 2:  # which would spill the registers of so many threads
             columns = _MOST_HELD
+    if _suits_small_teams(rows) and lanes > 1:
+        team, columns = _SMALL_TEAM, _MOST_HELD
     return RowScheme(rows.per_row, False, (), team, max(1, columns // lanes), lanes)
+
+
+def _suits_small_teams(rows: Rows) -> bool:
+    """Whether rows are many and have a gather, whose work several resident teams hide best."""
+    has_gather = any(operand.dtype == POSITION for operand in rows.operands)
+    return has_gather and rows.rows >= _ROWS_FOR_SMALL_TEAMS and rows.precision is SINGLE
 
 
 def _own_inputs(rows: Rows, kernel: Kernel) -> list[int]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from typing import Any, Literal
 
 from actop.functor import recompiles
@@ -140,7 +140,7 @@ class Functor:
     ) -> Variant:
         """The variant for these parameters, and for the lengths that the formula asks for."""
         variant = self.variant(parameters)
-        while (view := variant.question) is not None:
+        while (view := variant.question()) is not None:
             if length_of is None:
                 raise TypeError(
                     f"{self.name} unpacks or measures {self.signature.inputs[view.place]}, "
@@ -185,18 +185,21 @@ class Variant:
             zip((*signature.floats, *signature.options), (*self._floats, *options), strict=True)
         )
         self.traces: dict[Role, tuple[Value, ...]] = {}
+        # On Python 3.11 a cached_property would hold one lock, for all variants, during a trace.
+        self._question: View | None = None
+        self._is_shaped: bool | None = None
 
-    @cached_property
     def question(self) -> View | None:
         """Traces the formula, or gives the view whose length it needs first."""
-        formulas, is_new = self.functor.formulas, "value" not in self.traces
-        try:
-            self._trace("value")
-        except Question as question:
-            return question.view
-        if is_new and not self.functor.origin:
-            recompiles.note(formulas["value"], self.key, self.traces["value"])
-        return None
+        if "value" not in self.traces and self._question is None:
+            try:
+                roots = self._trace("value")
+            except Question as question:
+                self._question = question.view
+                return question.view
+            if not self.functor.origin:
+                recompiles.note(self.functor.formulas["value"], self.key, roots)
+        return self._question
 
     def forward(self) -> Program:
         """The formula as a program, which still tells of shapes if the variant `is_shaped`."""
@@ -247,9 +250,11 @@ class Variant:
         first, *others = self._trace("value")
         return bool(others) or first.op == "lone"
 
-    @cached_property
+    @property
     def is_shaped(self) -> bool:
-        return is_shaped(self._trace("value"))
+        if self._is_shaped is None:
+            self._is_shaped = is_shaped(self._trace("value"))
+        return self._is_shaped
 
     def _values(self) -> tuple[Value, ...]:
         ys = self._trace("value")

@@ -134,8 +134,9 @@ class _Straight(torch.autograd.Function):
     ("formula", "message"),
     [
         (lambda x: torch.cumsum(x, 0), "one element at a time"),
-        (lambda x: x.min(), "along one axis"),
-        (lambda x: x.unsqueeze(0), "one element at a time"),
+        (lambda x: x.sum(0.5), "must be an int"),
+        (lambda x: x.exp().unsqueeze(0), "index the input"),
+        (lambda x: x.chunk(2), "one element at a time"),
         (lambda x: F.prelu(x, HALF), "actop.prelu"),
         (lambda x: F.dropout(x), "dropout"),
         (lambda x: torch.ones(3) * x, "positional input"),

@@ -75,4 +75,5 @@ def test_the_ways_agree(family, seed, way):
 
 
 def test_every_builtin_has_a_reference():
-    assert {actop.get(name).__name__ for name in actop.names()} <= FORMULAS.keys()
+    """These calls draw floats. `cross_entropy`, which takes labels, has a file of its own."""
+    assert {actop.get(name).__name__ for name in actop.names()} <= {*FORMULAS, "cross_entropy"}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import torch
@@ -71,6 +72,9 @@ class _Tensors(Kit):
 
     def zeros(self, like: Tensor, shape: Sequence[Any], dtype: str) -> Tensor:
         return like.new_zeros(shape, dtype=DTYPES[dtype])
+
+    def squeezed(self, array: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return reduce(Tensor.squeeze, reversed(axes), array)  # ONNX's older exporter takes one axis
 
     def converted(self, array: Tensor, dtype: str) -> Tensor:
         return array if array.dtype is DTYPES[dtype] else array.to(DTYPES[dtype])

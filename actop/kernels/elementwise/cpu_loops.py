@@ -15,7 +15,7 @@ from actop.launch.kernel import Access, Kernel, Sums
 _WORTH_ALIGNING = 256  # columns; aligning a shorter row costs more than it saves
 _SHORT_LOOP = 10  # operations per element, up to which the processor's own prefetch keeps up
 _AHEAD = 4096  # bytes; a quarter of this gains half as much
-_ROWS_AHEAD = 4
+_SHORT_ROW, _ROWS_AHEAD = 128, 4  # columns; how far ahead such rows are prefetched
 FLAT_TILE = 64  # threads divide a single row at multiples of this many columns
 
 
@@ -76,7 +76,7 @@ class Loops(CpuThread[None]):
         """Prefetches a later row of a sum, if rows are too short for the processor to foresee."""
         if self.kernel.sums is not Sums.ROWS or not self.kernel.summed_axes:
             return
-        with self.code.when(self.job[Field.COLUMNS] < _WORTH_ALIGNING):
+        with self.code.when(self.job[Field.COLUMNS] < _SHORT_ROW):
             for index in self.kernel.varying_inputs():
                 if (operand := self.kernel.operands[index]).is_worth_prefetching:
                     start = row[index] + (following[index] - row[index]) * _ROWS_AHEAD
@@ -97,6 +97,10 @@ class Loops(CpuThread[None]):
                 group = [Vectors(self.job, column.value + k) for k in offsets]
                 self._step(group, row, constants)
                 column.value += self.wide
+            if len(self.varying) < LOCKSTEP and not self.kernel.is_flat:  # masks would cost as much
+                with code.loop_while(lambda: column.value.is_below((end - self.lanes + 1).max(0))):
+                    self._step([Vectors(self.job, column.value)], row, constants)
+                    column.value += self.lanes
             with code.when(column.value < end):
                 self._step([Vectors(self.job, column.value, end)], row, constants)
                 column.value += self.lanes

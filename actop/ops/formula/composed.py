@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from actop.arrays.library import Array, Library, Shape, shape_of
 from actop.arrays.op import as_returned, as_tuple
-from actop.functor.views import ALL, Index, View, in_python, spread
+from actop.functor.views import Index, View, in_python, spread
 from actop.ops.formula.bound import Bound
 from actop.ops.formula.shaped import Shaped
 
@@ -25,6 +25,10 @@ class Kit(Protocol):
 
     def converted(self, array: Array, dtype: str) -> Array: ...
 
+    def squeezed(self, array: Array, axes: tuple[int, ...]) -> Array:
+        """Drops axes of length 1 by indexing, which Dask takes even under query planning."""
+        return array[tuple(0 if axis in axes else slice(None) for axis in range(array.ndim))]
+
     def term(self, gradient: Array) -> Array:
         """A share of a gradient, fit to be added to others: with zeros where it is masked."""
         return gradient
@@ -34,9 +38,8 @@ def is_direct(op: Shaped, shapes: Sequence[Shape]) -> bool:
     """Whether the call is one part, which takes the inputs and gives the results as they are."""
     schedule = op.schedule(shapes)
     views = tuple(map(View, range(schedule.results.stop)))
-    return [(part.reads + part.writes, part.is_total) for part in schedule.parts] == [
-        (views, False)
-    ]
+    parts = [(part.reads + part.writes, part.is_total) for part in schedule.parts]
+    return parts == [(views, False)]
 
 
 def compose(kit: Kit, op: Shaped, inputs: Sequence[Any], shapes: Sequence[Shape]) -> Any:
@@ -69,34 +72,35 @@ def compose(kit: Kit, op: Shaped, inputs: Sequence[Any], shapes: Sequence[Shape]
         for j, ((place, chain), value) in enumerate(zip(part.writes, values, strict=True)):
             value = value.sum() if are_summed[j] else value
             if places.count(place) == 1 and View(place, chain).is_whole:
-                arrays[place] = _without_new_axes(value, chain, len(schedule.shapes[place]))
+                arrays[place] = _without_new_axes(kit, value, chain, len(schedule.shapes[place]))
                 continue
             if part.routine.like[j] is not None:
                 value = kit.term(value)
             if place not in arrays:
                 arrays[place] = zeros(place, value, kit.library.dtype(value))
-            arrays[place] = _added(arrays[place], chain, value)
+            arrays[place] = _added(kit, arrays[place], chain, value)
     found = (arrays[j] if j in arrays else zeros(j, first, kinds[j]) for j in results)
     return as_returned([kit.converted(*pair) for pair in zip(found, dtypes, strict=True)])
 
 
-def _without_new_axes(value: Array, chain: Sequence[Index], rank: int) -> Array:
+def _without_new_axes(kit: Kit, value: Array, chain: Sequence[Index], rank: int) -> Array:
     """Undoes the indices that took an array of this rank to the value's, by inserting axes."""
     if not chain:
         return value
     entries = spread(chain[0], rank)
-    value = _without_new_axes(value, chain[1:], View(0, (chain[0],)).rank(rank))
-    kept = tuple(0 if entry is None else ALL for entry in entries if not isinstance(entry, int))
-    return value[in_python(kept)] if 0 in kept else value
+    value = _without_new_axes(kit, value, chain[1:], View(0, (chain[0],)).rank(rank))
+    axes = (entry for entry in entries if not isinstance(entry, int))
+    new = tuple(axis for axis, entry in enumerate(axes) if entry is None)
+    return kit.squeezed(value, new) if new else value
 
 
-def _added(whole: Array, chain: Sequence[Index], value: Array) -> Array:
+def _added(kit: Kit, whole: Array, chain: Sequence[Index], value: Array) -> Array:
     """Adds a value to a view of an array, by assignments, since Dask's views are copies."""
     if not chain:
         return whole + value
-    part = _added(whole[in_python(chain[0])], chain[1:], value)
+    part = _added(kit, whole[in_python(chain[0])], chain[1:], value)
     index = tuple(entry for entry in spread(chain[0], whole.ndim) if entry is not None)
-    part = _without_new_axes(part, chain[:1], whole.ndim)
+    part = _without_new_axes(kit, part, chain[:1], whole.ndim)
     if not index:
         return part
     whole[in_python(index)] = part

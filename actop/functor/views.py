@@ -128,7 +128,7 @@ def parsed(key: Any) -> Index:
 
     def whole_number(value: Any) -> int:
         with suppress(TypeError):
-            if not (isinstance(value, bool) or getattr(value, "ndim", 0)):
+            if not (isinstance(value, bool) or getattr(value, "ndim", 0) > 0):
                 return operator.index(value)
         raise TypeError(
             "an activation cannot use indexing by anything but constant ints, slices, None and "

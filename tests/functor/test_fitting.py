@@ -10,6 +10,7 @@ from torch.autograd.functional import hessian, jacobian
 import actop
 from actop.bench.sweep import parallel
 from tests.emulator import EmulatedGpu, NumpyOn
+from tests.kinds import KINDS, marked
 
 assert_close = torch.testing.assert_close
 
@@ -67,6 +68,21 @@ def test_a_tuple_of_numbers(rng):
     np.testing.assert_allclose(nll.hessian(x, 0.5, np.array(2.0), wrt=("mean", "width")), exact)
     np.testing.assert_allclose(nll.hessian(x, 0.5, 2.0, wrt="mean"), [[n / 4]])
     np.testing.assert_allclose(nll.jacobian(x, 0.5, 2.0, wrt=("mean", "width")), [dmean, dwidth])
+
+
+@pytest.mark.parametrize("kind", marked(["cupy", "numba"]))
+def test_on_other_gpu_arrays(kind, rng):
+    (send, fetch), x = KINDS[kind](), rng.normal(size=(300, 7))
+    squares = actop.activation(lambda x, p: ((p[0] * np.exp(p[1] * x) - 1) ** 2).sum())
+    p, labels = np.array([0.5, 0.25]), rng.integers(7, size=300)
+    for call, inputs in (
+        (lambda *xs: squares.value_and_grad(*xs, wrt="p"), (x, p)),
+        (lambda *xs: (squares.hessian(*xs, wrt="p"), squares.jacobian(*xs, wrt="p")), (x, p)),
+        (lambda *xs: actop.cross_entropy.value_and_grad(*xs, wrt="logits"), (x, labels)),
+    ):
+        for found, expected in zip(call(*map(send, inputs)), call(*inputs), strict=True):
+            assert type(found) is type(send(x))
+            np.testing.assert_allclose(fetch(found), expected, 1e-12)
 
 
 def test_any_operator_has_them(rng):

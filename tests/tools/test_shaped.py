@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import actop
@@ -111,6 +112,18 @@ def test_traced_on_one_row():
 
     x, labels = batch(6)
     assert_close(torch.jit.trace(Rows(), batch(1))(x, labels), weighted(x, picked(x, labels)))
+
+
+def test_a_backward_is_recorded_with_its_own_slopes():
+    operator = actop.activation(lambda x, w: torch.hypot(x.amax(-1, True), w).sum(-1) * x.sum(-1))
+
+    def gradient(x, w):
+        return operator.backward(1.0, x, w, wrt="x")
+
+    inputs = [torch.randn(3, 4, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    found, expected = make_fx(gradient)(*inputs)(*inputs), gradient(*inputs)
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(each.sin().sum(), inputs) for each in (found, expected)))
 
 
 def test_under_fx():

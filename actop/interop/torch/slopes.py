@@ -29,6 +29,7 @@ def with_slopes(outputs: Sequence[Value], floats: Sequence[int]) -> tuple[Value,
 
     Each element-wise part between reductions is treated alone, and autograd chains them.
     """
+    outputs = derive.unmarked(outputs)  # or a slope would see other reductions than these
     reductions = [value for value in walk(outputs) if is_reduction(value)]
     leaves, new = [*map(input_at, floats), *reductions], dict[Value, Value]()
 

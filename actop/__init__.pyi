@@ -20,6 +20,7 @@ __all__ = [
     "activation",
     "celu",
     "conv2d",
+    "cross_entropy",
     "elu",
     "fake_quantize_asymmetric",
     "fake_quantize_symmetric",
@@ -64,6 +65,7 @@ __all__ = [
     "threshold",
 ]
 _Wrt: TypeAlias = str | int | tuple[str | int, ...] | None
+_Axes: TypeAlias = int | tuple[int, ...] | None
 
 class _celu(Operator):
     def __call__(
@@ -81,11 +83,67 @@ class _celu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        *,
+        alpha: float = 1.0,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
     def backward_from_output(
         self, dy: Any, y: Any, *, alpha: float = 1.0, out: Any = None, accumulate: bool = False
     ) -> Any: ...
 
 celu: _celu
+
+class _cross_entropy(Operator):
+    def __call__(
+        self,
+        logits: Any,
+        labels: Any,
+        *,
+        reduction: str = "mean",
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        axis: int = -1,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any:
+        """logsumexp(logits) - logits[label], for each row whose label is not ignored."""
+    forward = vjp = __call__
+    def backward(
+        self,
+        dy: Any,
+        logits: Any,
+        labels: Any,
+        *,
+        reduction: str = "mean",
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        axis: int = -1,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    def value_and_grad(
+        self,
+        logits: Any,
+        labels: Any,
+        *,
+        reduction: str = "mean",
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        axis: int = -1,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
+
+cross_entropy: _cross_entropy
 
 class _elu(Operator):
     def __call__(
@@ -103,6 +161,16 @@ class _elu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        *,
+        alpha: float = 1.0,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
     def backward_from_output(
         self, dy: Any, y: Any, *, alpha: float = 1.0, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -134,6 +202,18 @@ class _fake_quantize_asymmetric(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        input_low: Any,
+        input_range: Any,
+        *,
+        bits: int = 8,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 fake_quantize_asymmetric: _fake_quantize_asymmetric
 
@@ -164,6 +244,19 @@ class _fake_quantize_symmetric(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        scale: Any,
+        *,
+        bits: int = 8,
+        signed: bool = True,
+        narrow_range: bool = False,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 fake_quantize_symmetric: _fake_quantize_symmetric
 
@@ -190,6 +283,17 @@ class _geglu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        gate: Any,
+        up: Any,
+        *,
+        approximate: str = "none",
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 geglu: _geglu
 
@@ -209,6 +313,16 @@ class _gelu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        *,
+        approximate: str = "none",
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 gelu: _gelu
 
@@ -226,6 +340,10 @@ class _glu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self, gate: Any, up: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 glu: _glu
 
@@ -245,6 +363,16 @@ class _hardshrink(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        *,
+        lambd: float = 0.5,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 hardshrink: _hardshrink
 
@@ -255,6 +383,10 @@ class _hardsigmoid(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -268,6 +400,10 @@ class _hardswish(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 hardswish: _hardswish
 
@@ -294,6 +430,17 @@ class _hardtanh(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        *,
+        min_val: float = -1.0,
+        max_val: float = 1.0,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
     def backward_from_output(
         self,
         dy: Any,
@@ -315,7 +462,7 @@ class _layer_norm(Operator):
         bias: Any = 0.0,
         *,
         eps: float = 1e-05,
-        axis: int = -1,
+        axis: _Axes = -1,
         out: Any = None,
         accumulate: bool = False,
     ) -> Any:
@@ -329,11 +476,24 @@ class _layer_norm(Operator):
         bias: Any = 0.0,
         *,
         eps: float = 1e-05,
-        axis: int = -1,
+        axis: _Axes = -1,
         wrt: _Wrt = None,
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        weight: Any = 1.0,
+        bias: Any = 0.0,
+        *,
+        eps: float = 1e-05,
+        axis: _Axes = -1,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 layer_norm: _layer_norm
 
@@ -353,6 +513,16 @@ class _leaky_relu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        *,
+        negative_slope: float = 0.01,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
     def backward_from_output(
         self,
         dy: Any,
@@ -372,6 +542,10 @@ class _log_sigmoid(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -379,7 +553,9 @@ class _log_sigmoid(Operator):
 log_sigmoid: _log_sigmoid
 
 class _log_softmax(Operator):
-    def __call__(self, x: Any, *, axis: int = -1, out: Any = None, accumulate: bool = False) -> Any:
+    def __call__(
+        self, x: Any, *, axis: _Axes = -1, out: Any = None, accumulate: bool = False
+    ) -> Any:
         """x - logsumexp(x)."""
     forward = vjp = __call__
     def backward(
@@ -387,13 +563,23 @@ class _log_softmax(Operator):
         dy: Any,
         x: Any,
         *,
-        axis: int = -1,
+        axis: _Axes = -1,
         wrt: _Wrt = None,
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        *,
+        axis: _Axes = -1,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
     def backward_from_output(
-        self, dy: Any, y: Any, *, axis: int = -1, out: Any = None, accumulate: bool = False
+        self, dy: Any, y: Any, *, axis: _Axes = -1, out: Any = None, accumulate: bool = False
     ) -> Any: ...
 
 log_softmax: _log_softmax
@@ -403,7 +589,7 @@ class _logsumexp(Operator):
         self,
         x: Any,
         *,
-        axis: int = -1,
+        axis: _Axes = -1,
         keepdims: bool = False,
         out: Any = None,
         accumulate: bool = False,
@@ -415,12 +601,23 @@ class _logsumexp(Operator):
         dy: Any,
         x: Any,
         *,
-        axis: int = -1,
+        axis: _Axes = -1,
         keepdims: bool = False,
         wrt: _Wrt = None,
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        *,
+        axis: _Axes = -1,
+        keepdims: bool = False,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 logsumexp: _logsumexp
 
@@ -431,6 +628,10 @@ class _mish(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 mish: _mish
 
@@ -448,6 +649,10 @@ class _prelu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, weight: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 prelu: _prelu
 
@@ -458,6 +663,10 @@ class _quick_gelu(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 quick_gelu: _quick_gelu
 
@@ -475,6 +684,10 @@ class _reglu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self, gate: Any, up: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 reglu: _reglu
 
@@ -485,6 +698,10 @@ class _relu(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -498,6 +715,10 @@ class _relu6(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -511,7 +732,7 @@ class _rms_norm(Operator):
         weight: Any = 1.0,
         *,
         eps: float = 1e-06,
-        axis: int = -1,
+        axis: _Axes = -1,
         out: Any = None,
         accumulate: bool = False,
     ) -> Any:
@@ -524,11 +745,23 @@ class _rms_norm(Operator):
         weight: Any = 1.0,
         *,
         eps: float = 1e-06,
-        axis: int = -1,
+        axis: _Axes = -1,
         wrt: _Wrt = None,
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        weight: Any = 1.0,
+        *,
+        eps: float = 1e-06,
+        axis: _Axes = -1,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 rms_norm: _rms_norm
 
@@ -539,6 +772,10 @@ class _selu(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -552,6 +789,10 @@ class _sigmoid(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -565,6 +806,10 @@ class _silu(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 silu: _silu
 
@@ -582,11 +827,17 @@ class _snake(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, alpha: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 snake: _snake
 
 class _softmax(Operator):
-    def __call__(self, x: Any, *, axis: int = -1, out: Any = None, accumulate: bool = False) -> Any:
+    def __call__(
+        self, x: Any, *, axis: _Axes = -1, out: Any = None, accumulate: bool = False
+    ) -> Any:
         """exp(x) / sum(exp(x))."""
     forward = vjp = __call__
     def backward(
@@ -594,13 +845,23 @@ class _softmax(Operator):
         dy: Any,
         x: Any,
         *,
-        axis: int = -1,
+        axis: _Axes = -1,
         wrt: _Wrt = None,
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        *,
+        axis: _Axes = -1,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
     def backward_from_output(
-        self, dy: Any, y: Any, *, axis: int = -1, out: Any = None, accumulate: bool = False
+        self, dy: Any, y: Any, *, axis: _Axes = -1, out: Any = None, accumulate: bool = False
     ) -> Any: ...
 
 softmax: _softmax
@@ -621,6 +882,16 @@ class _softplus(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        *,
+        beta: float = 1.0,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
     def backward_from_output(
         self, dy: Any, y: Any, *, beta: float = 1.0, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -644,6 +915,16 @@ class _softshrink(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        *,
+        lambd: float = 0.5,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 softshrink: _softshrink
 
@@ -654,6 +935,10 @@ class _softsign(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 softsign: _softsign
 
@@ -664,6 +949,10 @@ class _squared_relu(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 squared_relu: _squared_relu
 
@@ -681,6 +970,10 @@ class _swiglu(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self, gate: Any, up: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 swiglu: _swiglu
 
@@ -691,6 +984,10 @@ class _tanh(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
     def backward_from_output(
         self, dy: Any, y: Any, *, out: Any = None, accumulate: bool = False
     ) -> Any: ...
@@ -704,6 +1001,10 @@ class _tanhshrink(Operator):
     def backward(
         self, dy: Any, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
     ) -> Any: ...
+    def value_and_grad(
+        self, x: Any, *, wrt: _Wrt = None, out: Any = None, accumulate: bool = False
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 tanhshrink: _tanhshrink
 
@@ -724,5 +1025,16 @@ class _threshold(Operator):
         out: Any = None,
         accumulate: bool = False,
     ) -> Any: ...
+    def value_and_grad(
+        self,
+        x: Any,
+        *,
+        threshold: float,
+        value: float,
+        wrt: _Wrt = None,
+        out: Any = None,
+        accumulate: bool = False,
+    ) -> Any: ...
+    hessian = jacobian = value_and_grad
 
 threshold: _threshold

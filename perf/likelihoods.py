@@ -96,8 +96,7 @@ def likelihoods(run):
     """The value and gradient, and the Hessian, of three likelihoods in float64, against jax.jit."""
     figures = {"value_and_grad": [], "hessian": []}
     with started(run, {"actop": _fit_in_actop, "JAX": _fit_in_jax}) as workers:
-        models, powers = run.size(MODELS, ["weibull"]), run.size(range(3, 8), [3])
-        for model, method, power in itertools.product(models, figures, powers):
+        for model, method, power in itertools.product(MODELS, figures, run.size(range(3, 8), [3])):
             race = race_peers(run, workers, Fit(model, method, 10**power), rounds=3)
             figures[method].append(race.record(run, f"{model} {method}, 10^{power}"))
     for method, found in figures.items():

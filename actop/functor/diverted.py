@@ -6,7 +6,6 @@ code is swapped for code that sends a call on elements to its record, and any ot
 """
 
 import inspect
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 from actop.functor.element import Element, unwrap, wrap
+from actop.functor.locks import fork_safe
 from actop.functor.records import NUMPY
 
 T = TypeVar("T")
@@ -21,13 +21,7 @@ T = TypeVar("T")
 _NAMES = ("logsumexp", "softmax", "log_softmax")
 _traces: set[object] = set()  # in progress, in all threads
 _originals: dict[FunctionType, CodeType] = {}
-_swapping = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_swapping.acquire,
-        after_in_parent=_swapping.release,
-        after_in_child=_swapping.release,
-    )
+_swapping = fork_safe(threading.RLock())
 
 
 def with_scipy(trace: Callable[[], T]) -> T:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import numbers
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeAlias
 from weakref import WeakValueDictionary
+
+from actop.functor.locks import fork_safe
 
 ValueLike: TypeAlias = "Value | float"
 
@@ -22,13 +23,7 @@ _traced: ContextVar[set[Value] | None] = ContextVar("traced", default=None)
 
 _interned: WeakValueDictionary[tuple[object, ...], Value] = WeakValueDictionary()
 # Two threads must not each make the same node: a derivative would take them for two variables.
-_interning = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_interning.acquire,
-        after_in_parent=_interning.release,
-        after_in_child=_interning.release,
-    )
+_interning = fork_safe(threading.RLock())
 
 
 def _arithmetic(op: str, *, reflected: bool = False) -> Callable[[Value, ValueLike], Value]:

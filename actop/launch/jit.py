@@ -4,7 +4,6 @@ They are LLVM IR from the start. numba's Python front end is left out, because t
 `@njit` function takes longer than importing numba.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,16 +12,12 @@ import numpy.ma  # noqa: F401  (numba imports it lazily, which a fork could inte
 from llvmlite import binding, ir
 from numba.core.compiler_lock import global_compiler_lock
 
+from actop.functor.locks import fork_safe
 from actop.launch import cache, interrupts, llvm
 
 # The bare lock: an interrupt inside numba's Python wrapper would leave it held.
-lock: Any = global_compiler_lock._lock
-"""This lock guards all one-time work. A fork waits for it, so no child sees that half done."""
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
+lock: Any = fork_safe(global_compiler_lock._lock)
+"""This lock guards all one-time work."""
 
 _addresses: dict[object, int] = {}  # by key
 

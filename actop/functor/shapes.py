@@ -22,6 +22,11 @@ def broadcast(shapes: Iterable[Shape]) -> Shape | None:
     return tuple(result[::-1])
 
 
+def may_equal(a: Shape, b: Shape) -> bool:
+    """Whether two shapes are equal wherever both extents are known."""
+    return len(a) == len(b) and all(m == n or UNKNOWN in (m, n) for m, n in zip(a, b, strict=True))
+
+
 def long_axes(shape: Shape) -> set[int]:
     """The axes whose extent is not 1, counted from the end."""
     return {axis for axis in range(-len(shape), 0) if shape[axis] != 1}
@@ -131,9 +136,8 @@ class Shapes:
 
     def _check_index(self, value: Value, shape: Shape, own: Shape) -> None:
         (axis,), broadcasts = self.axes[value], value.payload[1]
-        rows = [1 if each == axis else shape[each] for each in range(-len(shape), 0)]
-        fits = (a == b or UNKNOWN in (a, b) for a, b in zip(rows, own, strict=False))
-        if len(own) != len(shape) or own[axis] != 1 or not (broadcasts or all(fits)):
+        rows = tuple(1 if each == axis else shape[each] for each in range(-len(shape), 0))
+        if len(own) != len(shape) or own[axis] != 1 or not (broadcasts or may_equal(rows, own)):
             place = View.of(value.args[1]).place
             raise ValueError(
                 f"{self._title}: {self._names[place]} has shape {self._inputs[place]}, which is "

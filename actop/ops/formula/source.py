@@ -12,6 +12,7 @@ from actop.functor.expression import Value, input_at, node, substitute, walk
 from actop.functor.functor import Functor, Variant
 from actop.functor.program import Program
 from actop.functor.sections import DY, Section, Sections, along_rows
+from actop.functor.shapes import may_equal
 from actop.functor.views import UNKNOWN, Shape, View, views_in
 from actop.launch.memo import remember
 from actop.ops.formula import rules
@@ -112,7 +113,7 @@ class Source:
         sections = self.sections(shapes[len(dys) :])
         outputs, gradients = sections.shapes[sections.outputs], [sections.shapes[i] for i in wanted]
         for dy, own, expected in zip(self.dy_names, dys, outputs, strict=False):
-            rules.check_dy(title, dy, own, own if _may_equal(own, expected) else expected)
+            rules.check_dy(title, dy, own, own if may_equal(own, expected) else expected)
         start = partial(Schedule, sections, partial(self._routine_of, types), dys)
         if name == "forward":
             (schedule := start(outputs)).add_values()
@@ -177,7 +178,3 @@ class Source:
         return self._routines[key].with_types(
             **types._replace(in_double=types.in_double or is_long)._asdict()
         )
-
-
-def _may_equal(a: Shape, b: Shape) -> bool:
-    return len(a) == len(b) and all(m == n or UNKNOWN in (m, n) for m, n in zip(a, b, strict=True))

@@ -36,6 +36,7 @@ from actop.activations.smooth import (
 )
 from actop.launch.cpu import threadpool_control
 from actop.launch.cpu.limits import get_num_threads, set_num_threads
+from actop.layers.attention import attention
 from actop.layers.convolution import conv2d
 from actop.layers.embedding.tables import EmbeddingTables
 from actop.layers.products import linear, matmul
@@ -49,6 +50,7 @@ __all__ = [
     "EmbeddingTables",
     "Operator",
     "activation",
+    "attention",
     "celu",
     "conv2d",
     "cross_entropy",

@@ -29,6 +29,7 @@ class Op(Runnable, ABC):
     __slots__ = ()
 
     count = 1  # of results
+    keeps = 0  # how many of those, at the end, exist only for `backward` to take after the inputs
     takes_complex = False
     takes_any_size_in_torch = False  # whether `in_torch` serves arrays of other sizes too
     again: Any  # None, or the user's call as a function of other arrays, which pickles for Dask
@@ -70,8 +71,8 @@ class Op(Runnable, ABC):
         """The places of the inputs that `out` may overwrite in place. Others are copied first."""
         return ()
 
-    def axes(self, ranks: Sequence[int]) -> Axes | None:
-        """How the axes of inputs of these ranks meet. Without this, Dask arrays are refused."""
+    def axes(self, shapes: Sequence[Shape]) -> Axes | None:
+        """How the axes of inputs of these shapes meet. Without this, Dask arrays are refused."""
         return None
 
     def unrounded(self, places: tuple[int, ...]) -> Op:

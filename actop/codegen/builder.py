@@ -39,7 +39,7 @@ class Int:
 
     __add__, __sub__, __mul__ = _binary("add"), _binary("sub"), _binary("mul")
     __floordiv__ = _binary("udiv")  # of numbers that are not negative
-    __and__, __or__ = _binary("and_"), _binary("or_")
+    __and__, __or__, __xor__ = _binary("and_"), _binary("or_"), _binary("xor")
     __lshift__, __rshift__ = _binary("shl"), _binary("lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     __eq__, __ne__ = map(_comparison, ("==", "!="))  # type: ignore[assignment]

@@ -26,6 +26,8 @@ class Step(NamedTuple):
     launch: Launch
     job: bytes  # to which each call adds its arrays' addresses, and its parameters
     operands: bytes  # a word each: its place among the call's inputs, results and scratch
+    # For a plan with a growing axis: the extent that `job` is for, and each word's slope in it.
+    growth: bytes = b""
 
 
 class LibraryStep(NamedTuple):

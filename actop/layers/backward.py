@@ -6,15 +6,17 @@ from typing import Any, TypeAlias
 from actop.arrays.op import as_tuple
 from actop.interop.route import eagerly, library_of, run
 from actop.interop.writes import Watch
+from actop.ops.attention.op import Attention
 from actop.ops.layer import Layer
 
 Wrt: TypeAlias = str | int | tuple[str | int, ...] | None
+Trainable: TypeAlias = Layer | Attention
 
 
 class Backward:
     """`declared` are the names of the layer's own inputs, of which some may not have been given."""
 
-    def __init__(self, layer: Layer, declared: Sequence[str], inputs: tuple[Any, ...]) -> None:
+    def __init__(self, layer: Trainable, declared: Sequence[str], inputs: tuple[Any, ...]) -> None:
         self._layer, self._declared, self._inputs = layer, declared, inputs
         self._sums: tuple[Any, ...] | None = None if layer.count > 1 else ()
         library = library_of(inputs)
@@ -22,7 +24,7 @@ class Backward:
         self._watch = Watch(layer.title, library, inputs if layer.count > 1 else inputs[:2])
 
     def forward(self) -> Any:
-        """Runs the layer, and keeps its sums if the activation's slope needs them."""
+        """Runs the layer, and keeps what its gradients need, such as the sums for a slope."""
         if self._layer.count == 1:
             return run(self._layer, self._inputs)
         y, z = run(self._layer, self._inputs)
@@ -49,8 +51,7 @@ class Backward:
         """The place of each of these inputs among those that were given."""
         layer = self._layer
         known: dict[Any, str] = dict(enumerate(self._declared))
-        for name in layer.epilogue.further:
-            known[name] = known[f"activation.{name}"] = f"the activation's {name}"
+        known.update(layer.further)
         known.update(zip(self._declared, self._declared, strict=True))
         names = [known.get(each) if type(each) in (str, int) else None for each in wrt]
         if not names or None in names or len(set(names)) < len(names):

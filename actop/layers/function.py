@@ -1,4 +1,4 @@
-"""What `linear`, `matmul` and `conv2d` share: the way from a user's arguments to a `Layer`."""
+"""What `linear`, `matmul`, `conv2d` and `attention` share: the way from arguments to an `Op`."""
 
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from actop.arrays.imports import is_compiling
 from actop.interop import tokens
 from actop.interop.route import eagerly, run
 from actop.layers.activation import FIXED, ActivationLike, Applied
-from actop.layers.backward import Backward
+from actop.layers.backward import Backward, Trainable
 from actop.operator import Operator
 from actop.ops.devices import sharing
 from actop.ops.layer import Layer
@@ -35,9 +35,14 @@ class LayerFunction:
     __name__: str
     _sums: Callable[..., Sums]  # from the options
     _inputs: tuple[str, ...] = "x", "weight", "bias", "residual"  # as `wrt` names them
+    _role = "activation"  # the name of the argument that is a formula
 
     def __init__(self) -> None:
         self._token = tokens.issue(self)
+
+    def _op(self, settings: Settings, applied: Applied, again: partial[Any]) -> Trainable:
+        options, addends, scales = settings
+        return Layer(self._sums(*options), applied.epilogue(self.__name__, addends, *scales), again)
 
     def _compiles(self, *options: Any) -> bool:
         """Whether torch has these sums. If not, a call breaks torch.compile's graph."""
@@ -57,6 +62,7 @@ class LayerFunction:
         layer, further = (_kept if type(activation) in FIXED else _new)(self, settings, activation)
         if devices is None and device_memory is None:
             return run(layer, arrays + further, out)
+        assert isinstance(layer, Layer)
         return sharing.call(layer, arrays + further, out, devices, device_memory)
 
     @eagerly
@@ -113,14 +119,13 @@ class LayerFunction:
 
 def _new(
     function: LayerFunction, settings: Settings, activation: ActivationLike
-) -> tuple[Layer, tuple[Any, ...]]:
+) -> tuple[Trainable, tuple[Any, ...]]:
     """A call's operation, and the activation's further inputs."""
-    (options, addends, scales), title = settings, function.__name__
-    operator, parameters, further = applied = Applied.of(title, activation)
+    applied = Applied.of(function.__name__, activation, function._role)
+    operator, parameters, further, _ = applied
     own = operator and partial(operator, **parameters)
     again = partial(function._again, settings, own, tuple(further))
-    epilogue = applied.epilogue(title, addends, *scales)
-    return Layer(function._sums(*options), epilogue, again), tuple(further.values())
+    return function._op(settings, applied, again), tuple(further.values())
 
 
 _kept = lru_cache(256)(_new)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from typing import Any, final
 
 from actop.arrays.checks import check_broadcast
@@ -54,6 +55,12 @@ class Layer(Op):
     @cached_property
     def names(self) -> tuple[str, ...]:
         return *self.sums.operands, *self.epilogue.routine.names[1:]
+
+    @cached_property
+    def further(self) -> dict[str, str]:
+        """The names of the activation's further inputs, as `wrt` has them and as `names` has."""
+        pairs = product(self.epilogue.further, ("", "activation."))
+        return {prefix + name: f"the activation's {name}" for name, prefix in pairs}
 
     @cached_property
     def for_vjp(self) -> Layer:
@@ -164,7 +171,8 @@ class Layer(Op):
     def read_once(self, shapes: Sequence[Shape]) -> range:
         return range(2, len(shapes))
 
-    def axes(self, ranks: Sequence[int]) -> Axes:
+    def axes(self, shapes: Sequence[Shape]) -> Axes:
+        ranks = list(map(len, shapes))
         operands, result, independent = self.sums.axes(*ranks[:2])
         further = [result[len(result) - rank :] for rank in ranks[2:]]
         if self.has_bias:

@@ -196,7 +196,7 @@ def by_axes(op: Op, inputs: Sequence[Any], out: Any, _: bool, each_block: Any = 
         for array, shape in zip(arrays, shapes, strict=True)
     ]
     result = op.results(NUMPY, phantoms)[0]
-    if (axes := op.axes(list(map(len, shapes)))) is None or op.again is None:
+    if (axes := op.axes(shapes)) is None or op.again is None:
         raise TypeError(f"{op.title}: gradients take no Dask arrays; map them over the blocks")
     arguments: list[Any] = [each_block or op.again, None]
     for name, array, shape, own in zip(op.names, arrays, shapes, axes.inputs, strict=True):

@@ -52,7 +52,7 @@ def _check_labels(op: Op, inputs: Sequence[Any], arrays: Sequence[Any]) -> None:
     if len([value for value in inputs if hasattr(value, "reindex")]) < 2:
         return
     op.results(NUMPY, arrays)  # for its checks, which `axes` relies on
-    axes, seen = op.axes(list(map(np.ndim, arrays))), dict[Any, tuple[str, Any]]()
+    axes, seen = op.axes(list(map(np.shape, arrays))), dict[Any, tuple[str, Any]]()
     for name, value, own in zip(op.names, inputs, axes.inputs if axes else (), strict=False):
         for axis, index in zip(own, _labels(value), strict=False):
             if index is None:

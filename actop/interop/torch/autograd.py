@@ -26,6 +26,9 @@ def _save(ctx: Any, op: Any, inputs: Sequence[Any], output: Any, has_tangents: b
     # Along an axis, the gradient from the output is not also the tangent.
     ctx.from_output = saves_output and not (op.routine.along and has_tangents)
     ctx.op, ctx.numbers, saved = op, None, (output,) if ctx.from_output else inputs
+    if op.keeps:
+        ctx.mark_non_differentiable(*(kept := output[-op.keeps :]))
+        saved = *saved, *kept
     if len(saved) > 1 and not all(map(TORCH.owns, saved)):
         ctx.numbers = [None if isinstance(value, Tensor) else value for value in saved]
         saved = [value if isinstance(value, Tensor) else None for value in saved]
@@ -46,6 +49,7 @@ def _gradients(
     op: Any, saved: tuple[Any, ...], dys: Sequence[Tensor | None], needed: Sequence[bool]
 ) -> list[Tensor | None]:
     wanted = tuple([index for index, need in enumerate(needed) if need])
+    dys = dys[: len(dys) - op.keeps]
     given = [dy for dy in dys if dy is not None]
     if not given:
         return [None] * len(needed)

@@ -1,6 +1,6 @@
 """Calls under `torch.fx.symbolic_trace`, which knows no shapes or dtypes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import Proxy
@@ -27,14 +27,25 @@ def record(
     ):
         return names.call(variant, inputs, bound.parameters)
 
-    def formula(*args: Any, **options: Any) -> Any:
-        return method(*args, **options)
-
-    tracer = next(value for value in inputs if isinstance(value, Proxy)).tracer
-    target = method if method.__name__.isidentifier() else formula  # fx cannot name a lambda
-    y: Any = tracer.create_proxy("call_function", target, arrays, keywords)
+    y = opaque(method, arrays, keywords, inputs)
     count = 2 if form.has_value else bound.count + len(form.gaps)
     return y if count == 1 else tuple(y[place] for place in range(count))
+
+
+def opaque(
+    function: Callable[..., Any],
+    arrays: tuple[Any, ...],
+    keywords: dict[str, Any],
+    inputs: Sequence[Any],
+) -> Any:
+    """Records a call of a function as one node. Some of `inputs` are being traced."""
+
+    def formula(*args: Any, **options: Any) -> Any:
+        return function(*args, **options)
+
+    tracer = next(value for value in inputs if isinstance(value, Proxy)).tracer
+    has_name = getattr(function, "__name__", "").isidentifier()  # fx cannot name a lambda
+    return tracer.create_proxy("call_function", function if has_name else formula, arrays, keywords)
 
 
 def call(op: Op, inputs: tuple[Any, ...], out: Any, accumulate: bool) -> Any:

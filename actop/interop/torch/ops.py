@@ -2,8 +2,8 @@
 
 import keyword
 from collections.abc import Sequence
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -18,46 +18,53 @@ from actop.interop.torch.library import DTYPES, TORCH, empty_result, promote, wi
 from actop.interop.torch.spelling import spell
 from actop.launch import jit
 from actop.ops.formula.bound import Bound
-from actop.ops.formula.routine import Routine
-
-_routines: dict[str, Routine] = {}
-_keys: dict[Routine, str] = {}
 
 
-def _key(routine: Routine) -> str:
-    """A routine's name in graphs. With its digest, no cached graph can mean another program."""
-    if routine not in _keys:
-        facts = ",".join(map(str, (*routine.types, *(routine.along or ()))))
-        key = f"{routine.title}:{routine.program.digest()[:24]}:{facts}"
-        while _routines.setdefault(key, routine) is not routine:
+class Registered(Protocol):
+    """An operation that a compiled graph can name."""
+
+    @property
+    def graph_name(self) -> str: ...
+
+    def with_parameters(self, parameters: tuple[float, ...]) -> Op: ...
+
+
+_ops: dict[str, Registered] = {}
+_keys: dict[int, str] = {}  # by the id of the plans that an entry of `_ops` keeps alive
+
+
+def _key(op: Any) -> str:
+    """An operation's name in graphs. With its digest, no cached graph can mean another program."""
+    if id(op.plans) not in _keys:
+        key, bare = op.graph_name, op.with_parameters(())  # those of `op` may be symbolic
+        while _ops.setdefault(key, bare) is not bare:
             key += "+"
-        _keys[routine] = key
-    return _keys[routine]
+        _keys[id(bare.plans)] = key
+    return _keys[id(op.plans)]
 
 
-def _routine_of(key: str) -> Routine:
-    if key not in _routines:
+def _op_of(key: str, parameters: tuple[float, ...]) -> Op:
+    if key not in _ops:
         raise ValueError(
             f"this graph was traced in another process: trace {key.split(':')[0]} again"
         )
-    return _routines[key]
+    return _ops[key].with_parameters(parameters)
 
 
-def _describe(bound: Bound, tensors: Sequence[Tensor]) -> list[Result]:
+def _describe(op: Op, tensors: Sequence[Tensor]) -> list[Result]:
     """The results of a call on tensors that may have no data."""
     if len({tensor.device for tensor in tensors}) > 1:
-        devices = ", ".join(f"{n} on {t.device}" for n, t in zip(bound.names, tensors, strict=True))
-        raise ValueError(f"{bound.title}: arrays must share a device; got {devices}")
-    return bound.results(TORCH, tensors)
+        devices = ", ".join(f"{n} on {t.device}" for n, t in zip(op.names, tensors, strict=True))
+        raise ValueError(f"{op.title}: arrays must share a device; got {devices}")
+    return op.results(TORCH, tensors)
 
 
 def _run(key: str, inputs: list[Tensor], parameters: list[Tensor]) -> list[Tensor]:
-    bound = Bound(_routine_of(key), tuple(map(float, parameters)))
-    return list(as_tuple(execute(TORCH, bound, tuple(inputs))))
+    return list(as_tuple(execute(TORCH, _op_of(key, tuple(map(float, parameters))), tuple(inputs))))
 
 
 def _fake(key: str, inputs: list[Tensor], parameters: list[Tensor]) -> list[Tensor]:
-    results = _describe(Bound(_routine_of(key), ()), inputs)
+    results = _describe(_op_of(key, ()), inputs)
     return [empty_result(result, inputs[result.prototype]) for result in results]
 
 
@@ -72,9 +79,9 @@ def _defined(name: str) -> Any:
     return getattr(torch.ops.actop, name).default
 
 
-def _operator(routine: Routine) -> Any:
-    """The operator of torch's that runs a routine. They differ only in the name that they show."""
-    name = name_of(routine.title)
+def _operator(title: str) -> Any:
+    """The operator of torch's that runs an operation. They differ only in the name they show."""
+    name = name_of(title)
     is_usable = name[:1].isalpha() and not keyword.iskeyword(name) and name != "name"
     with jit.indivisible():
         return _defined(name if is_usable else f"formula_{name}")
@@ -86,21 +93,29 @@ def compute(op: Op, inputs: tuple[Any, ...]) -> Any:
         return _spelled(op, inputs)
     if not private.is_traced(inputs):
         return execute(TORCH, op, inputs)
-    if not isinstance(op, Bound):
-        return op.in_torch(inputs)(op, *inputs)
-    bound, tensors = with_tensors(op, inputs)
-    _describe(bound, tensors)  # for its checks, whose errors torch would wrap
-    return _as_operator(bound, tensors)
+    if isinstance(op, Bound):
+        bound, tensors = with_tensors(op, inputs)
+        return as_operator(bound, *tensors)
+    return as_operator(op, *inputs) if op.keeps else op.in_torch(inputs)(op, *inputs)
 
 
-def _as_operator(bound: Bound, tensors: Sequence[Tensor]) -> Any:
-    one = partial(torch.ones, (), dtype=torch.float64, device="cpu")
-    parameters = [one() * value for value in bound.parameters]
-    return as_returned(_operator(bound.routine)(_key(bound.routine), list(tensors), parameters))
+def as_operator(op: Op, *inputs: Any) -> Any:
+    """Runs a `Registered` operation as one operator of torch's, below autograd."""
+    device = next(filter(TORCH.owns, inputs)).device
+    tensors = [x if TORCH.owns(x) else _holding(x, device) for x in inputs]
+    _describe(op, tensors)  # for its checks, whose errors torch would wrap
+    parameters = [_holding(value, "cpu") for value in op.parameters]
+    return as_returned(_operator(op.title)(_key(op), tensors, parameters))
+
+
+def _holding(number: Any, device: Any) -> Tensor:
+    dtype = torch.bool if isinstance(number, bool) else torch.float64
+    tensor: Tensor = torch.ones((), dtype=dtype, device=device) * number
+    return tensor
 
 
 def _spelled(bound: Bound, inputs: Sequence[Any]) -> Any:
-    with private.on_behalf_of(_operator(bound.routine)):
+    with private.on_behalf_of(_operator(bound.title)):
         return as_returned(spell(*without_symbols(bound, inputs)))
 
 

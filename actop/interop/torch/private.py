@@ -176,6 +176,14 @@ def known_lengths(jagged: Any) -> dict[str, Any]:
     return {"min_seqlen": jagged._maybe_min_seqlen, "max_seqlen": jagged._maybe_max_seqlen}
 
 
+def saved_attention() -> list[torch.Tensor] | None:
+    """Within a node's hook, the q, k and v that it has saved, if it is a fused attention's."""
+    node = _C._current_autograd_node()
+    if not hasattr(type(node), "_saved_query"):
+        return None
+    return [node._saved_query, node._saved_key, node._saved_value]
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

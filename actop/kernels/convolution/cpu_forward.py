@@ -9,12 +9,12 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from actop.codegen.builder import WORD, Int
-from actop.kernels.convolution.cpu_copy import Call
 from actop.kernels.convolution.cpu_patch import Patch
 from actop.kernels.convolution.cpu_scratch import Blocks, scratch
 from actop.kernels.convolution.cpu_tiles import Gathered, Gemm, Lanes, Matrix, panel_vectors
 from actop.kernels.convolution.geometry import CHANNEL, COLUMN, IMAGE, ROW, Box, Filters
 from actop.kernels.toolkit import words
+from actop.kernels.toolkit.cpu_copy import Call
 from actop.kernels.toolkit.cpu_thread import CpuThread
 from actop.kernels.toolkit.epilogue import finish_row
 from actop.launch.job import moved

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from actop.codegen.builder import Code, Int
 from actop.functor.precision import Precision
-from actop.kernels.convolution.cpu_copy import Call, Copy
 from actop.kernels.convolution.cpu_scratch import clear
 from actop.kernels.convolution.geometry import CHANNEL, COLUMN, Box, Geometry, Slide, unit_axis
 from actop.kernels.toolkit import words
+from actop.kernels.toolkit.cpu_copy import Call, Copy
 from actop.launch.cpu.processor import CACHE_LINE
 from actop.launch.layout import Layout
 

@@ -10,7 +10,6 @@ import numpy as np
 from actop.functor.program import Program
 from actop.kernels.convolution import cpu_blocks, cpu_forward, cpu_tiles
 from actop.kernels.convolution.cpu_blocks import Choice, count_blocks, patch_elements
-from actop.kernels.convolution.cpu_copy import Copy
 from actop.kernels.convolution.cpu_forward import OUTER_AXES, Forward, Scheme, Scratch
 from actop.kernels.convolution.cpu_patch import Patch, odd_lines
 from actop.kernels.convolution.cpu_scratch import Blocks
@@ -29,6 +28,7 @@ from actop.kernels.convolution.geometry import (
 )
 from actop.kernels.convolution.steps import Steps, grid_of
 from actop.kernels.cpu import Cpu
+from actop.kernels.toolkit.cpu_copy import Copy
 from actop.kernels.toolkit.epilogue import after_operands, product_kernel
 from actop.kernels.toolkit.words import flatten
 from actop.launch import job

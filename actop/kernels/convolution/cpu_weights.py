@@ -9,12 +9,12 @@ split.
 from typing import Any, NamedTuple
 
 from actop.codegen.builder import WORD, Int
-from actop.kernels.convolution.cpu_copy import Call
 from actop.kernels.convolution.cpu_patch import Patch
 from actop.kernels.convolution.cpu_scratch import Blocks, scratch
 from actop.kernels.convolution.cpu_tiles import Gathered, Gemm, Lanes, Matrix
 from actop.kernels.convolution.geometry import Box
 from actop.kernels.toolkit import words
+from actop.kernels.toolkit.cpu_copy import Call
 from actop.kernels.toolkit.cpu_thread import CpuThread
 
 

@@ -240,7 +240,7 @@ class _Product(CpuThread[Scheme]):
                 tile = self._dot_tile([self._row_of_a(row + r) for r in range(height)], columns)
                 corner = self.sums + (row - self.first) * self.pitch + offset * self.size
                 for r in range(height):
-                    sums = self._lane_sums([own.each[r].get() for own in tile.rows])
+                    sums = self.math.lane_sums([own.each[r].get() for own in tile.rows])
                     code.store(corner, sums, r * self.pitch, align=self.size)
         self._finish(self.first, self.last, self.begin, self.sums)
 
@@ -261,19 +261,3 @@ class _Product(CpuThread[Scheme]):
             lambda part: [[part.load(_A, row) for row in rows]],
         )
         return tile
-
-    def _lane_sums(self, vectors: list[ir.Value]) -> ir.Value:
-        """Gives a vector of the horizontal sums of these, by pairwise additions of lanes."""
-
-        def halved(low: ir.Value, high: ir.Value, count: int) -> ir.Value:
-            picks = (range(odd, 2 * count, 2) for odd in (0, 1))
-            return self.builder.fadd(*(self.code.shuffle(low, high, each) for each in picks))
-
-        wanted = len(vectors)
-        while len(vectors) > 1:
-            pairs = zip(vectors[::2], vectors[1::2], strict=True)
-            vectors = [halved(low, high, self.lanes) for low, high in pairs]
-        (sums,) = vectors
-        while sums.type.count > wanted:
-            sums = halved(sums, sums, sums.type.count // 2)
-        return sums

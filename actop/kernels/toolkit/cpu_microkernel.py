@@ -73,6 +73,30 @@ def unrolled_walk(code: Code, count: Int, a_stride: IntLike) -> Iterator[tuple[I
         yield k * a_stride, (k, 0)
 
 
+def strided_walk(
+    code: Code, count: Int, a_stride: Int, b_stride: Int, *, is_unrolled: bool
+) -> Iterator[tuple[Int, Int]]:
+    """Walks `count` steps, by byte offsets in both A and B."""
+    left, in_a, in_b = code.variable(count), code.variable(0), code.variable(0)
+
+    def steps(together: int) -> Iterator[tuple[Int, Int]]:
+        with code.loop_while(lambda: left.value >= together):
+            for _ in range(together):
+                yield in_a.value, in_b.value
+                in_a.value = _opaque(code, in_a.value + a_stride)
+                in_b.value = _opaque(code, in_b.value + b_stride)
+            left.value = _opaque(code, left.value - together)
+
+    if is_unrolled:
+        yield from steps(_UNROLLED)
+    yield from steps(1)
+
+
+def _opaque(code: Code, number: Int) -> Int:
+    """Hides a loop's counter from LLVM, whose unrolling and extra counters would cause spills."""
+    return Int(code.builder, code.assembly("", "=r,0", I64, [number.ir]))
+
+
 def gathered_walk(
     code: Code, count: Int, a: Int, b: Int, *, b_is_table: bool
 ) -> Iterator[tuple[Int, Int]]:
@@ -84,8 +108,7 @@ def gathered_walk(
         in_a = code.read(a_end, left.value)
         in_b = code.read(b_end, left.value) if b_is_table else passed.value
         passed.value += b
-        # An empty instruction hides the count from LLVM, whose unrolling would spill the sums.
-        left.set(code.assembly("", "=r,0", I64, [(left.value + WORD).ir]))
+        left.value = _opaque(code, left.value + WORD)
         yield in_a, in_b
 
 

@@ -37,6 +37,14 @@ class Simd(Storage):
         """Gives a pointer to a vector of the computation's type, `offset` bytes after `address`."""
         return self.code.pointer(address, self.type, offset)
 
+    def first_lanes(self, count: Int | None) -> ir.Value | None:
+        """Gives the mask of the first `count` lanes. None stands for all of them, in both."""
+        if count is None:
+            return None
+        lanes = self.of(I32)(list(range(self.lanes or 1)))
+        limit = self.spread(self.code.c_int(count.min(self.lanes or 1)))
+        return self.builder.icmp_signed("<", lanes, limit)
+
     def load_masked(self, place: ir.Value, dtype: str, mask: ir.Value | None) -> ir.Value:
         """Loads through a pointer, or gathers through a vector of them. Masked lanes are zero."""
         kind = self.of(STORED[dtype])
@@ -71,6 +79,22 @@ class Simd(Storage):
                 vectors[low + size] = self.code.shuffle(*pair, [k + size for k in picks])
         return vectors
 
+    def lane_sums(self, vectors: list[ir.Value]) -> ir.Value:
+        """Gives a vector of the horizontal sums of these, by pairwise additions of lanes."""
+
+        def halved(low: ir.Value, high: ir.Value, count: int) -> ir.Value:
+            picks = (range(odd, 2 * count, 2) for odd in (0, 1))
+            return self.builder.fadd(*(self.code.shuffle(low, high, each) for each in picks))
+
+        wanted = len(vectors)
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [halved(low, high, low.type.count) for low, high in pairs]
+        (sums,) = vectors
+        while sums.type.count > wanted:
+            sums = halved(sums, sums, sums.type.count // 2)
+        return sums
+
     def interleave(self, nodes: list[Value], tracks: list[Known], *, in_lockstep: bool) -> None:
         """Evaluates the nodes for several vectors: each node for all of them before the next."""
         for value, known in product(nodes, tracks):
@@ -89,17 +113,17 @@ class Simd(Storage):
 
 
 class Vectors:
-    """A vector of each operand's columns from `column` on. With `end`, it masks to [0, end)."""
+    """A vector of each operand's columns from `column` on, masked to any [begin, end)."""
 
-    def __init__(self, job: Job, column: Int, end: Int | None = None) -> None:
+    def __init__(self, job: Job, column: Int, end: Int | None = None, begin: IntLike = 0) -> None:
         self.job, self.code, self.builder, self.column = job, job.code, job.code.builder, column
         self.lanes = processor().lanes(job.kernel.precision)
         self.math = Simd(job.code, job.kernel.precision, self.lanes)
-        self.mask = None if end is None else self._mask(end)
+        self.mask = None if end is None else self._mask(job.code.integer(begin), end)
 
-    def _mask(self, end: Int) -> ir.Value:
+    def _mask(self, begin: Int, end: Int) -> ir.Value:
         lanes = self.math.of(I32)(list(range(self.lanes)))
-        bounds = (bound.max(0).min(self.lanes) for bound in (self.column * -1, end - self.column))
+        bounds = ((bound - self.column).max(0).min(self.lanes) for bound in (begin, end))
         low, high = (self.math.spread(self.code.c_int(bound)) for bound in bounds)
         compare = self.builder.icmp_signed
         return self.builder.and_(compare(">=", lanes, low), compare("<", lanes, high))

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from llvmlite import ir
 
-from actop.codegen.builder import F64, I32, VOID, Code, Int
+from actop.codegen.builder import F64, I32, VOID, Code, Int, IntLike
 from actop.codegen.ptx import PtxArithmetic
 from actop.codegen.storage import POSITION
 from actop.kernels.toolkit.words import length
@@ -63,10 +63,11 @@ class GpuThread(ABC, Generic[S]):
         text = f"{{ .reg .pred p; setp.ne.u32 p, $1, 0; {vote}; selp.u32 $0, 1, 0, p; }}"
         return self.code.assembly(text, "=r,r", I32, [flag], ordered=True)
 
-    def shuffle_xor(self, value: ir.Value, distance: int) -> ir.Value:
+    def shuffle_xor(self, value: ir.Value, distance: IntLike) -> ir.Value:
         """Gives the value of the warp's lane whose number differs in the bits of `distance`."""
         text = (_SHUFFLE_DOUBLE, "=d,d,r") if value.type == F64 else (_SHUFFLE_SINGLE, "=f,f,r")
-        return self.code.assembly(*text, value.type, [value, I32(distance)], ordered=True)
+        bits = I32(distance) if isinstance(distance, int) else self.code.c_int(distance)
+        return self.code.assembly(*text, value.type, [value, bits], ordered=True)
 
     def shared_array(self, kind: ir.Type, count: int) -> Callable[[Int], ir.Value]:
         """Declares an array in shared memory, and gives a function from an index to a pointer."""

@@ -4,13 +4,17 @@ Calls with one fingerprint share a plan, so the short path needs no rules of its
 fingerprint holds every shape and stride. If all arrays are C-ordered there is a coarse one too, so
 that a new length needs no new plan. It rounds the size if they have one shape, and otherwise the
 extent of the first axis, which is the batch.
+
+An operation may instead name a *growing axis* of some inputs, as the keys of attention are. Its
+coarse fingerprint is then the exact one, but for that extent, which is rounded down to a power of
+two, and for the strides that are in proportion to it. `arrays/growth.py` makes such plans.
 """
 
 import itertools
 import math
 from collections.abc import Callable
 
-from actop.codegen.builder import F64, I1, I64, WORD, Code, Int, IntLike
+from actop.codegen.builder import F64, I1, I8, I64, WORD, Code, Int, IntLike
 from actop.functor.precision import DOUBLE, SINGLE
 from actop.launch.native.arrays import (
     MOST_AXES,
@@ -28,7 +32,7 @@ _MOST_ON_STACK = 2**15  # bytes, which spares a call of up to ten operands a cal
 _SIZE_BITS = 3  # sizes that agree in this many leading bits count as the same
 _DLPACK_FLOAT, _DLPACK_BFLOAT = 2, 4
 _LARGEST_SINGLE, _INFINITY = map(DOUBLE.pattern, (1 / SINGLE.smallest_normal, math.inf))
-_EXACT, _ONE_SHAPE, _BATCHED = range(3)  # the forms of a fingerprint
+_EXACT, _ONE_SHAPE, _BATCHED, _GROWING = range(4)  # the forms of a fingerprint
 
 
 class _Words:
@@ -72,10 +76,12 @@ class Fingerprint:
         accumulate: Int,
         is_admitted: Int,
         sees_autocast: Int,
+        growing: Int,
         decline: Callable[[], None],
     ) -> None:
         self._py, self._code = py, (code := py.code)
         self._is_admitted, self._sees_autocast, self._decline = is_admitted, sees_autocast, decline
+        self._growing = growing  # the operation's `with_growing`, or zero
         self._out, self._out_is_tuple = out, py.type_of(out) == py["tuple"]
         outputs = code.variable(code.choose(out == py["None"], 0, 1))
         with code.when(self._out_is_tuple):
@@ -91,18 +97,23 @@ class Fingerprint:
         self._rank, self._batch, self.size = code.variable(-1), code.variable(1), code.variable(1)
         # Each is not zero if that holds of some operand.
         self._has_other_shape, self._needs_exact = code.variable(0), code.variable(0)
+        self._has_other_order = code.variable(0)
+        self._grown = code.variable(0)  # the extent of the first growing axis
         self._has_tensor, self._wants_gradient = code.variable(0), code.variable(0)
 
         self._key.append(first_output << 16 | count << 1 | code.flag(accumulate == py["True"]))
         with code.range(0, count) as index:
-            operand = code.variable(0)
+            operand, self._growing_axis = code.variable(0), code.variable(0)
             with code.either(index < first_output) as (is_input, is_output):
                 with is_input:
                     operand.value = py.item(inputs, index)
+                    with code.when(growing != 0):
+                        self._growing_axis.value = code.read(py.content(growing), index, I8)
                 with is_output:
                     operand.value = self.given(index - first_output)
             self._add(operand.value, is_output=index >= first_output)
         self._key.append(self._wants_gradient.value)
+        self.size.value = code.choose(growing == 0, self.size.value, self._grown.value)
 
     def given(self, place: Int) -> Int:
         """An entry of `out`."""
@@ -112,17 +123,21 @@ class Fingerprint:
         return entry.value
 
     def has_coarse(self) -> Int:
-        return self._needs_exact.value == 0
+        is_fit = self._code.choose(self._growing == 0, self._has_other_order.value, 0) == 0
+        return is_fit & (self._needs_exact.value == 0) & (self.size.value != 0)
 
     def coarse(self) -> Int:
         """The coarse fingerprint, as a new bytes object."""
 
         def add_form() -> None:
-            with self._code.either(self._has_other_shape.value == 0) as (one_shape, batched):
+            code, grows = self._code, self._growing != 0
+            with code.either((self._has_other_shape.value == 0) & ~grows) as (one_shape, other):
                 with one_shape:
                     self._key.append(_ONE_SHAPE, self._rounded(self.size.value))
-                with batched:
-                    self._key.append(_BATCHED, self._rounded(self._batch.value))
+                with other:
+                    batch, grown = self._batch.value, self._rounded(self._grown.value, bits=1)
+                    self._key.append(code.choose(grows, _GROWING, _BATCHED))
+                    self._key.append(code.choose(grows, grown, self._rounded(batch)))
                     self._key.extend(self._extents)
 
         return self._bytes(add_form)
@@ -141,9 +156,9 @@ class Fingerprint:
         key.count.value = shared_length
         return result
 
-    def _rounded(self, size: Int) -> Int:
+    def _rounded(self, size: Int, bits: int = _SIZE_BITS) -> Int:
         zeros = self._code.integer(self._code.call("llvm.ctlz.i64", I64, size, I1(0)))
-        dropped = (self._code.integer(64 - _SIZE_BITS) - zeros).max(0)
+        dropped = (self._code.integer(64 - bits) - zeros).max(0)
         return size >> dropped << dropped
 
     def _decline_if(self, condition: Int) -> None:
@@ -266,18 +281,41 @@ class Fingerprint:
             is_batch = (
                 (axis == 0) & (header.ndim == self._rank.value) & (extent == self._batch.value)
             )
-            self._extents.append(code.choose(is_batch, -1, extent))
+            with code.when(self._growing == 0):
+                self._extents.append(code.choose(is_batch, -1, extent))
             self._has_other_shape.value |= extent - self._geometry[step * 2]
-            self._needs_exact.value |= code.choose(
+            self._has_other_order.value |= code.choose(
                 extent == 1, 0, stride - size.value * header.itemsize
             )
             size.value *= extent
             low.value += (stride * (extent - 1)).min(0)
             high.value += (stride * (extent - 1)).max(0)
         self.size.value = code.choose(is_first, size.value, self.size.value)
+        with code.when(self._growing != 0):
+            self._add_growth(header.ndim, high.value - low.value <= size.value * header.itemsize)
         is_empty = size.value == 0
         self._needs_exact.value |= code.flag(is_empty)
         return code.choose(is_empty, 0, low.value), code.choose(is_empty, 0, high.value)
+
+    def _add_growth(self, rank: Int, is_dense: Int) -> None:
+        """Notes the last array's geometry in a form that stays the same as its axis grows."""
+        code, own = self._code, self._growing_axis.value - 1
+        first = self._geometry.count.value - rank * 2
+        grows, step = code.variable(0), code.variable(0)
+        with code.when(own.is_below(rank)):
+            extent = self._geometry[first + own * 2]
+            self._grown.value = code.choose(self._grown.value == 0, extent, self._grown.value)
+            grows.value = code.flag((extent == self._grown.value) & (extent > 1))
+            step.value = self._geometry[first + own * 2 + 1]
+        with code.range(0, rank) as axis:
+            extent, stride = (self._geometry[first + axis * 2 + k] for k in range(2))
+            held = code.variable(code.choose(extent == 1, 0, stride * 2))  # odd if in proportion
+            is_outer = (grows.value != 0) & is_dense & (step.value > 0) & (stride > step.value)
+            with code.when(is_outer & (extent > 1)):
+                share, rest = code.divmod(stride, self._grown.value)
+                held.value = code.choose(rest == 0, share * 2 + 1, held.value)
+            is_growing = (grows.value != 0) & (axis == own)
+            self._extents.append(code.choose(is_growing, -1, extent), held.value)
 
     def _add_overlaps(self, address: Int, low: Int, high: Int) -> None:
         """Notes how far an output starts from each earlier operand whose span meets its own."""

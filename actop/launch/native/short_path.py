@@ -27,10 +27,13 @@ jit.provide("actop_refuse_made", id(_refuse_made))
 class Runnable:
     """What the short path reads of an operation. No attribute may be assigned twice."""
 
-    __slots__ = ("parameters", "plans", "sees_autocast")  # CPython stores them in this order
+    # CPython stores them in alphabetical order.
+    __slots__ = ("parameters", "plans", "sees_autocast", "with_growing")
     parameters: tuple[float, ...]
     plans: dict[bytes, Plan]  # by fingerprint
     sees_autocast: bool  # whether the fingerprint must hold autocast's state; False if never set
+    # If set, a byte for each input: which of its axes grows, counted back from 1, or else 0.
+    with_growing: bytes
 
 
 def _short_path(py: Python, _: Int, arguments: Int) -> None:
@@ -44,8 +47,9 @@ def _short_path(py: Python, _: Int, arguments: Int) -> None:
         code.call("PyErr_Clear", VOID)  # the general path will meet it again, and explain it
         py.give_none()
 
-    parameters, plans, sees = (code.word(op + HEADER_SIZE, slot) for slot in range(3))
-    fingerprint = Fingerprint(py, inputs, out, accumulate, is_admitted, sees == py["True"], decline)
+    parameters, plans, sees, growing = (code.word(op + HEADER_SIZE, slot) for slot in range(4))
+    settings = is_admitted, sees == py["True"], growing
+    fingerprint = Fingerprint(py, inputs, out, accumulate, *settings, decline)
     plan, size = _find(py, fingerprint, plans, planner)
     _Run(py, plan, fingerprint, inputs).emit(op, parameters, size)
 
@@ -103,13 +107,13 @@ class _Run:
             self._fail_if(answer == 0)
         steps = plan["steps"]
         with code.range(0, py.length(steps)) as index:
-            is_last = index == py.length(steps) - 1  # those before it do not depend on the size
+            is_last = index == py.length(steps) - 1
             step = py.item(steps, index)
             with code.either(py.type_of(step) == py["LibraryStep"]) as (by_library, by_kernel):
                 with by_library:
                     self._call(py.fields(step, LibraryStep), op, is_last)
                 with by_kernel:
-                    self._launch(py.fields(step, Step), parameters, code.choose(is_last, size, 0))
+                    self._launch(py.fields(step, Step), parameters, size, is_last)
         returned = self._results()
         with code.when((plan["after"] != py["None"]) & (returned.value != 0)):
             replaced = py.call(plan["after"], returned.value)
@@ -188,7 +192,7 @@ class _Run:
             self._finish(self._py.call(self._py["refuse_made"]))
         code.set_word(self._addresses, place, header.data)
 
-    def _launch(self, step: dict[str, Int], parameters: Int, size: Int) -> None:
+    def _launch(self, step: dict[str, Int], parameters: Int, size: Int, is_last: Int) -> None:
         py, code, operands = self._py, self._code, step["operands"]
         job = py.new_bytes(py.content(step["job"]), py.length(step["job"]))
         self._fail_if(job == 0)
@@ -200,8 +204,11 @@ class _Run:
         with code.range(0, py.length(parameters)) as index:
             bits = py.float_bits(py.item(parameters, index))
             code.set_word(words, count + index + Field.ADDRESSES, bits)
-        with code.when(size != 0):
-            resize(code, words, size)
+        with code.when(size != 0), code.either(py.length(step["growth"]) > 0) as (grows, other):
+            with grows:
+                self._grow(words, step["growth"], size)
+            with other, code.when(is_last):  # the steps before it do not depend on the size
+                resize(code, words, size)
         tasks = py.new_int(code.word(words, Field.TASKS))
         with code.when(tasks == 0, likely=False):
             py.release(job)
@@ -210,6 +217,12 @@ class _Run:
         for temporary in (job, tasks, answer):
             py.release(temporary)
         self._fail_if(answer == 0)
+
+    def _grow(self, words: Int, growth: Int, extent: Int) -> None:
+        code, slopes = self._code, self._py.content(growth) + WORD
+        change = extent - code.word(slopes, -1)
+        with code.range(0, self._py.length(growth) // WORD - 1) as index:
+            code.set_word(words, index, code.word(words, index) + code.word(slopes, index) * change)
 
     def _results(self) -> Variable:
         """A new reference to the one result, or to a tuple of several."""

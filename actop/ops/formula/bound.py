@@ -94,6 +94,16 @@ class Bound(FormulaOp):
     def backward(self, wanted: tuple[int, ...]) -> Bound:
         return Bound(self.routine.backward(wanted), self.parameters)
 
+    @property
+    def graph_name(self) -> str:
+        """A name for this operation in a compiled graph, the same in every process."""
+        routine = self.routine
+        facts = ",".join(map(str, (*routine.types, *(routine.along or ()))))
+        return f"{routine.title}:{routine.program.digest()[:24]}:{facts}"
+
+    def with_parameters(self, parameters: tuple[float, ...]) -> Bound:
+        return Bound(self.routine, parameters)
+
     def read_once(self, shapes: Sequence[Shape]) -> list[int]:
         whole = rules.domain(self.routine, shapes)
         return [place for place, shape in enumerate(shapes) if shape == whole]

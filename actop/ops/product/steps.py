@@ -54,11 +54,17 @@ def add_library_product(
         a, b, sums = (_last_axes(each, 2) for each in (a, b, sums))
     operands = [for_blas(draft, a, dtype), for_blas(draft, b, dtype), sums]
     is_scaled = epilogue.has_alpha and library is not NUMPY and dtype not in COMPLEX
+    add_multiplication(draft, operands, is_scaled=is_scaled)
+    (epilogue.rest if is_scaled else epilogue).add_pass(draft, types.result, z, others)
+
+
+def add_multiplication(draft: Draft, operands: Sequence[Buffer], *, is_scaled: bool) -> None:
+    """Adds a library's product of operands that BLAS can read. A GPU may sum halves to float32."""
+    library = draft.library
     multiplier = (
         _by_numpy if library is NUMPY else _by_torch() if library.is_torch else _by_cublas()
     )
     draft.add_step(multiplier(draft, operands, is_scaled), operands)
-    (epilogue.rest if is_scaled else epilogue).add_pass(draft, types.result, z, others)
 
 
 def _last_axes(buffer: Buffer, count: int) -> Buffer:

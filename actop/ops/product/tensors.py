@@ -31,6 +31,8 @@ def _shares_a_batch(a: Shape, b: Shape) -> bool:
 def multiplier(draft: Draft, operands: Sequence[Buffer], is_scaled: bool) -> Callable[..., Any]:
     left, right, sums = map(draft.viewer, operands)
     shapes = [operand.layout.shape for operand in operands[:2]]
+    if operands[0].layout.dtype != operands[2].layout.dtype:
+        return lambda _, a, b, z: torch.bmm(left(a), right(b), torch.float32, out=sums(z))
     if not is_scaled and _shares_a_batch(*shapes):
         return lambda _, a, b, z: torch.matmul(left(a), right(b), out=sums(z))
     folded = Folded(*shapes)

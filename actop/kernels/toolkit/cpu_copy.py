@@ -1,15 +1,14 @@
 """Packs a box of elements: a strided copy, in the type of the sums, which may transpose."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from actop.codegen.builder import I32, Code, Int
+from actop.codegen.builder import Code, Int
 from actop.codegen.storage import ITEMSIZE, STORED
 from actop.functor.precision import Precision
-from actop.kernels.convolution.geometry import Box
-from actop.kernels.toolkit import words
 from actop.kernels.toolkit.cpu_thread import subroutine
 from actop.kernels.toolkit.cpu_vectors import Simd
 from actop.launch.cpu.processor import processor
@@ -33,15 +32,16 @@ class Call(NamedTuple):
 
     source: Int
     target: Int
-    extents: Box
-    source_strides: Box
-    target_strides: Box
+    extents: Sequence[Any]  # these three have an entry for each of the four axes
+    source_strides: Sequence[Any]
+    target_strides: Sequence[Any]
 
 
 class _Copier:
     def __init__(self, code: Code, copy: Copy) -> None:
         self.code, self.copy = code, copy
-        self.call = words.read_at(Call, code, code.arguments[0])
+        source, target, *boxes = (code.word(code.arguments[0], place) for place in range(14))
+        self.call = Call(source, target, boxes[:4], boxes[4:8], boxes[8:])
         self.size, self.extents = copy.precision.bits // 8, list(self.call.extents)
         self.lanes = processor().lanes(copy.precision)
         self.math = Simd(code, copy.precision, self.lanes)
@@ -119,15 +119,9 @@ class _Copier:
                         with code.when(rows > lane):
                             self._store(vector, corner + down * lane, columns)
 
-    def _mask(self, count: Int | None) -> ir.Value | None:
-        if count is None:
-            return None
-        limit = self.math.spread(self.code.c_int(count.min(self.lanes)))
-        return self.code.builder.icmp_signed("<", self.math.of(I32)(list(range(self.lanes))), limit)
-
     def _load(self, address: Int, count: Int | None = None) -> ir.Value:
         place = self.code.pointer(address, self.math.of(STORED[self.copy.dtype]))
-        return self.math.load_masked(place, self.copy.dtype, self._mask(count))
+        return self.math.load_masked(place, self.copy.dtype, self.math.first_lanes(count))
 
     def _store(self, vector: ir.Value, address: Int, count: Int | None = None) -> None:
-        self.math.store_masked(self.math.at(address), vector, self._mask(count))
+        self.math.store_masked(self.math.at(address), vector, self.math.first_lanes(count))

@@ -1,0 +1,133 @@
+"""Computes again the rows of a GPU's result that hold a NaN, without the keys that are hidden.
+
+A library's product multiplies a hidden value by its weight of zero, and so passes on a NaN or an
+infinity that the query cannot see. Here a warp reads one row of the result, and nearly always
+stops there. After the score's inputs, the operands are `k`, `v` and `y`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from actop.codegen import totals
+from actop.codegen.builder import F64, I32, Int, Variable
+from actop.functor.expression import input_at, walk
+from actop.functor.program import Program
+from actop.kernels.attention.work import (
+    ENDLESS,
+    Problem,
+    Sizes,
+    axes_of,
+    by_key,
+    by_query,
+    exponential,
+    kernel_of,
+)
+from actop.kernels.cuda import Cuda
+from actop.kernels.toolkit import words
+from actop.kernels.toolkit.accumulators import Accumulators
+from actop.kernels.toolkit.gpu_thread import WARP_SHIFT, GpuThread
+from actop.launch import job
+from actop.launch.job import Field, Grid, Tiling, moved
+from actop.launch.kernel import BLOCK, WARP, Operand
+from actop.launch.planner import Buffer, Planner
+
+_Q, _K, _V, _Y = 0, -3, -2, -1
+
+
+class _Words(NamedTuple):
+    sizes: Sizes
+    unit: Any
+    # The strides between the elements of a head.
+    q: Any
+    k: Any
+    v: Any
+    y: Any
+
+
+def add(planner: Planner, problem: Problem, program: Program, buffers: Sequence[Buffer]) -> None:
+    q, *further, k, v, y = buffers
+    views = [by_query(q), *further, by_key(k), by_key(v), by_query(y)]
+    *batch, queries, keys = axes_of(problem, views)
+    grid = Grid(keys, [axis for axis in batch if axis.extent > 1], [queries])
+    operands = [Operand(view.layout.dtype) for view in views]
+    kernel = kernel_of(program, problem.precision, operands, set(), grid)
+    strides = (each.layout.strides[-1] for each in (q, k, v, y))
+    own = words.flatten(_Words(problem.sizes, job.float_word(problem.unit), *strides))
+    launch = planner.backend_as(Cuda).launch_of(_Mender.source(kernel, None), WARP)
+    planner.add_launch(launch, job.pack(kernel, grid, Tiling(ENDLESS)) + own, views)
+
+
+class _Mender(GpuThread[None]):
+    own_words = (_Words,)
+
+    def emit(self) -> None:
+        code, job = self.code, self.job
+        self.own, self.lane = words.read(_Words, self.words), self.thread & WARP - 1
+        task = (self.block * BLOCK + self.thread) >> WARP_SHIFT
+        with code.when(task < job[Field.TASKS]):
+            group, query = code.divmod(task, self.own.sizes.queries)
+            self.row = moved(job.advance(job.addresses, job.kept, group), job.summed[0][1:], query)
+            found, width = Variable(code, I32(0)), self.own.sizes.value_head
+            with code.range(self.lane, width, WARP) as column:
+                y = self._load(_Y, self.row[_Y] + column * self.own.y)
+                is_nan = self.builder.zext(self.builder.fcmp_unordered("uno", y, y), I32)
+                found.set(self.builder.or_(found.get(), is_nan))
+            has_nan = Int(self.builder, self.vote(found.get(), in_warp=True)) != 0
+            with code.when(has_nan, likely=False), code.range(0, width, WARP) as first:
+                y = self._attend(query, (first + self.lane).min(width - 1))
+                with code.when(first + self.lane < width):
+                    place = self.row[_Y] + (first + self.lane) * self.own.y
+                    self.math.store(place, y, self.kernel.operands[_Y].dtype)
+
+    def _load(self, operand: int, address: Int) -> ir.Value:
+        return self.math.load(address, self.kernel.operands[operand].dtype)
+
+    def _attend(self, query: Int, column: Int) -> ir.Value:
+        """Gives one column's result. Each lane scores one of 32 keys, and shows it to the others."""
+        code, builder, kind = self.code, self.builder, self.math.type
+        low, high = self.own.sizes.band(query, query + 1)
+        top, start = Variable(code, kind(-self.kernel.precision.largest)), code.variable(low)
+        total, mixed = Variable(code, kind(0)), Variable(code, kind(0))
+
+        def goes_on() -> Int:  # a NaN that the query does see ends the work
+            is_number = builder.fcmp_ordered("ord", total.get(), total.get())
+            return (start.value < high) & Int(builder, is_number)
+
+        with code.loop_while(goes_on):
+            key = start.value + self.lane
+            own = builder.select((key < high).ir, self._score(key.min(high - 1)), kind(-math.inf))
+            with code.range(0, WARP) as distance:
+                score = self.shuffle_xor(own, distance)
+                with code.when(Int(builder, builder.fcmp_unordered("!=", score, kind(-math.inf)))):
+                    other = start.value + (self.lane ^ distance)
+                    place = self.row[_V] + other * self.job.stride(_V) + column * self.own.v
+                    after = totals.larger(builder, top.get(), score)
+                    factor, weight = (self._exp(each, after) for each in (top.get(), score))
+                    term = builder.fmul(weight, self._load(_V, place))
+                    total.set(self.math.multiply_add(total.get(), factor, weight))
+                    mixed.set(self.math.multiply_add(mixed.get(), factor, term))
+                    top.set(after)
+            start.value += WARP
+        return builder.fdiv(mixed.get(), totals.larger(builder, total.get(), kind(1)))
+
+    def _exp(self, score: ir.Value, top: ir.Value) -> ir.Value:
+        result, known = exponential(self.kernel.precision), {input_at(0): score, input_at(1): top}
+        self.math.evaluate(walk([result]), known)
+        return known[result]
+
+    def _score(self, key: Int) -> ir.Value:
+        job, builder, program = self.job, self.builder, self.kernel.program
+        pair = [start + key * job.stride(place) for place, start in enumerate(self.row)]
+        scale = builder.fmul(job.parameters[-1], builder.bitcast(self.own.unit.ir, F64))
+        dot = Accumulators(self.math, 1)
+        with self.code.range(0, self.own.sizes.head) as at:
+            q = builder.fmul(self._load(_Q, pair[_Q] + at * self.own.q), self.math.convert(scale))
+            dot.add_products([q], [self._load(_K, pair[_K] + at * self.own.k)])
+        leaves = (v for v in program.nodes() if v.op in ("input", "parameter"))
+        known = {v: job.leaf(self.math, v, pair) for v in leaves if v is not input_at(_Q)}
+        known[input_at(_Q)] = dot.get()[0]
+        self.math.evaluate(program.nodes(), known)
+        return known[program.outputs[0]]

@@ -1,0 +1,292 @@
+"""Attention as an operation. Its inputs are `q`, `k`, `v`, any mask, and the score's further ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar, final
+
+from actop.arrays.draft import Draft
+from actop.arrays.growth import add_growing
+from actop.arrays.imports import lazy
+from actop.arrays.library import CPU, HALVES, Array, Library, Result, Shape, shape_of
+from actop.arrays.op import Axes, Op
+from actop.functor.precision import DOUBLE, SINGLE
+from actop.functor.program import Program
+from actop.kernels.attention import gpu_mend
+from actop.kernels.attention.cpu_steps import BackwardSteps, ForwardSteps
+from actop.kernels.attention.work import ENDLESS, STATISTICS, Problem, Sizes
+from actop.kernels.cpu import Cpu
+from actop.launch.planner import Buffer
+from actop.ops.attention.blocks import Blocks
+from actop.ops.attention.heads import Heads
+from actop.ops.attention.score import Score, hiding_of
+from actop.ops.formula.bound import Bound
+from actop.ops.formula.rules import check_dy
+
+T = TypeVar("T")
+MASK = 3  # its place among the inputs
+
+
+class Options(NamedTuple):
+    """All that a call's plans depend on, beside its score and its arrays."""
+
+    causal: bool
+    window: int | None
+    has_mask: bool
+    has_scale: bool
+    is_positive: bool  # of the scale, as the vendors' kernels assume
+    in_double: bool
+    cast: str | None = None  # the dtype that autocast asked for, once the call may have left it
+    for_vjp: bool = False  # whether a second result keeps what the gradients need
+    is_unrounded: bool = False  # whether a 16-bit result stays in float32
+    mends: bool = False  # whether `out` already holds a vendor's result
+
+
+@final
+@dataclass(eq=False)
+class Attention(Op):
+    """softmax(score(scale * q @ k.T) + mask) @ v. The scale is its last parameter."""
+
+    score: Score
+    options: Options
+    values: tuple[float, ...]  # of the parameters
+    formula: Any = None  # the score as a function of arrays, if there is one
+    again: Any = field(default=None, repr=False)
+
+    @classmethod
+    def of(
+        cls,
+        formula: Bound | None,
+        causal: bool,
+        window: int | None,
+        has_mask: bool,
+        scale: float | None,
+        again: Any,
+    ) -> Attention:
+        score, factor = Score.of(formula), 1.0 if scale is None else scale
+        in_double = score.routine.types.in_double or not SINGLE.holds(factor)
+        options = Options(causal, window, has_mask, scale is not None, bool(factor > 0), in_double)
+        values = *(formula.parameters if formula else ()), factor
+        return cls(score, options, values, formula and formula.again, again)
+
+    def __post_init__(self) -> None:
+        self.parameters, self.sees_autocast = self.values, True
+        self.plans = self.score.routine.plans_within(self.options)
+        self.keeps = int(self.options.for_vjp)
+        self.count = 1 + self.keeps
+        self.with_growing = bytes([0, 2, 2, *[1] * (len(self.names) - 3)])
+
+    def changed(self, **options: Any) -> Attention:
+        return replace(self, options=self.options._replace(**options))
+
+    @property
+    def title(self) -> str:
+        return "attention"
+
+    @cached_property
+    def further(self) -> dict[str, str]:
+        """The names of the score's further inputs, as `wrt` has them and as `names` has."""
+        own = self.score.routine.names[1:]
+        return {
+            f"{prefix}{name}": f"the score's {name}" for name in own for prefix in ("", "score.")
+        }
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return (
+            "q",
+            "k",
+            "v",
+            *["mask"] * self.options.has_mask,
+            *dict.fromkeys(self.further.values()),
+        )
+
+    @cached_property
+    def for_vjp(self) -> Attention:
+        return self.changed(for_vjp=True)
+
+    def heads(self, inputs: Sequence[Array]) -> Heads:
+        return Heads.of(self.title, self.names, list(map(shape_of, inputs)))
+
+    def hiding(self, library: Library, inputs: Sequence[Array]) -> float | None:
+        return hiding_of(library, inputs[MASK]) if self.options.has_mask else None
+
+    def dtype(self, library: Library, inputs: Sequence[Array]) -> str:
+        """Checks the inputs' dtypes, and gives that of the result, which autocast may choose."""
+        library.check_dtypes(self.names, inputs)
+        self.hiding(library, inputs)
+        dtype = library.promote(inputs[:3])
+        if dtype != "float64":
+            dtype = self.options.cast or library.autocast(inputs[0]) or dtype
+        return "float32" if self.options.is_unrounded and dtype in HALVES else dtype
+
+    def working(self, dtype: str) -> str:
+        """The dtype of the scores, for a result of this one."""
+        return "float64" if self.options.in_double or dtype == "float64" else "float32"
+
+    def results(self, library: Library, inputs: Sequence[Array]) -> list[Result]:
+        shape, dtype = self.heads(inputs).result, self.dtype(library, inputs)
+        # A GPU's backward has whole rows of scores at hand, and so needs nothing kept.
+        kept = (*shape[:-1], shape[-1] + STATISTICS) if library.device(inputs[0]) == CPU else (1,)
+        return [Result(shape, dtype), Result(kept, self.working(dtype))][: self.count]
+
+    def problem(self, library: Library, inputs: Sequence[Array], heads: Heads) -> Problem:
+        (queries, keys), head, options = heads.scores[-2:], inputs[0].shape[-1], self.options
+        reach = min(options.window - 1, ENDLESS) if options.window else ENDLESS
+        sizes = Sizes(queries, keys, head, heads.result[-1], reach, 0 if options.causal else reach)
+        precision = DOUBLE if self.working(self.dtype(library, inputs)) == "float64" else SINGLE
+        unit = 1.0 if options.has_scale else 1 / math.sqrt(max(head, 1))
+        return Problem(heads.batch, sizes, precision, unit, self.hiding(library, inputs))
+
+    def in_kernel_order(self, inputs: Sequence[T]) -> list[T]:
+        """Orders the inputs as the score's program has them, with `q` first, and `k` and `v` last."""
+        q, k, v, *others = inputs
+        masks = int(self.options.has_mask)
+        return [q, *others[masks:], *others[:masks], k, v]
+
+    def add_steps(self, draft: Draft) -> bool:
+        library, values, y = draft.library, draft.values, draft.outputs[0]
+        heads = self.heads(values)
+        if not (y.layout.size and heads.scores[-1]):
+            draft.add_zeros(y)
+            return False
+        problem, dtype = self.problem(library, values, heads), self.dtype(library, values)
+        masked = self.score.masked(problem.hiding)
+        program = self.score.lowered(masked, problem.precision, on_tensors=library.is_torch)
+        if isinstance(draft.planner.backend, Cpu):
+            add = lambda own: self._add_on_cpu(own, heads, problem, program)  # noqa: E731
+            return add_growing(draft, self.with_growing, add)
+        if library.is_torch and not (draft.written or self.keeps):
+            if vendors := _tensors().vendors_way(self, values):
+                draft.add_maker(vendors, draft.inputs, y.layout, y)
+                return values[0].shape[-2] == 1  # one query sees all keys, however many
+        buffers = [*self.in_kernel_order(draft.inputs), y]
+        *inputs, y = buffers = list(map(heads.arranged, buffers))
+        if not self.options.mends:
+            Blocks(draft, problem, self.score, dtype, inputs).add_forward(y)
+        if problem.may_hide or not self.score.is_identity:
+            gpu_mend.add(draft.planner, problem, program, buffers)
+        return False
+
+    def _add_on_cpu(self, draft: Draft, heads: Heads, problem: Problem, program: Program) -> bool:
+        (q, *others), (y, *kept) = self.in_kernel_order(draft.inputs), draft.outputs
+        problem = problem._replace(sizes=problem.sizes._replace(keys=others[-1].layout.shape[-2]))
+        inputs = list(map(heads.arranged, [_with_dense_rows(draft, q, problem), *others]))
+        own = y if _has_dense_rows(y) else draft.stand_in(y, y.layout.dtype)
+        ForwardSteps(draft.planner, problem, program, inputs).add_to(
+            list(map(heads.arranged, [own, *kept]))
+        )
+        draft.add_copy(own, y)
+        return True
+
+    def in_torch(self, inputs: Sequence[Any]) -> Callable[..., Any]:
+        way: Callable[..., Any] = _tensors().way_of_attention(self, inputs)
+        return way
+
+    def in_double(self) -> Attention:
+        return self.changed(in_double=True)
+
+    def unrounded(self, places: tuple[int, ...]) -> Attention:
+        return self.changed(is_unrounded=True)
+
+    def backward(self, wanted: tuple[int, ...], cast: str | None = None) -> AttentionGradients:
+        return AttentionGradients(self.changed(cast=cast) if cast else self, wanted)
+
+    def axes(self, shapes: Sequence[Shape]) -> Axes:
+        return Heads.of(self.title, self.names, shapes).axes(shapes)
+
+    @property
+    def graph_name(self) -> str:
+        """A name for this operation in a compiled graph, the same in every process."""
+        return f"{self.title}:{self.score.routine.program.digest()[:24]}:{tuple(self.options)}"
+
+    def with_parameters(self, parameters: tuple[float, ...]) -> Attention:
+        return replace(self, values=parameters)
+
+
+def _has_dense_rows(buffer: Buffer) -> bool:
+    _, shape, strides = buffer.layout
+    return bool(shape) and (shape[-1] < 2 or strides[-1] == buffer.layout.itemsize)
+
+
+def _with_dense_rows(draft: Draft, buffer: Buffer, problem: Problem) -> Buffer:
+    return buffer if _has_dense_rows(buffer) else draft.copied(buffer, problem.precision.name)
+
+
+@lazy
+def _tensors() -> ModuleType:
+    from actop.ops.attention import tensors
+
+    return tensors
+
+
+@final
+class AttentionGradients(Op):
+    """The gradients of the `wanted` inputs, from `dy`, the inputs, and what the forward has kept."""
+
+    def __init__(self, forward: Attention, wanted: tuple[int, ...]) -> None:
+        self.forward, self.wanted, self.count = forward, wanted, len(wanted)
+        self.parameters, self.sees_autocast = forward.parameters, True
+        self.plans = forward.score.routine.plans_within((forward.options, wanted))
+
+    @property
+    def title(self) -> str:
+        return "attention.backward"
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return "dy", *self.forward.names, "the kept rows"
+
+    def results(self, library: Library, inputs: Sequence[Array]) -> list[Result]:
+        dy, *own, _ = inputs
+        y, kept = self.forward.results(library, own)
+        library.check_dtypes(["dy"], [dy])
+        check_dy(self.title, "dy", shape_of(dy), y.shape)
+        if MASK in self.wanted and self.forward.hiding(library, own) == 0:
+            raise TypeError(f"{self.title}: a boolean mask has no gradient")
+        dtypes = (library.gradient_dtype(own[place], y.dtype, kept.dtype) for place in self.wanted)
+        return [Result(shape_of(own[p]), d, 1) for p, d in zip(self.wanted, dtypes, strict=True)]
+
+    def add_steps(self, draft: Draft) -> bool:
+        forward, library, values = self.forward, draft.library, draft.values[1:-1]
+        heads = forward.heads(values)
+        if 0 in (*heads.scores, *heads.result):
+            for target in draft.outputs:
+                draft.add_zeros(target)
+            return False
+        problem, (dy, *inputs, kept) = forward.problem(library, values, heads), draft.inputs
+        given = dict(zip(self.wanted, map(heads.arranged, draft.outputs), strict=True))
+        dq, *others, dk, dv = forward.in_kernel_order(list(map(given.get, range(len(inputs)))))
+        further = {place: own for place, own in enumerate(others, start=1) if own}
+        (q, *inputs), strides = forward.in_kernel_order(inputs), dy.layout.strides_over
+        dy = dy.viewed(heads.result, strides(len(heads.result)))
+        if not isinstance(draft.planner.backend, Cpu):
+            dtype, inputs = forward.dtype(library, values), list(map(heads.arranged, [q, *inputs]))
+            blocks = Blocks(draft, problem, forward.score, dtype, inputs)
+            blocks.add_backward(heads.arranged(dy), [dq, dk, dv], further)
+            return False
+        program = forward.score.with_gradients(problem.hiding, (0, *further))
+        program = forward.score.lowered(program, problem.precision, on_tensors=library.is_torch)
+        dy, kept, q = (_with_dense_rows(draft, each, problem) for each in (dy, kept, q))
+        dy, kept, *inputs = map(heads.arranged, [dy, kept, q, *inputs])
+        steps = BackwardSteps(draft.planner, problem, program, inputs)
+        steps.add_to(dy, kept, [dq, dk, dv, *further.values()])
+        return False
+
+    def in_torch(self, inputs: Sequence[Any]) -> Callable[..., Any]:
+        way: Callable[..., Any] = _tensors().way_of_gradients(self, inputs)
+        return way
+
+    def in_double(self) -> AttentionGradients:
+        return self  # the forward has seen any huge number that a score depends on
+
+    @property
+    def graph_name(self) -> str:
+        return f"{self.forward.graph_name}:{self.wanted}"
+
+    def with_parameters(self, parameters: tuple[float, ...]) -> AttentionGradients:
+        return AttentionGradients(self.forward.with_parameters(parameters), self.wanted)

@@ -1,0 +1,245 @@
+"""Attention in operations that torch can follow, and by the vendors' kernels on a GPU.
+
+Autograd records actop's own kernels. Where a tool is watching, the call is torch's own operator if
+it has no score. Otherwise it is an operator of actop's, or the *plain* form, which stores all the
+scores and serves exporters, `torch.func` and second derivatives.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.backends import cuda
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from actop.arrays.checks import checked_results
+from actop.arrays.op import as_returned
+from actop.interop.route import has_proxy, run
+from actop.interop.torch import fx, ops, private
+from actop.interop.torch.autograd import node_of
+from actop.interop.torch.library import DTYPES, TORCH
+from actop.interop.torch.tools import Setting, is_unusual, setting_of
+from actop.ops.attention.heads import Heads
+from actop.ops.attention.op import MASK, Attention, AttentionGradients
+
+_FUSED = (
+    cuda.can_use_flash_attention,
+    cuda.can_use_cudnn_attention,
+    cuda.can_use_efficient_attention,
+)
+_VENDORS_HEAD = 8  # elements; torch pads any other head, and hides its kernel's node behind a slice
+
+
+def way_of_attention(op: Attention, inputs: Sequence[Any]) -> Callable[..., Any]:
+    if has_proxy(inputs):
+        return lambda op, *inputs: fx.opaque(op.again, inputs, {}, inputs)
+    setting, tensors = setting_of(inputs), list(filter(TORCH.owns, inputs))
+    with private.unseen():
+        if any(each.is_nested or is_unusual(each) for each in tensors):
+            TORCH.check_dtypes(op.names, list(map(TORCH.admit, op.names, inputs)))  # says why not
+        if setting is Setting.PLAIN:
+            checked_results(op, TORCH, list(map(TORCH.admit, op.names, inputs)))
+        heads = Heads.of(op.title, op.names, _shapes(inputs))
+        dtype, cast = op.dtype(TORCH, inputs), TORCH.autocast(inputs[0])
+    is_followed = private.is_transformed(tensors) or private.has_tangents()
+    is_eager = setting is Setting.PLAIN and not private.is_watched(tensors)
+    if is_eager and not op.keeps and (vendors := vendors_way(op, inputs)):
+        return vendors
+    is_stock = op.score.is_identity and not op.options.in_double
+    if is_followed or (setting in (Setting.RECORDED, Setting.FOREIGN) and not is_stock):
+        return partial(_with_nothing_kept, partial(_plain, heads, dtype))
+    if is_stock and not (is_eager or op.keeps):
+        return partial(_stock, heads, dtype)
+    if not (TORCH.wants_gradient(inputs) or is_eager):
+        return ops.as_operator
+    node, options = node_of(op.title), op.options._replace(for_vjp=True, cast=cast)
+    keeping = op.changed(**options._asdict())
+
+    def recorded(op: Attention, *inputs: Any) -> Any:
+        own = keeping if op.values is keeping.values else keeping.with_parameters(op.values)
+        y, kept = node(own, *inputs)
+        return (y, kept) if op.keeps else y
+
+    return recorded
+
+
+def _shapes(inputs: Sequence[Any]) -> list[tuple[int, ...]]:
+    return list(map(private.plain_shape, inputs))
+
+
+def _with_nothing_kept(way: Callable[..., Tensor], op: Attention, *inputs: Any) -> Any:
+    """Gradients that follow the plain form need nothing of their forward."""
+    y = way(op, *inputs)
+    return (y, y.new_empty(0)) if op.keeps else y
+
+
+def way_of_gradients(op: AttentionGradients, inputs: Sequence[Any]) -> Callable[..., Any]:
+    tensors = list(filter(TORCH.owns, inputs))
+    is_followed = private.is_transformed(tensors) or private.has_tangents()
+    has_kernels = setting_of(inputs) in (Setting.PLAIN, Setting.COMPILED)
+    if has_kernels and not (is_followed or TORCH.wants_gradient(inputs)):
+        return ops.as_operator
+    with private.unseen():
+        op.results(TORCH, inputs)
+    return lambda op, dy, *rest: as_returned(_plain_gradients(op.forward, op.wanted, dy, rest[:-1]))
+
+
+def _plain_gradients(
+    op: Attention, wanted: Sequence[int], dy: Any, inputs: Sequence[Any]
+) -> Sequence[Tensor]:
+    heads, dtype = Heads.of(op.title, op.names, _shapes(inputs)), op.dtype(TORCH, inputs)
+
+    def forward(*moving: Tensor) -> Tensor:
+        given = dict(enumerate(inputs)) | dict(zip(wanted, moving, strict=True))
+        return _plain(heads, dtype, op, *given.values())
+
+    primals = [torch.as_tensor(inputs[place], device=inputs[0].device) for place in wanted]
+    y, pull_back = torch.func.vjp(
+        forward, *(x if x.is_floating_point() else x.float() for x in primals)
+    )[:2]
+    gradients: Sequence[Tensor] = pull_back(torch.as_tensor(dy).to(y).expand_as(y))
+    return gradients
+
+
+def _band(op: Attention, q: Tensor, k: Tensor) -> Tensor | None:
+    """Which pairs `causal` and `window` leave, as an (L, S) mask."""
+    causal, window = op.options[:2]
+    if not (causal or window):
+        return None
+    queries, keys = q.shape[-2], k.shape[-2]
+    positions = torch.arange(queries, device=q.device) + (keys - queries)
+    lag = positions[:, None] - torch.arange(keys, device=q.device)
+    if not window:
+        return lag >= 0
+    return (lag >= 0) & (lag < window) if causal else lag.abs() < window
+
+
+def _mask(op: Attention, inputs: Sequence[Any]) -> Tensor | None:
+    return torch.as_tensor(inputs[MASK], device=inputs[0].device) if op.options.has_mask else None
+
+
+def _for_each_head(heads: Heads, x: Tensor) -> Tensor:
+    """Repeats the heads of `k` or `v` that several of `q`'s share."""
+    own = private.plain_shape(x)[-3:-2]
+    return x.repeat_interleave(heads.scores[-3] // own[0], -3) if own in zip(heads.shared) else x
+
+
+def _stock(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
+    """Calls torch's own operator, with four axes, since its fused kernels and ONNX need those."""
+    q, k, v = (x if x.dtype is DTYPES[dtype] else x.to(DTYPES[dtype]) for x in inputs[:3])
+    mask, (causal, window) = _mask(op, inputs), op.options[:2]
+    # torch's `is_causal` aligns the first query with the first key.
+    is_square = not private.is_jit_tracing() and statically_known_true(q.shape[-2] == k.shape[-2])
+    is_causal = causal and is_square and not window and mask is None and op.options.is_positive
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(q.dtype)
+    if not is_causal and (band := _band(op, q, k)) is not None:
+        is_boolean = mask is None or mask.dtype is torch.bool
+        mask = band if mask is None else mask & band if is_boolean else mask.where(band, -math.inf)
+    own, batch = _shapes((q, k, v)), heads.scores[:-2]
+    is_usual = len(batch) == 2 and own[0][:-2] == batch and own[1][:-2] == own[2][:-2]
+    is_usual = is_usual and own[1][:-3] == batch[:1] and not private.is_jit_tracing()
+    options = {"is_causal": is_causal, "scale": op.values[-1] if op.options.has_scale else None}
+    if is_usual:
+        mask = mask if mask is None or mask.ndim > 1 else mask.reshape(1, -1)
+        is_shared = own[1][1] != batch[1]
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=is_shared, **options)
+    k, v = _for_each_head(heads, k), _for_each_head(heads, v)
+    corners = (x[..., :0, :0] for x in (q, k, v))
+    whole = torch.broadcast_tensors(*corners)[0].shape[:-2]
+
+    def with_four_axes(x: Tensor) -> Tensor:
+        x = x[(None,) * (2 - x.ndim)]
+        return x.expand(*whole, *x.shape[-2:])[None, None].flatten(0, -4)
+
+    mask = None if mask is None else with_four_axes(mask)
+    y = F.scaled_dot_product_attention(*map(with_four_axes, (q, k, v)), mask, **options)
+    return y.reshape(*whole, *y.shape[-2:])
+
+
+def _plain(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
+    working, mask = DTYPES[op.working(dtype)], _mask(op, inputs)
+    with (
+        torch.autocast(inputs[0].device.type, enabled=False)
+        if private.is_autocasting()
+        else nullcontext()
+    ):
+        q, k, v = (x.to(working) for x in inputs[:3])
+        k, v, band = _for_each_head(heads, k), _for_each_head(heads, v), _band(op, q, k)
+        # A product would pass a NaN on to those who cannot see it, so it goes round by the scores.
+        of_q, of_k, of_v = ((x.detach() * 0).sum(-1, keepdim=True) for x in (q, k, v))
+        q, k, v = (x.where(x.isfinite(), 0) for x in (q, k, v))
+        scale = op.values[-1] if op.options.has_scale else torch.sym_max(q.shape[-1], 1) ** -0.5
+        z = (q * scale) @ k.mT
+        if op.formula:
+            z = op.formula(z, *inputs[3 + op.options.has_mask :]).to(working)
+        if mask is not None and mask.is_floating_point():
+            z, mask = z + mask.to(working), mask != -math.inf
+        is_shown = z != -math.inf
+        for each in (mask, band):
+            is_shown = is_shown if each is None else is_shown & each
+        has_key = is_shown.any(-1, keepdim=True)
+        z = (z + of_q + (of_k + of_v).transpose(-1, -2)).where(is_shown, -math.inf)
+        weights = z.where(has_key, 0).softmax(-1).where(is_shown, 0)
+        return (weights @ v).to(DTYPES[dtype])
+
+
+def vendors_way(op: Attention, inputs: Sequence[Any]) -> Callable[..., Tensor] | None:
+    """Gives the call by one of torch's fused GPU kernels, if one has actop's meaning for it.
+
+    None takes a window or a score, and with a mask they differ on rows that see no key.
+    """
+    (q, k, v, *others), options = inputs, op.options
+    if others or options.window or options.in_double or not (op.score.is_identity and q.is_cuda):
+        return None
+    is_causal, dtype = options.causal and q.shape[-2] > 1, DTYPES[op.dtype(TORCH, inputs)]
+    is_odd = (is_causal and q.shape[-2] != k.shape[-2]) or not options.is_positive
+    if is_odd or not (2 <= q.ndim == k.ndim == v.ndim <= 4) or 0 in (*q.shape, *k.shape, *v.shape):
+        return None
+    lacking, is_cast = (None,) * (4 - q.ndim), {x.dtype for x in inputs} != {dtype}
+
+    def prepared(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [x.to(dtype)[lacking] for x in inputs] if lacking or is_cast else inputs
+
+    q, k, v = prepared(inputs)
+    is_shared = k.shape[1] != q.shape[1]
+    call = cuda.SDPAParams(q, k, v, None, 0.0, is_causal, is_shared)
+    is_even = k.shape[:2] == v.shape[:2] and k.shape[0] == q.shape[0] and k.shape[1] <= q.shape[1]
+    if (
+        not is_even
+        or (q.shape[-1] | v.shape[-1]) % _VENDORS_HEAD
+        or not any(f(call) for f in _FUSED)
+    ):
+        return None
+    mending = op.changed(mends=True) if is_causal else None
+
+    def fused(op: Attention, *inputs: Tensor) -> Tensor:
+        scale, own = op.values[-1] if options.has_scale else None, prepared(inputs)
+        y = F.scaled_dot_product_attention(
+            *own, is_causal=is_causal, scale=scale, enable_gqa=is_shared
+        )
+        if y.grad_fn is not None:
+            y.grad_fn.register_hook(partial(_differentiably, op))
+        if mending:
+            mender = mending if op.values == mending.values else mending.with_parameters(op.values)
+            # `data` has no version in common with the result, which the backward has saved.
+            run(mender, tuple([x.data for x in own]) if y.requires_grad else tuple(own), y.data)
+        return y[(0,) * len(lacking)] if lacking else y
+
+    return fused
+
+
+def _differentiably(op: Attention, found: Sequence[Any], dys: Sequence[Any]) -> Any:
+    """Replaces a fused kernel's gradients, which have no derivative, if one may be asked for."""
+    if not torch.is_grad_enabled() or (inputs := private.saved_attention()) is None:
+        return None
+    plain = _plain_gradients(op, range(3), dys[0], inputs)
+    return (
+        *(old if old is None else new for old, new in zip(found, plain, strict=False)),
+        *found[3:],
+    )

@@ -13,11 +13,6 @@ import actop
 NAME, LAYERS, HEADS, EPS = "sentence-transformers/all-MiniLM-L6-v2", 6, 12, 1e-12
 
 
-@actop.activation
-def attention_weights(scores, mask, *, scale=1.0):
-    return actop.softmax(scores * scale + mask)
-
-
 def part(weights, name):
     return weights[f"{name}.weight"], weights[f"{name}.bias"]
 
@@ -30,9 +25,8 @@ def attention(weights, name, x, mask):
         by_head(actop.linear(x, *part(weights, f"{name}.{each}")))
         for each in ("query", "key", "value")
     )
-    scores, mixed = actop.matmul(q, k.swapaxes(-1, -2)), np.empty_like(x)
-    attention_weights(scores, mask, scale=q.shape[-1] ** -0.5, out=scores)
-    actop.matmul(scores, v, out=by_head(mixed))
+    mixed = np.empty_like(x)
+    actop.attention(q, k, v, mask=mask, out=by_head(mixed))
     return mixed
 
 
@@ -47,9 +41,8 @@ def hidden_states(weights, tokens, is_real):
     x += weights["embeddings.position_embeddings.weight"][: tokens.shape[1]]
     x += weights["embeddings.token_type_embeddings.weight"][0]
     x = actop.layer_norm(x, *part(weights, "embeddings.LayerNorm"), eps=EPS)
-    mask = np.where(is_real, np.float32(0), -np.inf)[:, None, None]
     for layer in (f"encoder.layer.{number}" for number in range(LAYERS)):
-        h = attention(weights, f"{layer}.attention.self", x, mask)
+        h = attention(weights, f"{layer}.attention.self", x, is_real[:, None, None])
         x = add_and_norm(weights, f"{layer}.attention.output", h, x)
         h = actop.linear(x, *part(weights, f"{layer}.intermediate.dense"), activation="gelu")
         x = add_and_norm(weights, f"{layer}.output", h, x)

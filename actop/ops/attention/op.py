@@ -14,6 +14,7 @@ from actop.arrays.growth import add_growing
 from actop.arrays.imports import lazy
 from actop.arrays.library import CPU, HALVES, Array, Library, Result, Shape, shape_of
 from actop.arrays.op import Axes, Op
+from actop.codegen.storage import NUMBER
 from actop.functor.precision import DOUBLE, SINGLE
 from actop.functor.program import Program
 from actop.kernels.attention import gpu_mend
@@ -209,12 +210,20 @@ class Attention(Op):
 
 
 def _has_dense_rows(buffer: Buffer) -> bool:
-    _, shape, strides = buffer.layout
-    return bool(shape) and (shape[-1] < 2 or strides[-1] == buffer.layout.itemsize)
+    dtype, shape, strides = buffer.layout
+    return dtype != NUMBER and (shape[-1] < 2 or strides[-1] == buffer.layout.itemsize)
 
 
 def _with_dense_rows(draft: Draft, buffer: Buffer, problem: Problem) -> Buffer:
-    return buffer if _has_dense_rows(buffer) else draft.copied(buffer, problem.precision.name)
+    """Copies an array whose rows are not contiguous, but leaves a broadcast row as one row."""
+    if _has_dense_rows(buffer):
+        return buffer
+    _, (*outer, columns), strides = buffer.layout
+    shape = *(n if stride else 1 for n, stride in zip(outer, strides, strict=False)), columns
+    copy = draft.copied(buffer.viewed(shape, strides), problem.precision.name)
+    return copy.viewed(
+        buffer.layout.shape, (*copy.layout.strides_over(len(shape))[:-1], copy.layout.itemsize)
+    )
 
 
 @lazy

@@ -130,35 +130,55 @@ def _for_each_head(heads: Heads, x: Tensor) -> Tensor:
 
 
 def _stock(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
-    """Calls torch's own operator, with four axes, since its fused kernels and ONNX need those."""
     q, k, v = (x if x.dtype is DTYPES[dtype] else x.to(DTYPES[dtype]) for x in inputs[:3])
     mask, (causal, window) = _mask(op, inputs), op.options[:2]
-    # torch's `is_causal` aligns the first query with the first key.
-    is_square = not private.is_jit_tracing() and statically_known_true(q.shape[-2] == k.shape[-2])
-    is_causal = causal and is_square and not window and mask is None and op.options.is_positive
-    if mask is not None and mask.is_floating_point():
-        mask = mask.to(q.dtype)
-    if not is_causal and (band := _band(op, q, k)) is not None:
-        is_boolean = mask is None or mask.dtype is torch.bool
-        mask = band if mask is None else mask & band if is_boolean else mask.where(band, -math.inf)
-    own, batch = _shapes((q, k, v)), heads.scores[:-2]
-    is_usual = len(batch) == 2 and own[0][:-2] == batch and own[1][:-2] == own[2][:-2]
-    is_usual = is_usual and own[1][:-3] == batch[:1] and not private.is_jit_tracing()
-    options = {"is_causal": is_causal, "scale": op.values[-1] if op.options.has_scale else None}
-    if is_usual:
+    scale = op.values[-1] if op.options.has_scale else None
+    call = partial(_with_four_axes, heads, q, k, v, scale=scale)
+    if mask is None and not window:
+        # torch's `is_causal` aligns the first query with the first key, and assumes a scale above 0.
+        if not causal or _is_sure(q.shape[-2] == 1):
+            return call(None)
+        if _is_sure(q.shape[-2] == k.shape[-2]) and op.options.is_positive:
+            return call(None, is_causal=True)
+    if mask is None and _is_sure(q.shape[-2] <= k.shape[-2]):
+        return call(_band(op, q, k))
+    added = mask.to(q.dtype) if mask is not None and mask.is_floating_point() else None
+    is_shown = _both(mask if added is None else added != -math.inf, _band(op, q, k))
+    # What a row without a key gives depends on the kernel, so it is shown all keys, and dropped.
+    has_key = is_shown.any(-1, keepdim=True)
+    mask = (
+        is_shown | ~has_key if added is None else added.where(is_shown, -math.inf).where(has_key, 0)
+    )
+    return call(mask).where(has_key, 0)
+
+
+def _is_sure(condition: Any) -> bool:
+    """Whether a condition on sizes holds for all inputs that the graph may be given."""
+    return not private.is_jit_tracing() and statically_known_true(condition)
+
+
+def _both(a: Tensor | None, b: Tensor | None) -> Any:
+    return b if a is None else a if b is None else a & b
+
+
+def _with_four_axes(
+    heads: Heads, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any
+) -> Tensor:
+    """Calls torch's own operator, whose fused kernels and ONNX forms need (batch, heads, L, E)."""
+    batch, (of_q, of_k, of_v) = heads.scores[:-2], (shape[:-2] for shape in _shapes((q, k, v)))
+    is_usual = len(batch) == 2 and (of_q, of_k[:-1], of_k) == (batch, batch[:1], of_v)
+    if is_usual and not (of_k != batch and private.is_jit_tracing()):
         mask = mask if mask is None or mask.ndim > 1 else mask.reshape(1, -1)
-        is_shared = own[1][1] != batch[1]
-        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=is_shared, **options)
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=of_k != batch, **options)
     k, v = _for_each_head(heads, k), _for_each_head(heads, v)
-    corners = (x[..., :0, :0] for x in (q, k, v))
-    whole = torch.broadcast_tensors(*corners)[0].shape[:-2]
+    whole = torch.broadcast_tensors(*(x[..., :0, :0] for x in (q, k, v)))[0].shape[:-2]
 
-    def with_four_axes(x: Tensor) -> Tensor:
-        x = x[(None,) * (2 - x.ndim)]
-        return x.expand(*whole, *x.shape[-2:])[None, None].flatten(0, -4)
+    def arranged(x: Tensor) -> Tensor:
+        x = x[(None,) * (2 - len(private.plain_shape(x)))]
+        return x.expand(*whole, *x.shape[-2:])[(None,) * (2 - len(batch))].flatten(0, -4)
 
-    mask = None if mask is None else with_four_axes(mask)
-    y = F.scaled_dot_product_attention(*map(with_four_axes, (q, k, v)), mask, **options)
+    mask = None if mask is None else arranged(mask)
+    y = F.scaled_dot_product_attention(*map(arranged, (q, k, v)), mask, **options)
     return y.reshape(*whole, *y.shape[-2:])
 
 
@@ -180,9 +200,7 @@ def _plain(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
             z = op.formula(z, *inputs[3 + op.options.has_mask :]).to(working)
         if mask is not None and mask.is_floating_point():
             z, mask = z + mask.to(working), mask != -math.inf
-        is_shown = z != -math.inf
-        for each in (mask, band):
-            is_shown = is_shown if each is None else is_shown & each
+        is_shown = _both(z != -math.inf, _both(mask, band))
         has_key = is_shown.any(-1, keepdim=True)
         z = (z + of_q + (of_k + of_v).transpose(-1, -2)).where(is_shown, -math.inf)
         weights = z.where(has_key, 0).softmax(-1).where(is_shown, 0)

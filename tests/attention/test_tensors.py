@@ -1,0 +1,218 @@
+"""Autograd, autocast, and torch's tools."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch.export import Dim
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import actop
+from tests.attention import reference
+
+BIASED = actop.activation(reference.biased)
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+@pytest.fixture(autouse=True)
+def _a_fresh_compiler():
+    torch.compiler.reset()
+
+
+def tensors(device, queries=9, keys=9, batch=(2, 4), of_keys=(2, 2), dtype=torch.float32):
+    shapes = (*batch, queries, 16), (*of_keys, keys, 16), (*of_keys, keys, 16)
+    return [torch.randn(s, device=device, dtype=dtype, requires_grad=True) for s in shapes]
+
+
+def trained(function, inputs):
+    y = function(*inputs)
+    return y, torch.autograd.grad(y.square().sum(), [x for x in inputs if x.requires_grad])
+
+
+def ours(q, k, v, mask, bias):
+    return actop.attention(q, k, v, mask=mask, causal=True, score=partial(BIASED, bias=bias))
+
+
+def theirs(q, k, v, mask, bias):
+    return reference.attention(q, k, v, mask, causal=True, score=reference.biased, bias=bias)
+
+
+def with_mask_and_bias(device, queries=9, keys=7, dtype=torch.float32):
+    more = (torch.randn(s, device=device, dtype=dtype) for s in ((queries, keys), (4, 1, keys)))
+    return [*tensors(device, queries, keys, dtype=dtype), *(x.requires_grad_() for x in more)]
+
+
+def test_autograd_reaches_a_mask_and_a_further_input(device):
+    inputs = with_mask_and_bias(device)
+    assert type(ours(*inputs).grad_fn).__name__.startswith("actop::attention")
+    assert_close(trained(ours, inputs), trained(theirs, inputs), **CLOSE)
+    assert_close(
+        trained(partial(checkpoint, ours, use_reentrant=False), inputs), trained(ours, inputs)
+    )
+    inputs[1:4] = [x.detach() for x in inputs[1:4]]
+    assert_close(
+        trained(lambda *x: ours(*x).mul_(2), inputs),
+        trained(lambda *x: 2 * theirs(*x), inputs),
+        **CLOSE,
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("batches", [((2, 4), (2, 4)), ((2, 4), (2, 2)), ((3,), (3,)), ((), ())])
+def test_plain_calls_train(device, batches, causal, dtype):
+    inputs = tensors(device, 70, 70, *batches, dtype)
+    wide = [x.detach().float().requires_grad_() for x in inputs]
+    close = CLOSE if dtype is torch.float32 else {"rtol": 0.03, "atol": 0.1}
+    for scale in (0.3, 0.2):
+        found = trained(partial(actop.attention, causal=causal, scale=scale), inputs)
+        expected = trained(partial(reference.attention, causal=causal, scale=scale), wide)
+        assert found[0].dtype is dtype
+        assert_close(found, expected, check_dtype=False, **close)
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_second_derivatives(device, is_plain):
+    pair = [partial(each.attention, causal=True) for each in (actop, reference)]
+    inputs = tensors(device, of_keys=(2, 4)) if is_plain else with_mask_and_bias(device)
+
+    def penalty(function, *inputs):
+        gradients = torch.autograd.grad(function(*inputs).square().sum(), inputs, create_graph=True)
+        return torch.cat([each.flatten() for each in gradients])
+
+    found, expected = (
+        trained(partial(penalty, f), inputs) for f in (pair if is_plain else (ours, theirs))
+    )
+    assert_close(found, expected, rtol=1e-3, atol=1e-2)
+
+
+def test_torch_func(device):
+    q, *rest = (x.detach() for x in with_mask_and_bias(device))
+    for transform in (
+        lambda f: torch.func.grad(lambda q: f(q, *rest).square().sum())(q),
+        lambda f: torch.func.jvp(lambda q: f(q, *rest), (q,), (q,)),
+        lambda f: torch.func.vmap(lambda q: f(q, *rest))(torch.stack([q, -q])),
+        lambda f: torch.autograd.functional.jacobian(
+            lambda q: f(q, *rest)[0, 0, -1], q, vectorize=True
+        ),
+    ):
+        assert_close(transform(ours), transform(theirs), **CLOSE)
+
+
+def test_the_plain_form_keeps_a_hidden_nan_out(device):
+    q, k, v, mask, bias = (x.detach() for x in with_mask_and_bias(device))
+    mask[:, 3] = -math.inf
+    expected = torch.func.grad(lambda q: theirs(q, k, v, mask, bias).sum())(q)
+    k[..., 3, :] = v[..., 3, :] = math.nan
+    assert_close(torch.func.grad(lambda q: ours(q, k, v, mask, bias).sum())(q), expected, **CLOSE)
+    v[..., 6, 0] = math.nan
+    y = torch.func.vmap(lambda q: ours(q, k, v, mask, bias))(q[None])[0]
+    assert y.isnan().any(-1).nonzero()[:, -1].unique().tolist() == [8]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_autocast(device, is_plain, is_compiled):
+    pair = [partial(each.attention, causal=True) for each in (actop, reference)]
+    own, exact = pair if is_plain else (ours, theirs)
+    inputs = tensors(device) if is_plain else with_mask_and_bias(device)
+    own = torch.compile(own, backend="aot_eager", fullgraph=True) if is_compiled else own
+    assert own(*inputs).dtype is torch.float32
+    with torch.autocast(device, torch.bfloat16):
+        y = own(*inputs)
+        assert actop.attention(*[x.double() for x in inputs[:3]]).dtype is torch.float64
+    assert y.dtype is torch.bfloat16
+    found = y.float(), torch.autograd.grad(y.float().square().sum(), inputs)
+    assert_close(found, trained(exact, inputs), rtol=0.05, atol=0.2)
+
+
+def targets(graph):
+    return {str(node.target) for node in graph.graph.nodes if node.op == "call_function"}
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_score_compiles_to_actops_kernels(device, backend):
+    compiled = torch.compile(ours, backend=backend, fullgraph=True)
+    for lengths in ((9, 7), (11, 13), (5, 20))[: 3 if backend == "aot_eager" else 1]:
+        inputs = with_mask_and_bias(device, *lengths)
+        assert_close(trained(compiled, inputs), trained(ours, inputs))
+    with torch.profiler.profile() as profile:
+        trained(compiled, inputs)
+    assert {"actop::attention", "actop::attention_backward"} <= {e.name for e in profile.events()}
+    with torch.no_grad():
+        assert_close(compiled(*inputs), ours(*inputs))
+
+
+class Attending(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.options = options
+
+    def forward(self, q, k, v, mask=None):
+        return actop.attention(q, k, v, mask=mask, **self.options)
+
+
+@pytest.mark.parametrize(
+    ("options", "batches", "mask"),
+    [
+        ({"causal": True}, ((2, 4), (2, 2)), None),
+        ({"window": 3, "scale": 0.5}, ((2, 4), (2, 4)), torch.bool),
+        ({"causal": True, "window": 3}, ((4,), (3, 2)), torch.float32),
+        ({}, ((), ()), None),
+        ({"causal": True, "score": actop.tanh}, ((2, 4), (2, 2)), torch.float32),
+    ],
+)
+def test_export_for_any_lengths(device, options, batches, mask):
+    def inputs(queries, keys):
+        masks = [(torch.rand(queries, keys, device=device) - 0.2).relu().to(mask)] if mask else []
+        return *tensors(device, queries, keys, *batches), *masks
+
+    module, (rows, columns) = Attending(**options), (Dim("queries"), Dim("keys"))
+    axes = [
+        {len(batch): n}
+        for batch, n in zip((*batches, batches[1]), (rows, columns, columns), strict=True)
+    ]
+    axes += [{0: rows, 1: columns}] * bool(mask)
+    program = torch.export.export(module, inputs(7, 9), dynamic_shapes=axes)
+    assert not any("actop" in name for name in targets(program))
+    assert ("aten.scaled_dot_product_attention.default" in targets(program)) != ("score" in options)
+    for lengths in ((6, 6), (12, 5), (3, 10)):
+        own = inputs(*lengths)
+        assert_close(trained(program.module(), own), trained(module, own), **CLOSE)
+
+
+def test_a_square_causal_call_compiles_to_torchs_without_a_mask(device):
+    graphs, inputs = [], tensors(device)
+
+    def keep(graph, _):
+        graphs.append(graph)
+        return graph
+
+    backend = aot_autograd(fw_compiler=keep)
+    compiled = torch.compile(Attending(causal=True), backend=backend, fullgraph=True)
+    assert_close(trained(compiled, inputs), trained(Attending(causal=True), inputs), **CLOSE)
+    assert not any("actop" in name or "arange" in name for name in targets(graphs[0]))
+
+
+@pytest.mark.parametrize(("score", "dynamo"), [(None, True), (actop.tanh, True), (None, False)])
+def test_onnx(score, dynamo):
+    from tests.tools.test_onnx import in_onnx
+
+    module, inputs = Attending(causal=True, score=score), [x.detach() for x in tensors("cpu", 9, 7)]
+    _, run = in_onnx(module, *inputs, dynamo=dynamo)
+    assert_close(run(*inputs), module(*inputs), **CLOSE)
+
+
+def test_tracers_and_meta_tensors():
+    module, inputs = Attending(causal=True, score="tanh"), tensors("cpu")
+    assert_close(
+        torch.fx.symbolic_trace(lambda q, k, v: module.forward(q, k, v))(*inputs), module(*inputs)
+    )
+    longer = tensors("cpu", 5, 12)
+    assert_close(torch.jit.trace(module, inputs)(*longer), module(*longer))
+    for each in (module, Attending()):
+        y, gradients = trained(each, tensors("meta"))
+        assert (y.shape, y.is_meta, gradients[1].shape) == ((2, 4, 9, 16), True, (2, 2, 9, 16))

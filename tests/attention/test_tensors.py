@@ -170,7 +170,7 @@ def test_export_for_any_lengths(device, options, batches, mask):
         masks = [(torch.rand(queries, keys, device=device) - 0.2).relu().to(mask)] if mask else []
         return *tensors(device, queries, keys, *batches), *masks
 
-    module, (rows, columns) = Attending(**options), (Dim("queries"), Dim("keys"))
+    module, (rows, columns) = Attending(**options), (Dim.DYNAMIC, Dim.DYNAMIC)
     axes = [
         {len(batch): n}
         for batch, n in zip((*batches, batches[1]), (rows, columns, columns), strict=True)

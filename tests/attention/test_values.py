@@ -68,7 +68,12 @@ def test_masks(kind, rng, shape):
 def test_masks_that_hide_whole_blocks(kind, rng):
     documents = np.repeat(np.arange(6), [1, 300, 7, 33, 270, 90])
     is_same = documents[:, None] == documents
-    for mask in (is_same, is_same[::-1], (documents % 3 == 2), np.asfortranarray(is_same[:, ::-1])):
+    for mask in (
+        is_same,
+        is_same[::-1].copy(),
+        (documents % 3 == 2),
+        np.asfortranarray(is_same[:, ::-1]),
+    ):
         check(kind, qkv(rng, 701, 701) | {"mask": mask}, (), causal=True)
     check(kind, qkv(rng, 701, 701) | {"mask": np.where(is_same, 0, -np.inf).astype("f4")})
 

@@ -152,7 +152,7 @@ class Backward(BlockThread):
                 self.store(weights, column, shown(score, weight))
                 excess = builder.fsub(self.load(slopes, column), mean)
                 known[input_at(program.inputs - 1)] = builder.fmul(weight, excess)
-            self.math.interleave(program.nodes(), knowns, in_lockstep=False)
+            self.evaluate(program.outputs, knowns)
             for part, column, score, known in zip(parts, columns, scores, knowns, strict=True):
                 self.store(slopes, column, shown(score, known[program.outputs[1]]))
                 for place, gradient in self.gradients.items():

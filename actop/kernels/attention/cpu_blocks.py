@@ -16,14 +16,14 @@ from llvmlite import ir
 
 from actop.codegen.arithmetic import Known
 from actop.codegen.builder import F64, Int, IntLike, Variable
-from actop.functor.expression import input_at, walk
+from actop.functor.expression import Value, input_at, walk
 from actop.kernels.attention import cpu_products
 from actop.kernels.attention.cpu_products import HIDDEN, Matrix
 from actop.kernels.attention.work import Sizes, exponential
 from actop.kernels.toolkit import cpu_copy, words
 from actop.kernels.toolkit.cpu_thread import CpuThread
 from actop.kernels.toolkit.cpu_vectors import Vectors
-from actop.launch.cpu.processor import CACHE_LINE
+from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.job import moved
 from actop.launch.kernel import Access
 
@@ -258,7 +258,7 @@ class BlockThread(CpuThread[Scheme]):
             | {**constants, input_at(Q): product}
             for part, product in zip(parts, products, strict=True)
         ]
-        self.math.interleave(walk([self.score]), knowns, in_lockstep=False)
+        self.evaluate([self.score], knowns)
         scores = [known[self.score] for known in knowns]
         if (mask := parts[0].mask) is not None:
             scores = [self.builder.select(mask, scores[0], self.constant(-math.inf))]
@@ -267,8 +267,13 @@ class BlockThread(CpuThread[Scheme]):
     def exponentials(self, scores: list[ir.Value], top: ir.Value) -> list[ir.Value]:
         result = exponential(self.kernel.precision)
         knowns: list[Known] = [{input_at(0): score, input_at(1): top} for score in scores]
-        self.math.interleave(walk([result]), knowns, in_lockstep=False)
+        self.evaluate([result], knowns)
         return [known[result] for known in knowns]
+
+    def evaluate(self, roots: Sequence[Value], knowns: list[Known]) -> None:
+        """Computes several vectors in lockstep, since one alone would wait for its own results."""
+        nodes = [value for value in walk(roots) if value not in knowns[0]]
+        self.math.interleave(nodes, knowns, in_lockstep=processor().is_x86)
 
     def unless_hidden(self, score: ir.Value, weight: ir.Value) -> ir.Value:
         is_hidden = self.builder.fcmp_ordered("==", score, self.constant(-math.inf))

@@ -111,9 +111,12 @@ class Forward(BlockThread):
         self.sweep(row, span, visit)
         after = self.math.spread(totals.across(builder, self._larger, top.get()))
         self.store(state, 0, after)
-        (factor,) = self.exponentials([before], after)
-        with self.code.range(self.lanes, self._state_end(), self.lanes) as column:
-            self.store(state, column, builder.fmul(self.load(state, column), factor))
+        total = self.load(state, self.lanes)
+        has_terms = self.math.any(builder.fcmp_ordered(">", total, self.constant(0)))
+        with self.code.when(has_terms & self.math.any(builder.fcmp_ordered(">", after, before))):
+            (factor,) = self.exponentials([before], after)
+            with self.code.range(self.lanes, self._state_end(), self.lanes) as column:
+                self.store(state, column, builder.fmul(self.load(state, column), factor))
 
     def _larger(self, a: ir.Value, b: ir.Value) -> ir.Value:
         """A NaN may hide a larger score from this, but it makes the row NaN anyway."""

@@ -100,10 +100,10 @@ class _Tiled(_Product):
                 self._panel(column.value, width, None)
                 column.value += width * self.lanes
 
-        for width in (each for each in (8, 4, 2) if each <= self.scheme.width):
+        for width in (each for each in (8, 4, 2, 1) if each <= self.scheme.width):
             panels(width)
-        with code.range(column.value, n, self.lanes) as last:
-            self._panel(last, 1, self.math.first_lanes(n - last))
+        with code.when(column.value < n):
+            self._panel(column.value, 1, self.math.first_lanes(n - column.value))
 
     def _panel(self, column: Int, width: int, mask: ir.Value | None) -> None:
         code, row = self.code, self.code.variable(0)

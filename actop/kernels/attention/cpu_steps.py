@@ -1,7 +1,7 @@
 """Plans attention as steps of the CPU's kernels: how to block it, and how to cut it into tasks."""
 
 import math
-import os
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,23 +24,18 @@ from actop.launch.layout import Axis, Layout
 from actop.launch.plan import NOWHERE
 from actop.launch.planner import Buffer, Loop, Planner
 
-
-def _t(n, d):
-    return int(os.environ.get(n, d))
-
-
-_BLOCK = _t("BK", 256)  # keys
-_BLOCK_BYTES = _t(
-    "BB", 2**18
-)  # of a block's packed keys and values, which should stay in the L2 cache
-_STRIP = _t("ST", 24)  # rows, whose scores should stay in the L1 cache
-_BACKWARD_STRIP = _t("BS", 48)  # rows; they are K for the keys' gradients, and a short K is slow
-_MOST_ROWS, _LEAST_ROWS = _t("MR", 384), 48  # of a task, which packs every block anew
+_BLOCK = 256  # keys
+_BLOCK_BYTES = 2**18  # of a block's packed keys and values, which should stay in the L2 cache
+_STRIP = 12  # rows, whose scores should stay in the L1 cache
+# A backward's rows are K for the keys' gradients. A long K is quicker, but a band hides more of it.
+_SHORTEST_K, _LONGEST_K, _KEYS_PER_ROW = 24, 96, 16
+_MOST_ROWS, _LEAST_ROWS = 768, 48  # of a task, which packs every block anew
 _LARGEST_GROUP = 128  # heads
 _FEW_ROWS = 8  # so few rows do not repay the packing of a block
 _ENOUGH_TASKS = 48  # where the cuts decide the order of additions, and so cannot follow the threads
 _LEAST_SPLIT = 512  # keys
-_LEAST_HAND = 192  # rows
+_TEAMS = 4, 16, 32  # the counts of threads that such cuts should suit
+_PACKING_ROWS = 24  # take as long as a backward takes to pack their block and to fetch its sums
 _MOST_PARTIALS = 2**22  # elements of gradients that are kept apart for the sake of more tasks
 _LANE_SECONDS, _BYTE_SECONDS = 2e-10, 4e-11
 _ABSENT = Buffer(NOWHERE, Layout("float32", (), ()))
@@ -55,7 +50,6 @@ class _Steps:
         self.planner, self.problem, self.program = planner, problem, program
         self.sizes, self.precision, batch = problem.sizes, problem.precision, problem.batch
         q, *further, self.k, self.v = inputs
-        self.inputs = [by_query(q), *further, by_key(self.k), by_key(self.v)]
         self.size, self.lanes = self.precision.bits // 8, processor().lanes(self.precision)
         self.others = [axis for axis, extent in enumerate(batch) if extent > 1]
         shapes = self.k.layout.shape, self.v.layout.shape
@@ -64,8 +58,27 @@ class _Steps:
         self.group = 1 if self.heads is None else batch[self.heads]
         self.others = [axis for axis in self.others if axis != self.heads]
         self.rows = self.sizes.queries * self.group
+        self.seen = min(self.sizes.keys, self.sizes.behind + self.sizes.ahead + 1)  # by a query
         self.heads_bytes = max(self.sizes.head + self.sizes.value_head, 1) * self.size
         self.block = min(max(_BLOCK_BYTES // self.heads_bytes // 64 * 64, 64), _BLOCK)
+        converted = list(map(self._converted, further))
+        self.inputs = [by_query(q), *converted, by_key(self.k), by_key(self.v)]
+        self.can_grow = converted == further
+
+    def _converted(self, buffer: Buffer) -> Buffer:
+        """Converts the keys' positions once for many rows, since AVX2 takes them one at a time."""
+        dtype, shape, _ = buffer.layout
+        if not (dtype.endswith("int64") and shape[-2] == 1 < shape[-1] and self.rows > _LEAST_ROWS):
+            return buffer
+        copy = self.planner.reserve(Layout.dense(self.precision.name, shape))
+        self._add_copy(buffer, copy)
+        return copy
+
+    def _add_copy(self, source: Buffer, target: Buffer) -> None:
+        """Adds a step that converts a buffer, and sums it over any axes that `target` lacks."""
+        program = Program.identity(1, self.program.parameters)
+        precision = DOUBLE if source.layout.dtype == DOUBLE.name else self.precision
+        self.planner.add(Loop(program, precision, source.layout.shape, [source], [target]))
 
     def tiles(self, *, is_weighted: bool) -> int:
         width = 4 if processor().vector_bytes == 64 else 2
@@ -91,11 +104,10 @@ class _Steps:
 
     def seconds(self, products: float) -> float:
         """Estimates one thread's time for so many pairs of products."""
-        sizes, groups = self.sizes, math.prod(self.problem.batch) // self.group
-        keys = min(sizes.keys, sizes.queries + sizes.behind + sizes.ahead)
+        groups = math.prod(self.problem.batch) // self.group
         operations = self.heads_bytes // self.size * products + len(self.program.nodes()) + 24
         per_key = self.rows * operations / self.lanes * _LANE_SECONDS
-        return float(groups * keys * (per_key + self.heads_bytes * _BYTE_SECONDS))
+        return float(groups * self.seen * (per_key + self.heads_bytes * _BYTE_SECONDS))
 
     def add(
         self,
@@ -130,7 +142,7 @@ class _Steps:
 
 class ForwardSteps(_Steps):
     def add_to(self, outputs: Sequence[Buffer]) -> None:
-        """Adds the steps to `y` and any kept rows. Each job is linear in the count of keys."""
+        """Adds the steps to `y` and any kept rows. With `can_grow`, the jobs are linear in S."""
         sizes, strip = self.sizes, self.strip(_STRIP)
         groups = math.prod(self.problem.batch) // self.group
         part, splits = self._part(groups, strip), self._splits(groups)
@@ -169,11 +181,10 @@ class ForwardSteps(_Steps):
 class BackwardSteps(_Steps):
     def add_to(self, dy: Buffer, kept: Buffer, targets: Sequence[Buffer | None]) -> None:
         """Adds the steps to `dq`, `dk` and `dv`, each None unless wanted, and further gradients."""
-        sizes, batch, strip = self.sizes, self.problem.batch, self.strip(_BACKWARD_STRIP)
+        batch, strip = self.problem.batch, self._strip()
         serial = self._serial([each.layout for each in targets if each])
         groups = math.prod(batch[axis] for axis in self.others if axis not in serial)
-        most = min(self.rows // _LEAST_HAND, sizes.queries // strip, sizes.keys // self.block)
-        hands = max(min(ceil_div(_ENOUGH_TASKS, groups), most), 1)
+        hands = self._hands(groups, strip)
         sums = [each and self._sums(each, serial, place > 2) for place, each in enumerate(targets)]
         for own in filter(None, sums):
             self.planner.fill(own, 0, self.program.parameters)
@@ -193,11 +204,24 @@ class BackwardSteps(_Steps):
         self.add(
             Backward, [by_query(dy), by_query(kept), *buffers], serial, strip, launches, len(sums)
         )
-        copy = Program.identity(1, self.program.parameters)
         for own, target in zip(sums, targets, strict=True):
             if own and target and own is not target:
-                precision = DOUBLE if own.layout.dtype == DOUBLE.name else self.precision
-                self.planner.add(Loop(copy, precision, own.layout.shape, [own], [target]))
+                self._add_copy(own, target)
+
+    def _strip(self) -> int:
+        seen = self.seen // _KEYS_PER_ROW if self.problem.has_band else _LONGEST_K
+        return self.strip(min(max(seen // _SHORTEST_K, 1) * _SHORTEST_K, _LONGEST_K))
+
+    def _hands(self, groups: int, strip: int) -> int:
+        """Chooses the hands that waste least, on idle threads and on packing each block again."""
+        rows = min(self.sizes.queries, self.seen) * self.group
+        most = min(rows // (strip * self.group), self.sizes.keys // self.block, _TEAMS[-1])
+
+        def cost(hands: int) -> float:
+            waves = statistics.geometric_mean(ceil_div(groups * hands, team) for team in _TEAMS)
+            return waves * (rows / hands + _PACKING_ROWS)
+
+        return min(range(1, max(most, 1) + 1), key=cost)
 
     def _serial(self, targets: Sequence[Layout]) -> list[int]:
         """Lists the axes of the batch that a task goes through, since a gradient sums over them.

@@ -178,11 +178,10 @@ class Attention(Op):
         problem = problem._replace(sizes=problem.sizes._replace(keys=others[-1].layout.shape[-2]))
         inputs = list(map(heads.arranged, [_with_dense_rows(draft, q, problem), *others]))
         own = y if _has_dense_rows(y) else draft.stand_in(y, y.layout.dtype)
-        ForwardSteps(draft.planner, problem, program, inputs).add_to(
-            list(map(heads.arranged, [own, *kept]))
-        )
+        steps = ForwardSteps(draft.planner, problem, program, inputs)
+        steps.add_to(list(map(heads.arranged, [own, *kept])))
         draft.add_copy(own, y)
-        return True
+        return steps.can_grow
 
     def in_torch(self, inputs: Sequence[Any]) -> Callable[..., Any]:
         way: Callable[..., Any] = _tensors().way_of_attention(self, inputs)

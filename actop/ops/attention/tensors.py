@@ -125,8 +125,10 @@ def _mask(op: Attention, inputs: Sequence[Any]) -> Tensor | None:
 
 def _for_each_head(heads: Heads, x: Tensor) -> Tensor:
     """Repeats the heads of `k` or `v` that several of `q`'s share."""
-    own = private.plain_shape(x)[-3:-2]
-    return x.repeat_interleave(heads.scores[-3] // own[0], -3) if own in zip(heads.shared) else x
+    if (own := private.plain_shape(x)[-3:-2]) not in zip(heads.shared):
+        return x
+    count = heads.scores[-3]
+    return x.index_select(-3, torch.arange(count, device=x.device) // (count // own[0]))
 
 
 def _stock(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
@@ -194,7 +196,7 @@ def _plain(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
         # A product would pass a NaN on to those who cannot see it, so it goes round by the scores.
         of_q, of_k, of_v = ((x.detach() * 0).sum(-1, keepdim=True) for x in (q, k, v))
         q, k, v = (x.where(x.isfinite(), 0) for x in (q, k, v))
-        scale = op.values[-1] if op.options.has_scale else torch.sym_max(q.shape[-1], 1) ** -0.5
+        scale = op.values[-1] if op.options.has_scale else 1 / math.sqrt(max(q.shape[-1], 1))
         z = (q * scale) @ k.mT
         if op.formula:
             z = op.formula(z, *inputs[3 + op.options.has_mask :]).to(working)

@@ -6,6 +6,7 @@ from actop.activations.catalogue import get as get
 from actop.activations.catalogue import names as names
 from actop.launch.cpu.limits import get_num_threads as get_num_threads
 from actop.launch.cpu.limits import set_num_threads as set_num_threads
+from actop.layers.attention import attention as attention
 from actop.layers.convolution import conv2d as conv2d
 from actop.layers.embedding.tables import EmbeddingTables as EmbeddingTables
 from actop.layers.products import linear as linear
@@ -18,6 +19,7 @@ __all__ = [
     "EmbeddingTables",
     "Operator",
     "activation",
+    "attention",
     "celu",
     "conv2d",
     "cross_entropy",

@@ -120,7 +120,7 @@ def _ways_to_score(name, heads, length, causal, capped, **options):
 
 
 def attention_scores(run):
-    """With backward, against PyTorch's quickest: its fused kernel with a mask, eager or compiled."""
+    """With backward, against PyTorch's quickest: fused with a mask, eager or compiled."""
     capped, figures = {"eager": _capped_eagerly}, {"soft cap": [], "ALiBi": [], "window": []}
     if not run.quick:
         capped["compiled"] = torch.compile(_capped_eagerly, dynamic=True)

@@ -82,7 +82,8 @@ def check(kind, arrays, wrt=("q", "k", "v"), score=None, slack=1, **options):
         (dy,) = normal(np.random.default_rng(1), y.shape, dtype=y.dtype)
         gradients = torch.autograd.grad(expected, moving, exact(dy), materialize_grads=True)
         for name, *pair in zip(wrt, backward(kind.send(dy), wrt=wrt), gradients, strict=True):
-            assert (found := kind.fetch(pair[0])).dtype == arrays[name].dtype
+            found = kind.fetch(pair[0])
+            assert found.dtype == arrays[name].dtype
             assert_near(found, pair[1], y.dtype, slack)
     return y
 

@@ -113,8 +113,10 @@ def test_some_gradients(kind, rng, wrt):
 
 
 def test_the_gpus_blocks(emulated, rng, monkeypatch):
+    check(emulated, qkv(rng, 24, 24, 5, 3, batch=(3, 4), of_keys=(3, 2)))
+    check(emulated, qkv(rng, 48, 24, 5, 3, batch=(1,), of_keys=(2,)), causal=True)
     monkeypatch.setattr(blocks, "_MOST_SCORES", 500)
-    monkeypatch.setattr(blocks, "_LEAST_QUERIES", 8)
+    monkeypatch.setattr(blocks, "_ENOUGH_QUERIES", 8)
     arrays = qkv(rng, 27, 24, 5, 3, batch=(3, 4), of_keys=(1, 2))
     arrays |= {"bias": normal(rng, (4, 1, 24))[0], "mask": rng.random((3, 1, 27, 24)) < 0.8}
     check(emulated, arrays, ("q", "k", "v", "bias"), score=biased, causal=True, window=6)

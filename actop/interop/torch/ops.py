@@ -39,7 +39,7 @@ def _key(op: Any) -> str:
         key, bare = op.graph_name, op.with_parameters(())  # those of `op` may be symbolic
         while _ops.setdefault(key, bare) is not bare:
             key += "+"
-        _keys[id(bare.plans)] = key
+        _keys[id(op.plans)] = key
     return _keys[id(op.plans)]
 
 

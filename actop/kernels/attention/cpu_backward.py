@@ -67,7 +67,7 @@ class Backward(BlockThread):
             with code.range(of_queries * self.strip, sizes.queries, hands * self.strip) as first:
                 last = (first + self.strip).min(sizes.queries)
                 span = self.span(self.addresses, first, last, origin, (origin, origin + self.block))
-                with code.when(span.count > 0):
+                with code.when(span.length > 0):
                     self.pack_once(is_packed, self.factors, self.addresses, origin)
                     self._strip(first, last, span)
 
@@ -86,7 +86,7 @@ class Backward(BlockThread):
         ):
             c = Matrix(addresses[target], self.job.stride(target), a.across).at(span.first)
             with code.when(function != 0):
-                call = cpu_products.Call(a.transposed(), b, c, span.count, head, rows)
+                call = cpu_products.Call(a.transposed(), b, c, span.length, head, rows)
                 words.call(code, function, call)
         with code.when(deal.wants_dq != 0):
             weighted_keys.multiply(addresses, span, self.slopes, self.dqs, rows)
@@ -112,7 +112,7 @@ class Backward(BlockThread):
         self.along_head(self.sizes.head, add)
 
     def _statistics(self, row: Row) -> list[ir.Value]:
-        """Gives a row's largest score, 1 / its sum, and dy . y, the mean gradient of its weights."""
+        """Gives a row's largest score, 1 / its sum, and dy . y: its weights' mean gradient."""
         kept, mean = row.addresses[self.kept], Accumulators(self.math, 1)
 
         def add(part: Vectors) -> None:
@@ -141,7 +141,7 @@ class Backward(BlockThread):
             columns = [part.column - span.first for part in parts]
             products = [self.load(weights, column) for column in columns]
             scores, knowns = self.scored(row, constants, parts, products)
-            may_hide = self.may_hide or parts[0].mask is not None
+            may_hide = self.scheme.may_hide or parts[0].mask is not None
 
             def shown(score: ir.Value, value: ir.Value) -> ir.Value:
                 return self.unless_hidden(score, value) if may_hide else value

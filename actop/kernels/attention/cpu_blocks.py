@@ -34,7 +34,7 @@ UNROLLED = 4  # vectors of scores in flight
 class Scheme(NamedTuple):
     inputs: int  # of the score's program, which `k` and `v` follow
     hiding: float | None  # as in `Problem`
-    has_band: bool  # whether a query's position limits the keys that it sees
+    may_hide: bool
 
 
 class Blocking(NamedTuple):
@@ -73,7 +73,7 @@ class Span(NamedTuple):
         return self.first - self.origin
 
     @property
-    def count(self) -> Int:
+    def length(self) -> Int:
         return self.last - self.first
 
 
@@ -111,9 +111,9 @@ class Factor:
         thread, choices = self.thread, (self._packed(), self._source(addresses, span.origin))
         chosen = (thread.code.choose(self.is_packed, *each) for each in zip(*choices, strict=True))
         b = Matrix(*chosen).at(span.offset)
-        call = cpu_products.Call(a, b, c, rows, self.head, span.count)
+        call = cpu_products.Call(a, b, c, rows, self.head, span.length)
         if self.of_scores:  # whole vectors are quicker, and the extra scores are never used
-            whole = (span.count + (thread.lanes - 1)) & -thread.lanes
+            whole = (span.length + (thread.lanes - 1)) & -thread.lanes
             columns = whole.min(thread.sizes.keys - span.first)
             call = cpu_products.Call(a, b.transposed(), c, rows, columns, self.head)
         words.call(thread.code, self.reading.multiply, call)
@@ -132,7 +132,6 @@ class BlockThread(CpuThread[Scheme]):
         self.scale = self.math.spread(self.math.scalar.convert(scale))
         self.lengthwise = self.job.as_contiguous()
         self.score = self.kernel.program.outputs[0]
-        self.may_hide = self.scheme.has_band or self.score is not input_at(Q)
 
     def padded(self, count: Int) -> Int:
         """Gives the pitch of rows of so many elements. An odd count of lines uses all L1's sets."""
@@ -250,7 +249,7 @@ class BlockThread(CpuThread[Scheme]):
     def scored(
         self, row: Row, constants: Known, parts: list[Vectors], products: list[ir.Value]
     ) -> tuple[list[ir.Value], list[Known]]:
-        """Gives the scores of some scaled products, -inf outside the row, and the nodes computed."""
+        """Gives the scores of some scaled products, -inf outside the row, and all their nodes."""
         inputs = [v for v in self.kernel.program.nodes() if v.op == "input" and v not in constants]
         further = [value for value in inputs if Q < value.payload < self.scheme.inputs]
         knowns = [

@@ -81,7 +81,7 @@ class Forward(BlockThread):
             with code.range(self.first, self.last, self.strip) as first:
                 last = (first + self.strip).min(self.last)
                 span = self.span(addresses, first, last, origin, keys)
-                with code.when(span.count > 0):
+                with code.when(span.length > 0):
                     self.pack_once(is_packed, [self.keys, self.values], addresses, origin)
                     self._strip(first, last, span)
 
@@ -92,7 +92,7 @@ class Forward(BlockThread):
         with self.each_row(self.addresses, first, last) as row:
             self._score(row, span, self.scores.at(row.number), states.at(row.number))
         with self.code.range(0, rows) as number:
-            self._weigh(span.count, self.scores.at(number), states.at(number))
+            self._weigh(span.length, self.scores.at(number), states.at(number))
         self.values.multiply(self.addresses, span, self.scores, states.at(0, 2 * self.lanes), rows)
 
     def _score(self, row: Row, span: Span, scores: Matrix, state: Matrix) -> None:
@@ -137,7 +137,9 @@ class Forward(BlockThread):
             for each, score, weight in zip(columns, own, self.exponentials(own, top), strict=True):
                 total.set(self.builder.fadd(total.get(), weight))
                 self.store(
-                    scores, each, self.unless_hidden(score, weight) if self.may_hide else weight
+                    scores,
+                    each,
+                    self.unless_hidden(score, weight) if self.scheme.may_hide else weight,
                 )
             column.value += vectors * self.lanes
 

@@ -26,7 +26,8 @@ from actop.launch.planner import Buffer, Loop, Planner
 
 _BLOCK = 256  # keys
 _BLOCK_BYTES = 2**18  # of a block's packed keys and values, which should stay in the L2 cache
-_STRIP = 12  # rows, whose scores should stay in the L1 cache
+_STRIP = 24  # rows, whose scores should stay in the L1 cache
+_SHORT = 512  # queries; up to here a band's corners count, and strips are half as high
 # A backward's rows are K for the keys' gradients. A long K is quicker, but a band hides more of it.
 _SHORTEST_K, _LONGEST_K, _KEYS_PER_ROW = 24, 96, 16
 _MOST_ROWS, _LEAST_ROWS = 768, 48  # of a task, which packs every block anew
@@ -118,7 +119,7 @@ class _Steps:
         launches: Sequence[tuple[int, float, Any]],
         sums: int = 0,
     ) -> None:
-        """Adds a step for each (tasks, seconds, own words). The last `sums` buffers are added to."""
+        """Adds a step for each (tasks, seconds, own words). It adds to the last `sums` buffers."""
         problem, count = self.problem, len(self.inputs) - 2
         buffers = [*self.inputs, *buffers]
         *batch, queries, keys = axes_of(problem, buffers)
@@ -131,7 +132,7 @@ class _Steps:
         ]
         pairs = {*range(1, count), *range(first_sum + 3, len(buffers))}
         kernel = kernel_of(self.program, self.precision, operands, pairs, grid)
-        function = thread.address(kernel, Scheme(count, problem.hiding, problem.has_band))
+        function = thread.address(kernel, Scheme(count, problem.hiding, problem.may_hide))
         blocking = Blocking(self.sizes, job.float_word(problem.unit), self.block, strip)
         for tasks, seconds, own in launches:
             words = job.pack(kernel, grid, Tiling(ENDLESS)) + flatten([blocking, own])
@@ -143,7 +144,8 @@ class _Steps:
 class ForwardSteps(_Steps):
     def add_to(self, outputs: Sequence[Buffer]) -> None:
         """Adds the steps to `y` and any kept rows. With `can_grow`, the jobs are linear in S."""
-        sizes, strip = self.sizes, self.strip(_STRIP)
+        sizes = self.sizes
+        strip = self.strip(_STRIP >> (self.problem.has_band and sizes.queries <= _SHORT))
         groups = math.prod(self.problem.batch) // self.group
         part, splits = self._part(groups, strip), self._splits(groups)
         pitch = (
@@ -204,9 +206,9 @@ class BackwardSteps(_Steps):
         self.add(
             Backward, [by_query(dy), by_query(kept), *buffers], serial, strip, launches, len(sums)
         )
-        for own, target in zip(sums, targets, strict=True):
-            if own and target and own is not target:
-                self._add_copy(own, target)
+        for total, target in zip(sums, targets, strict=True):
+            if total and target and total is not target:
+                self._add_copy(total, target)
 
     def _strip(self) -> int:
         seen = self.seen // _KEYS_PER_ROW if self.problem.has_band else _LONGEST_K

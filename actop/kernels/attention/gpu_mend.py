@@ -1,7 +1,7 @@
 """Computes again the rows of a GPU's result that hold a NaN, without the keys that are hidden.
 
 A library's product multiplies a hidden value by its weight of zero, and so passes on a NaN or an
-infinity that the query cannot see. Here a warp reads one row of the result, and nearly always
+infinity that the query cannot see. Here a warp reads 32 rows of the result, and nearly always
 stops there. After the score's inputs, the operands are `k`, `v` and `y`.
 """
 
@@ -35,11 +35,13 @@ from actop.launch.kernel import BLOCK, WARP, Operand
 from actop.launch.planner import Buffer, Planner
 
 _Q, _K, _V, _Y = 0, -3, -2, -1
+_IN_FLIGHT = 8  # loads
 
 
 class _Words(NamedTuple):
     sizes: Sizes
     unit: Any
+    last_sees_all: Any  # whether each head's last row then tells of all its rows
     # The strides between the elements of a head.
     q: Any
     k: Any
@@ -55,9 +57,11 @@ def add(planner: Planner, problem: Problem, program: Program, buffers: Sequence[
     operands = [Operand(view.layout.dtype) for view in views]
     kernel = kernel_of(program, problem.precision, operands, set(), grid)
     strides = (each.layout.strides[-1] for each in (q, k, v, y))
-    own = words.flatten(_Words(problem.sizes, job.float_word(problem.unit), *strides))
+    last_sees_all = problem.sizes.behind == ENDLESS and problem.hiding is None
+    facts = job.float_word(problem.unit), last_sees_all and not problem.score_hides
+    own = words.flatten(_Words(problem.sizes, *facts, *strides))
     launch = planner.backend_as(Cuda).launch_of(_Mender.source(kernel, None), WARP)
-    planner.add_launch(launch, job.pack(kernel, grid, Tiling(ENDLESS)) + own, views)
+    planner.add_launch(launch, job.pack(kernel, grid, Tiling(ENDLESS, WARP)) + own, views)
 
 
 class _Mender(GpuThread[None]):
@@ -66,27 +70,51 @@ class _Mender(GpuThread[None]):
     def emit(self) -> None:
         code, job = self.code, self.job
         self.own, self.lane = words.read(_Words, self.words), self.thread & WARP - 1
-        task = (self.block * BLOCK + self.thread) >> WARP_SHIFT
+        task, sizes = (self.block * BLOCK + self.thread) >> WARP_SHIFT, self.own.sizes
         with code.when(task < job[Field.TASKS]):
-            group, query = code.divmod(task, self.own.sizes.queries)
-            self.row = moved(job.advance(job.addresses, job.kept, group), job.summed[0][1:], query)
-            found, width = Variable(code, I32(0)), self.own.sizes.value_head
-            with code.range(self.lane, width, WARP) as column:
-                y = self._load(_Y, self.row[_Y] + column * self.own.y)
-                is_nan = self.builder.zext(self.builder.fcmp_unordered("uno", y, y), I32)
-                found.set(self.builder.or_(found.get(), is_nan))
-            has_nan = Int(self.builder, self.vote(found.get(), in_warp=True)) != 0
-            with code.when(has_nan, likely=False), code.range(0, width, WARP) as first:
-                y = self._attend(query, (first + self.lane).min(width - 1))
-                with code.when(first + self.lane < width):
-                    place = self.row[_Y] + (first + self.lane) * self.own.y
-                    self.math.store(place, y, self.kernel.operands[_Y].dtype)
+            group, part = code.divmod(task, sizes.queries.ceil_div(WARP))
+            self.start = job.advance(job.addresses, job.kept, group)
+            first, last = part * WARP, (part * WARP + WARP).min(sizes.queries)
+            is_told = self.own.last_sees_all != 0
+            ends = (
+                code.choose(is_told, sizes.queries - 1, first),
+                code.choose(is_told, sizes.queries, last),
+            )
+            with (
+                code.when(self._is_spoilt(*ends), likely=False),
+                code.range(first, last) as query,
+                code.when(self._is_spoilt(query, query + 1)),
+            ):
+                self._mend(query)
+
+    def _is_spoilt(self, first: Int, last: Int) -> Int:
+        """Tells the whole warp whether any of these rows holds a NaN or an infinity."""
+        code, builder, down = self.code, self.builder, self.job.summed[0][_Y]
+        zero, probe = self.math.type(0), Accumulators(self.math, 1)
+        with (
+            code.range(self.lane, self.own.sizes.value_head, WARP) as column,
+            code.range(first, last, _IN_FLIGHT) as row,
+        ):
+            for each in range(_IN_FLIGHT):
+                place = self.start[_Y] + (row + each).min(last - 1) * down + column * self.own.y
+                probe.add_products([self._load(_Y, place)], [zero])
+        is_nan = builder.zext(builder.fcmp_unordered("!=", probe.get()[0], zero), I32)
+        return Int(builder, self.vote(is_nan, in_warp=True)) != 0
+
+    def _mend(self, query: Int) -> None:
+        self.row = moved(self.start, self.job.summed[0][1:], query)
+        width = self.own.sizes.value_head
+        with self.code.range(0, width, WARP) as first:
+            y = self._attend(query, (first + self.lane).min(width - 1))
+            with self.code.when(first + self.lane < width):
+                place = self.row[_Y] + (first + self.lane) * self.own.y
+                self.math.store(place, y, self.kernel.operands[_Y].dtype)
 
     def _load(self, operand: int, address: Int) -> ir.Value:
         return self.math.load(address, self.kernel.operands[operand].dtype)
 
     def _attend(self, query: Int, column: Int) -> ir.Value:
-        """Gives one column's result. Each lane scores one of 32 keys, and shows it to the others."""
+        """Gives a column's result. Each lane scores one of 32 keys, and shows it to the others."""
         code, builder, kind = self.code, self.builder, self.math.type
         low, high = self.own.sizes.band(query, query + 1)
         top, start = Variable(code, kind(-self.kernel.precision.largest)), code.variable(low)

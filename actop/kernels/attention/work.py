@@ -51,6 +51,7 @@ class Problem(NamedTuple):
     precision: Precision
     unit: float  # times the program's last parameter is the scale
     hiding: float | None  # the value that hides a pair in the mask, the program's last input
+    score_hides: bool  # whether the formula may give -inf, which hides a pair too
 
     @property
     def has_band(self) -> bool:
@@ -59,7 +60,7 @@ class Problem(NamedTuple):
 
     @property
     def may_hide(self) -> bool:
-        return self.has_band or self.hiding is not None
+        return self.has_band or self.score_hides or self.hiding is not None
 
 
 @cache

@@ -1,1 +1,1 @@
-"""Attention as an operation: its shapes, its score, its steps on each device, and its form in torch."""
+"""Attention as an operation: its shapes, its score, its steps, and its forms in torch."""

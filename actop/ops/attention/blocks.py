@@ -6,9 +6,10 @@ bounded scratch, which the next block uses again.
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from actop.arrays.draft import Draft
 from actop.arrays.library import HALVES
@@ -28,9 +29,17 @@ from actop.ops.product.matrices import leading_dimension, transposed
 from actop.ops.product.steps import add_multiplication
 
 _MOST_SCORES = 2**26  # in a block; one of fewer would wait for the host's launches
-_LEAST_QUERIES = 256  # in a block that hides nothing, before the batch is cut instead
+_LEAST_QUERIES = 256  # in a block, however narrow its band
+_ENOUGH_QUERIES = 2048  # to repay the passes over a block's keys; the batch is cut first
 _ALIGNED = 8  # keys: 16 bytes of halves, which tensor cores need
 Box = Sequence[range]  # on each axis of the scores
+
+
+class _Sum(NamedTuple):
+    """Where the blocks' products go, and whether each is added to what is there."""
+
+    buffer: Buffer
+    adds: bool
 
 
 class Blocks:
@@ -58,55 +67,62 @@ class Blocks:
                 products = self._scores(_rows(self.q, box), _keys(self.k, box), box)
                 weights = self._reserve(self.factors, box)
                 self._add_pass(program, box, [products], [weights])
-                sums = self._over_keys(weights, _keys(self.v, box), box)
-                self._put(_rows(y, box), sums, 1 / self.lift, adds=False)
+                self._over_keys(weights, _keys(self.v, box), box, _Sum(y, adds=False), self.lift)
 
     def add_backward(
         self, dy: Buffer, targets: Sequence[Buffer | None], further: dict[int, Buffer]
     ) -> None:
-        """Adds the steps to any of `dq`, `dk` and `dv`, and to further gradients by their places."""
-        wanted = [*filter(None, targets), *further.values()]
-        sums = {each: self.draft.stand_in(each, self.working) for each in wanted}
-        for own in sums.values():
-            self.draft.add_zeros(own)
-        dq, dk, dv = (each and sums[each] for each in targets)
-        for box in self._boxes():
+        """Adds the steps to any of `dq`, `dk` and `dv`, and to further gradients, by place."""
+        boxes, parts = list(self._boxes()), (_rows, _keys, _keys)
+        pairs = zip(targets, parts, strict=True)
+        sums = [target and self._sum(target, part, boxes) for target, part in pairs]
+        of_further = {place: self._running(target) for place, target in further.items()}
+        for box in boxes:
             with self.planner.temporarily():
-                self._add_gradients(box, dy, (dq, dk, dv), {p: sums[t] for p, t in further.items()})
-        for target, own in sums.items():
-            self.draft.add_copy(own, target)
+                self._add_gradients(box, dy, sums, of_further)
+        wanted = filter(None, [*targets, *further.values()])
+        for own, target in zip(filter(None, [*sums, *of_further.values()]), wanted, strict=True):
+            self.draft.add_copy(own.buffer, target)
+
+    def _sum(self, target: Buffer, part: Callable[..., Buffer], boxes: Sequence[Box]) -> _Sum:
+        """Gives a gradient itself if the blocks write each element once, or else a running sum."""
+        written, head = [part(target, box) for box in boxes], target.layout.shape[-1]
+        made = [
+            self._for_keys(b, head) if part is _keys else self._for_rows(b, head) for b in boxes
+        ]
+        is_once = (
+            made == [each.layout.shape for each in written]
+            and len({each.offset for each in written}) == len(written)
+            and sum(map(math.prod, made)) == target.layout.size
+            and (part is _rows or len(boxes[0][-2]) == self.problem.sizes.queries)
+        )
+        return _Sum(target, adds=False) if is_once else self._running(target)
+
+    def _running(self, target: Buffer) -> _Sum:
+        self.draft.add_zeros(own := self.draft.stand_in(target, self.working))
+        return _Sum(own, adds=True)
 
     def _add_gradients(
-        self, box: Box, dy: Buffer, sums: Sequence[Buffer | None], further: dict[int, Buffer]
+        self, box: Box, dy: Buffer, sums: Sequence[_Sum | None], further: dict[int, _Sum]
     ) -> None:
-        q, k, dy, hiding = (
-            _rows(self.q, box),
-            _keys(self.k, box),
-            _rows(dy, box),
-            self.problem.hiding,
-        )
-        products = self._scores(q, k, box)
-        of_weights = self._scores(dy, _keys(self.v, box), box)
+        q, k, dy = _rows(self.q, box), _keys(self.k, box), _rows(dy, box)
+        products, of_weights = self._scores(q, k, box), self._scores(dy, _keys(self.v, box), box)
         outputs = [self._reserve(self.factors, box), self._reserve(self.factors, box)]
         outputs += [self._reserve(self.working, box)] if further else []
-        program = _slopes(self.score, hiding, self.lift).only(range(len(outputs)))
+        program = _slopes(self.score, self.problem.hiding, self.lift).only(range(len(outputs)))
         self._add_pass(program, box, [products, of_weights], outputs)
-        weights, slopes, *of_scores = outputs
+        (weights, slopes, *of_scores), (dq, dk, dv) = outputs, sums
         if further:
-            program = _further(self.score, hiding, tuple(further))
-            targets = [_part(each, box) for each in further.values()]
-            self.planner.add(self._loop(program, box, [products, *of_scores], targets, adds=True))
-        (dq, dk, dv), scale = sums, parameter_at(self.draft.parameters - 1) * input_at(1)
+            program = _further(self.score, self.problem.hiding, tuple(further))
+            targets = [_part(each.buffer, box) for each in further.values()]
+            loop = self._loop(program, box, [products, *of_scores], targets)
+            self.planner.add(loop._replace(accumulate=True))
         if dq:
-            self._put(
-                _rows(dq, box), self._over_keys(slopes, self._finite(k), box), scale, adds=True
-            )
+            self._over_keys(slopes, self._finite(k), box, dq)
         if dk:
-            self._put(
-                _keys(dk, box), self._over_rows(slopes, self._finite(q), box), scale, adds=True
-            )
+            self._over_rows(slopes, self._finite(q), box, dk)
         if dv:
-            self._put(_keys(dv, box), self._over_rows(weights, dy, box), 1 / self.lift, adds=True)
+            self._over_rows(weights, dy, box, dv, self.lift)
 
     def _first_query(self) -> int:
         """The first that sees a key: with more queries than keys, the earliest may see none."""
@@ -120,8 +136,9 @@ class Blocks:
         most = max(reach // 4, _LEAST_QUERIES) if self.problem.has_band else sizes.queries
         keys = min(sizes.keys, reach + most + 2 * _ALIGNED)
         room = max(_MOST_SCORES // max(keys, sizes.head, sizes.value_head), 1)  # for rows
-        queries = min(most, room, max(room // math.prod(batch), _LEAST_QUERIES))
-        room, cuts = room // min(queries, sizes.queries), []
+        queries = min(most, room, max(room // math.prod(batch), _ENOUGH_QUERIES))
+        room //= min(queries, sizes.queries)
+        cuts: list[list[range]] = []
         for extent in reversed(batch):
             cuts.insert(0, _cut(0, extent, max(room, 1)))
             room //= extent
@@ -137,10 +154,13 @@ class Blocks:
 
     def _of_rows(self, buffer: Buffer, box: Box) -> Buffer:
         """Views an array with a row for each of a block's queries as a batch of matrices."""
-        return self._matrices(buffer, (*map(len, box[:-1]), buffer.layout.shape[-1]))
+        return self._matrices(buffer, self._for_rows(box, buffer.layout.shape[-1]))
 
     def _of_keys(self, buffer: Buffer, box: Box) -> Buffer:
         return self._matrices(buffer, self._for_keys(box, buffer.layout.shape[-1]))
+
+    def _for_rows(self, box: Box, head: int) -> tuple[int, ...]:
+        return *map(len, box[:-1]), head
 
     def _for_keys(self, box: Box, head: int) -> tuple[int, ...]:
         folded = [1] * (len(self.problem.batch) - self.outer)
@@ -160,16 +180,27 @@ class Blocks:
         self._multiply(self._of_rows(rows, box), transposed(self._of_keys(keys, box)), products)
         return products
 
-    def _over_keys(self, weights: Buffer, keys: Buffer, box: Box) -> Buffer:
-        sums = self._reserve(self.working, [*box[:-1], range(keys.layout.shape[-1])])
-        self._multiply(self._of_rows(weights, box), self._of_keys(keys, box), sums)
-        return sums
+    def _over_keys(self, a: Buffer, keys: Buffer, box: Box, to: _Sum, lift: float = 1) -> None:
+        factors = self._of_rows(a, box), self._of_keys(keys, box)
+        shape = self._for_rows(box, keys.layout.shape[-1])
+        self._put(*factors, shape, to._replace(buffer=_rows(to.buffer, box)), lift)
 
-    def _over_rows(self, weights: Buffer, rows: Buffer, box: Box) -> Buffer:
+    def _over_rows(self, a: Buffer, rows: Buffer, box: Box, to: _Sum, lift: float = 1) -> None:
+        factors = transposed(self._of_rows(a, box)), self._of_rows(rows, box)
         shape = self._for_keys(box, rows.layout.shape[-1])
-        sums = self.planner.reserve(Layout.dense(self.working, shape))
-        self._multiply(transposed(self._of_rows(weights, box)), self._of_rows(rows, box), sums)
-        return sums
+        self._put(*factors, shape, to._replace(buffer=_keys(to.buffer, box)), lift)
+
+    def _put(self, a: Buffer, b: Buffer, shape: tuple[int, ...], to: _Sum, lift: float) -> None:
+        """Takes a @ b / lift, which has this shape, to a sum: directly, if BLAS can do that."""
+        dtype = to.buffer.layout.dtype
+        is_fit = Layout.dense(dtype, shape).has_order_of(to.buffer.layout)
+        if is_fit and dtype in (self.factors, self.working) and lift == 1 and not to.adds:
+            self._multiply(a, b, to.buffer)
+            return
+        self._multiply(a, b, c := self.planner.reserve(Layout.dense(self.working, shape)))
+        program = Program(1, self.draft.parameters, (input_at(0) * (1 / lift),))
+        loop = self._lowered_loop(program, shape, [c], [to.buffer])
+        self.planner.add(loop._replace(accumulate=to.adds))
 
     def _multiply(self, a: Buffer, b: Buffer, c: Buffer) -> None:
         dense = Layout.dense(c.layout.dtype, (*a.layout.shape[:2], b.layout.shape[2]))
@@ -180,20 +211,12 @@ class Blocks:
 
     def _finite(self, buffer: Buffer) -> Buffer:
         """Zeroes the NaNs of `q` or `k`, which reach the pairs that see them through the scores."""
-        if not self.problem.may_hide and self.score.is_identity:
+        if not self.problem.may_hide:
             return buffer
         x, copy = input_at(0), self.planner.reserve(Layout.dense(self.factors, buffer.layout.shape))
         program = Program(1, self.draft.parameters, (where(abs(x) < math.inf, x, 0),))
         self.planner.add(self._lowered_loop(program, buffer.layout.shape, [buffer], [copy]))
         return copy
-
-    def _put(self, target: Buffer, sums: Buffer, factor: Value | float, *, adds: bool) -> None:
-        program = Program(2, self.draft.parameters, (input_at(0) * factor,))
-        loop = self._lowered_loop(program, sums.layout.shape, [sums, self._unit()], [target])
-        self.planner.add(loop._replace(accumulate=adds))
-
-    def _unit(self) -> Buffer:
-        return Buffer(NOWHERE, Layout(NUMBER, (), ()), float_word(self.problem.unit))
 
     def _add_pass(
         self, program: Program, box: Box, inputs: list[Buffer], outputs: list[Buffer]
@@ -203,13 +226,7 @@ class Blocks:
         )
 
     def _loop(
-        self,
-        program: Program,
-        box: Box,
-        inputs: list[Buffer],
-        outputs: list[Buffer],
-        *,
-        adds: bool = False,
+        self, program: Program, box: Box, inputs: list[Buffer], outputs: list[Buffer]
     ) -> Loop:
         """Makes a loop over a block's scores, with the inputs that `_scored` lists."""
         (rows, keys), sizes, (products, *own) = box[-2:], self.problem.sizes, inputs
@@ -217,16 +234,10 @@ class Blocks:
         layout = Layout(POSITION, (len(rows), len(keys)), (-1, 1))
         edges = [Buffer(NOWHERE, layout, lead + each) for each in (sizes.behind, -sizes.ahead)]
         if not self.problem.has_band or len(keys) == 1:
-            edges = [Buffer(NOWHERE, Layout(NUMBER, (), ()))] * 2
-        buffers = [
-            products,
-            *(_part(each, box) for each in self.further),
-            self._unit(),
-            *edges,
-            *own,
-        ]
-        loop = self._lowered_loop(program, products.layout.shape, buffers, outputs)
-        return loop._replace(accumulate=adds)
+            edges = [_number(0.0)] * 2
+        further, unit = (_part(each, box) for each in self.further), _number(self.problem.unit)
+        buffers = [products, *further, unit, *edges, *own]
+        return self._lowered_loop(program, products.layout.shape, buffers, outputs)
 
     def _lowered_loop(
         self, program: Program, shape: tuple[int, ...], inputs: list[Buffer], outputs: list[Buffer]
@@ -234,6 +245,10 @@ class Blocks:
         precision, on_tensors = self.problem.precision, self.draft.library.is_torch
         lowered = self.score.lowered(program, precision, on_tensors=on_tensors)
         return Loop(lowered, precision, shape, inputs, outputs)
+
+
+def _number(value: float) -> Buffer:
+    return Buffer(NOWHERE, Layout(NUMBER, (), ()), float_word(value))
 
 
 def _cut(start: int, stop: int, most: int) -> list[range]:
@@ -280,9 +295,13 @@ def _scored(program: Program, count: int, gradient: Value | None = None) -> tupl
     its query sees and past the last, and one more array of the block's shape.
     """
     unit, past_first, past_last = map(input_at, range(count, count + 3))
-    moved = {input_at(0): input_at(0) * (parameter_at(program.parameters - 1) * unit)}
+    moved = {input_at(0): input_at(0) * _scale(program, count)}
     z, *rest = substitute(program.outputs, moved | ({} if gradient is None else {unit: gradient}))
     return where((past_first >= 0) & (past_last <= 0), z, -math.inf), *rest
+
+
+def _scale(program: Program, count: int) -> Value:
+    return parameter_at(program.parameters - 1) * input_at(count)
 
 
 def _softmax(z: Value) -> Value:
@@ -300,14 +319,14 @@ def _weights(score: Score, hiding: float | None, lift: float) -> Program:
 
 @lru_cache(maxsize=64)
 def _slopes(score: Score, hiding: float | None, lift: float) -> Program:
-    """The weights, and the gradients of the scaled products and of the scores, from the weights'."""
+    """The weights, and the gradients of the products and of the scores, from the weights' own."""
     program = score.with_gradients(hiding, (0,))
     count = program.inputs - 1
     (z,) = _scored(program.only([0]), count)
     weights, is_hidden = _softmax(z), z == -math.inf
     given = where(is_hidden, 0, input_at(count + 3))
     dz = weights * (given - node("sum", weights * given))
-    outputs = weights * lift, _scored(program, count, dz)[1], dz
+    outputs = weights * lift, _scored(program, count, dz)[1] * _scale(program, count), dz
     return replace(
         program, inputs=count + 4, outputs=tuple(where(is_hidden, 0, y) for y in outputs)
     )

@@ -11,6 +11,10 @@ from actop.launch.planner import Buffer
 from actop.ops.sums import with_rank
 
 
+def heads_of(shape: Shape) -> int:
+    return shape[-3] if len(shape) > 2 else 1
+
+
 class Heads(NamedTuple):
     scores: Shape  # (..., L, S)
     result: Shape  # (..., L, Ev)
@@ -25,15 +29,14 @@ class Heads(NamedTuple):
             raise ValueError(
                 f"{title}: q must be (..., L, E), k (..., S, E) and v (..., S, Ev); got {given}"
             )
-        count = q[-3] if len(q) > 2 else 1
-        fewer = [own[-3] for own in (k, v) if len(own) > 2 and count > 1 and own[-3] > 1]
-        shared = tuple(sorted(each for each in fewer if each != count))
+        count = heads_of(q)
+        shared = tuple(sorted(n for n in map(heads_of, (k, v)) if n != count and min(n, count) > 1))
         if any(more % less for less, more in pairwise((*shared, count))):
             raise ValueError(
                 f"{title}: along axis -3, the heads of k and v must divide those of q, and one "
                 f"count must divide the other; got {given}"
             )
-        batches = [(*own[:-3], count) if own[-3:-2] in zip(shared) else own[:-2] for own in (k, v)]
+        batches = [(*own[:-3], count) if heads_of(own) in shared else own[:-2] for own in (k, v)]
         if (batch := broadcast([q[:-2], *batches])) is None:
             raise ValueError(f"{title}: the leading axes of {given} do not broadcast")
         scores = *batch, q[-2], k[-2]
@@ -72,10 +75,15 @@ class Heads(NamedTuple):
         """Labels the axes. The batch may be cut, but not heads that share their keys."""
         batch = [f"batch {axis}" for axis in range(-len(self.scores), -2)]
         independent = set(batch[:-1] if self.shared else batch)
-        ends = [("query", "head"), ("key", "head"), ("key", "value"), *[("query", "key")] * 256]
+        ends = [
+            ("query", "head"),
+            ("key", "head"),
+            ("key", "value"),
+            *[("query", "key")] * len(shapes),
+        ]
         inputs = []
         for place, (shape, end) in enumerate(zip(shapes, ends, strict=False)):
-            is_shared = place in (1, 2) and shape[-3:-2] in zip(self.shared)
+            is_shared = place in (1, 2) and heads_of(shape) in self.shared
             labels = *batch[:-1], *([f"heads {place}"] if is_shared else batch[-1:]), *end
             inputs.append(labels[len(labels) - len(shape) :])
         return Axes(inputs, (*batch, "query", "value"), independent)

@@ -1,11 +1,11 @@
-"""Attention as an operation. Its inputs are `q`, `k`, `v`, any mask, and the score's further ones."""
+"""Attention as an operation, whose inputs are `q`, `k`, `v`, any mask, and the score's others."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar, final
 
@@ -141,10 +141,11 @@ class Attention(Op):
         sizes = Sizes(queries, keys, head, heads.result[-1], reach, 0 if options.causal else reach)
         precision = DOUBLE if self.working(self.dtype(library, inputs)) == "float64" else SINGLE
         unit = 1.0 if options.has_scale else 1 / math.sqrt(max(head, 1))
-        return Problem(heads.batch, sizes, precision, unit, self.hiding(library, inputs))
+        hiding = self.hiding(library, inputs)
+        return Problem(heads.batch, sizes, precision, unit, hiding, self.score.hides)
 
     def in_kernel_order(self, inputs: Sequence[T]) -> list[T]:
-        """Orders the inputs as the score's program has them, with `q` first, and `k` and `v` last."""
+        """Orders the inputs as the score's program does, with `q` first, and `k` and `v` last."""
         q, k, v, *others = inputs
         masks = int(self.options.has_mask)
         return [q, *others[masks:], *others[:masks], k, v]
@@ -159,21 +160,21 @@ class Attention(Op):
         masked = self.score.masked(problem.hiding)
         program = self.score.lowered(masked, problem.precision, on_tensors=library.is_torch)
         if isinstance(draft.planner.backend, Cpu):
-            add = lambda own: self._add_on_cpu(own, heads, problem, program)  # noqa: E731
+            add = partial(self._add_on_cpu, heads, problem, program)
             return add_growing(draft, self.with_growing, add)
-        if library.is_torch and not (draft.written or self.keeps):
-            if vendors := _tensors().vendors_way(self, values):
-                draft.add_maker(vendors, draft.inputs, y.layout, y)
-                return values[0].shape[-2] == 1  # one query sees all keys, however many
+        is_free = library.is_torch and not (draft.written or self.keeps)
+        if is_free and (vendors := _tensors().vendors_way(self, values)):
+            draft.add_maker(vendors, draft.inputs, y.layout, y)
+            return bool(values[0].shape[-2] == 1)  # one query sees all keys, however many
         buffers = [*self.in_kernel_order(draft.inputs), y]
         *inputs, y = buffers = list(map(heads.arranged, buffers))
         if not self.options.mends:
             Blocks(draft, problem, self.score, dtype, inputs).add_forward(y)
-        if problem.may_hide or not self.score.is_identity:
+        if problem.may_hide:
             gpu_mend.add(draft.planner, problem, program, buffers)
         return False
 
-    def _add_on_cpu(self, draft: Draft, heads: Heads, problem: Problem, program: Program) -> bool:
+    def _add_on_cpu(self, heads: Heads, problem: Problem, program: Program, draft: Draft) -> bool:
         (q, *others), (y, *kept) = self.in_kernel_order(draft.inputs), draft.outputs
         problem = problem._replace(sizes=problem.sizes._replace(keys=others[-1].layout.shape[-2]))
         inputs = list(map(heads.arranged, [_with_dense_rows(draft, q, problem), *others]))
@@ -234,7 +235,7 @@ def _tensors() -> ModuleType:
 
 @final
 class AttentionGradients(Op):
-    """The gradients of the `wanted` inputs, from `dy`, the inputs, and what the forward has kept."""
+    """The gradients of the `wanted` inputs, from `dy`, the inputs, and what the forward kept."""
 
     def __init__(self, forward: Attention, wanted: tuple[int, ...]) -> None:
         self.forward, self.wanted, self.count = forward, wanted, len(wanted)

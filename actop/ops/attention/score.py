@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from actop.codegen.storage import FLOATS
 from actop.functor.expression import input_at, substitute, where
 from actop.functor.precision import Precision
 from actop.functor.program import Program
+from actop.functor.ranges import ranges
 from actop.launch.memo import remember
 from actop.ops.formula.bound import Bound
 from actop.ops.formula.routine import Routine
@@ -55,6 +57,12 @@ class Score:
             routine = Routine("attention", program, own.names, types=own.types)
             score = remember(_scores, key, cls(routine, formula is None), _MOST_SCORES)
         return score
+
+    @cached_property
+    def hides(self) -> bool:
+        """Whether the formula may give -inf, as a soft cap cannot."""
+        program = self.routine.program
+        return not self.is_identity and ranges(program.nodes())[program.outputs[0]].low == -math.inf
 
     def masked(self, hiding: float | None) -> Program:
         """The score, which is -inf for a hidden pair even if its product is NaN."""

@@ -24,7 +24,7 @@ from actop.interop.torch import fx, ops, private
 from actop.interop.torch.autograd import node_of
 from actop.interop.torch.library import DTYPES, TORCH
 from actop.interop.torch.tools import Setting, is_unusual, setting_of
-from actop.ops.attention.heads import Heads
+from actop.ops.attention.heads import Heads, heads_of
 from actop.ops.attention.op import MASK, Attention, AttentionGradients
 
 _FUSED = (
@@ -125,10 +125,10 @@ def _mask(op: Attention, inputs: Sequence[Any]) -> Tensor | None:
 
 def _for_each_head(heads: Heads, x: Tensor) -> Tensor:
     """Repeats the heads of `k` or `v` that several of `q`'s share."""
-    if (own := private.plain_shape(x)[-3:-2]) not in zip(heads.shared):
+    if (own := heads_of(private.plain_shape(x))) not in heads.shared:
         return x
     count = heads.scores[-3]
-    return x.index_select(-3, torch.arange(count, device=x.device) // (count // own[0]))
+    return x.index_select(-3, torch.arange(count, device=x.device) // (count // own))
 
 
 def _stock(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
@@ -137,7 +137,7 @@ def _stock(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
     scale = op.values[-1] if op.options.has_scale else None
     call = partial(_with_four_axes, heads, q, k, v, scale=scale)
     if mask is None and not window:
-        # torch's `is_causal` aligns the first query with the first key, and assumes a scale above 0.
+        # torch's `is_causal` aligns the first query with the first key, and needs a scale above 0.
         if not causal or _is_sure(q.shape[-2] == 1):
             return call(None)
         if _is_sure(q.shape[-2] == k.shape[-2]) and op.options.is_positive:
@@ -180,7 +180,7 @@ def _with_four_axes(
         return x.expand(*whole, *x.shape[-2:])[(None,) * (2 - len(batch))].flatten(0, -4)
 
     mask = None if mask is None else arranged(mask)
-    y = F.scaled_dot_product_attention(*map(arranged, (q, k, v)), mask, **options)
+    y = F.scaled_dot_product_attention(arranged(q), arranged(k), arranged(v), mask, **options)
     return y.reshape(*whole, *y.shape[-2:])
 
 
@@ -239,16 +239,19 @@ def vendors_way(op: Attention, inputs: Sequence[Any]) -> Callable[..., Tensor] |
     mending = op.changed(mends=True) if is_causal else None
 
     def fused(op: Attention, *inputs: Tensor) -> Tensor:
-        scale, own = op.values[-1] if options.has_scale else None, prepared(inputs)
+        scale, (q, k, v) = op.values[-1] if options.has_scale else None, prepared(inputs)
         y = F.scaled_dot_product_attention(
-            *own, is_causal=is_causal, scale=scale, enable_gqa=is_shared
+            q, k, v, is_causal=is_causal, scale=scale, enable_gqa=is_shared
         )
         if y.grad_fn is not None:
             y.grad_fn.register_hook(partial(_differentiably, op))
         if mending:
             mender = mending if op.values == mending.values else mending.with_parameters(op.values)
             # `data` has no version in common with the result, which the backward has saved.
-            run(mender, tuple([x.data for x in own]) if y.requires_grad else tuple(own), y.data)
+            if y.requires_grad:
+                run(mender, (q.data, k.data, v.data), y.data)
+            else:
+                run(mender, (q, k, v), y)
         return y[(0,) * len(lacking)] if lacking else y
 
     return fused

@@ -12,7 +12,7 @@ from actop.functor.precision import Precision
 from actop.kernels.toolkit import words
 from actop.kernels.toolkit.accumulators import Accumulators
 from actop.kernels.toolkit.cpu_microkernel import Tile, broadcast_loader, strided_walk
-from actop.kernels.toolkit.cpu_thread import subroutine
+from actop.kernels.toolkit.cpu_thread import float_mode, subroutine
 from actop.kernels.toolkit.cpu_vectors import Simd
 from actop.launch.cpu.processor import processor
 
@@ -93,6 +93,14 @@ class _Tiled(_Product):
         self.scheme, self.b_bytes = scheme, self.lanes * ITEMSIZE[scheme.dtype]
 
     def emit(self) -> None:
+        if not self.scheme.is_weighted:
+            self._panels()
+            return
+        # Whatever the formula needs, far keys have weights so small that x86 would stall on them.
+        with float_mode(self.code, flushes=True, reads_subnormals=False):
+            self._panels()
+
+    def _panels(self) -> None:
         code, n, column = self.code, self.call.n, self.code.variable(0)
 
         def panels(width: int) -> None:

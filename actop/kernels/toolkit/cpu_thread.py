@@ -2,7 +2,8 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -65,18 +66,27 @@ class CpuThread(ABC, Generic[S]):
         body.give(DONE)
 
         code = Code.define(module, symbol, I64, arguments=3)
-        if processor().is_x86:
-            saved = code.reserve(I32)
-            code.call("llvm.x86.sse.stmxcsr", VOID, saved)
-            flushing = _FLUSH_TO_ZERO | (0 if cls.reads_subnormals else _SUBNORMALS_ARE_ZERO)
-            mode = _MXCSR | flushing if kernel.flushes or cls.always_flushes else _MXCSR
-            code.call("llvm.x86.sse.ldmxcsr", VOID, code.pointer(code.words(mode), I32))
-        status = code.call_word(f"{symbol}_tasks", *code.arguments)
-        if processor().is_x86:
-            code.call("llvm.x86.sse.ldmxcsr", VOID, saved)
+        flushes = kernel.flushes or cls.always_flushes
+        with float_mode(code, flushes=flushes, reads_subnormals=cls.reads_subnormals):
+            status = code.call_word(f"{symbol}_tasks", *code.arguments)
         if kernel.streaming:
             code.builder.fence("seq_cst")
         code.give(status)
+
+
+@contextmanager
+def float_mode(code: Code, *, flushes: bool, reads_subnormals: bool) -> Iterator[None]:
+    """Sets x86's mode for a block, whose arithmetic must start and end in memory."""
+    if not processor().is_x86:
+        yield
+        return
+    saved = code.reserve(I32)
+    code.call("llvm.x86.sse.stmxcsr", VOID, saved)
+    flushing = _FLUSH_TO_ZERO | (0 if reads_subnormals else _SUBNORMALS_ARE_ZERO)
+    mode = _MXCSR | flushing if flushes else _MXCSR
+    code.call("llvm.x86.sse.ldmxcsr", VOID, code.pointer(code.words(mode), I32))
+    yield
+    code.call("llvm.x86.sse.ldmxcsr", VOID, saved)
 
 
 def subroutine(

@@ -40,6 +40,7 @@ from actop.layers.attention import attention
 from actop.layers.convolution import conv2d
 from actop.layers.embedding.tables import EmbeddingTables
 from actop.layers.products import linear, matmul
+from actop.layers.quantized.weight import QuantizedWeight
 from actop.operator import Operator, activation
 
 __version__ = "0.1.0"
@@ -49,6 +50,7 @@ softrelu = softplus
 __all__ = [
     "EmbeddingTables",
     "Operator",
+    "QuantizedWeight",
     "activation",
     "attention",
     "celu",

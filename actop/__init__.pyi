@@ -11,6 +11,7 @@ from actop.layers.convolution import conv2d as conv2d
 from actop.layers.embedding.tables import EmbeddingTables as EmbeddingTables
 from actop.layers.products import linear as linear
 from actop.layers.products import matmul as matmul
+from actop.layers.quantized.weight import QuantizedWeight as QuantizedWeight
 from actop.operator import Operator as Operator
 from actop.operator import activation as activation
 
@@ -18,6 +19,7 @@ __version__: str
 __all__ = [
     "EmbeddingTables",
     "Operator",
+    "QuantizedWeight",
     "activation",
     "attention",
     "celu",

@@ -1,6 +1,6 @@
 """Quantization-aware training on scikit-learn's digits, with 4-bit weights and activations.
 
-It ends in ONNX Runtime, so it needs the packages onnxscript and onnxruntime.
+It ends on real 4-bit weights, and in ONNX Runtime, which needs onnxscript and onnxruntime.
 """
 
 import copy
@@ -40,6 +40,18 @@ def quantized(model, batches):
     return small
 
 
+def packed(small):
+    """The same network, with each weight stored as the 4-bit codes that training has settled on."""
+    return nn.Sequential(
+        *(
+            actop.nn.QuantizedLinear.from_quantizer(layer, layer.parametrizations.weight[0])
+            if isinstance(layer, nn.Linear)
+            else layer
+            for layer in small
+        )
+    )
+
+
 def in_onnx_runtime(model, sample):
     any_batch = [{0: torch.export.Dim("batch")}]
     exported = torch.onnx.export(model.eval(), (sample,), dynamic_shapes=any_batch, verbose=False)
@@ -64,6 +76,7 @@ def main():
     report(f"{BITS} bits, calibrated", small)
     train(small, seen, seen_labels, rate=1e-3, epochs=15)
     report(f"{BITS} bits, trained", small)
+    report(f"{BITS} bits, packed", packed(small))
     report(f"{BITS} bits, in ONNX Runtime", in_onnx_runtime(small, seen))
 
 

@@ -39,10 +39,10 @@ def test_dask_cluster():
 
 
 def test_quantized_digits():
-    in_float, _, trained, exported = percentages(output_of("quantized_digits.py"))
+    in_float, _, trained, packed, exported = percentages(output_of("quantized_digits.py"))
     assert trained > 94
     assert trained > in_float - 2
-    assert exported == trained
+    assert exported == packed == trained
 
 
 def test_patch_gpt2():

@@ -33,7 +33,7 @@ class Backward:
 
     @eagerly
     def __call__(self, dy: Any, *, wrt: Wrt = None, out: Any = None) -> Any:
-        """The gradients that `wrt` names, in its order; None for an input that was not given."""
+        """The gradients that `wrt` names, in its order; None for an absent or quantized input."""
         is_tuple = wrt is None or isinstance(wrt, tuple | list)
         places = self._places(self._declared[:3] if wrt is None else wrt if is_tuple else [wrt])
         wanted = tuple([place for place in places if place is not None])
@@ -57,7 +57,8 @@ class Backward:
         if not names or None in names or len(set(names)) < len(names):
             listed = ", ".join(key for key in known if isinstance(key, str) and "." not in key)
             raise ValueError(f"{layer.title}: wrt must name some of {listed}, each once: {wrt!r}")
-        return [layer.names.index(name) if name in layer.names else None for name in names]
+        moving = set(layer.names) - set(layer.frozen)
+        return [layer.names.index(name) if name in moving else None for name in names]
 
     def _outs(self, places: Sequence[int | None], out: Any) -> tuple[Any, ...] | None:
         """The entries of `out` for the gradients that exist, or None if it has none."""
@@ -66,5 +67,7 @@ class Backward:
             raise TypeError(f"{title}: out must be a tuple of {len(places)}, one per gradient")
         pairs = list(zip(places, out, strict=True))
         if any(place is None and entry is not None for place, entry in pairs):
-            raise ValueError(f"{title}: out has an array for an input that was not given")
+            raise ValueError(
+                f"{title}: out has an array for an input that was not given, or is quantized"
+            )
         return tuple([entry for place, entry in pairs if place is not None]) or None

@@ -4,10 +4,13 @@ import numbers
 from typing import Any
 
 from actop.arrays.numpy_library import as_number
+from actop.kernels.toolkit.coding import Grouped
 from actop.layers.activation import ActivationLike
 from actop.layers.backward import Backward, Wrt
-from actop.layers.function import Devices, LayerFunction, with_addends
+from actop.layers.function import Devices, LayerFunction, Settings, with_addends
+from actop.layers.quantized.weight import QuantizedWeight
 from actop.ops.product import sums
+from actop.ops.product.coded import Coded
 
 
 class Matmul(LayerFunction):
@@ -56,9 +59,15 @@ class Matmul(LayerFunction):
 
 
 class Linear(LayerFunction):
-    """activation(x @ weight.T + bias + residual), with `weight` as (outputs, inputs)."""
+    """activation(x @ weight.T + bias + residual), with `weight` as (outputs, inputs).
 
-    __name__, _sums = "linear", sums.Linear
+    The weight may be a `QuantizedWeight`.
+    """
+
+    __name__ = "linear"
+
+    def _sums(self, *form: Any) -> sums.Linear:
+        return Coded(Grouped(*form)) if form else sums.Linear()
 
     def __call__(
         self,
@@ -72,8 +81,8 @@ class Linear(LayerFunction):
         devices: Devices = None,
         device_memory: int | None = None,
     ) -> Any:
-        names, arrays = with_addends(x, weight, bias, residual)
-        return self._call(((), names, ()), activation, arrays, out, devices, device_memory)
+        settings, arrays = _arguments(x, weight, bias, residual)
+        return self._call(settings, activation, arrays, out, devices, device_memory)
 
     def vjp(
         self,
@@ -85,8 +94,8 @@ class Linear(LayerFunction):
         activation: ActivationLike = None,
     ) -> tuple[Any, Backward]:
         """The result, and `backward(dy, wrt=None, out=None)`, which gives `dx, dweight, dbias`."""
-        names, arrays = with_addends(x, weight, bias, residual)
-        return self._vjp(((), names, ()), activation, arrays)
+        settings, arrays = _arguments(x, weight, bias, residual)
+        return self._vjp(settings, activation, arrays)
 
     def backward(
         self,
@@ -101,8 +110,21 @@ class Linear(LayerFunction):
         out: Any = None,
     ) -> Any:
         """Both steps of `vjp` at once."""
-        names, arrays = with_addends(x, weight, bias, residual)
-        return self._backward(dy, wrt, out, ((), names, ()), activation, arrays)
+        settings, arrays = _arguments(x, weight, bias, residual)
+        return self._backward(dy, wrt, out, settings, activation, arrays)
+
+    def _on_packed(self, x: Any, rows: Any, form: tuple[Any, ...], bias: Any) -> Any:
+        """Makes a call with the rows of a quantized weight that a module holds."""
+        names, arrays = with_addends(x, rows, bias, None)
+        return self._call((form, names, ()), None, arrays)
+
+
+def _arguments(x: Any, weight: Any, bias: Any, residual: Any) -> tuple[Settings, tuple[Any, ...]]:
+    form: tuple[Any, ...] = ()
+    if isinstance(weight, QuantizedWeight):
+        form, weight = weight._options, weight._view(x)
+    names, arrays = with_addends(x, weight, bias, residual)
+    return (form, names, ()), arrays
 
 
 def _factor(name: str, value: Any) -> complex:

@@ -10,6 +10,7 @@ if importlib.util.find_spec("torch") is None:
 from actop.nn.activation import Activation
 from actop.nn.calibration import calibrate
 from actop.nn.embedding import QuantizedEmbeddingBag
+from actop.nn.linear import QuantizedLinear, quantize_linears
 from actop.nn.patching import patch
 from actop.nn.quantizers import AsymmetricQuantizer, SymmetricQuantizer
 
@@ -17,7 +18,9 @@ __all__ = [
     "Activation",
     "AsymmetricQuantizer",
     "QuantizedEmbeddingBag",
+    "QuantizedLinear",
     "SymmetricQuantizer",
     "calibrate",
     "patch",
+    "quantize_linears",
 ]

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from actop.interop.route import eagerly
 from actop.interop.torch.library import TORCH
 from actop.kernels.embedding.gpu_steps import MOST_ROWS
-from actop.kernels.embedding.work import Coding, Mode, Table
-from actop.layers.embedding.given import given
+from actop.kernels.embedding.work import Mode, Table
+from actop.kernels.toolkit.coding import Coding
 from actop.layers.embedding.gpu_rows import padded_bytes
 from actop.layers.embedding.lookup import look_up
 from actop.layers.embedding.quantizing import quantized_parts
-from actop.layers.embedding.rows import affine_bytes, check_width
+from actop.layers.embedding.rows import check_width
+from actop.layers.given import given
 from actop.ops.lookup import TableSet
 
 _TITLE = "QuantizedEmbeddingBag"
@@ -91,9 +92,7 @@ class QuantizedEmbeddingBag(nn.Module):
 
     @property
     def _row_bytes(self) -> tuple[int, int]:
-        return padded_bytes(self.embedding_dim, self.bits), affine_bytes(
-            Coding(self.bits, "float16")
-        )
+        return padded_bytes(self.embedding_dim, self.bits), Coding(self.bits, "float16").pair_bytes
 
     @eagerly
     def forward(

@@ -56,6 +56,11 @@ class Layer(Op):
     def names(self) -> tuple[str, ...]:
         return *self.sums.operands, *self.epilogue.routine.names[1:]
 
+    @property
+    def frozen(self) -> tuple[str, ...]:
+        """The names of the inputs whose gradient is None."""
+        return self.names[1:2] if self.sums.is_packed else ()
+
     @cached_property
     def further(self) -> dict[str, str]:
         """The names of the activation's further inputs, as `wrt` has them and as `names` has."""
@@ -84,12 +89,15 @@ class Layer(Op):
         """Checks the inputs' dtypes, and promotes them. Autocast may ask for the dtype `cast`."""
         if self._dtype:
             return Types(self._dtype, self._dtype)
-        library.check_dtypes(self.names, inputs, *COMPLEX)
+        is_packed = self.sums.is_packed
+        library.check_dtypes(self.names, inputs, *() if is_packed else COMPLEX)
         named = dict(zip(self.names, inputs, strict=True))
         named.pop("out", None)  # whose dtype has no say
         values = list(named.values())
         of_sums, later = values[: 2 + self.has_bias], values[2 + self.has_bias :]
-        is_exact = integers.are_all(library, values)
+        if is_packed:
+            values = of_sums = values[:1]
+        is_exact = not is_packed and integers.are_all(library, values)
         result = integers.DTYPE if is_exact else library.promote(values)
         self._check_complex(result)
         if is_exact or result in COMPLEX or library.promote(of_sums) == "float64":

@@ -45,6 +45,8 @@ class Sums(ABC):
     bias_axis: ClassVar[int] = -1  # of the result
     adds_bias_on_gpu: ClassVar[bool] = False  # whether torch's own kernel does, at no cost
     takes_complex: ClassVar[bool] = False
+    # Whether `b` is packed codes. It then has no gradient, and `a` alone decides the dtype.
+    is_packed: ClassVar[bool] = False
 
     @abstractmethod
     def shape(self, a: Shape, b: Shape) -> Shape:

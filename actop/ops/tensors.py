@@ -43,7 +43,7 @@ def way_of_layer(layer: Layer, inputs: Sequence[Any]) -> Callable[..., Any]:
     def without_sizes(a: Any, b: Any, _: float) -> Any:
         return torchs.stock(cast(a, types), cast(b, types), None)
 
-    is_eager = setting is Setting.PLAIN or has_alpha
+    is_eager = setting is Setting.PLAIN or has_alpha or layer.sums.is_packed
     sums = kept_wide(
         torchs.eager(inputs[0], inputs[1], types) if is_eager else without_sizes, types
     )
@@ -62,8 +62,8 @@ def _is_stock(layer: Layer, types: Types, setting: Setting, a: Tensor) -> bool:
     epilogue = layer.epilogue
     if types.result in COMPLEX:  # which no formula takes
         return True
-    if layer.count > 1 or epilogue.routine.types.in_double:  # which the stock form cannot give
-        return False
+    if layer.count > 1 or epilogue.routine.types.in_double or layer.sums.is_packed:
+        return False  # the stock form cannot give those
     if setting is Setting.PLAIN:
         return epilogue.is_bias_only and layer.sums.adds_bias_on_gpu and a.is_cuda
     # float16 overflows so early that compiled code must round it just where eager code does.

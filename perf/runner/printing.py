@@ -2,6 +2,8 @@
 
 
 def _amount(number, unit):
+    if unit == "perplexity":
+        return f"{number:,.2f}"
     if unit == "bytes":
         return f"{number / 2**20:,.2f} MB"
     return f"{number:,.2f} us" if number < 1000 else f"{number:,.0f} us"

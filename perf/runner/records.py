@@ -13,7 +13,7 @@ class Figure:
     target: float | None = None
     actop: float | None = None  # actop's own time or memory
     peer: float | None = None  # that of `against`
-    unit: str | None = None  # of those two: "us" or "bytes"
+    unit: str | None = None  # of those two: "us", "bytes" or "perplexity"
     against: str | None = None
     derived: bool = False  # whether it only restates other figures, as a mean does
     note: str | None = None

@@ -19,8 +19,10 @@ pytestmark = pytest.mark.skipif(not processor().has_fma, reason="BLAS makes all 
 @pytest.fixture
 def schemes(monkeypatch):
     """Those of the products planned from now on."""
-    schemes, address = [], cpu_tiles.address
-    monkeypatch.setattr(cpu_tiles, "address", lambda k, s: schemes.append(s) or address(k, s))
+    schemes, address = [], cpu_tiles.Product.address
+    monkeypatch.setattr(
+        cpu_tiles.Product, "address", lambda k, s: schemes.append(s) or address(k, s)
+    )
     return schemes
 
 

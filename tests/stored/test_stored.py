@@ -14,10 +14,11 @@ from click.testing import CliRunner
 import actop
 from actop.bench import convolutions, embedding, products
 from actop.cli import main
-from tests.stored import write, write_embedding, write_gated, write_operators
+from tests.stored import write, write_embedding, write_gated, write_operators, write_quantized
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/model.pt"))
 EMBEDDINGS = sorted(path.parent for path in Path(__file__).parent.glob("*/tables.pickle"))
+QUANTIZED = sorted(path.parent for path in Path(__file__).parent.glob("*/weights.pickle"))
 GATED = sorted(path.parent for path in Path(__file__).parent.glob("*/gated.pt"))
 OPERATORS = sorted(path.parent for path in Path(__file__).parent.glob("*/lambda.pickle"))
 
@@ -58,6 +59,16 @@ def test_embedding_tables_and_bags(stored):
     bag.load_state_dict(torch.load(stored / "bag_state_dict.pt"))
     for each in (bag, torch.load(stored / "bag.pt", weights_only=False)):
         assert_as_stored(write_embedding.results(tables, each), stored / "embedding.npz", 1e-6)
+
+
+@pytest.mark.parametrize("stored", QUANTIZED, ids=lambda folder: folder.name)
+def test_quantized_weights_and_their_module(stored):
+    weights = pickle.loads((stored / "weights.pickle").read_bytes())
+    assert [(each.bits, each.group_size) for each in weights] == [(4, 16), (8, None), (4, 32)]
+    module = write_quantized.make_module()
+    module.load_state_dict(torch.load(stored / "linear_state_dict.pt"))
+    for each in (module, torch.load(stored / "linear.pt", weights_only=False)):
+        assert_as_stored(write_quantized.results(weights, each), stored / "quantized.npz", 1e-6)
 
 
 @pytest.mark.parametrize("stored", GATED, ids=lambda folder: folder.name)

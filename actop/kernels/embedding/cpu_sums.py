@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from actop.codegen.builder import I8, I32, I64, Code, Int
+from actop.codegen.builder import I64, Code, Int
 from actop.functor.precision import Precision
-from actop.kernels.embedding.work import Coding, Feature, Pooling, integer_at, is_row, stride_of
-from actop.kernels.toolkit import words
+from actop.kernels.embedding.work import Feature, Pooling, integer_at, is_row, stride_of
+from actop.kernels.toolkit import cpu_codes, words
 from actop.kernels.toolkit.accumulators import Accumulators
+from actop.kernels.toolkit.coding import Coding
 from actop.kernels.toolkit.cpu_thread import subroutine
 from actop.kernels.toolkit.cpu_vectors import Simd
 from actop.launch.cpu.processor import CACHE_LINE, processor
@@ -84,10 +85,12 @@ class _Sums:
             with code.when(is_row(index, self.feature, self.reader.pooling), likely=True):
                 scale, bias = self._affine(index, position)
                 biases.add([bias])
-                row = self._decoded(codes + index * self.feature.codes_stride, size)
+                row = cpu_codes.decoded(
+                    self.math, codes + index * self.feature.codes_stride, size, bits
+                )
                 totals.add_products([self.math.spread(scale)], row)
         totals.add([self.math.spread(*biases.get())] * len(totals.each))
-        for place, vector in enumerate(self._in_order(totals.get())):
+        for place, vector in enumerate(cpu_codes.in_order(self.math, totals.get(), bits)):
             offset = (column + place * self.lanes) * self.math.size
             onto, target = (self.math.at(a, offset) for a in (run.onto, run.sums))
             builder.store(builder.fadd(builder.load(onto), vector), target)
@@ -114,26 +117,3 @@ class _Sums:
             place = weights + position * stride_of(operand, stride)
             pair = self.builder.fmul(pair, both.spread(both.scalar.load(place, operand.dtype)))
         return self.code.unpack(pair)
-
-    def _decoded(self, start: Int, size: int) -> list[ir.Value]:
-        """Decodes `size` bytes. 4-bit codes give a vector of even columns and then one of odd."""
-        builder, math, vectors = self.builder, self.math, []
-        for offset in range(0, size, self.lanes):
-            count = min(size - offset, self.lanes)
-            stored = self.code.load(start, ir.VectorType(I8, count), offset, align=1)
-            padded = [min(lane, count) for lane in range(self.lanes)]
-            codes = self.code.shuffle(stored, stored.type(None), padded)
-            parts = [builder.zext(codes, math.of(I32))]
-            if self.reader.coding.bits == 4:
-                low = builder.and_(parts[0], math.constant(I32, 15))
-                parts = [low, builder.lshr(parts[0], math.constant(I32, 4))]
-            vectors += [builder.sitofp(part, math.type) for part in parts]
-        return vectors
-
-    def _in_order(self, sums: list[ir.Value]) -> list[ir.Value]:
-        if self.reader.coding.bits == 8:
-            return sums
-        order = [column // 2 + column % 2 * self.lanes for column in range(2 * self.lanes)]
-        halves = order[: self.lanes], order[self.lanes :]
-        pairs = zip(sums[::2], sums[1::2], strict=True)
-        return [self.code.shuffle(even, odd, half) for even, odd in pairs for half in halves]

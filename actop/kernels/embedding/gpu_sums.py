@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from actop.codegen.builder import F32, I32, Int, Variable, Variables
+from actop.codegen.builder import I32, Int, Variable, Variables
 from actop.codegen.ptx import PtxArithmetic
 from actop.codegen.storage import ITEMSIZE, STORED
-from actop.kernels.embedding.work import WEIGHTS, BagWork, Coding, Feature, Pooling, is_row
+from actop.kernels.embedding.work import WEIGHTS, BagWork, Feature, Pooling, is_row
 from actop.kernels.toolkit.accumulators import Accumulators
+from actop.kernels.toolkit.coding import Coding
+from actop.kernels.toolkit.gpu_codes import decoded
 from actop.kernels.toolkit.gpu_thread import LOAD_BYTES
-
-_AND_OR = "lop3.b32 $0, $1, $2, $3, 0xEA;"
-_ONE, _FRACTION_BITS = 127, 23  # float32's exponent field for 1, and the bits below that field
 
 
 class Scheme(NamedTuple):
@@ -108,7 +107,7 @@ class BagSums:
             place = self.job.addresses[WEIGHTS] + position * self.job.stride(WEIGHTS)
             weight = code.load(place, STORED[self.kernel.operands[WEIGHTS].dtype])
         row = code.integer(self.builder.select(counts.ir, code.c_int(index), I32(0)))
-        pair, size = 2 * ITEMSIZE[coding.affine], self.scheme.unit * coding.bits // 8
+        pair, size = coding.pair_bytes, self.scheme.unit * coding.bits // 8
         affine = self._words(feature.affine + row * pair, pair)
         stride = code.integer(code.c_int(feature.codes_stride))  # a 32-bit product is quicker
         codes = self._words(feature.codes + row * stride, size)
@@ -123,23 +122,7 @@ class BagSums:
             factor = builder.select(counts, given, self.math.type(0))
             scale, bias = builder.fmul(scale, factor), builder.fmul(bias, factor)
         biases.add([bias])
-        self.totals.add_products([scale], self._decoded(words[split:], coding))
+        self.totals.add_products([scale], decoded(self.math, words[split:], coding.bits))
 
     def _words(self, start: Int, size: int) -> list[ir.Value]:
         return self.code.unpack(self.code.load(start, ir.VectorType(I32, size // 4), align=size))
-
-    def _decoded(self, words: list[ir.Value], coding: Coding) -> list[ir.Value]:
-        """Converts codes to floats, without the GPU's slow instruction for that.
-
-        A code is masked where it lies, under the exponent that makes its lowest bit worth 1, and
-        the power of two that this adds is subtracted.
-        """
-        builder, values = self.builder, []
-        for half in (part for word in words for part in (word, builder.lshr(word, I32(16)))):
-            for shift in range(0, 16, coding.bits):
-                mask, power = (1 << coding.bits) - 1 << shift, _FRACTION_BITS - shift
-                operands = [half, I32(mask), I32(_ONE + power << _FRACTION_BITS)]
-                raised = self.code.assembly(_AND_OR, "=r,r,r,r", I32, operands)
-                raised = builder.bitcast(raised, F32)
-                values.append(self.math.convert(builder.fsub(raised, F32(2.0**power))))
-        return values

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from actop.codegen.builder import I64, WORD, Code, Int, IntLike
 from actop.codegen.storage import STORED
 from actop.kernels.toolkit import words
+from actop.kernels.toolkit.coding import Coding
 from actop.launch.job import Field, Job
 from actop.launch.kernel import Access, Operand
 
@@ -24,13 +25,6 @@ To the program, the first input is the finished sum.
 PRUNED = -1
 MOST_COLUMNS = 2**16  # of a table
 NOTHING_FOUND = 0x7F7F7F7F7F7F7F7F  # in a `Report`; a GPU fills it in a byte at a time
-
-
-class Coding(NamedTuple):
-    """How a row is quantized."""
-
-    bits: int
-    affine: str  # the dtype of its scale and its bias, which lie side by side
 
 
 class Table(NamedTuple):

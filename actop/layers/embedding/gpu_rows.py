@@ -3,11 +3,12 @@
 import numpy as np
 
 from actop.kernels.embedding.gpu_steps import MOST_ROWS, UNIT
-from actop.kernels.embedding.work import Coding, Table
+from actop.kernels.embedding.work import Table
+from actop.kernels.toolkit.coding import Coding
 from actop.launch.cuda.devices import gpu
 from actop.launch.cuda.memory import Memory
 from actop.launch.job import ceil_div
-from actop.layers.embedding.rows import PackedRows, affine_bytes
+from actop.layers.embedding.rows import PackedRows
 
 
 def padded_bytes(width: int, bits: int) -> int:
@@ -22,7 +23,7 @@ class GpuRows:
         if rows > MOST_ROWS:
             raise ValueError(f"on a GPU a table may have {MOST_ROWS} rows, not {rows}")
         self.coding, self.shape, self.device = coding, (rows, width), device
-        self._strides = size, pair = padded_bytes(width, coding.bits), affine_bytes(coding)
+        self._strides = size, pair = padded_bytes(width, coding.bits), coding.pair_bytes
         self.nbytes, held = rows * (size + pair), max(rows, 1)  # a bad index reads the first row
         self._memory, self._starts = Memory(gpu(device), held * (size + pair)), (0, held * size)
         codes, affine = (self._memory.address + start for start in self._starts)

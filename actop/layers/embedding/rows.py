@@ -2,33 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from actop.arrays.library import CPU
-from actop.kernels.embedding.work import MOST_COLUMNS, Coding, Table
+from actop.kernels.embedding.work import MOST_COLUMNS, Table
+from actop.kernels.toolkit.coding import Coding
+from actop.layers.quantizing import unpacked
 
 Bytes: TypeAlias = NDArray[np.uint8]
 PackedLayout: TypeAlias = Literal["fbgemm", "torch"]
-_CHUNK = 2**18  # elements that are converted at a time
-
-
-def chunks(rows: int, width: int) -> Iterator[slice]:
-    step = max(1, _CHUNK // width)
-    return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
 
 
 def coding_in(layout: PackedLayout, bits: int) -> Coding:
     if layout not in ("fbgemm", "torch"):
         raise ValueError(f'layout must be "fbgemm" or "torch", not {layout!r}')
     return Coding(bits, "float32" if (layout, bits) == ("torch", 8) else "float16")
-
-
-def affine_bytes(coding: Coding) -> int:
-    return 2 * np.dtype(coding.affine).itemsize
 
 
 def check_width(name: str, width: int, bits: int) -> None:
@@ -76,7 +67,7 @@ class PackedRows(NamedTuple):
     @classmethod
     def empty(cls, coding: Coding, rows: int, width: int) -> PackedRows:
         """Scales stay beside their codes: apart, lookups took up to a third longer."""
-        pair = affine_bytes(coding)
+        pair = coding.pair_bytes
         packed = np.empty((rows, pair + width * coding.bits // 8), np.uint8)
         return cls(coding, packed[:, pair:], packed[:, :pair])
 
@@ -84,7 +75,7 @@ class PackedRows(NamedTuple):
     def within(cls, packed: Bytes, bits: int, layout: PackedLayout) -> PackedRows:
         """Views of packed rows."""
         coding = coding_in(layout, bits)
-        pair = affine_bytes(coding)
+        pair = coding.pair_bytes
         if layout == "fbgemm":
             return cls(coding, packed[:, pair:], packed[:, :pair])
         return cls(coding, packed[:, :-pair], packed[:, -pair:])
@@ -117,8 +108,6 @@ class PackedRows(NamedTuple):
         return np.ascontiguousarray(self.affine).view(self.coding.affine)
 
     def values(self) -> NDArray[np.float32]:
-        codes = self.codes
-        if self.coding.bits == 4:
-            codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(self.shape)
         scale, bias = np.hsplit(self.scale_and_bias().astype(np.float32), 2)
-        return codes * scale + bias
+        values: NDArray[np.float32] = unpacked(self.codes, self.coding.bits) * scale + bias
+        return values

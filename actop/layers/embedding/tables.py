@@ -1,7 +1,6 @@
 """`EmbeddingTables`, as users call it."""
 
 import operator
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -10,23 +9,23 @@ from numpy.typing import NDArray
 
 from actop.arrays.imports import is_compiling
 from actop.arrays.library import CPU
-from actop.kernels.embedding.work import Coding, Mode
+from actop.kernels.embedding.work import Mode
+from actop.kernels.toolkit.coding import Coding
 from actop.layers.activation import ActivationLike
 from actop.layers.embedding import quantizing
 from actop.layers.embedding.borrowed import Borrowed
-from actop.layers.embedding.given import Given, given
 from actop.layers.embedding.gpu_rows import GpuRows
 from actop.layers.embedding.lookup import look_up
 from actop.layers.embedding.rows import (
     Bytes,
     PackedLayout,
     PackedRows,
-    affine_bytes,
     check_scales,
     check_width,
-    chunks,
     coding_in,
 )
+from actop.layers.given import Given, device_number, device_text, given
+from actop.layers.quantizing import chunks
 from actop.ops.lookup import TableSet
 
 FORMAT_VERSION = 1
@@ -136,8 +135,7 @@ class EmbeddingTables:
 
     @property
     def device(self) -> str:
-        number = self._held[0].device
-        return "cpu" if number == CPU else f"cuda:{number}"
+        return device_text(self._held[0].device)
 
     def dequantize(self, table: int) -> NDArray[np.float32]:
         """One table's values, as a NumPy array."""
@@ -151,7 +149,7 @@ class EmbeddingTables:
         """A copy of one table as FBGEMM or PyTorch packs it, as a NumPy array."""
         rows = self._table(table)
         coding = coding_in(layout, rows.coding.bits)
-        packed = np.empty((rows.shape[0], rows.table.code_bytes + affine_bytes(coding)), np.uint8)
+        packed = np.empty((rows.shape[0], rows.table.code_bytes + coding.pair_bytes), np.uint8)
         target = PackedRows.within(packed, coding.bits, layout)
         for part in chunks(*rows.shape):
             own = rows.part(part)
@@ -160,7 +158,7 @@ class EmbeddingTables:
 
     def to(self, device: Any) -> Self:
         """A copy on "cpu", or on a GPU such as "cuda:0"."""
-        number = _device_number(device)
+        number = device_number(device)
         return type(self)([_copy(rows, number) for rows in self._held])
 
     def _table(self, table: int) -> Held:
@@ -182,7 +180,7 @@ class EmbeddingTables:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (version := state["format_version"]) != FORMAT_VERSION:
             raise ValueError(f"these tables have format {version}, and need a later actop")
-        device = _device_number(state["device"])
+        device = device_number(state["device"])
         stored = (PackedRows.within(t["rows"], t["bits"], t["layout"]) for t in state["tables"])
         EmbeddingTables.__init__(self, [_copy(rows, device) for rows in stored])
 
@@ -190,7 +188,10 @@ class EmbeddingTables:
 def _each_given(tables: Iterable[Any], bits: Any) -> list[tuple[str, Given, int]]:
     if len(getattr(tables, "shape", ())) == 2:
         raise TypeError("tables must be a list of matrices: for one table, pass [table]")
-    matrices = [given(f"table {place}", table) for place, table in enumerate(tables)]
+    matrices = [
+        given(f"table {place}", table, ": pass a list of tables")
+        for place, table in enumerate(tables)
+    ]
     each = list(bits) if np.ndim(bits) else [bits] * len(matrices)
     if not matrices:
         raise ValueError("there must be at least one table")
@@ -208,9 +209,9 @@ def _unpacked(name: str, matrix: Given, bits: int, layout: PackedLayout) -> Held
     coding, (count, size) = coding_in(layout, bits), matrix.shape
     if matrix.dtype != "uint8":
         raise TypeError(f"{name} must be packed as uint8, not {matrix.dtype}")
-    if size <= affine_bytes(coding):
+    if size <= coding.pair_bytes:
         raise ValueError(f"{name} has {size} bytes in a row: no more than its scale and bias take")
-    check_width(name, width := (size - affine_bytes(coding)) * 8 // bits, bits)
+    check_width(name, width := (size - coding.pair_bytes) * 8 // bits, bits)
     for first in range(0, count, max(_SAMPLE_ROWS, count // _SAMPLES)):
         sample = matrix.read(slice(first, min(first + _SAMPLE_ROWS, count)))
         check_scales(name, first, PackedRows.within(sample, bits, layout), layout)
@@ -236,9 +237,3 @@ def _copy(rows: Held, device: int) -> Held:
     for part in chunks(rows.shape[0], rows.shape[1] // 16 + 1):  # bytes alone need no conversion
         copy.put(part, rows.part(part))
     return copy
-
-
-def _device_number(device: Any) -> int:
-    if not (named := re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))):
-        raise ValueError(f'device must be "cpu", or a GPU such as "cuda:0", not {device!r}')
-    return CPU if named[0] == "cpu" else int(named[1] or 0)

@@ -57,6 +57,7 @@ class Attention(Op):
     values: tuple[float, ...]  # of the parameters
     formula: Any = None  # the score as a function of arrays, if there is one
     again: Any = field(default=None, repr=False)
+    frozen = ()  # the names of the inputs whose gradient is None
 
     @classmethod
     def of(

@@ -1,0 +1,25 @@
+"""Turns packed codes into floats on a GPU."""
+
+from llvmlite import ir
+
+from actop.codegen.arithmetic import Arithmetic
+from actop.codegen.builder import F32, I32
+
+_AND_OR = "lop3.b32 $0, $1, $2, $3, 0xEA;"
+_ONE, _FRACTION_BITS = 127, 23  # float32's exponent field for 1, and the bits below that field
+
+
+def decoded(math: Arithmetic, words: list[ir.Value], bits: int) -> list[ir.Value]:
+    """Converts the codes in 32-bit words, without the GPU's slow instruction for that.
+
+    A code is masked where it lies, under the exponent that makes its lowest bit worth 1, and
+    the power of two that this adds is subtracted.
+    """
+    builder, values = math.builder, []
+    for half in (part for word in words for part in (word, builder.lshr(word, I32(16)))):
+        for shift in range(0, 16, bits):
+            mask, power = (1 << bits) - 1 << shift, _FRACTION_BITS - shift
+            operands = [half, I32(mask), I32(_ONE + power << _FRACTION_BITS)]
+            raised = builder.bitcast(math.code.assembly(_AND_OR, "=r,r,r,r", I32, operands), F32)
+            values.append(math.convert(builder.fsub(raised, F32(2.0**power))))
+    return values

@@ -1,0 +1,1 @@
+"""`QuantizedWeight`: making its packed rows, and holding them on a device."""

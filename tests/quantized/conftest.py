@@ -1,0 +1,1 @@
+from tests.attention.conftest import backend, emulated, kind  # noqa: F401

@@ -66,7 +66,8 @@ def test_the_result_has_the_type_of_x(kind, rng, dtype, batch):
 
 
 @pytest.mark.parametrize(
-    ("rows", "inputs", "form"), [(1, 3200, (4, 32)), (3, 45, (8, 16, "f4")), (10, 70, (4, None))]
+    ("rows", "inputs", "form"),
+    [(1, 3200, (4, 32)), (3, 45, (8, 16, "f4")), (1, 64, (8, 32)), (10, 70, (4, None))],
 )
 def test_the_gpus_kernels(emulated, rng, monkeypatch, rows, inputs, form):
     monkeypatch.setattr(coded, "_MOST_DECODED", 1)
@@ -92,6 +93,15 @@ def test_a_weight_of_zero_is_exactly_zero(kind, rng, rows):
     x[:, 0] = 1
     y = kind.fetch(actop.linear(kind.send(x), weight))
     np.testing.assert_array_equal(y, weight.dequantize()[None, :, 0].repeat(rows, 0))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_ends_of_float16_as_scales(backend, rng, bits):
+    codes = rng.integers(2**bits, size=(2, 32), dtype=np.uint8)
+    scale = np.array([[65504], [6e-8]], "f2")
+    weight = QuantizedWeight.from_codes(*map(backend.send, (codes, scale, -scale)), bits)
+    x = rng.standard_normal((2, 32), np.float32) * np.float32([[1e25], [1e-20]])
+    assert_product(backend.fetch(actop.linear(backend.send(x), weight)), x, weight.dequantize().T)
 
 
 @pytest.mark.parametrize("rows", [1, 20])
@@ -131,6 +141,8 @@ def test_calls(kind, rng):
     if kind.name == "numpy":
         with pytest.raises(TypeError, match="devices"):
             actop.linear(x, weight, devices=["cpu"])
+        with pytest.raises(TypeError, match="dequantize"):
+            actop.matmul(x, weight)
     else:
         with pytest.raises(ValueError, match="CPU"):
             actop.linear(kind.send(x), weight.to("cpu"))

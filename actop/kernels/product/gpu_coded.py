@@ -143,6 +143,7 @@ class _FewRows(_Reader):
         (begin, end), strides, rows = task.columns(), job.summed[0][1:], job[Field.ROWS]
         a = [task.addresses[_A] + (rows - 1).min(r) * strides[_A] for r in range(height)]
         b = [task.addresses[_B] + (begin + c).min(end - 1) * job.stride(_B) for c in range(across)]
+        self.is_shrunk = self.coding.affine == "float16" and self.kernel.precision.bits == 32
         self.totals = [Accumulators(self.math, across) for _ in range(height)]
         low_bits = a[0] | strides[_A] | b[0] | job.stride(_B)
         is_even = (low_bits & LOAD_BYTES - 1 == 0) & (self.k & STEP - 1 == 0)
@@ -163,7 +164,13 @@ class _FewRows(_Reader):
             total = Accumulators(self.math, 1)
             for other in range(team // WARP):
                 total.add([self.builder.load(shared((warp + other) * count + member))])
-            finish_element(self, total.get()[0], moved(task.addresses, strides, row), column)
+            factor = self.math.type(1 / gpu_codes.SHRINK if self.is_shrunk else 1)
+            finish_element(
+                self,
+                self.builder.fmul(total.get()[0], factor),
+                moved(task.addresses, strides, row),
+                column,
+            )
 
     def _step(self, a: list[Int], b: list[Int], k: Int, is_aligned: bool) -> None:
         bits, even = self.coding.bits, LEAST_GROUP if self.scheme.group % STEP else STEP
@@ -172,11 +179,16 @@ class _FewRows(_Reader):
         for at in range(0, STEP, _PIECE):
             own = slice(at * bits // 32, (at + _PIECE) * bits // 32)
             weights = [
-                self.values(c[own], p[at // even]) for c, p in zip(codes, pairs, strict=True)
+                self._weights(c[own], p[at // even]) for c, p in zip(codes, pairs, strict=True)
             ]
             for totals, row in zip(self.totals, a, strict=True):
                 for x, *column in zip(self._piece(row, k + at, is_aligned), *weights, strict=True):
                     totals.add_products([x], column)
+
+    def _weights(self, words: list[ir.Value], pair: list[ir.Value]) -> list[ir.Value]:
+        if self.is_shrunk:
+            return gpu_codes.shrunk_values(self.math, words, self.coding.bits, pair)
+        return self.values(words, pair)
 
     def _piece(self, row: Int, k: Int, is_aligned: bool) -> list[ir.Value]:
         """Loads a piece of a row of `a`, with zeros past its end."""

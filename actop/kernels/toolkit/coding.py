@@ -9,6 +9,7 @@ from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic
 from actop.codegen.storage import ITEMSIZE
+from actop.functor.expression import input_at
 from actop.launch.job import ceil_div
 
 STEP = 32  # columns of a weight that a kernel decodes at a time
@@ -69,4 +70,6 @@ def values_of(
     scale, bias = pair
     if affine == "float16":
         return [math.multiply_add(each, scale, bias) for each in codes]
-    return [math.builder.fadd(math.builder.fmul(each, scale), bias) for each in codes]
+    # As operations of a formula, which no compiler may fuse.
+    product, total = input_at(0) * input_at(1), input_at(0) + input_at(1)
+    return [math.operate(total, [math.operate(product, [each, scale]), bias]) for each in codes]

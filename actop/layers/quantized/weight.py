@@ -2,7 +2,7 @@
 
 import sys
 from functools import partial
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -119,6 +119,10 @@ class QuantizedWeight:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        """Without this, NumPy would decode it row by row at every call that is given it."""
+        raise TypeError("only linear takes a QuantizedWeight: for an array, call its dequantize")
 
     def __repr__(self) -> str:
         groups = f"groups of {self.group_size}" if self.group_size else "whole rows"

@@ -28,7 +28,7 @@ from actop.ops.product.steps import add_multiplication
 from actop.ops.product.sums import Linear, Matmul
 from actop.ops.sums import Types
 
-_MOST_DECODED = 2**23  # weights at a time on a GPU, which then stay in its L2 cache
+_MOST_DECODED = 2**25  # weights at a time on a GPU; fewer would wait for the host's launches
 
 
 @dataclass(frozen=True)
@@ -114,6 +114,7 @@ class Coded(Linear):
                 if self.is_transposed:
                     left, right, target = _cut(a, 2, block), values, sums
                 c = planner.reserve(Layout.dense(precision.name, (parts, *target.layout.shape)))
+                left, right = (for_blas(draft, each, dtype) for each in (left, right))
                 add_multiplication(draft, [left, right, c], is_scaled=False)
                 terms = [_matrix(_cut(c, 0, range(part, part + 1))) for part in range(parts)]
                 adds = self.is_transposed and first > 0

@@ -3,7 +3,7 @@
 import math
 import numbers
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -75,7 +75,7 @@ class Attention(LayerFunction):
 
     def _op(self, settings: Settings, applied: Applied, again: partial[Any]) -> op.Attention:
         (causal, window), masks, scales = settings
-        formula, scale = applied.bound(self.__name__), scales[0].real if scales else None
+        formula, scale = applied.bound(self.__name__), cast(float, scales[0]) if scales else None
         return op.Attention.of(formula, causal, window, bool(masks), scale, again)
 
 

@@ -108,6 +108,12 @@ def test_a_scale_that_float32_cannot_hold(rng):
     assert_near(y, reference.attention(*map(exact, (q, k, v)), scale=1.0))
 
 
+def test_a_further_input_that_float32_cannot_hold(rng):
+    arrays, score = qkv(rng, 3, 5).values(), partial(lambda s, b: s * b / b, b=1e100)
+    found = actop.attention.backward(1.0, *arrays, score=score)
+    np.testing.assert_allclose(found[0], actop.attention.backward(1.0, *arrays)[0], atol=1e-6)
+
+
 def test_a_second_call_takes_the_short_path(kind, rng):
     arrays = list(map(kind.send, qkv(rng, 20, 20).values()))
     assert_planned_once(lambda: actop.attention(*arrays, causal=True, score="tanh"))
@@ -208,6 +214,8 @@ def test_dask_arrays_are_cut_along_the_batch(rng, of_keys):
     assert y.numblocks[0] > 1
     assert y.numblocks[1:] == (1 if of_keys == (4, 2) else 2, 1, 1)
     np.testing.assert_array_equal(y.compute(), actop.attention(q, k, v, **options))
+    with pytest.raises(TypeError, match="gradients take no Dask arrays"):
+        actop.attention.vjp(*lazy)
     assert pickle.loads(pickle.dumps(actop.attention)) is actop.attention
 
 

@@ -146,6 +146,20 @@ def test_a_score_compiles_to_actops_kernels(device, backend):
         assert_close(compiled(*inputs), ours(*inputs))
 
 
+@pytest.mark.parametrize("score", [None, "tanh"])
+def test_symbolic_options(score):
+    def attend(q, k, v, window, factor):
+        scale = factor * q.shape[-1] ** -0.5
+        return actop.attention(q, k, v, window=window, scale=scale, score=score)
+
+    compiled, inputs = (
+        torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True),
+        tensors("cpu"),
+    )
+    for options in ((3, 0.5), (4, 2.0)):
+        assert_close(compiled(*inputs, *options), attend(*inputs, *options))
+
+
 class Attending(torch.nn.Module):
     def __init__(self, **options):
         super().__init__()

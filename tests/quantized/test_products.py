@@ -134,6 +134,7 @@ def test_calls(kind, rng):
         kind.fetch(actop.linear(own := kind.send(x), weight, out=own)), kind.fetch(expected)
     )
     assert actop.linear(kind.send(x[:0]), weight).shape == (0, 64)
+    assert actop.linear(kind.send(x), QuantizedWeight.quantize(kind.send(x[:0]))).shape == (30, 0)
     half = kind.fetch(actop.linear(kind.send(x[:1].astype("f2")), weight, kind.send(x[0])))
     assert half.dtype == "f2"
     with pytest.raises(ValueError, match=r"\(30, 63\) and \(64, 64\)"):

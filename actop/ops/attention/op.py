@@ -109,7 +109,7 @@ class Attention(Op):
 
     @cached_property
     def for_vjp(self) -> Attention:
-        return self.changed(for_vjp=True)
+        return replace(self.changed(for_vjp=True), again=None)
 
     def heads(self, inputs: Sequence[Array]) -> Heads:
         return Heads.of(self.title, self.names, list(map(shape_of, inputs)))
@@ -292,7 +292,11 @@ class AttentionGradients(Op):
         return way
 
     def in_double(self) -> AttentionGradients:
-        return self  # the forward has seen any huge number that a score depends on
+        return AttentionGradients(self.forward.in_double(), self.wanted)
+
+    def for_inputs(self, inputs: Sequence[Any]) -> AttentionGradients:
+        """The kept rows have the forward's precision, in which `dy` has had no say."""
+        return super().for_inputs(inputs[1:])
 
     @property
     def graph_name(self) -> str:

@@ -125,10 +125,10 @@ def _mask(op: Attention, inputs: Sequence[Any]) -> Tensor | None:
 
 def _for_each_head(heads: Heads, x: Tensor) -> Tensor:
     """Repeats the heads of `k` or `v` that several of `q`'s share."""
-    if (own := heads_of(private.plain_shape(x))) not in heads.shared:
+    if heads_of(private.plain_shape(x)) not in heads.shared:
         return x
     count = heads.scores[-3]
-    return x.index_select(-3, torch.arange(count, device=x.device) // (count // own))
+    return x.index_select(-3, torch.arange(count, device=x.device) * x.shape[-3] // count)
 
 
 def _stock(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:

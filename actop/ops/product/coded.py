@@ -57,7 +57,7 @@ class Coded(Linear):
     def arranged(self, a: Buffer, b: Buffer, others: Sequence[Buffer]) -> list[Buffer]:
         """Views the bytes with the weight's own shape, in which only the rows' stride is true."""
         dtype, (rows, _), strides = b.layout
-        if dtype != "uint8" or strides[1] != 1:
+        if dtype != "uint8" or (rows and strides[1] != 1):
             raise ValueError("linear: a quantized weight's rows must be contiguous uint8")
         b = b.viewed((rows, self.form.inputs), strides)
         return Matmul.arranged(self, a, b if self.is_transposed else transposed(b), others)

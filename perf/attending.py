@@ -47,7 +47,7 @@ def attention_layer(run):
     figures, square = {"forward": [], "training": [], "share": []}, torch.randn(1536, 1536)
     square = square[: run.size(None, 64), : run.size(None, 64)]
     cells = list(itertools.product(BATCHES, HEAD_SIZES, (False, True)))
-    for length, head, causal in run.size(cells, [(4096, 32, True)]):
+    for length, head, causal in run.size(cells, [(4096, 32, False), (4096, 32, True)]):
         shape, title = (*BATCHES[length], run.size(length, 64), head), _title(length, head, causal)
         functions = {
             "actop": partial(actop.attention, causal=causal),
@@ -126,7 +126,7 @@ def attention_scores(run):
         capped["compiled"] = torch.compile(_capped_eagerly, dynamic=True)
     cells = [(128, 64), (512, 32), (512, 128), (2048, 64), (8192, 32), (8192, 128)]
     cells = list(itertools.product(cells, (False, True)))
-    for name, ((length, head), causal) in itertools.product(figures, run.size(cells, cells[:1])):
+    for name, ((length, head), causal) in itertools.product(figures, run.size(cells, cells[:2])):
         shape = *BATCHES[length], run.size(length, 32), head
         functions = _ways_to_score(name, *shape[1:3], causal, capped)
         times = _checked_race(run, _both_ways(functions, _operands(shape))["training"], 1e-3, 3)
@@ -153,7 +153,7 @@ def gpu_attention(run):
     figures = {key: [] for key in itertools.product(("plain", "soft cap"), ("forward", "training"))}
     sizes = [(128, 64), (512, 32), (512, 128), (2048, 64), (8192, 32), (8192, 128)]
     cells = list(itertools.product((torch.bfloat16, torch.float32), sizes, (False, True)))
-    for dtype, (length, head), causal in run.size(cells, cells[1:2]):
+    for dtype, (length, head), causal in run.size(cells, [c for c in cells if c[1] == sizes[0]]):
         options = {"device": "cuda", "dtype": dtype}
         operands = _operands((run.size(16384 // length, 1), 16, length, head), **options)
         title = f"{dtype_name(dtype)}, {_title(length, head, causal)}"

@@ -34,8 +34,7 @@ LAYERS = {
 # The smallest products that actop leaves to BLAS: (dtype, the shapes of x and the weight)
 TO_BLAS = {
     "complex": ("complex64", (4, 4), (4, 4)),
-    "a matrix times a row": ("float32", (1, 1024), (1025, 1024)),
-    "a matrix times a vector": ("float32", (1024,), (1025, 1024)),
+    "a matrix times a column": ("float32", (1025, 1024), (1, 1024)),
 }
 
 

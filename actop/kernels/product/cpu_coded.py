@@ -15,10 +15,11 @@ from actop.kernels.toolkit import cpu_codes
 from actop.kernels.toolkit.coding import ALIGNMENT, LEAST_GROUP, STEP, values_of
 from actop.kernels.toolkit.cpu_microkernel import Tile
 from actop.kernels.toolkit.cpu_vectors import Simd, Vectors
-from actop.launch.cpu.processor import processor
+from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.job import Field
 
 MOST_KC = 4096  # for few rows
+_MOST_ACROSS = 4  # rows of the weight that few rows of `a` meet together
 _PAIRS = MOST_KC // LEAST_GROUP + 8  # room for the scales and biases of a block of K
 Affine = Callable[[Int], list[ir.Value]]  # from a group to its scale and bias, in every lane
 
@@ -35,6 +36,8 @@ class CodedProduct(Product):
         self.code_bytes = self.padded * self.coding.bits >> 3
         if self.scheme.packing is Packing.DOTS:
             self.ordered = self.scratch(self.job[Field.PART_ROWS] * self.padded * self.size)
+            room = _MOST_ACROSS * _PAIRS * 2 * self.size + CACHE_LINE
+            self.pairs = self.code.stack(room // WORD) + (CACHE_LINE - 1) & -CACHE_LINE
             self.ordered_from = self.code.variable(0)
 
     def _group_of(self, column: Int) -> Int:
@@ -50,6 +53,11 @@ class CodedProduct(Product):
         bits, lanes, unit = self.coding.bits, self.lanes, self.lanes * 8 // self.coding.bits
         even = LEAST_GROUP if self.group % STEP else STEP  # so many columns share their group
         pair_at = cache(lambda piece: affine(self._group_of(first + piece * even)))
+        if lanes == 2**bits and even == STEP:  # a vector holds all the values of the group
+            codes = [self.math.type(list(map(float, range(lanes))))]
+            (table,) = values_of(self.math, codes, pair_at(0), self.coding.affine)
+            yield from cpu_codes.looked_up(self.math, row + (first >> 1), table)
+            return
         for at in range(0, STEP, unit):
             pair = pair_at(at // even)
             if unit > even:  # the upper lanes are in the next piece
@@ -120,7 +128,9 @@ class CodedProduct(Product):
     def dots(self) -> None:
         """Emits a task's dot products, by blocks of K whose part of `a` stays in the L1 cache."""
         code, height = self.code, self.scheme.rows
-        across = min(4, (16 if processor().vector_bytes == 64 else 8) // height, self.lanes)
+        across = min(
+            _MOST_ACROSS, (16 if processor().vector_bytes == 64 else 8) // height, self.lanes
+        )
         kind = ir.VectorType(self.math.element, across)
         self._order_a()
         with (
@@ -141,7 +151,7 @@ class CodedProduct(Product):
 
     def _coded_tile(self, rows: list[Int], weights: list[Int], start: Int, end: Int) -> Tile:
         code, math, ahead = self.code, self.math, self.job.stride(B) * len(weights)
-        affines = [self._widened_affine(each, start, end, ahead) for each in weights]
+        affines = self._widened_affines(weights, start, end, ahead)
         tile = Tile(math, len(rows), len(weights))
         with code.range(start, end, STEP) as k:
             for each in weights:  # the next tile's rows, which are too short for the CPU to foresee
@@ -162,23 +172,23 @@ class CodedProduct(Product):
                         total.set(math.multiply_add(x, vector, total.get()))
         return tile
 
-    def _widened_affine(self, row: Int, start: Int, end: Int, ahead: IntLike) -> Affine:
+    def _widened_affines(
+        self, rows: list[Int], start: Int, end: Int, ahead: IntLike
+    ) -> list[Affine]:
         """Converts a block's scales and biases together, so that each is then a plain load."""
         code, pair_bytes, room = self.code, self.coding.pair_bytes, 2 * self.size
-        together, scratch = ALIGNMENT // pair_bytes, code.stack(_PAIRS * room // WORD)
-        first, math = (
-            self._group_of(start) & -together,
-            Simd(code, self.kernel.precision, 2 * together),
-        )
+        together = ALIGNMENT // pair_bytes
+        first = self._group_of(start) & -together
+        math = Simd(code, self.kernel.precision, 2 * together)
+        owns = [self.pairs + index * _PAIRS * room for index in range(len(rows))]
         with code.range(first, self._group_of(end - 1) + 1, together) as group:
-            place = row + self.code_bytes + group * pair_bytes
-            code.prefetch(place + ahead)
-            code.store(
-                scratch, math.load(place, self.coding.affine), (group - first) * room, align=1
-            )
+            for row, own in zip(rows, owns, strict=True):
+                place = row + self.code_bytes + group * pair_bytes
+                code.prefetch(place + ahead)
+                code.store(own, math.load(place, self.coding.affine), (group - first) * room)
 
-        def load(group: Int) -> list[ir.Value]:
+        def load(own: Int, group: Int) -> list[ir.Value]:
             places = ((group - first) * room + k * self.size for k in range(2))
-            return [self.math.spread(code.load(scratch, self.math.element, at)) for at in places]
+            return [self.math.spread(code.load(own, self.math.element, at)) for at in places]
 
-        return load
+        return [partial(load, own) for own in owns]

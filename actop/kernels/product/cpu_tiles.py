@@ -31,7 +31,6 @@ from actop.launch.kernel import Access
 
 A, B = 0, 1
 _AHEAD = 12  # steps of K to prefetch, where their stride is too long for the processor's prefetch
-_PAGE = 4096  # bytes
 _BAND = 8  # tiles whose rows of a are packed together, so that whole cache lines are used
 
 
@@ -279,14 +278,16 @@ class Product(CpuThread[Scheme]):
 
     def _dot_tile(self, rows: list[Int], columns: list[Int]) -> Tile:
         """Multiplies b.T by a.T with lanes along K, so each accumulator is one dot product."""
-        code, whole, stride = self.code, self.k & -self.lanes, self.code.integer(self.job.stride(B))
-        # One row is bound by reading b, whose columns may be too short for the CPU to foresee.
-        ahead = code.choose(stride <= _PAGE, stride * len(columns), _AHEAD * CACHE_LINE)
+        code, whole, length = self.code, self.k & -self.lanes, self.k * self.b_stride
+        to_next_tile = code.integer(self.job.stride(B)) * len(columns) - length
 
         def walk() -> Iterator[tuple[Vectors, Vectors]]:
             with code.range(0, whole, self.lanes) as k:
-                for column in columns if len(rows) == 1 else ():
-                    code.prefetch(column + k * self.b_stride + ahead)
+                if len(rows) == 1:  # bound by reading b, whose next columns the CPU cannot foresee
+                    ahead = k * self.b_stride + _AHEAD * CACHE_LINE
+                    ahead += code.choose(ahead < length, 0, to_next_tile)
+                    for column in columns:
+                        code.prefetch(column + ahead)
                 yield (part := Vectors(self.lengthwise, k)), part
             with code.when(whole < self.k):
                 yield (part := Vectors(self.lengthwise, whole, self.k)), part

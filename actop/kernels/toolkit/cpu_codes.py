@@ -21,6 +21,17 @@ def decoded(math: Simd, start: Int, size: int, bits: int) -> list[ir.Value]:
     return vectors
 
 
+def looked_up(math: Simd, start: Int, table: ir.Value) -> list[ir.Value]:
+    """Gives the table's entries for 16 bytes of 4-bit codes, in the order of `decoded`.
+
+    It needs AVX-512's 16 lanes of float32. The instruction ignores all but an index's low 4 bits.
+    """
+    builder = math.builder
+    even = builder.zext(math.code.load(start, math.of(I8), align=1), math.of(I32))
+    indices = even, builder.lshr(even, math.constant(I32, 4))
+    return [math.code.call("llvm.x86.avx512.permvar.sf.512", math.type, table, i) for i in indices]
+
+
 def in_order(math: Simd, vectors: list[ir.Value], bits: int) -> list[ir.Value]:
     """Puts vectors that are ordered as `decoded` gives them into the order of their columns."""
     if bits == 8:

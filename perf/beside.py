@@ -1,7 +1,7 @@
 """`gelu(x @ w.T)` in a loop, over the sum of its parts: python -m perf.beside [OPTION ...]
 
 It has a process to itself, since what is imported decides which pools exist. The option "torch"
-imports torch first, "unshared" hides OpenBLAS's pool as newer NumPy does, and "quick" is brief.
+imports torch first, and "quick" is brief.
 """
 
 import statistics
@@ -35,11 +35,6 @@ def main(options):
     import actop
     from actop.bench.sweep import settle
 
-    if "unshared" in options:
-        # It is found by what it holds, since another commit may keep it in another module.
-        modules = [module for name, module in sys.modules.items() if name.startswith("actop.")]
-        (pools,) = (module for module in modules if "openblas" in vars(module))
-        pools.openblas = lambda: None
     rounds, duration = (1, 0.001) if "quick" in options else (5, 0.06)
     rng = np.random.default_rng(0)
 

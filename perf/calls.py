@@ -1,8 +1,11 @@
 """Calls as programs make them: after a product, with numbers and masks, and on other GPU arrays."""
 
 import itertools
+import math
+import os
 import subprocess
 import sys
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -17,7 +20,7 @@ product = actop.activation(lambda x, w: x * w)
 
 def beside_blas(run):
     """gelu(x @ w.T) in a loop, over the sum of the product and the activation timed alone."""
-    for setting in ("plain", "torch", "unshared"):
+    for setting in ("plain", "torch"):
         command = [sys.executable, "-m", "perf.beside", setting, *["quick"] * run.quick]
         figures = []
         for line in subprocess.check_output(command, text=True).splitlines():
@@ -25,6 +28,34 @@ def beside_blas(run):
             name, times = f"{setting}, {size:.0f}", {"actop": both, "parts": product + activation}
             figures.append(run.timed(name, ratio, "lower", 1.25, times, "actop", "parts"))
         run.summarise(setting, figures)
+
+
+def anywhere(run):
+    """The speed-up from threads in each kind of process, as a share of the best of them."""
+    times = defaultdict(dict)
+    for host in ("plain", "openmp", "threaded", "forked") * run.size(3, 1) + ("crowded",):
+        command = [sys.executable, "-m", "perf.hosted", host, *["quick"] * run.quick]
+        layer = {"NUMBA_THREADING_LAYER": "workqueue"} if host == "threaded" else {}
+        for line in subprocess.check_output(command, env=os.environ | layer).splitlines():
+            size, *found = map(float, line.split())
+            # The best turn counts, since for seconds two virtual cores may share a real one.
+            best = times[host].setdefault(int(size), {"one thread": math.inf, "actop": math.inf})
+            best.update(zip(best, map(min, best.values(), found), strict=True))
+    crowded = [
+        run.slowdown(f"crowded, {size}", each, "one thread", most=1.25)
+        for size, each in times.pop("crowded").items()
+    ]
+    run.summarise("crowded", crowded)
+    best = {
+        size: max(own[size]["one thread"] / own[size]["actop"] for own in times.values())
+        for size in times["plain"]
+    }
+    for host in ("plain", "threaded", "forked"):
+        shares = [
+            run.speedup(f"{host}, {size}", each, "one thread", scale=1 / best[size], least=0.8)
+            for size, each in times[host].items()
+        ]
+        run.summarise(host, shares)
 
 
 def _twins(library):

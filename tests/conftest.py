@@ -15,7 +15,6 @@ import torch
 
 import actop
 from actop.kernels.cpu import Cpu
-from actop.launch.cpu import pools
 from actop.launch.cpu.driver import gate
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
@@ -50,15 +49,23 @@ def kernels(monkeypatch):
     return kernels
 
 
+class _Launches:
+    def __init__(self):
+        self.clear()
+
+    def __len__(self):
+        return gate.launches - self._before
+
+    def clear(self):
+        self._before = gate.launches
+
+
 @pytest.fixture
-def parallel_launches(monkeypatch):
-    """Gains an entry whenever a launch goes to a pool."""
+def parallel_launches():
+    """Its length grows whenever a launch goes to a pool."""
     if actop.get_num_threads() < 2:
         pytest.skip("needs two cores")
-    pools.layer()  # which may set a permit of its own
-    launches, permit = [], gate.permit or (lambda: True)
-    monkeypatch.setattr(gate, "permit", lambda: permit() and not launches.append(None))
-    return launches
+    return _Launches()
 
 
 @pytest.fixture

@@ -22,14 +22,6 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _layer() -> str:
-    try:
-        layer = pools.layer()
-    except (ValueError, RuntimeError) as error:
-        return f"none: {error}"
-    return f"{layer} ({pools.WORKQUEUE_NOTE})" if layer == "workqueue" else layer
-
-
 def _gpu() -> str:
     if problem := gpu_problem():
         return f"none: {problem}"
@@ -50,7 +42,7 @@ def describe() -> dict[str, str]:
         **{package: _version(package) for package in _PACKAGES},
         "processor": f"{processor().name}, {processor().vector_bytes * 8}-bit vectors",
         "threads": f"{threads}, limited by {reasons}",
-        "threading layer": _layer(),
+        "threading layer": pools.layer(),
         "GPU": _gpu(),
         "cache": f"{cache.root()}" + (f" (not in use: {problem})" if problem else ""),
     }

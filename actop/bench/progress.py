@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def progress(steps: Sequence[T], title: str) -> Iterable[T]:
-    # No refresh thread: it would compete with the kernels, and switch off the workqueue layer.
+    # No refresh thread: it would compete with the kernels.
     console = Console(stderr=True)
     hidden = not console.is_terminal
     return track(steps, title, auto_refresh=False, console=console, transient=True, disable=hidden)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
+_LONG = 0.2  # seconds
+
 
 def _nothing() -> None:
     pass
@@ -30,7 +32,8 @@ def seconds_per_call(
     count = 1
     while (each := batch(count)) * count < duration / 4:
         count *= 2
-    return batch(max(1, round(duration / each)))
+    # So long a call needs no warm-up, and a second would double the wait.
+    return each if each > _LONG else batch(max(1, round(duration / each)))
 
 
 def first_and_later(

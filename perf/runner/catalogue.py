@@ -14,7 +14,7 @@ _MODULES = {
         "compare": "sweep sweep64 modern large",
         "steady": "tuning values bandwidth sizes busy startup memory",
         "fused": "formulas small_tensor",
-        "calls": "beside_blas ordinary",
+        "calls": "beside_blas anywhere ordinary",
         "vocabulary": "functions literature",
         "rows": "rows first_axis",
         "likelihoods": "likelihoods kernel_sum",

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from actop.launch.cpu import pools
 from tests.support import python
 
 pytestmark = [
@@ -37,12 +36,13 @@ def in_fork(function):
     assert os.waitpid(pid, 0)[1] == 0
 
 def goes_parallel():
-    '''Whether another thread does a fair part of the work of some call.'''
+    '''Whether another thread does a fair part of the work of some calls.'''
     import actop
     for _ in range(15):
-        time.sleep(0.05)
+        time.sleep(0.03)
         own, everyone = time.thread_time(), time.process_time()
-        actop.gelu(X)
+        while time.thread_time() < own + 0.02:  # on a busy machine, a worker waits for a core
+            actop.gelu(X)
         # In this order, a stall between two readings is never taken for another thread's work.
         everyone, own = time.process_time() - everyone, time.thread_time() - own
         if everyone - own > 0.25 * own:
@@ -84,9 +84,31 @@ def test_many_threads_make_their_first_calls_at_once(run):
                 check(shared if index % 2 else None)
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(work, range(8)))
-        assert goes_parallel()
+            assert goes_parallel() and pool.submit(goes_parallel).result()
     """)
-    assert done.stderr.count("RuntimeWarning") == (run.layer == "workqueue")
+    assert not done.stderr
+
+
+def test_an_idle_process_uses_no_processor(run):
+    run("""
+        import actop
+        assert goes_parallel()
+        time.sleep(0.3)
+        before = time.process_time()
+        time.sleep(0.3)
+        assert time.process_time() - before < 0.03
+    """)
+
+
+def test_calls_go_on_if_no_thread_can_start(run):
+    done = run("""
+        import actop
+        from actop.launch.cpu import workers
+        workers._start_thread = lambda *_: workers._NO_THREAD
+        for _ in range(3):
+            check()
+    """)
+    assert done.stderr.count("actop uses 1 of 2 cores") == 1
 
 
 def test_the_gil_is_released():
@@ -113,6 +135,7 @@ def test_fork_spawn_and_exit_after_threads_were_used(run):
         import atexit, actop
         def child():
             check(); check(actop.activation(lambda x: np.tanh(x) + 0))
+            assert goes_parallel()
         if __name__ == "__main__":
             assert goes_parallel()
             in_fork(child)
@@ -163,10 +186,17 @@ def test_beside_torch(run):
         import torch
         torch.set_num_threads(2)
         torch.ones(2**22).exp()
-        in_fork(check)  # the child is the first to import actop
+        def child():
+            check()
+            assert goes_parallel()
+            torch.set_num_threads(1)  # as a DataLoader's worker does
+            time.sleep(0.1)
+            assert not goes_parallel() and sys.modules["actop"].get_num_threads() == 1
+        in_fork(child)  # which is the first to import actop
         import actop, numba
         torch.set_num_threads(3)
         assert goes_parallel()
+        in_fork(child)
         in_fork(lambda: actop.tanh(torch.from_numpy(X)))
         assert (torch.get_num_threads(), numba.get_num_threads()) == (3, 2)
     """)
@@ -217,8 +247,6 @@ def test_limits_set_while_running(run):
 
 
 def test_a_worker_threads_limit_is_its_own(run):
-    if run.layer == "workqueue":
-        pytest.skip("serial beside any other thread")
     run("""
         import actop, threadpoolctl
         from concurrent.futures import ThreadPoolExecutor
@@ -248,65 +276,25 @@ def test_limits_from_the_environment(run, variable):
     )
 
 
-BESIDE = """
-import actop, numba, threadpoolctl
-from actop.launch.cpu import pools
-from actop.launch.cpu.driver import NUMBAS_POOL, gate
-A = np.ones((400, 400), np.float32)
+def test_launches_use_numbas_pool_while_its_threads_are_the_busy_ones(run):
+    if run.layer != "omp":
+        pytest.skip("only OpenMP's threads are sure to go on spinning")
+    run(
+        """
+        import actop, numba
+        from actop.launch.cpu.driver import gate
+        from actop.launch.cpu.team import NUMBAS_POOL, OWN_POOL
+        A = np.ones((400, 400), np.float32)
 
-def moves_to(pool, beside=lambda: None):
-    '''Whether launches come to run on this pool, between turns of other work.'''
-    deadline = time.monotonic() + 30
-    while time.monotonic() < deadline:
-        beside()
-        actop.tanh(X[:300_000])
-        if gate.chosen_pool == pool():
-            check()
-            return True
-    return False
-"""
-
-
-def test_launches_move_to_the_pool_of_the_products(run):
-    if not pools.openblas():
-        pytest.skip("this NumPy does not share its OpenBLAS's threads")
-    steps = """
-        assert moves_to(pools.openblas, lambda: A @ A)
-        assert goes_parallel()
-        assert [pool["num_threads"] for pool in threadpoolctl.threadpool_info()[:1]] == [2]
-        in_fork(check)  # which stops OpenBLAS's threads in the parent too
-        assert moves_to(pools.openblas, lambda: A @ A)
-        with threadpoolctl.threadpool_limits(1, user_api="blas"):
-            assert goes_parallel()
-        assert moves_to(pools.openblas, lambda: A @ A)
-        time.sleep(0.5)  # for the workers to stop spinning
-        numba.set_num_threads(1)
-        assert not goes_parallel()
-        assert np.float32(2.0**-126) * (A @ A)[0, 0] / np.float32(1600) > 0
-    """
-    run(BESIDE + textwrap.dedent(steps), OPENBLAS_NUM_THREADS="2")
-
-
-def test_beside_a_pool_that_cannot_be_shared_launches_do_not_spin(run):
-    steps = """
-        pools.openblas = lambda: None
-        assert moves_to(pools.sleeping, lambda: A @ A)
-        assert goes_parallel()
-        in_fork(check)
-        assert moves_to(lambda: NUMBAS_POOL)
-    """
-    run(BESIDE + textwrap.dedent(steps), OPENBLAS_NUM_THREADS="2")
-
-
-@pytest.mark.parametrize("is_late", [False, True], ids=["prompt", "late"])
-def test_launches_return_to_the_pool_of_a_prange_loop(run, is_late):
-    """A late pool's threads miss every meeting until the loop starts."""
-    if not pools.openblas():
-        pytest.skip("this NumPy does not share its OpenBLAS's threads")
-    steps = f"""
-        from actop.launch.cpu.neighbours import _Chooser
-        probe, absent = _Chooser._probe, [NUMBAS_POOL] * {is_late}
-        _Chooser._probe = lambda self, pool: pool not in absent and probe(self, pool)
+        def moves_to(pool, beside):
+            deadline = time.monotonic() + 30
+            while time.monotonic() < deadline:
+                beside()
+                actop.tanh(X[:300_000])
+                if gate.chosen_pool == pool:
+                    check()
+                    return True
+            return False
 
         @numba.njit(parallel=True)
         def total(x):
@@ -314,8 +302,11 @@ def test_launches_return_to_the_pool_of_a_prange_loop(run, is_late):
             for i in numba.prange(x.size):
                 result += np.exp(x[i])
             return result
-        assert moves_to(pools.openblas, lambda: A @ A)
-        absent.clear()
-        assert moves_to(lambda: NUMBAS_POOL, lambda: total(X))
-    """
-    run(BESIDE + textwrap.dedent(steps), OPENBLAS_NUM_THREADS="2")
+
+        for _ in range(2):
+            assert moves_to(NUMBAS_POOL, lambda: total(X))
+            in_fork(check)
+            assert moves_to(OWN_POOL, lambda: A @ A)
+        """,
+        OPENBLAS_NUM_THREADS="2",
+    )

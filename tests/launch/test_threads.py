@@ -1,16 +1,18 @@
 import ctypes
 import math
+import time
 
 import numpy as np
 import pytest
+import torch
 
 import actop
 from actop.bench.sweep import parallel
 from actop.codegen.builder import I64, Code
 from actop.launch import jit, job
 from actop.launch.cpu import feedback, threads
-from actop.launch.cpu.driver import NUMBAS_POOL
 from actop.launch.cpu.limits import cgroup_quota
+from actop.launch.cpu.team import NUMBAS_POOL, OWN_POOL
 from actop.launch.cpu.tuning import Overhead
 from actop.launch.native.python import Fields
 from tests.support import assert_same_bits, script
@@ -28,7 +30,8 @@ def test_bits_do_not_depend_on_the_thread_count(rng, parallel_launches):
             parallel_launches.clear()
 
 
-def test_the_pool_runs_any_function(parallel_launches):
+@pytest.mark.parametrize("pool", [OWN_POOL, NUMBAS_POOL])
+def test_a_pool_runs_any_function_once_for_each_task(pool, parallel_launches):
     """Not only an element-wise kernel: here, task i adds i to word i of an array."""
 
     def build(module, symbol):
@@ -40,9 +43,12 @@ def test_the_pool_runs_any_function(parallel_launches):
         code.give(0)
 
     counts = np.zeros(1001, np.int64)
-    launch = threads.launcher(jit.function("count", build), 0.01, (2).__int__, NUMBAS_POOL)
-    launch(job.to_bytes([counts.ctypes.data]), len(counts))
-    assert np.array_equal(counts, np.arange(1001))
+    launch = threads.launcher(jit.function("count", build), 0.01, (2).__int__, pool)
+    for turn in range(2000):
+        if turn % 100 == 0:
+            time.sleep(turn * 1e-6)  # so that offers meet workers on their way to sleep
+        launch(job.to_bytes([counts.ctypes.data]), len(counts))
+    assert np.array_equal(counts, 2000 * np.arange(1001))
     assert parallel_launches
 
 
@@ -70,9 +76,8 @@ def test_measurements_are_remembered(tmp_path):
 @pytest.mark.parametrize("launch", [1e-4, 4e-3])
 def test_a_busy_moment_does_not_keep_calls_serial(launch, tmp_path):
     program = f"""
-        from actop.launch.cpu import pools, tuning
-        pools.layer = lambda real=pools.layer: real() and "omp"
-        times = [{launch}, {launch}, 1e-7]
+        from actop.launch.cpu import tuning
+        times = [{launch}, {launch}, 1e-5]
         tuning.seconds = lambda call: times.pop()
         assert tuning.overhead(2).break_even(2) < 1e-5
         assert not times  # it measured, though the last process had too
@@ -147,7 +152,7 @@ def test_feedback_overrules_a_wrong_prediction():
     contest.predict(serial=6e-6, parallel=5e-6)
     for parallel_ns, share_parallel in ((11_000, 0), (4000, 1)):
         choices = []
-        for _ in range(4000):
+        for _ in range(40_000):
             choices.append(contest.is_parallel)
             note(ctypes.addressof(contest), parallel_ns if contest.is_parallel else 6000)
         assert np.mean(choices) == pytest.approx(share_parallel, abs=0.1)
@@ -164,16 +169,27 @@ def test_one_stalled_block_is_soon_forgotten():
     assert np.mean(choices[350:]) > 0.98
 
 
-def test_short_launches_rest_after_a_loss_and_longer_if_losses_go_on():
-    note, is_resting = native(feedback.note_gain, 3), native(feedback.is_resting, 2)
-    contests = short, long, _ = [feedback.Contest() for _ in range(3)]
-    short.predict(serial=1e-4, parallel=6e-5)
-    long.predict(serial=1.0, parallel=0.6)
-    long_ago, loss = -(10**15), 10**9 // 4
+def test_numbas_pool_rests_after_a_loss_and_longer_if_losses_go_on():
+    def is_resting(code, _, now):
+        return feedback.is_resting(code, now)
+
+    note, is_resting = native(feedback.note_gain, 3), native(is_resting, 2)
+    contest, long_ago, loss = feedback.Contest(), -(10**15), 10**9 // 4
+    contest.predict(serial=1e-4, parallel=6e-5)
     for rests in ((1, 2, 4, 8, 8), (1,)):
-        note(ctypes.addressof(short), long_ago, loss)  # threads have gained for a while
+        note(ctypes.addressof(contest), long_ago, loss)  # threads have gained for a while
         for rest in rests:
-            note(ctypes.addressof(short), long_ago, -loss)
-            for share, expected in ((0.9, [1, 0, 0]), (1.1, [0, 0, 0])):
-                now = long_ago + round(share * rest * loss)
-                assert [is_resting(ctypes.addressof(each), now) for each in contests] == expected
+            note(ctypes.addressof(contest), long_ago, -loss)
+            found = [is_resting(0, long_ago + round(share * rest * loss)) for share in (0.9, 1.1)]
+            assert found == [1, 0]
+
+
+def test_a_stall_on_numbas_pool_sends_no_call_to_one_thread(parallel_launches):
+    note, stalled = native(feedback.note_gain, 3), feedback.Contest()
+    stalled.predict(serial=1e-5, parallel=6e-6)
+    x = torch.randn(2**22)
+    expected = actop.mish(x)
+    note(ctypes.addressof(stalled), time.perf_counter_ns(), -(10**8))
+    parallel_launches.clear()
+    assert torch.equal(actop.mish(x), expected)
+    assert parallel_launches or torch.get_num_threads() == 1

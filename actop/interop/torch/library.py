@@ -16,7 +16,7 @@ from actop.functor.signature import SYMBOLIC_FLOATS
 from actop.interop.torch import private
 from actop.kernels.cpu import Cpu
 from actop.kernels.cuda import Cuda
-from actop.launch.cpu.driver import NUMBAS_POOL
+from actop.launch.cpu.team import NUMBAS_POOL
 from actop.launch.layout import Layout
 from actop.launch.native.allocate import tensor_like
 from actop.launch.native.arrays import TorchFunctions, register_tensors

@@ -4,15 +4,17 @@ Each builtin is a `Launch`, once bound. They know nothing of what the function c
 """
 
 import ctypes
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
 from actop.codegen.builder import I32, VOID, Int
-from actop.launch.cpu import feedback
+from actop.launch.cpu import feedback, workers
+from actop.launch.cpu.clock import nanoseconds
 from actop.launch.cpu.feedback import Contest
 from actop.launch.cpu.status import OUT_OF_MEMORY
-from actop.launch.cpu.team import Tasks, Team, ThreadingLayer, nanoseconds, run_shared
-from actop.launch.native.python import Builtin, Fields, Python, c_api, share
+from actop.launch.cpu.team import NUMBAS_POOL, OWN_POOL, Tasks, Team, ThreadingLayer, run_shared
+from actop.launch.native.python import Builtin, Fields, Python, share
 
 _RECHECK = 50_000_000  # nanoseconds between readings of the limits, for the CPU affinity's sake
 
@@ -23,19 +25,24 @@ class Gate(ctypes.Structure):
     _fields_ = (
         ("refresh", ctypes.py_object),  # brings `limit` up to date
         ("own_limit", ctypes.py_object),  # unless None, gives the calling thread's limit
-        ("permit", ctypes.py_object),  # unless None, says whether the pools may be used now
         ("lock", ctypes.c_void_p),  # held by the launch that is using the pools
         ("choose_pool", ctypes.py_object),  # may change `chosen_pool`; sets `choose_at`
         *((name, ctypes.c_int64) for name in ("limit", "refresh_at", "choose_at")),
         ("layer", ctypes.c_int64),  # the address of numba's ThreadingLayer, once it has started
-        ("chosen_pool", ctypes.c_int64),  # the address of a Pool, or NUMBAS_POOL
+        ("shares_layer", ctypes.c_int64),  # whether launches may run on that
+        ("chosen_pool", ctypes.c_int64),
+        ("launches", ctypes.c_int64),  # how many have gone to a pool
     )
 
 
-gate = Gate(
-    own_limit=None, permit=None, limit=1, lock=c_api("PyThread_allocate_lock", ctypes.c_void_p)()
-)
+def _after_fork() -> None:
+    gate.lock, gate.shares_layer, gate.refresh_at = workers.new_lock(), False, 0
+
+
+gate = Gate(own_limit=None, limit=1, lock=workers.new_lock(), chosen_pool=OWN_POOL)
 share("actop_gate", gate)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class Threaded(NamedTuple):
@@ -46,10 +53,10 @@ class Threaded(NamedTuple):
     shares_for: Callable[[int], int]  # how many threads get work, under a limit
     contest: int  # the address of its Contest, which `shares_for` keeps alive
     limit: Callable[[], int] | None  # the array library's own limit on threads
-    pool: int  # the address of the Pool to use, or one of the two below
+    pool: int  # NUMBAS_POOL where that can serve, OWN_POOL or CHOSEN_POOL
 
 
-NUMBAS_POOL, CHOSEN_POOL = 0, 1
+CHOSEN_POOL = 2
 
 
 def _work(py: Python, function: Int, arguments: Int) -> Tasks:
@@ -104,31 +111,36 @@ def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
     for limit in (own["limit"], gate["own_limit"]):
         with code.when(limit != py["None"]):
             allowed.value = allowed.value.min(py.call_for_int(limit))
-    threads = allowed.value
-    count = py.new_int(threads)
-    shares = py.call_for_int(own["shares_for"], count)  # may start the pool, and change the contest
+    count = py.new_int(allowed.value)
+    shares = py.call_for_int(
+        own["shares_for"], count
+    )  # may start the layer, and change the contest
     py.release(count)
-    team = Team.allocate(py, threads, shares, py.as_int(own["chunks"]))
-    wants_pool = (shares > 1) & (contest["is_parallel"] != 0)
-    has_pool = code.variable(
-        code.flag(wants_pool & ~feedback.is_resting(code, contest, start.value))
-    )
-    with code.when((has_pool.value != 0) & (gate["permit"] != py["None"])):
-        has_pool.value = py.call_for_int(gate["permit"])
-    with code.when(has_pool.value != 0):
-        has_pool.value = code.call_int("PyThread_acquire_lock", gate["lock"], I32(0))  # no waiting
-    with code.when(has_pool.value == 0):
+    layer = Fields(code, ThreadingLayer, gate["layer"])
+    with code.when(gate["layer"] != 0):
+        allowed.value = allowed.value.min(code.call_int(layer["get_num_threads"]))
+    threads, shares = allowed.value, shares.min(allowed.value).min(work.tasks)
+    with code.when((shares < 2) | (contest["is_parallel"] == 0)):
         _run_alone(py, work)
         py.give_none()
 
-    layer = Fields(code, ThreadingLayer, gate["layer"])
+    avoids_numbas = (gate["shares_layer"] == 0) | feedback.is_resting(code, start.value)
+    with code.when(avoids_numbas | (pool.value == OWN_POOL)):
+        pool.value, allowed.value = code.integer(OWN_POOL), workers.emit_hire(py, shares)
+    team = Team.allocate(py, threads, shares.min(allowed.value), py.as_int(own["chunks"]))
+    with code.when(code.call_int("PyThread_acquire_lock", gate["lock"], I32(0)) == 0):  # no waiting
+        _run_alone(py, work)
+        py.give_none()
+
+    gate["launches"] += 1
     with py.without_gil():
         status, gain = run_shared(code, layer, pool.value, work, team)
         code.call("PyThread_release_lock", VOID, gate["lock"])
     _raise_if_failed(py, status)
     end = nanoseconds(code)
     feedback.note_time(code, contest, end - start.value)
-    feedback.note_gain(code, contest, end, gain)
+    with code.when(pool.value == NUMBAS_POOL):
+        feedback.note_gain(code, contest, end, gain)
     py.give_none()
 
 

@@ -27,6 +27,11 @@ def _was_forked() -> bool:
         return False
 
 
+def is_bound() -> bool:
+    """Tells whether OpenMP pins the calling thread to one core, while its workers run elsewhere."""
+    return any(name in os.environ for name in _BINDING)
+
+
 def cgroup_quota(
     groups: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
 ) -> float:
@@ -76,12 +81,10 @@ class Limits:
         self.chosen: dict[str, int] = {}  # for the whole process
         self.this_thread = _ThisThread()
         self._own_limit = functools.partial(getattr, self.this_thread, "limit")
-        if _was_forked():
-            self.note_fork()
+        self.is_forked = _was_forked()
 
     def note_fork(self) -> None:
-        # GNU OpenMP hangs or kills a child whose parent has used it, through numba or torch.
-        self.choose("a forked process", 1)
+        self.is_forked = True
 
     def choose(self, reason: str, threads: int) -> None:
         self.chosen[reason] = threads
@@ -93,9 +96,13 @@ class Limits:
     def all(self) -> dict[str, int]:
         """Gives the limits on the whole process, by their reasons."""
         limits = {**_fixed_limits(), **self.chosen.copy()}
-        # OpenMP pins the calling thread under these settings, while its workers run elsewhere.
-        if hasattr(os, "sched_getaffinity") and not any(name in os.environ for name in _BINDING):
+        if hasattr(os, "sched_getaffinity") and (self.is_forked or not is_bound()):
             limits["CPU affinity"] = len(os.sched_getaffinity(0))
+        # This is how a DataLoader says that its workers share the cores.
+        if self.is_forked and (
+            of_torch := getattr(sys.modules.get("torch"), "get_num_threads", None)
+        ):
+            limits["torch.set_num_threads"] = of_torch()
         return limits
 
     def refresh(self) -> int:

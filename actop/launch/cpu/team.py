@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from actop.codegen.builder import I32, VOID, Code, Int
+from actop.codegen.builder import VOID, Code, Int
+from actop.launch.cpu import workers
+from actop.launch.cpu.clock import NEVER, nanoseconds
 from actop.launch.cpu.status import DONE, OUT_OF_MEMORY
 from actop.launch.native.python import Fields, Python
 
+NUMBAS_POOL, OWN_POOL = 0, 1
 _SHARE_BYTES = 128  # keeps the shares' counters apart by two cache lines, which prefetch together
 _MOST_ON_STACK = 128 * _SHARE_BYTES
-_WIDE_ENOUGH = 32  # threads; OpenBLAS stops at 64, however many cores there are
 
 
 class ThreadingLayer(ctypes.Structure):
@@ -26,22 +28,6 @@ class ThreadingLayer(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in ("parallel_for", "get_num_threads", "set_num_threads", "keeps_team")
     )
-
-
-class Pool(ctypes.Structure):
-    """A pool other than numba's.
-
-    `run(int count, function, first, int stride)` calls `function(first + i * stride)` on `count`
-    threads. `width` is the address of an int that holds the most threads that it may be asked for.
-    """
-
-    _fields_ = (("run", ctypes.c_int64), ("width", ctypes.c_int64))
-
-
-def is_wide_enough(pool: int, threads: int) -> bool:
-    """Tells whether a Pool can serve a call with this limit. Each launch checks that again."""
-    width = ctypes.c_int.from_address(Pool.from_address(pool).width).value
-    return width >= min(threads, _WIDE_ENOUGH)
 
 
 class Tasks(NamedTuple):
@@ -69,15 +55,6 @@ class _Share(IntEnum):
     NEXT_CHUNK = 0
     INDEX = 1
     LAUNCH = 2
-
-
-def nanoseconds(code: Code) -> Int:
-    """Reads the clock of `time.perf_counter_ns`, without the GIL."""
-    if not hasattr(ctypes.pythonapi, "PyTime_PerfCounterRaw"):  # before Python 3.13
-        return code.call_word("_PyTime_GetPerfCounter")
-    reading = code.stack(1)
-    code.call_int("PyTime_PerfCounterRaw", reading)
-    return code.word(reading, 0)
 
 
 def _define_worker(module: ir.Module) -> ir.Function:
@@ -133,20 +110,9 @@ class Team(NamedTuple):
 
 
 def run_shared(code: Code, layer: Fields, pool: Int, work: Tasks, team: Team) -> tuple[Int, Int]:
-    """Runs the tasks on a Pool, or on numba's if `pool` is zero.
-
-    It gives their status, and the nanoseconds gained over one thread.
-    """
+    """Runs the tasks on a pool, and gives their status and the nanoseconds that it saved."""
     threads, shares, chunks, first_share = team
-    allowed = code.call_int(layer["get_num_threads"])  # the user's limit, on whichever pool
-    threads, width, other = threads.min(allowed), code.variable(0), Fields(code, Pool, pool)
-    with code.when(pool != 0):
-        width.value = code.read(other["width"], kind=I32)
-    # OpenBLAS may have been limited since it was chosen, and then numba's pool has to serve.
-    is_other = width.value >= threads.min(_WIDE_ENOUGH)
-    shares = shares.min(work.tasks).min(code.choose(is_other, width.value.min(threads), threads))
-
-    alone, status = code.words(2**62), code.words(DONE)
+    alone, status = code.words(NEVER), code.words(DONE)
     chunks = (chunks.min(work.tasks) // shares).max(1)
     launch = code.words(*_Launch(*work, first_share, shares, chunks, alone, status))
     with code.range(0, shares) as index:
@@ -154,15 +120,15 @@ def run_shared(code: Code, layer: Fields, pool: Int, work: Tasks, team: Team) ->
             code.set_word(first_share + index * _SHARE_BYTES, word, value)
 
     worker, start = _define_worker(code.builder.module), nanoseconds(code)
-    with code.either(is_other) as (on_other, on_numbas):
-        with on_other:
-            count = code.c_int(shares)
-            code.call_int(other["run"], count, code.integer(worker), first_share, I32(_SHARE_BYTES))
+    with code.either(pool == OWN_POOL) as (on_own, on_numbas):
+        with on_own:
+            workers.emit_run(code, shares, code.integer(worker), first_share, _SHARE_BYTES)
         with on_numbas:
             loop = code.integer(_define_ufunc_loop(code.builder.module, worker))
             array = code.words(first_share), code.words(shares), code.words(_SHARE_BYTES)
             woken = code.c_int(code.choose(layer["keeps_team"] != 0, threads, shares))
+            # The launch overwrites what numba.get_num_threads() reports.
+            allowed = code.call_int(layer["get_num_threads"])
             code.call(layer["parallel_for"], VOID, loop, *array, 0, 0, 1, woken)
-            # The launch overwrote what numba.get_num_threads() reports.
             code.call(layer["set_num_threads"], VOID, code.c_int(allowed))
     return code.word(status, 0), code.word(alone, 0) - (nanoseconds(code) - start)

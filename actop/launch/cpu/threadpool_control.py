@@ -14,7 +14,8 @@ def _is_main() -> bool:
 
 def _get() -> int:
     """Gives the limit for `_set` to restore, without those that must not outlast their cause."""
-    ignored = ("actop.set_num_threads", "CPU affinity", *([] if _is_main() else [_REASON]))
+    ignored = ["actop.set_num_threads", "torch.set_num_threads", "CPU affinity"]
+    ignored += [] if _is_main() else [_REASON]
     counts = [count for reason, count in limits.all().items() if reason not in ignored]
     return min(*counts, limits.this_thread.limit)
 

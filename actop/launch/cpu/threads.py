@@ -4,8 +4,6 @@ import ctypes
 import math
 from collections.abc import Callable
 
-import numba
-
 from actop.launch.cpu import driver, neighbours, pools, tuning
 from actop.launch.cpu.feedback import Contest
 from actop.launch.plan import Launch
@@ -21,22 +19,16 @@ neighbours.watch()
 class _Shares(dict[int, int]):
     """A table from a thread limit to the number of threads that get work, filled in on demand."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, pool: int) -> None:
         super().__init__({1: 1})
-        self._seconds, self.contest = seconds, Contest()
+        self._seconds, self._pool, self.contest = seconds, pool, Contest()
 
     def __missing__(self, threads: int) -> int:
-        try:
-            if not pools.is_available():
-                return 1
-        except (ValueError, RuntimeError) as error:
-            pools.warn_once(f"actop uses one core, because numba's threads did not start: {error}")
-            return self.setdefault(threads, 1)
+        if (allowed := pools.numbas_limit()) < threads:  # a full team cannot be measured now
+            return self[allowed]
         if self._seconds == math.inf:
             return self.setdefault(threads, threads)
-        if (allowed := numba.get_num_threads()) < threads:  # a full team cannot be measured now
-            return self[allowed]
-        shares, parallel = tuning.overhead(threads).best(self._seconds, threads)
+        shares, parallel = tuning.overhead(threads, self._pool).best(self._seconds, threads)
         self.contest.predict(serial=self._seconds, parallel=parallel)
         if parallel - self._seconds / shares < _NEGLIGIBLE * self._seconds:
             self.contest.decide(is_parallel=True)
@@ -61,7 +53,7 @@ def launcher(
     if seconds <= 2 * tuning.LEAST_OVERHEAD and not always:
         return driver.serial.bind(function)
     chunks = min(int(seconds / _CHUNK), _MOST_CHUNKS)
-    shares = _Shares(math.inf if always else seconds)
+    shares = _Shares(math.inf if always else seconds, pool)
     contest = ctypes.addressof(shares.contest)
     return driver.threaded.bind(
         driver.Threaded(function, chunks, shares.__getitem__, contest, limit, pool)

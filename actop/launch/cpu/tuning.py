@@ -12,9 +12,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from llvmlite import ir
+
+from actop.codegen.builder import I64, Code
 from actop.launch import cache, jit
 from actop.launch.cpu import driver, pools
+from actop.launch.cpu.clock import nanoseconds
 from actop.launch.cpu.feedback import Contest
+from actop.launch.cpu.limits import is_bound
+from actop.launch.cpu.status import DONE
+from actop.launch.cpu.team import NUMBAS_POOL, OWN_POOL
 from actop.launch.plan import Launch
 
 LEAST_OVERHEAD = 1e-6
@@ -22,6 +29,7 @@ LEAST_OVERHEAD = 1e-6
 
 _BUDGET = 0.02  # seconds for one measurement
 _ROUNDS = 200
+_SAMPLE_TASK = 10_000  # nanoseconds: so long that the caller leaves each worker its share
 # A launch that takes longer than this shows a busy machine, and not what launches cost.
 _MOST_IF_SPINNING, _MOST_PER_THREAD, _MOST_IF_SLEEPING = 8e-6, 0.5e-6, 500e-6
 
@@ -89,7 +97,7 @@ def settle(patience: float = 2.0) -> None:
             return
 
 
-def forced(function: int, threads: int, shares: int, pool: int = driver.NUMBAS_POOL) -> Launch:
+def forced(function: int, threads: int, shares: int, pool: int) -> Launch:
     """Makes a launch that asks no tuner, with this many shares on this many threads."""
     contest = Contest()
     shares_for = partial(lambda _contest, _threads: shares, contest)  # which keeps it alive
@@ -99,24 +107,39 @@ def forced(function: int, threads: int, shares: int, pool: int = driver.NUMBAS_P
     )
 
 
-def overhead(threads: int) -> Overhead:
+def _build_sample(module: ir.Module, symbol: str) -> None:
+    code = Code.define(module, symbol, I64, arguments=3)
+    _, first, last = code.arguments
+    end = nanoseconds(code) + (last - first) * _SAMPLE_TASK
+    with code.loop_while(lambda: nanoseconds(code) < end):
+        pass
+    code.give(DONE)
+
+
+def overhead(threads: int, pool: int = OWN_POOL) -> Overhead:
     """Measures the time that going parallel adds to a launch.
 
     Too high a figure is never corrected, since it keeps calls from trying threads at all.
     """
-    waiting = [os.environ.get(name) for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")]
-    may_sleep = any(waiting) or pools.layer() == "workqueue"
-    most = _MOST_IF_SLEEPING if may_sleep else _MOST_IF_SPINNING + threads * _MOST_PER_THREAD
+    layer, waiting = pools.layer(), []
+    if (pool == NUMBAS_POOL or is_bound()) and pools.is_shared():
+        pool = NUMBAS_POOL
+        waiting = [os.environ.get(name) for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")]
+    else:
+        pool, layer = OWN_POOL, "own"
+    most = _MOST_IF_SLEEPING if any(waiting) else _MOST_IF_SPINNING + threads * _MOST_PER_THREAD
 
     def measure() -> tuple[float, ...]:
         settle(patience=0.25)  # a product just before leaves OpenBLAS's threads spinning
-        idle = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value or 0
-        alone = seconds(partial(driver.serial.bind(idle), b"", 1))
-        every, two = (seconds(partial(forced(idle, threads, n), b"", n)) for n in (threads, 2))
+        task = jit.function("sample", _build_sample)
+        alone = seconds(partial(driver.serial.bind(task), b"", 1))
+        every, two = (
+            seconds(partial(forced(task, threads, n, pool), b"", n)) for n in (threads, 2)
+        )
         if max(every, two) - alone > most:
             return ()
         per_thread = max((every - two) / max(threads - 2, 1), 1e-9) if threads > 2 else 1e-9
         return max(two - alone - 2 * per_thread, LEAST_OVERHEAD), per_thread
 
-    measured = remembered(("overhead", pools.layer(), threads, *waiting), measure)
+    measured = remembered(("overhead", layer, threads, *waiting), measure)
     return Overhead(*measured) if measured else _TYPICAL

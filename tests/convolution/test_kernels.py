@@ -214,3 +214,20 @@ def test_narrower_vectors(features):
         NUMBA_CPU_NAME="haswell" if "avx" in features else "x86-64",
         NUMBA_CPU_FEATURES=features,
     )
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "taps", "groups"),
+    [
+        ((3, 1, 1000, 1000), 1, 3, 1),
+        ((12, 4, 500, 500), 4, 3, 4),
+        ((1, 1, 64, 2**13), 3200, 1, 1),  # so many filters that the pixels are not split
+    ],
+)
+@pytest.mark.parametrize("term", [0.1, 0.7, np.inf])
+def test_a_weights_gradient_over_many_equal_terms(shape, outputs, taps, groups, term):
+    weight = np.ones((outputs, shape[1] // groups, taps, taps), np.float32)
+    x, pixels = np.full(shape, term, np.float32), [side - taps + 1 for side in shape[2:]]
+    dy = np.broadcast_to(np.float32(1), (shape[0], outputs, *pixels))
+    found = actop.conv2d.backward(dy, x, weight, groups=groups, wrt="weight")
+    np.testing.assert_allclose(found, float(x.flat[0]) * dy[:, 0].size, rtol=1e-5)

@@ -29,6 +29,7 @@ from actop.kernels.convolution.geometry import (
 from actop.kernels.convolution.steps import Steps, grid_of
 from actop.kernels.cpu import Cpu
 from actop.kernels.toolkit.cpu_copy import Copy
+from actop.kernels.toolkit.cpu_microkernel import Order
 from actop.kernels.toolkit.epilogue import after_operands, product_kernel
 from actop.kernels.toolkit.words import flatten
 from actop.launch import job
@@ -139,7 +140,7 @@ class CpuSteps(Steps):
         unit = unit_axis(Layout(precision.name, filters.shape, filters.strides))
         own = Weights(
             *(Blocks(whole, block, groups), counts[0], Blocks(all_pixels, pixels, 1), counts[1]),
-            *(splits, patch, cpu_tiles.address(lanes, precision)),
+            *(splits, patch, cpu_tiles.address(lanes, precision, Order.C_LAST)),
             Copy(dz.layout.dtype, precision, unit_axis(dz.layout), CHANNEL).address(),
             Box._make(dz.layout.strides),
             odd_lines(block.image * size),

@@ -62,15 +62,15 @@ def panel_vectors() -> int:
     return 2 if processor().is_x86 and processor().vector_bytes < 64 else 4
 
 
-def address(lanes: Lanes, precision: Precision) -> int:
+def address(lanes: Lanes, precision: Precision, order: Order = Order.C_FIRST) -> int:
     def emit(code: Code) -> None:
         math = Simd(code, precision, processor().lanes(precision))
-        _blocks(math, lanes, words.read_at(Gemm, code, code.arguments[0]))
+        _blocks(math, lanes, order, words.read_at(Gemm, code, code.arguments[0]))
 
-    return subroutine((lanes, precision), emit)
+    return subroutine((lanes, precision, order), emit)
 
 
-def _blocks(math: Simd, lanes: Lanes, whole: Gemm) -> None:
+def _blocks(math: Simd, lanes: Lanes, order: Order, whole: Gemm) -> None:
     code, widest, is_table = math.code, panel_vectors(), lanes is Lanes.PIXELS
     vectors = (whole.n * math.size).ceil_div(math.nbytes)
     (a, rows, m, steps, depth), (b, stride) = whole.a, whole.b
@@ -89,16 +89,16 @@ def _blocks(math: Simd, lanes: Lanes, whole: Gemm) -> None:
                 row = code.variable(0)
                 for height in (6 if width == widest else 8, 4, 2, 1):
                     with code.loop_while(lambda: row.value + height <= m):  # noqa: B023
-                        _tile(Tile(math, height, width), lanes, block, row.value)
+                        _tile(Tile(math, height, width), lanes, order, block, row.value)
                         row.value += height
 
 
-def _tile(tile: Tile, lanes: Lanes, gemm: Gemm, first: Int) -> None:
+def _tile(tile: Tile, lanes: Lanes, order: Order, gemm: Gemm, first: Int) -> None:
     math, code, width = tile.math, tile.math.code, tile.width
     rows = [gemm.a.address + code.word(gemm.a.rows, first + r) for r in range(len(tile.rows))]
     c = [gemm.c.address + (first + r) * gemm.c.stride for r in range(len(rows))]
     is_depthwise, is_table = lanes is Lanes.DEPTHWISE, lanes is Lanes.PIXELS
     a = vector_loader(math, rows, width) if is_depthwise else broadcast_loader(math, rows)
     walk = gathered_walk(code, gemm.a.k, gemm.a.steps, gemm.b.stride, b_is_table=is_table)
-    with tile.stored_in(c, gemm.adds != 0, Order.C_FIRST):
+    with tile.stored_in(c, gemm.adds != 0, order):
         tile.multiply(walk, a, vector_loader(math, [gemm.b.address], width))

@@ -61,7 +61,7 @@ def _apart(run, calls, ours):
     """Times each library after the other's threads have stopped spinning, and takes the best."""
     best = dict.fromkeys(calls, math.inf)
     for _, (name, call) in itertools.product(range(run.size(3, 1)), calls.items()):
-        time.sleep(run.size(0.03 if name in ours else 0, 0))
+        time.sleep(run.size(0.03, 0))
         best[name] = min(run.race({name: call}, 2, 0.02, ours=ours)[name], best[name])
         time.sleep(run.size(0 if name in ours else 0.15, 0))
     return best
@@ -92,17 +92,24 @@ def one_row(run):
 
 
 def _in_onnx_runtime(run, codes, scale, level):
-    """A session with a `MatMulNBits` for each copy of a weight, and the count of those."""
+    """A session with a `MatMulNBits` for each copy of a weight, their count, and its arrays."""
     import onnxruntime
-    from onnx import TensorProto, helper, numpy_helper
+    from onnx import TensorProto, helper
 
     outputs, inputs = codes.shape
     blocks = (codes[:, ::2] | codes[:, 1::2] << 4).reshape(outputs, -1, GROUP // 2)
     options = {"K": inputs, "N": outputs, "bits": 4, "block_size": GROUP, "accuracy_level": level}
-    nodes, constants = [], []
-    for n, own in enumerate(_copies(run, blocks, np.asarray)):
+    nodes, constants, values = [], [], {}
+    for n, own in enumerate(_copies(run, blocks, np.copy)):
         names = f"codes{n}", f"scale{n}"
-        constants += map(numpy_helper.from_array, (own, scale.ravel()), names)
+        for name, array in zip(names, (own, scale.flatten()), strict=True):
+            # The session takes the values beside the model, which saves serializing them.
+            kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+            constant = TensorProto(name=name, data_type=kind, dims=array.shape)
+            constant.data_location = TensorProto.EXTERNAL
+            constant.external_data.add(key="location", value=name)
+            constants.append(constant)
+            values[name] = onnxruntime.OrtValue.ortvalue_from_numpy(array)
         node = helper.make_node(
             "MatMulNBits", ["x", *names], [f"y{n}"], domain="com.microsoft", **options
         )
@@ -116,8 +123,10 @@ def _in_onnx_runtime(run, codes, scale, level):
     model = helper.make_model(graph, opset_imports=versions, ir_version=10)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = actop.get_num_threads()
+    settings.add_external_initializers(list(values), list(values.values()))
     settings.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(model.SerializeToString(), settings), len(nodes)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    return session, len(nodes), values
 
 
 def quantized_linear(run):
@@ -140,7 +149,7 @@ def quantized_linear(run):
                 f"{shape[0]} × {shape[1]}, {rows} rows",
             )
             calls = {"actop": _ours(own, x, weight)}
-            for name, (session, _) in sessions.items():
+            for name, (session, *_) in sessions.items():
                 calls[name] = partial(session.run, None, {"x": x})
                 assert_close(
                     calls[name]()[0], actop.linear(x, weight), 0.02 if "int8" in name else 1e-4

@@ -6,7 +6,7 @@ from perf.runner.catalogue import ROOT
 from perf.runner.records import Results
 
 # Each results file, and the device whose figures the manual takes from it.
-MACHINES = {"zen4": "cpu", "zen3": "cpu", "sapphire": "cpu", "emerald": "cpu", "h200": "cuda"}
+MACHINES = dict.fromkeys(["zen3", "zen4", "zen5", "sapphire", "emerald"], "cpu") | {"h200": "cuda"}
 
 
 class Benchmark:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import actop
 from perf.compare import CORE, MODERN
+from tests.embedding.reference import fenced
 from tests.support import DTYPES, assert_same_bits
 
 ROOM = 6000
@@ -159,3 +160,16 @@ def test_mixed_dtypes_at_any_alignment(device):
         out = torch.ones(1040, device=device)[offset:][:1026]
         actop.reglu(gate.half(), up, out=out, accumulate=True)
         assert torch.equal(out, 1 + gate.half() * up)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("step", [2, 3, -2])
+def test_a_strided_out_keeps_its_gaps(rng, dtype, step):
+    for count in (1, 2, 7, 8, 9, 16, 17, 31, 64, 100):
+        x = rng.normal(size=count).astype(dtype)
+        memory = fenced(np.full(abs(step) * (count - 1) + 1, 5, dtype))
+        expected = memory.copy()
+        expected[::step] = 2 * np.maximum(x, 0)
+        actop.relu(x, out=memory[::step])
+        actop.relu(x, out=memory[::step], accumulate=True)
+        assert np.array_equal(memory, expected)

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from actop.codegen.builder import WORD, Int
-from actop.kernels.convolution.cpu_patch import Patch
+from actop.kernels.convolution.cpu_patch import Memory, Patch
 from actop.kernels.convolution.cpu_scratch import Blocks, scratch
 from actop.kernels.convolution.cpu_tiles import Gathered, Gemm, Lanes, Matrix, panel_vectors
 from actop.kernels.convolution.geometry import CHANNEL, COLUMN, IMAGE, ROW, Box, Filters
@@ -73,6 +73,7 @@ class _Forward(CpuThread[Scheme]):
         table = largest.pixels * WORD
         sizes = own.patch.nbytes, panel, own.sums.nbytes, own.sums.nbytes, table
         self.patch, self.panel, self.sums, self.transposed, self.pixels = scratch(self, sizes)
+        self.memory = Memory(code, self.patch)
         with code.range(self.first_task, self.last_task) as number:
             group, first, block = own.blocks.emit_find(code, number)
             corner = first._replace(channel=first.channel + group * own.blocks.whole.channel)
@@ -91,7 +92,7 @@ class _Forward(CpuThread[Scheme]):
             inputs = corner, block._replace(channel=count)
             if self.scheme.lanes is Lanes.DEPTHWISE:
                 inputs = first, block
-            own.patch.emit_fill(code, self.job.addresses[_X], self.patch, *inputs)
+            own.patch.emit_fill(code, self.job.addresses[_X], self.memory, *inputs)
             multiply = self._by_pixels if self.along_pixels else self._by_channels
             multiply(filters + start * strides.channel, block, count, adds=start)
 

@@ -5,6 +5,7 @@ for each remainder by the stride, so that neighbouring outputs read neighbouring
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,12 +30,13 @@ class Phases(NamedTuple):
     stride: Any
     size: Any
     before: Any
+    reach: Any  # from a filter's first tap to its last
 
     @classmethod
     def of(cls, slide: Slide, outputs: int) -> "Phases":
         """If the taps lie so far apart that most of a halo would go unused, each has a phase."""
         shared = math.gcd(slide.stride, slide.dilation)
-        rest = (slide.stride, slide.size, slide.before)
+        rest = slide.stride, slide.size, slide.before, (slide.taps - 1) * slide.dilation
         number, halo = slide.stride // shared, (slide.taps - 1) * slide.dilation // slide.stride
         if slide.taps * outputs <= number * (outputs + halo):
             return cls(slide.taps, slide.dilation, 0, *rest)
@@ -52,6 +54,21 @@ class Phases(NamedTuple):
 def odd_lines(size: int) -> int:
     """Rounds bytes up to an odd count of cache lines, a stride that uses all a cache's sets."""
     return (-(-size // CACHE_LINE) | 1) * CACHE_LINE
+
+
+class Memory:
+    """A patch's zeroed buffer, whose padding lasts while blocks lie alike at the image's edges."""
+
+    def __init__(self, code: Code, address: Int) -> None:
+        self.address, self._is_used = address, code.variable(0)
+        self._margins = code.variable(0), code.variable(0)
+
+    def emit_pad(self, code: Code, margins: list[Int], nbytes: Int) -> None:
+        (rows, columns), (last_rows, last_columns) = margins, self._margins
+        has_moved = (rows != last_rows.value) | (columns != last_columns.value)
+        with code.when(has_moved & ((rows | columns) != 0) & (self._is_used.value != 0)):
+            clear(code, self.address, nbytes)
+        last_rows.value, last_columns.value, self._is_used.value = rows, columns, code.integer(1)
 
 
 class Patch(NamedTuple):
@@ -96,12 +113,11 @@ class Patch(NamedTuple):
         taps = np.add.outer(rows, columns).ravel()[:: -1 if geometry.is_transposed else 1]
         return np.add.outer(np.arange(channels) * self.strides.channel, taps).ravel()
 
-    def emit_fill(self, code: Code, x: Int, patch: Int, first: Box, block: Box) -> None:
+    def emit_fill(self, code: Code, x: Int, memory: Memory, first: Box, block: Box) -> None:
         """Fills the patch. `first` and `block` count output pixels and input channels."""
-        rows, columns, strides = self.rows, self.columns, self.source_strides
-        is_padded = _is_padded(rows, first.row, block.row)
-        with code.when(is_padded | _is_padded(columns, first.column, block.column)):
-            clear(code, patch, self.nbytes)
+        rows, columns, strides, patch = self.rows, self.columns, self.source_strides, memory.address
+        margins = list(map(partial(_margin, code), (rows, columns), first[2:], block[2:]))
+        memory.emit_pad(code, margins, self.nbytes)
         steps = strides._replace(row=strides.row * rows.stride)
         steps = steps._replace(column=strides.column * columns.stride)
         with code.range(0, rows.number) as down, code.range(0, columns.number) as across:
@@ -126,10 +142,11 @@ class Patch(NamedTuple):
             count.value += 1
 
 
-def _is_padded(phases: Phases, first: Int, outputs: Int) -> Int:
+def _margin(code: Code, phases: Phases, first: Int, outputs: Int) -> Int:
+    """Names a block's padding along one axis, or gives zero if it has none."""
     start = first * phases.stride - phases.before
-    last = (outputs + phases.halo - 1) * phases.stride + (phases.number - 1) * phases.spacing
-    return (start < 0) | (start + last >= phases.size)
+    last = start + (outputs - 1) * phases.stride + phases.reach
+    return code.choose((start < 0) | (last >= phases.size), first + 1, 0)
 
 
 def _inside(phases: Phases, phase: Int, first: Int, outputs: Int) -> tuple[Int, Int, Int]:
@@ -137,4 +154,5 @@ def _inside(phases: Phases, phase: Int, first: Int, outputs: Int) -> tuple[Int, 
     start = first * phases.stride + phase * phases.spacing - phases.before
     edges = start * 0, phases.size
     begin, end = ((edge - start).max(0).ceil_div(phases.stride) for edge in edges)
-    return start + begin * phases.stride, begin, end.min(outputs + phases.halo) - begin
+    halo = ((phases.reach - phase * phases.spacing) // phases.stride).min(phases.halo)
+    return start + begin * phases.stride, begin, end.min(outputs + halo) - begin

@@ -87,7 +87,7 @@ def _blocks(math: Simd, lanes: Lanes, order: Order, whole: Gemm) -> None:
         for width in range(1, widest + 1):
             with code.when((vectors - first).min(widest) == width):
                 row = code.variable(0)
-                for height in (6 if width == widest else 8, 4, 2, 1):
+                for height in (6 if width == widest else 8, 4, *[3] * is_table, 2, 1):
                     with code.loop_while(lambda: row.value + height <= m):  # noqa: B023
                         _tile(Tile(math, height, width), lanes, order, block, row.value)
                         row.value += height

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from actop.codegen.builder import WORD, Int
-from actop.kernels.convolution.cpu_patch import Patch
+from actop.kernels.convolution.cpu_patch import Memory, Patch
 from actop.kernels.convolution.cpu_scratch import Blocks, scratch
 from actop.kernels.convolution.cpu_tiles import Gathered, Gemm, Lanes, Matrix
 from actop.kernels.convolution.geometry import Box
@@ -56,6 +56,7 @@ class WeightGradient(CpuThread[Lanes]):
         totals = code.choose(own.pixel_blocks > own.splits * _RUN, m * own.pitch * self.widening, 0)
         sizes = own.patch.nbytes, k * own.pitch, m * own.pitch, k * WORD, totals
         self.patch, self.packed, self.sums, self.pixels, self.totals = scratch(self, sizes)
+        self.memory = Memory(code, self.patch)
         with code.range(self.first_task, self.last_task) as number:
             self._task(*code.divmod(number, own.filter_blocks))
 
@@ -94,7 +95,7 @@ class WeightGradient(CpuThread[Lanes]):
         of_dz = first._replace(channel=output), block._replace(channel=filters.image)
         of_x = first._replace(channel=input), block._replace(channel=filters.channel)
         of_patch = of_dz if self.scheme is Lanes.DEPTHWISE else of_x
-        own.patch.emit_fill(code, self.x, self.patch, *of_patch)
+        own.patch.emit_fill(code, self.x, self.memory, *of_patch)
         own.patch.emit_pixels(code, self.pixels, block)
         row = block.column * own.pitch
         strides = Box(block.row * row, self.size, row, own.pitch)

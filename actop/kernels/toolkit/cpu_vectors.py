@@ -154,8 +154,23 @@ class Vectors:
         if self.job.kernel.streaming and operand.access is Access.CONTIGUOUS and self.mask is None:
             store = self.builder.store(stored, place, align=self.lanes * operand.itemsize)
             store.set_metadata("nontemporal", self.builder.module.add_metadata([I32(1)]))
+        elif operand.access is Access.STRIDED and processor().vector_bytes == 64:
+            stride = self.code.integer(self.job.stride(index))
+            with self.code.either(stride == 2 * operand.itemsize) as (alternate, otherwise):
+                with alternate:
+                    self._store_alternate(row + self.column * stride, stored, operand.itemsize)
+                with otherwise:
+                    self.math.store_masked(place, stored, self.mask)
         else:
             self.math.store_masked(place, stored, self.mask)
+
+    def _store_alternate(self, start: Int, stored: ir.Value, itemsize: int) -> None:
+        """Stores to every other element, by two masks, which are far quicker than a scatter."""
+        code, lanes, mask = self.code, self.lanes, self.mask or self.math.constant(I1, 1)
+        for first in (0, lanes // 2):
+            picks = [lanes if lane % 2 else first + lane // 2 for lane in range(lanes)]
+            spaced = (code.shuffle(each, each.type(None), picks) for each in (stored, mask))
+            self.math.store_masked(code.pointer(start, stored.type, 2 * first * itemsize), *spaced)
 
     def _place(self, index: int, row: Int) -> ir.Value:
         """Gives a pointer to the vector, or for a strided operand a vector of pointers."""

@@ -120,7 +120,7 @@ def conv(run):
     """conv2d with a bias and silu, on ResNet's layers and a large filter; then depthwise."""
     with started(run, PEERS) as workers:
         for kind, cells, targets in (
-            ("dense", RESNET, {"mean": 1.2, "worst": 0.8}),
+            ("dense", RESNET, {"mean": 1.35, "worst": 1}),
             ("depthwise", DEPTHWISE, {}),
         ):
             figures = [
@@ -143,7 +143,9 @@ def conv_gradients(run):
         forward = {"forward": partial(actop.conv2d, x, weight, **cell.options)}
         times = run.race(calls | forward, ours=calls)
         for name in calls:
-            run.speedup(f"{title}, {name}", times, "forward", ours=name)
+            run.speedup(
+                f"{title}, {name}", times, "forward", ours=name, least=0.9 if name == "dx" else None
+            )
 
 
 def conv_memory(run):

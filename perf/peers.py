@@ -210,3 +210,16 @@ PEERS = {
 
 def idioms(peer, cell, arrays):
     return PEERS[peer](cell.operator, cell.method, arrays)
+
+
+def paired_idioms(peer, cell, arrays):
+    """The forward and then the backward, which give the gradient."""
+    dy, x = arrays
+    if peer == "actop":
+        import actop
+
+        vjp = actop.get(cell.operator).vjp
+        return [lambda: vjp(x)[1](dy)], np.asarray
+    forwards, _ = PEERS[peer](cell.operator, "forward", [x])
+    backwards, read = idioms(peer, cell, arrays)
+    return [lambda f=f, b=b: (f(), b())[1] for f in forwards for b in backwards], read

@@ -44,24 +44,24 @@ class RowCell(NamedTuple):
         return lambda _, results: assert_close(results, exact, 2e-4)
 
 
-def _table(run, operators, shapes, axis, *, mean):
+def _table(run, operators, shapes, axis, *, mean, worst):
     shapes, figures = run.size(shapes, shapes[:1]), {"forward": [], "training": []}
     with started(run, ROW_PEERS) as workers:
         for name, method, shape in itertools.product(operators, figures, shapes):
             race = race_peers(run, workers, RowCell(name, method, shape, axis), rounds=5)
             figures[method].append(race.record(run, f"{name} {method}, {shape[0]} × {shape[1]}"))
     for method, found in figures.items():
-        run.summarise(method, found, mean=mean, worst=1)
+        run.summarise(method, found, mean=mean, worst=worst)
 
 
 def rows(run):
     """Along the last axis, against the fastest of PyTorch, JAX, SciPy and ONNX Runtime."""
-    _table(run, OPERATORS, SHAPES, 1, mean=2)
+    _table(run, OPERATORS, SHAPES, 1, mean=2.2, worst=1.2)
 
 
 def first_axis(run):
     """The same along the first axis, where the peers have no norms."""
-    _table(run, OPERATORS[:3], [(n, count) for count, n in SHAPES if count > 1], 0, mean=1)
+    _table(run, OPERATORS[:3], [(n, count) for count, n in SHAPES if count > 1], 0, mean=1, worst=1)
 
 
 def _on_gpu(run, title, name, shape, dtype):

@@ -1,6 +1,7 @@
 """CPU speed where it is easily lost: odd values, large sizes, a busy machine, a cold start."""
 
 import contextlib
+import itertools
 import os
 import statistics
 import subprocess
@@ -22,6 +23,8 @@ from perf.compare import CORE, MODERN
 from perf.harness import assert_close
 
 rng = np.random.default_rng(0)
+
+ALONG = "softmax", "log_softmax", "layer_norm", "rms_norm"
 
 
 def uniform(size):
@@ -102,7 +105,15 @@ def bandwidth(run):
                 note = f"{arrays * x.nbytes / times[method] / 1e9:.0f} GB/s"
                 how = {"ours": method, "scale": arrays / 2, "least": 0.9, "note": note}
                 figures.append(run.speedup(f"{name} {method}", times, "copy", **how))
-    run.summarise("all", figures)
+        run.summarise("all", figures)
+        shares, lengths = [], run.size((512, 4096, 65536), (512,))
+        for name, length in itertools.product(ALONG, lengths):
+            operator, rows = actop.get(name), x.reshape(-1, length)
+            call = partial(operator, rows, out=out.reshape(rows.shape))
+            assert_close(call()[-1], operator(rows[-1].astype(float)))
+            times = run.race({"actop": call, "copy": copy})
+            shares.append(run.speedup(f"{name}, rows of {length}", times, "copy"))
+        run.summarise("rows", shares)
 
 
 def sizes(run):

@@ -5,12 +5,11 @@ share is taken in chunks, with work stealing, so that one slow core does not hol
 """
 
 import ctypes
-from enum import IntEnum
 from typing import NamedTuple
 
 from llvmlite import ir
 
-from actop.codegen.builder import VOID, Code, Int
+from actop.codegen.builder import VOID, WORD, Code, Int
 from actop.launch.cpu import workers
 from actop.launch.cpu.clock import NEVER, nanoseconds
 from actop.launch.cpu.status import DONE, OUT_OF_MEMORY
@@ -36,51 +35,48 @@ class Tasks(NamedTuple):
     tasks: Int
 
 
-class _Launch(NamedTuple):
-    """The words that all the threads of a launch read."""
+class _Share(NamedTuple):
+    """All the words that one thread reads. Each cache line from another core would be a wait."""
 
+    next_chunk: Int  # which other threads claim too
+    place: Int  # among the shares
     function: Int
     words: Int
     tasks: Int
-    first_share: Int  # its address
     shares: Int
     chunks: Int  # in a share
-    alone: Int  # the address of the nanoseconds that the quickest thread would need for everything
-    status: Int  # the address of the launch's status, which any task's failure sets
+    outcome: Int  # the address of the launch's status, and of the time that one thread would need
 
 
-class _Share(IntEnum):
-    """The words of one thread's share."""
-
-    NEXT_CHUNK = 0
-    INDEX = 1
-    LAUNCH = 2
-
-
-def _define_worker(module: ir.Module) -> ir.Function:
+def _define_worker(module: ir.Module, *, is_timed: bool) -> ir.Function:
     """Defines `void work(share)`, which runs on each thread."""
-    code = Code.define(module, f"{module.name}_work", VOID, arguments=1)
-    first, address = (code.word(code.arguments[0], word) for word in (_Share.INDEX, _Share.LAUNCH))
-    launch = _Launch(*(code.word(address, index) for index in range(len(_Launch._fields))))
-    shares, chunks, tasks = launch.shares, launch.chunks, launch.tasks
-    start, done, chunk = nanoseconds(code), code.variable(0), code.variable(0)
+    code = Code.define(module, f"{module.name}_work_{is_timed}", VOID, arguments=1)
+    own = _Share(*(code.word(code.arguments[0], index) for index in range(len(_Share._fields))))
+    first, shares, chunks, tasks = own.place, own.shares, own.chunks, own.tasks
+    start, done, chunk = nanoseconds(code) if is_timed else 0, code.variable(0), code.variable(0)
 
     def claim(share: Int) -> Int:
-        chunk.value = code.atomic("add", launch.first_share + share * _SHARE_BYTES, 1)
+        chunk.value = code.atomic("add", code.arguments[0] + (share - first) * _SHARE_BYTES, 1)
         return chunk.value < chunks
 
-    with code.range(first, first + code.choose(chunks > 1, shares, 1)) as visit:
-        share = code.choose(visit < shares, visit, visit - shares)
-        with code.loop_while(lambda: claim(share)):
-            place = share * chunks + chunk.value
-            begin, end = (tasks * edge // (shares * chunks) for edge in (place, place + 1))
-            status = code.call_word(launch.function, launch.words, begin, end)
-            with code.when(status == OUT_OF_MEMORY, likely=False):
-                code.atomic("xchg", launch.status, status)
-            done.value += end - begin
-    with code.when(done.value > 0):
-        taken = nanoseconds(code) - start
-        code.atomic("min", launch.alone, taken * (tasks * 16 // done.value) // 16)
+    def run(place: Int) -> None:
+        begin, end = (tasks * edge // (shares * chunks) for edge in (place, place + 1))
+        status = code.call_word(own.function, own.words, begin, end)
+        with code.when(status == OUT_OF_MEMORY, likely=False):
+            code.atomic("xchg", own.outcome, status)
+        done.value += end - begin
+
+    with code.either(chunks == 1) as (whole, in_chunks):
+        with whole:
+            run(first)
+        with in_chunks, code.range(first, first + shares) as visit:
+            share = code.choose(visit < shares, visit, visit - shares)
+            with code.loop_while(lambda: claim(share)):
+                run(share * chunks + chunk.value)
+    if is_timed:
+        with code.when(done.value > 0):
+            taken = nanoseconds(code) - start
+            code.atomic("min", own.outcome + WORD, taken * (tasks * 16 // done.value) // 16)
     code.builder.ret_void()
     return code.builder.function
 
@@ -110,25 +106,28 @@ class Team(NamedTuple):
 
 
 def run_shared(code: Code, layer: Fields, pool: Int, work: Tasks, team: Team) -> tuple[Int, Int]:
-    """Runs the tasks on a pool, and gives their status and the nanoseconds that it saved."""
+    """Runs the tasks on a pool, and gives their status, and the nanoseconds that numba's saved."""
     threads, shares, chunks, first_share = team
-    alone, status = code.words(NEVER), code.words(DONE)
+    module, outcome = code.builder.module, code.words(DONE, NEVER)
     chunks = (chunks.min(work.tasks) // shares).max(1)
-    launch = code.words(*_Launch(*work, first_share, shares, chunks, alone, status))
     with code.range(0, shares) as index:
-        for word, value in zip(_Share, (code.integer(0), index, launch), strict=True):
+        share = _Share(code.integer(0), index, *work, shares, chunks, outcome)
+        for word, value in enumerate(share):
             code.set_word(first_share + index * _SHARE_BYTES, word, value)
 
-    worker, start = _define_worker(code.builder.module), nanoseconds(code)
+    saved = code.variable(0)
     with code.either(pool == OWN_POOL) as (on_own, on_numbas):
         with on_own:
-            workers.emit_run(code, shares, code.integer(worker), first_share, _SHARE_BYTES)
+            worker = code.integer(_define_worker(module, is_timed=False))
+            workers.emit_run(code, shares, worker, first_share, _SHARE_BYTES, work.words)
         with on_numbas:
-            loop = code.integer(_define_ufunc_loop(code.builder.module, worker))
+            loop = code.integer(_define_ufunc_loop(module, _define_worker(module, is_timed=True)))
+            start = nanoseconds(code)
             array = code.words(first_share), code.words(shares), code.words(_SHARE_BYTES)
             woken = code.c_int(code.choose(layer["keeps_team"] != 0, threads, shares))
             # The launch overwrites what numba.get_num_threads() reports.
             allowed = code.call_int(layer["get_num_threads"])
             code.call(layer["parallel_for"], VOID, loop, *array, 0, 0, 1, woken)
             code.call(layer["set_num_threads"], VOID, code.c_int(allowed))
-    return code.word(status, 0), code.word(alone, 0) - (nanoseconds(code) - start)
+            saved.value = code.word(outcome, 1) - (nanoseconds(code) - start)
+    return code.word(outcome, 0), saved.value

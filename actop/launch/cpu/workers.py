@@ -46,7 +46,9 @@ _NO_THREAD = c_ulong(-1).value
 class _Seat(ctypes.Structure):
     """One worker's mailbox. `count` is the number of threads in the launch that it is offered."""
 
-    _fields_ = tuple((name, c_int64) for name in ("state", "function", "argument", "count", "lock"))
+    _fields_ = tuple(
+        (name, c_int64) for name in ("state", "function", "argument", "hint", "count", "lock")
+    )
 
 
 class _Crew(ctypes.Structure):
@@ -147,6 +149,11 @@ def _build_thread(module: ir.Module, symbol: str) -> None:
             is_again = now < resting_until.value + rest.value
             rest.value = code.choose(is_again, (rest.value * 2).min(_MOST_REST), _LEAST_REST)
             resting_until.value = nanoseconds(code) + rest.value
+        for address in (
+            own.seat["argument"],
+            *(own.seat["hint"] + n * CACHE_LINE for n in range(4)),
+        ):
+            code.prefetch(address)  # so that these waits overlap
         with code.either(own.take(_RUNNING)) as (taken, otherwise):
             with taken:
                 _wake_some(code, own.seat["count"])
@@ -167,12 +174,15 @@ def emit_hire(py: Python, threads: Int) -> Int:
     return threads.min(crew["threads"])
 
 
-def emit_run(code: Code, count: Int, function: Int, first: Int, stride: int) -> None:
-    """Calls `function(first + i * stride)` for each i below `count`. One launch runs at a time."""
+def emit_run(code: Code, count: Int, function: Int, first: Int, stride: int, hint: Int) -> None:
+    """Calls `function(first + i * stride)` for each i below `count`. One launch runs at a time.
+
+    `hint` is the address of other words that each call will read.
+    """
     with code.range(1, count) as index:
         worker = _Worker(code, index)
         worker.seat["function"], worker.seat["argument"] = function, first + index * stride
-        worker.seat["count"] = count
+        worker.seat["hint"], worker.seat["count"] = hint, count
         worker.enter(_OFFERED)
     code.builder.fence("seq_cst")  # so a worker either sees its offer, or has its alarm seen
     _wake_some(code, count)

@@ -101,8 +101,8 @@ class Team(NamedTuple):
 
     @classmethod
     def allocate(cls, py: Python, threads: Int, shares: Int, chunks: Int) -> "Team":
-        room = py.code.allocate(shares * _SHARE_BYTES, py.raise_no_memory, _MOST_ON_STACK)
-        return cls(threads, shares, chunks, room)
+        room = py.code.allocate((shares + 1) * _SHARE_BYTES, py.raise_no_memory, _MOST_ON_STACK)
+        return cls(threads, shares, chunks, (room + _SHARE_BYTES - 1) & -_SHARE_BYTES)
 
 
 def run_shared(code: Code, layer: Fields, pool: Int, work: Tasks, team: Team) -> tuple[Int, Int]:

@@ -24,7 +24,7 @@ from actop.launch.cpu.status import DONE
 from actop.launch.cpu.team import NUMBAS_POOL, OWN_POOL
 from actop.launch.plan import Launch
 
-LEAST_OVERHEAD = 1e-6
+LEAST_OVERHEAD = 0.75e-6
 """No parallel launch is cheaper, so less work than twice this need not even start the pool."""
 
 _BUDGET = 0.02  # seconds for one measurement

@@ -39,6 +39,7 @@ from actop.launch.cpu.limits import get_num_threads, set_num_threads
 from actop.layers.attention import attention
 from actop.layers.convolution import conv2d
 from actop.layers.embedding.tables import EmbeddingTables
+from actop.layers.pooling import avg_pool2d, max_pool2d
 from actop.layers.products import linear, matmul
 from actop.layers.quantized.weight import QuantizedWeight
 from actop.operator import Operator, activation
@@ -53,6 +54,7 @@ __all__ = [
     "QuantizedWeight",
     "activation",
     "attention",
+    "avg_pool2d",
     "celu",
     "conv2d",
     "cross_entropy",
@@ -75,6 +77,7 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "matmul",
+    "max_pool2d",
     "mish",
     "names",
     "prelu",

@@ -9,6 +9,8 @@ from actop.launch.cpu.limits import set_num_threads as set_num_threads
 from actop.layers.attention import attention as attention
 from actop.layers.convolution import conv2d as conv2d
 from actop.layers.embedding.tables import EmbeddingTables as EmbeddingTables
+from actop.layers.pooling import avg_pool2d as avg_pool2d
+from actop.layers.pooling import max_pool2d as max_pool2d
 from actop.layers.products import linear as linear
 from actop.layers.products import matmul as matmul
 from actop.layers.quantized.weight import QuantizedWeight as QuantizedWeight
@@ -22,6 +24,7 @@ __all__ = [
     "QuantizedWeight",
     "activation",
     "attention",
+    "avg_pool2d",
     "celu",
     "conv2d",
     "cross_entropy",
@@ -44,6 +47,7 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "matmul",
+    "max_pool2d",
     "mish",
     "names",
     "prelu",

@@ -8,9 +8,10 @@ from actop.interop.route import eagerly, library_of, run
 from actop.interop.writes import Watch
 from actop.ops.attention.op import Attention
 from actop.ops.layer import Layer
+from actop.ops.pooling.op import Pool
 
 Wrt: TypeAlias = str | int | tuple[str | int, ...] | None
-Trainable: TypeAlias = Layer | Attention
+Trainable: TypeAlias = Layer | Attention | Pool
 
 
 class Backward:
@@ -34,8 +35,10 @@ class Backward:
     @eagerly
     def __call__(self, dy: Any, *, wrt: Wrt = None, out: Any = None) -> Any:
         """The gradients that `wrt` names, in its order; None for an absent or quantized input."""
-        is_tuple = wrt is None or isinstance(wrt, tuple | list)
-        places = self._places(self._declared[:3] if wrt is None else wrt if is_tuple else [wrt])
+        if wrt is None:
+            wrt = tuple(self._declared[:3]) if len(self._declared) > 1 else 0
+        is_tuple = isinstance(wrt, tuple | list)
+        places = self._places(wrt if is_tuple else [wrt])
         wanted = tuple([place for place in places if place is not None])
         outs = None if out is None else self._outs(places, out if is_tuple else (out,))
         self._watch.check()

@@ -1,4 +1,4 @@
-"""What `linear`, `matmul`, `conv2d` and `attention` share: the way from arguments to an `Op`."""
+"""What all layers share: the way from arguments to an `Op`."""
 
 import pkgutil
 from collections.abc import Callable, Sequence

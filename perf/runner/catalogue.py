@@ -24,6 +24,7 @@ _MODULES = {
         "attending": "attention_layer attention_decoding attention_scores attention_memory",
         "embedding": "embedding embedding_memory",
         "convolutions": "conv conv_gradients conv_memory",
+        "pooling": "pooling",
         "programs": "encoder first_sentence training",
         "exported": "exported",
     },

@@ -22,6 +22,7 @@ FROM_OUTPUT = {
 def test_names_and_exports_agree():
     others = {"Operator", "activation", "get", "names", "get_num_threads", "set_num_threads"}
     others |= {"linear", "matmul", "conv2d", "attention", "EmbeddingTables", "QuantizedWeight"}
+    others |= {"max_pool2d", "avg_pool2d"}
     assert set(actop.__all__) == set(actop.names()) | others
     assert all(actop.get(name) is getattr(actop, name) for name in actop.names())
     assert actop.softrelu is actop.softplus

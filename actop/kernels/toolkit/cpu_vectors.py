@@ -37,6 +37,13 @@ class Simd(Storage):
         """Gives a pointer to a vector of the computation's type, `offset` bytes after `address`."""
         return self.code.pointer(address, self.type, offset)
 
+    def spaced(self, start: Int, stride: IntLike, dtype: str) -> ir.Value:
+        """Gives a vector of pointers to elements that lie `stride` bytes apart."""
+        lanes = self.of(I64)(list(range(self.lanes or 1)))
+        steps = self.builder.mul(lanes, self.spread(self.code.integer(stride).ir))
+        addresses = self.builder.add(self.spread(start.ir), steps)
+        return self.builder.inttoptr(addresses, self.of(STORED[dtype].as_pointer()))
+
     def first_lanes(self, count: Int | None) -> ir.Value | None:
         """Gives the mask of the first `count` lanes. None stands for all of them, in both."""
         if count is None:
@@ -115,9 +122,11 @@ class Simd(Storage):
 class Vectors:
     """A vector of each operand's columns from `column` on, masked to any [begin, end)."""
 
-    def __init__(self, job: Job, column: Int, end: Int | None = None, begin: IntLike = 0) -> None:
+    def __init__(
+        self, job: Job, column: Int, end: Int | None = None, begin: IntLike = 0, lanes: int = 0
+    ) -> None:
         self.job, self.code, self.builder, self.column = job, job.code, job.code.builder, column
-        self.lanes = processor().lanes(job.kernel.precision)
+        self.lanes = lanes or processor().lanes(job.kernel.precision)
         self.math = Simd(job.code, job.kernel.precision, self.lanes)
         self.mask = None if end is None else self._mask(job.code.integer(begin), end)
 
@@ -175,13 +184,9 @@ class Vectors:
     def _place(self, index: int, row: Int) -> ir.Value:
         """Gives a pointer to the vector, or for a strided operand a vector of pointers."""
         operand, stride = self.job.kernel.operands[index], self.job.stride(index)
-        element, math = STORED[operand.dtype], self.math
         if operand.access is Access.CONTIGUOUS:
-            return self.code.pointer(row, math.of(element), self.column * stride)
-        lanes = math.of(I64)(list(range(self.lanes)))
-        steps = self.builder.mul(lanes, math.spread(self.code.integer(stride).ir))
-        addresses = self.builder.add(math.spread((row + self.column * stride).ir), steps)
-        return self.builder.inttoptr(addresses, math.of(element.as_pointer()))
+            return self.code.pointer(row, self.math.of(STORED[operand.dtype]), self.column * stride)
+        return self.math.spaced(row + self.column * stride, stride, operand.dtype)
 
 
 def prefetch_lines(code: Code, start: Int, size: int) -> None:

@@ -29,12 +29,13 @@ class Options(NamedTuple):
         if method not in ("direct", "fft"):
             raise ValueError(f'conv2d: method must be "direct" or "fft", not {method!r}')
         if not isinstance(padding, str):
-            padding = _pair("padding", padding, 0)
+            padding = pair("conv2d: padding", padding, 0)
         elif padding not in ("valid", "same"):
             raise ValueError(f'conv2d: padding must be numbers, "valid" or "same", not {padding!r}')
-        strides, dilations = _pair("stride", stride, 1), _pair("dilation", dilation, 1)
+        strides = pair("conv2d: stride", stride, 1)
+        dilations = pair("conv2d: dilation", dilation, 1)
         padding = (0, 0) if padding == "valid" else padding
-        return cls(strides, padding, dilations, _whole("groups", groups, 1), method)
+        return cls(strides, padding, dilations, _whole("conv2d: groups", groups, 1), method)
 
     def geometry(self, x: Shape, weight: Shape) -> Geometry:
         """Checks the operands' shapes, and says which of their elements meet."""
@@ -86,16 +87,17 @@ class Options(NamedTuple):
 def _whole(name: str, value: Any, least: int) -> int:
     if type(value) is not int:
         if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(f"conv2d: {name} takes whole numbers, not {value!r}")
+            raise TypeError(f"{name} takes whole numbers, not {value!r}")
         value = operator.index(value)
     if not least <= value <= _LARGEST:
-        raise ValueError(f"conv2d: {name} must be from {least} to {_LARGEST}, not {value}")
+        raise ValueError(f"{name} must be from {least} to {_LARGEST}, not {value}")
     return value
 
 
-def _pair(name: str, value: Any, least: int) -> tuple[int, ...]:
+def pair(name: str, value: Any, least: int) -> tuple[int, ...]:
+    """Reads an option that is a number or a pair. `name` starts any error."""
     if type(value) is int or not (isinstance(value, tuple | list) or np.ndim(value) > 0):
         return (_whole(name, value, least),) * 2
     if len(value) not in (1, 2):
-        raise ValueError(f"conv2d: {name} must be a number or a pair, not {value!r}")
+        raise ValueError(f"{name} must be a number or a pair, not {value!r}")
     return _whole(name, value[0], least), _whole(name, value[-1], least)

@@ -31,7 +31,7 @@ from actop.ops.sums import Sums, Types, with_rank
 if TYPE_CHECKING:
     from actop.ops.convolution.tensors import TorchConvolution
 
-_CHANNELS_LAST = 3, 0, 2, 1  # as the order of a `Result`
+CHANNELS_LAST = 3, 0, 2, 1  # as the order of a `Result`
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Convolution(Sums):
         return Axes([tuple("ncij"[-a:]), tuple("odrs")], tuple("nkhw"[-a:]), {"n"})
 
     def order(self, a: Layout) -> tuple[int, ...]:
-        return _CHANNELS_LAST[-len(a.shape) :] if is_channels_last(a) else ()
+        return CHANNELS_LAST[-len(a.shape) :] if is_channels_last(a) else ()
 
     def rounds_halves(self, library: Library, device: int, cast: str | None) -> bool:
         """True just where torch convolves: it has cuDNN, and on a CPU kernels for autocast."""

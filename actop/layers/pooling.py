@@ -1,0 +1,121 @@
+"""`max_pool2d` and `avg_pool2d`, as users call them."""
+
+from functools import partial
+from typing import Any
+
+from actop.layers.activation import Applied
+from actop.layers.backward import Backward
+from actop.layers.function import LayerFunction, Settings
+from actop.ops.convolution.options import Pair
+from actop.ops.pooling.op import Pool
+from actop.ops.pooling.options import Options
+
+
+class _Pooling(LayerFunction):
+    _inputs = ("x",)
+
+    def _settings(self, *options: Any) -> Settings:
+        return Options.of(self.__name__, *options), (), ()
+
+    def _op(self, settings: Settings, applied: Applied, again: partial[Any]) -> Pool:
+        return Pool(self.__name__ == "max_pool2d", Options(*settings[0]), again)
+
+
+class MaxPool2d(_Pooling):
+    """The maximum of each window, with the shapes, NaNs and ties of PyTorch's `max_pool2d`."""
+
+    __name__ = "max_pool2d"
+
+    def __call__(
+        self,
+        x: Any,
+        kernel_size: Pair,
+        stride: Pair | None = None,
+        padding: Pair = 0,
+        *,
+        ceil_mode: bool = False,
+        out: Any = None,
+    ) -> Any:
+        settings = self._settings(kernel_size, stride, padding, ceil_mode, False)
+        return self._call(settings, None, (x,), out)
+
+    def vjp(
+        self,
+        x: Any,
+        kernel_size: Pair,
+        stride: Pair | None = None,
+        padding: Pair = 0,
+        *,
+        ceil_mode: bool = False,
+    ) -> tuple[Any, Backward]:
+        """The result, and `backward(dy, out=None)`, which gives `dx`."""
+        settings = self._settings(kernel_size, stride, padding, ceil_mode, False)
+        return self._vjp(settings, None, (x,))
+
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        kernel_size: Pair,
+        stride: Pair | None = None,
+        padding: Pair = 0,
+        *,
+        ceil_mode: bool = False,
+        out: Any = None,
+    ) -> Any:
+        """Both steps of `vjp` at once."""
+        settings = self._settings(kernel_size, stride, padding, ceil_mode, False)
+        return self._backward(dy, None, out, settings, None, (x,))
+
+
+class AvgPool2d(_Pooling):
+    """The average of each window, with the shapes of PyTorch's `avg_pool2d`."""
+
+    __name__ = "avg_pool2d"
+
+    def __call__(
+        self,
+        x: Any,
+        kernel_size: Pair,
+        stride: Pair | None = None,
+        padding: Pair = 0,
+        *,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        out: Any = None,
+    ) -> Any:
+        settings = self._settings(kernel_size, stride, padding, ceil_mode, count_include_pad)
+        return self._call(settings, None, (x,), out)
+
+    def vjp(
+        self,
+        x: Any,
+        kernel_size: Pair,
+        stride: Pair | None = None,
+        padding: Pair = 0,
+        *,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> tuple[Any, Backward]:
+        """The result, and `backward(dy, out=None)`, which gives `dx`."""
+        settings = self._settings(kernel_size, stride, padding, ceil_mode, count_include_pad)
+        return self._vjp(settings, None, (x,))
+
+    def backward(
+        self,
+        dy: Any,
+        x: Any,
+        kernel_size: Pair,
+        stride: Pair | None = None,
+        padding: Pair = 0,
+        *,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        out: Any = None,
+    ) -> Any:
+        """Both steps of `vjp` at once."""
+        settings = self._settings(kernel_size, stride, padding, ceil_mode, count_include_pad)
+        return self._backward(dy, None, out, settings, None, (x,))
+
+
+max_pool2d, avg_pool2d = MaxPool2d(), AvgPool2d()

@@ -1,0 +1,1 @@
+"""Pooling as an operation."""

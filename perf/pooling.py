@@ -2,45 +2,89 @@
 
 import itertools
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
-import actop
+from perf.compare import race_peers
 from perf.harness import assert_close, training_step
+from perf.worker import started
 
-FORMATS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
-# The function, (batch, channels, side), and the kernel, stride and padding.
+
+class PoolCell(NamedTuple):
+    name: str
+    shape: tuple[int, int, int]  # the batch, the channels and a side
+    window: tuple[int, int, int]  # the kernel, the stride and the padding
+    layout: str = "NCHW"
+    way: str = "forward"
+
+    @property
+    def title(self):
+        sizes = "{}×{}×{}², {}²/{}".format(*self.shape, *self.window)
+        return f"{self.name}, {sizes}, {self.layout}, {self.way}"
+
+    def arrays(self):
+        """x and dy."""
+        (batch, channels, side), (taps, stride, padding) = self.shape, self.window
+        sides, rng = (side, (side + 2 * padding - taps) // stride + 1), np.random.default_rng(0)
+        arrays = (rng.standard_normal((batch, n, n, channels), np.float32) for n in sides)
+        return [a.transpose(0, 3, 1, 2).copy("K" if self.layout == "NHWC" else "C") for a in arrays]
+
+    def checker(self, arrays):
+        exact = in_torch(self, [each.astype(float) for each in arrays])[0][0]()
+        return lambda _, results: assert_close(results, exact)
+
+
 CELLS = [
-    ("max_pool2d", (16, 64, 112), (3, 2, 1)),
-    ("max_pool2d", (1, 64, 112), (3, 2, 1)),
-    ("max_pool2d", (8, 128, 56), (2, 2, 0)),
-    ("max_pool2d", (8, 512, 14), (2, 2, 0)),
-    ("max_pool2d", (8, 256, 20), (5, 1, 2)),
-    ("max_pool2d", (32, 24, 36), (3, 3, 0)),
-    ("avg_pool2d", (8, 128, 56), (2, 2, 0)),
-    ("avg_pool2d", (8, 192, 35), (3, 1, 1)),
-    ("avg_pool2d", (16, 512, 7), (7, 7, 0)),
-    ("avg_pool2d", (8, 3, 224), (4, 4, 0)),
+    PoolCell("max_pool2d", (16, 64, 112), (3, 2, 1)),
+    PoolCell("max_pool2d", (1, 64, 112), (3, 2, 1)),
+    PoolCell("max_pool2d", (8, 128, 56), (2, 2, 0)),
+    PoolCell("max_pool2d", (8, 512, 14), (2, 2, 0)),
+    PoolCell("max_pool2d", (8, 256, 20), (5, 1, 2)),
+    PoolCell("max_pool2d", (32, 24, 36), (3, 3, 0)),
+    PoolCell("avg_pool2d", (8, 128, 56), (2, 2, 0)),
+    PoolCell("avg_pool2d", (8, 192, 35), (3, 1, 1)),
+    PoolCell("avg_pool2d", (16, 512, 7), (7, 7, 0)),
+    PoolCell("avg_pool2d", (8, 3, 224), (4, 4, 0)),
 ]
 
 
+def in_actop(cell, arrays):
+    import actop
+
+    (x, dy), function = arrays, getattr(actop, cell.name)
+
+    def training():
+        y, backward = function.vjp(x, *cell.window)
+        return y, backward(dy)
+
+    return [partial(function, x, *cell.window) if cell.way == "forward" else training], _as_it_is
+
+
+def in_torch(cell, arrays):
+    x, dy = (torch.from_numpy(array).clone() for array in arrays)
+
+    def function(x):
+        return getattr(F, cell.name)(x, *cell.window)
+
+    if cell.way == "forward":
+        return [partial(function, x)], _as_it_is
+    return [training_step(function, dy, x.requires_grad_())], _as_it_is
+
+
+def _as_it_is(results):
+    return results
+
+
 def pooling(run):
-    """float32 in both layouts: forward, and with backward through autograd."""
+    """float32 in both layouts: forward, and with backward."""
     figures = {"forward": [], "training": []}
-    cells = run.size(CELLS, [(name, (1, 3, 8), (2, 2, 0)) for name in ("max_pool2d", "avg_pool2d")])
-    for (name, (batch, channels, side), window), layout in itertools.product(cells, FORMATS):
-        x = torch.randn(batch, channels, side, side).to(memory_format=FORMATS[layout])
-        options = dict(zip(("kernel_size", "stride", "padding"), window, strict=True))
-        owners = {"actop": actop, "PyTorch": F}
-        functions = {who: partial(getattr(owner, name), **options) for who, owner in owners.items()}
-        dy, leaf = torch.randn_like(functions["PyTorch"](x)), x.clone().requires_grad_()
-        title = f"{name}, {batch}×{channels}×{side}², {window[0]}²/{window[1]}, {layout}"
-        for way, calls in {
-            "forward": {who: partial(each, x) for who, each in functions.items()},
-            "training": {who: training_step(each, dy, leaf) for who, each in functions.items()},
-        }.items():
-            assert_close(calls["actop"](), calls["PyTorch"]())
-            figures[way].append(run.speedup(f"{title}, {way}", run.race(calls), "PyTorch"))
+    cells = run.size(CELLS, [CELLS[-1]._replace(shape=(1, 3, 8))])
+    with started(run, {"actop": in_actop, "PyTorch": in_torch}) as workers:
+        for cell, layout, way in itertools.product(cells, ("NCHW", "NHWC"), figures):
+            own = cell._replace(layout=layout, way=way)
+            figures[way].append(race_peers(run, workers, own, rounds=7).record(run, own.title))
     for way, found in figures.items():
         run.summarise(way, found, mean=3, worst=1)

@@ -36,6 +36,7 @@ class LayerFunction:
     _sums: Callable[..., Sums]  # from the options
     _inputs: tuple[str, ...] = "x", "weight", "bias", "residual"  # as `wrt` names them
     _role = "activation"  # the name of the argument that is a formula
+    _sums_exactly = True  # whether its sums of integers are exact, if their values allow
 
     def __init__(self) -> None:
         self._token = tokens.issue(self)
@@ -92,7 +93,7 @@ class LayerFunction:
             operator, keywords = operator.func, dict(operator.keywords)
         has_graph = operator is None or isinstance(operator, Operator)  # a function has none yet
         is_plain = sharing[0] is None and sharing[1] is None and self._compiles(*settings[0])
-        if not (has_graph and is_plain and is_traceable(arrays)):
+        if not (has_graph and is_plain and is_traceable(arrays, self._sums_exactly)):
             return outside_graph(self._call, settings, activation, arrays, out, *sharing)
         token = None if operator is None else operator._token
         own = (tuple(settings[0]), *settings[1:]), token, keywords

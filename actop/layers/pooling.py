@@ -1,21 +1,26 @@
 """`max_pool2d` and `avg_pool2d`, as users call them."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
+from actop.arrays.imports import is_compiling
 from actop.layers.activation import Applied
-from actop.layers.backward import Backward
+from actop.layers.backward import Backward, Wrt
 from actop.layers.function import LayerFunction, Settings
 from actop.ops.convolution.options import Pair
 from actop.ops.pooling.op import Pool
 from actop.ops.pooling.options import Options
 
+_PLAIN = {int, bool, type(None)}  # a tuple of floats would equal one of ints
+_kept = lru_cache(256, typed=True)(Options.of)
+
 
 class _Pooling(LayerFunction):
-    _inputs = ("x",)
+    _inputs, _sums_exactly = ("x",), False
 
     def _settings(self, *options: Any) -> Settings:
-        return Options.of(self.__name__, *options), (), ()
+        is_kept = not is_compiling() and _PLAIN.issuperset(map(type, options))
+        return (_kept if is_kept else Options.of)(self.__name__, *options), (), ()
 
     def _op(self, settings: Settings, applied: Applied, again: partial[Any]) -> Pool:
         return Pool(self.__name__ == "max_pool2d", Options(*settings[0]), again)
@@ -61,11 +66,12 @@ class MaxPool2d(_Pooling):
         padding: Pair = 0,
         *,
         ceil_mode: bool = False,
+        wrt: Wrt = None,
         out: Any = None,
     ) -> Any:
         """Both steps of `vjp` at once."""
         settings = self._settings(kernel_size, stride, padding, ceil_mode, False)
-        return self._backward(dy, None, out, settings, None, (x,))
+        return self._backward(dy, wrt, out, settings, None, (x,))
 
 
 class AvgPool2d(_Pooling):
@@ -111,11 +117,12 @@ class AvgPool2d(_Pooling):
         *,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
+        wrt: Wrt = None,
         out: Any = None,
     ) -> Any:
         """Both steps of `vjp` at once."""
         settings = self._settings(kernel_size, stride, padding, ceil_mode, count_include_pad)
-        return self._backward(dy, None, out, settings, None, (x,))
+        return self._backward(dy, wrt, out, settings, None, (x,))
 
 
 max_pool2d, avg_pool2d = MaxPool2d(), AvgPool2d()

@@ -74,8 +74,8 @@ def test_kernels_are_vector_code_that_calls_no_library(name, precision):
 @pytest.mark.parametrize(
     ("triple", "target", "instruction"),
     [
-        ("aarch64", Processor("neoverse-n1", False, 16, True, False), r"fmla\s+v\d+\.4s"),
-        ("x86_64", Processor("icelake-server", True, 64, True, True), r"vfmadd\w+\s+%zmm"),
+        ("aarch64", Processor("neoverse-n1", False, 16, True, False, False), r"fmla\s+v\d+\.4s"),
+        ("x86_64", Processor("icelake-server", True, 64, True, True, True), r"vfmadd\w+\s+%zmm"),
     ],
     ids=["Arm", "AVX-512"],
 )

@@ -70,19 +70,22 @@ def _fenced_last(array):
     return np.moveaxis(fenced(np.moveaxis(array, 1, 3).copy()), 3, 1)
 
 
-def _random_options(rng, name):
-    taps = rng.choice([1, 2, 2, 3, 3, 4, 7, 19], 2).tolist()
-    options = {"kernel_size": taps, "stride": [int(rng.integers(1, 5)), int(rng.choice([1, 2, 3]))]}
-    options["padding"] = [int(rng.integers(each // 2 + 1)) for each in taps]
-    flags = "ceil_mode", *["count_include_pad"] * (name == "avg_pool2d")
-    return options | {flag: bool(rng.integers(2)) for flag in flags}
+# Each is compiled apart, so they are few. They have gaps, overlaps and more taps than unroll.
+WINDOWS = [
+    {"kernel_size": (3, 3), "stride": (2, 2), "padding": (1, 1)},
+    {"kernel_size": (2, 2), "stride": (1, 1), "padding": (1, 0)},
+    {"kernel_size": (1, 2), "stride": (3, 5), "padding": (0, 1)},
+    {"kernel_size": (4, 19), "stride": (3, 2), "padding": (0, 3)},
+]
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_random_windows_with_ties_and_special_values(transfers, name, rng, request):
+def test_random_images_with_ties_and_special_values(transfers, name, rng, request):
     is_slow = "emulated" in request.node.name
-    for turn in range(8 if is_slow else 60):
-        options = _random_options(rng, name)
+    for turn in range(8 if is_slow else 64):
+        options = WINDOWS[turn // 2 % 4] | {"ceil_mode": bool(rng.integers(2))}
+        if name == "avg_pool2d":
+            options["count_include_pad"] = turn % 4 < 2
         pairs = zip(options["kernel_size"], options["padding"], strict=True)
         slack = rng.choice([0, 1, 2, 5, *[16, 37] * (not is_slow)], 2)
         plane = [max(taps - 2 * pad, 1) for taps, pad in pairs] + slack
@@ -102,6 +105,12 @@ def test_the_other_floats(transfers, name, dtype, rng, request):
         pytest.skip("CuPy has no bfloat16")
     x = rng.normal(size=(1, 18, 5, 21)).astype(dtype)
     _check(transfers, name, x, rng, kernel_size=3, stride=2, padding=1)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_one_window_over_each_plane(transfers, name, rng):
+    x = rng.integers(-3, 3, (2, 3, 5, 7)).astype(np.float32)
+    _check(transfers, name, x, rng, fenced, kernel_size=(5, 7))
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -174,6 +174,19 @@ class Conv2d(Layer):
 
 
 @dataclasses.dataclass
+class Pool(Call):
+    name: str = "max_pool2d"
+
+    kept_of_out = 0.0
+
+    def out_keywords(self):
+        return {}
+
+    def bound(self, inputs):
+        return getattr(actop, self.name), [inputs["x"]], self.options
+
+
+@dataclasses.dataclass
 class Lookup(Layer):
     model: Any = dataclasses.field(default=None, repr=False)
     tables: Any = dataclasses.field(default=None, repr=False)
@@ -291,6 +304,15 @@ def _conv2d(method, draw, seed):
     return draw.layer(Conv2d, inputs, tuple(sums.shape), options)
 
 
+def _pool(name, draw, seed):
+    taps = draw.pick([(2, 2), (3, 3), (1, 4)])
+    options = {"kernel_size": taps, "stride": draw.pick([None, 1, (2, 3)])}
+    options |= {"padding": (taps[0] // 2, draw.pick([0, 1])), "ceil_mode": draw.chance(0.5)}
+    batch, plane = draw.shape(0, 1, 1), [each + draw.extent() for each in taps]
+    x = draw.array((*batch, draw.pick([1, 3, 18]), *plane))
+    return Pool({"x": x}, options=options, name=name, **draw.for_ways())
+
+
 def _lookup(draw, seed):
     mode = ["sum", "mean", "none"][seed % 3]
     widths = [6, 6] if mode == "none" else [draw.pick([2, 6, 34]) for _ in range(2)]
@@ -316,6 +338,8 @@ FAMILIES = {
     "matmul": _matmul,
     "conv2d": partial(_conv2d, "direct"),
     "conv2d_fft": partial(_conv2d, "fft"),
+    "max_pool2d": partial(_pool, "max_pool2d"),
+    "avg_pool2d": partial(_pool, "avg_pool2d"),
     "lookup": _lookup,
 }
 

@@ -5,14 +5,15 @@ The bounds follow the manual. A sum of K products is within K·eps·Σ|a·b|. A 
 rounding to a narrower type that the manual allows adds half an ULP of that type.
 """
 
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 import torch
+import torch.nn.functional as F
 
-from tests.ways.calls import FLOATS, Array, Lookup
+from tests.ways.calls import FLOATS, Array, Lookup, Pool
 from tests.ways.formulas import ALONG, FORMULAS
 from tests.ways.ways import TRACED, Runner, as_tuple
 
@@ -78,6 +79,8 @@ class Reference:
         self.outs, self.gradients = [], {}
         if isinstance(call, Lookup):
             self._lookup()
+        elif isinstance(call, Pool):
+            self._pool()
         elif call.is_layer:
             self._layer()
         else:
@@ -182,6 +185,21 @@ class Reference:
         self.results = [(y.rounded(self.stored), self.stored)]
         self._sum_gradients(further, gradients)
         return dz
+
+    def _pool(self):
+        """A window has at most 9 terms, and a pixel at most 9 windows."""
+        call, x = self.call, self.inputs["x"]
+        default = SINGLE if self.way.has_tensors else DOUBLE
+        self._set_dtype(_promoted([call.arrays["x"]], self.way, default))
+        function = partial(getattr(F, call.name), **call.options)
+        y, pull = torch.func.vjp(function, x)
+        self._new_out(y.shape)
+        self.dys = [self._random(y.shape, self.dtype)]
+        error = 9 * self.eps * function(x.abs()) * (call.name == "avg_pool2d")
+        self.results = [(Bounded(y, error).rounded(self.stored), self.stored)]
+        # torch's own kernels add up a gradient in the array's type.
+        dy, eps = _wide(self.dys[0]), _eps(self.dtype) if self.is_torchs else self.eps
+        self.gradients["x"] = Bounded(pull(dy)[0], 9 * eps * pull(dy.abs())[0])
 
     def _lookup(self):
         call, options = self.call, self.call.options

@@ -27,9 +27,10 @@ def traced_call(
         return getattr(live[token], method)(*arrays, out=out, accumulate=accumulate, **keywords)
 
 
-def is_traceable(arrays: Sequence[Any]) -> bool:
+def is_traceable(arrays: Sequence[Any], sums_exactly: bool = True) -> bool:
     """Whether a layer on these arrays can be traced, without a look at their values."""
-    return isinstance(arrays[0], torch.Tensor) and not tools.are_wide_integers(arrays)
+    needs_values = sums_exactly and tools.are_wide_integers(arrays)
+    return isinstance(arrays[0], torch.Tensor) and not needs_values
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -1,7 +1,7 @@
 """The CPU's pooling kernel. A task is one row of the result, for a span of channels."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from llvmlite import ir
 
@@ -11,8 +11,11 @@ from actop.kernels.pooling.windows import IMAGE, Pixel, Problem, Reader, Scheme,
 from actop.kernels.toolkit import words
 from actop.kernels.toolkit.cpu_thread import CpuThread
 from actop.kernels.toolkit.cpu_vectors import Simd, Vectors
+from actop.launch.job import ceil_div
 from actop.launch.kernel import Access
 
+_AHEAD = 4096  # bytes to prefetch, since some processors do not for masked loads
+_UNROLLED = 5  # taps
 _IN_FLIGHT = 4  # vectors of channels, which share the loops over a window
 
 
@@ -34,21 +37,25 @@ class PoolThread(CpuThread[Scheme]):
             task.value += count
 
     def _by_columns(self, starts: list[Int], row: Int) -> None:
+        last = (self.width - self.lanes).max(0)  # the last two vectors overlap, which needs no mask
         with self.code.range(0, self.width, self.lanes) as column:
-            _Columns(self, starts).emit(row, column)
+            _Columns(self, starts).emit(row, column.min(last))
 
     def _by_channels(self, starts: list[Int], row: Int, count: Int) -> None:
-        code, done = self.code, self.code.variable(0)
+        code, lanes = self.code, self.lanes
         is_dense = all(each.access is Access.CONTIGUOUS for each in self.kernel.operands)
-        with code.range(0, self.width) as column:
-            done.value = code.integer(0)
-            for lanes in [self.lanes * _IN_FLIGHT] * is_dense + [self.lanes]:
-                with code.loop_while(lambda: done.value + lanes <= count):  # noqa: B023
-                    vectors = Vectors(self.job, done.value, lanes=lanes)
-                    _Channels(self, starts, vectors).emit(row, column)
-                    done.value += lanes
-            with code.when(done.value < count):
-                _Channels(self, starts, Vectors(self.job, done.value, count)).emit(row, column)
+        widest = lanes * _IN_FLIGHT if is_dense else lanes
+        chosen = code.choose(count >= widest, widest, lanes)
+        for wide in dict.fromkeys((widest, lanes)):
+            with (
+                code.when((chosen == wide) & (count >= wide)),
+                code.range(0, self.width) as column,
+                code.range(0, count, wide) as first,
+            ):
+                vectors = Vectors(self.job, first.min(count - wide), lanes=wide)
+                _Channels(self, starts, vectors).emit(row, column)
+        with code.when(count < lanes), code.range(0, self.width) as column:
+            _Channels(self, starts, Vectors(self.job, code.integer(0), count)).emit(row, column)
 
 
 class _Channels(Pixel):
@@ -72,7 +79,7 @@ class _Columns(Site):
 
     def __init__(self, thread: PoolThread, starts: list[Int]) -> None:
         super().__init__(thread.math, thread.scheme, thread.problem, starts)
-        self.job, self.count, self.width = thread.job, thread.lanes, thread.width
+        self.job, self.count, self.length = thread.job, thread.lanes, thread.width
 
     def lanes(self, column: Int) -> Int:
         return self.each(column) + Int(self.builder, self.math.of(I32)(list(range(self.count))))
@@ -83,12 +90,19 @@ class _Columns(Site):
         place = self.code.pointer(self.address(operand, row, first), self.math.of(STORED[dtype]))
         return self.math.load_masked(place, dtype, self.lanes(first).is_below(self.each(size)).ir)
 
+    def _steps(self, count: int, begin: Int, end: Int) -> AbstractContextManager[Int]:
+        """Loops up to `count`. The masks would hide steps outside the bounds, so few are kept."""
+        return self.code.range(
+            *(0, count) if count <= _UNROLLED else (begin.max(0), end.min(count))
+        )
+
     @contextmanager
     def taps(self, row: Int, window: Int) -> Iterator[tuple[Int, ir.Value]]:
-        columns, stride, count = self.columns, self.scheme.stride, self.count
+        columns, stride, count = self.columns, self.stride, self.count
         left, own = window * stride - columns.before, self.lanes(window)
-        begin = (left * -1 - (count - 1) * stride).max(0)
-        with self.code.range(begin, columns.taps.min(columns.size - left)) as tap:
+        for part in range(min(stride, 4)):
+            self.code.prefetch(self.address(IMAGE, row, left + count * part) + _AHEAD)
+        with self._steps(self.width, left * -1 - (count - 1) * stride, columns.size - left) as tap:
             taken = own * stride + self.each(tap - columns.before)
             is_inside = taken.is_below(self.each(columns.size))
             if stride <= 2 and self.job.kernel.operands[IMAGE].access is Access.CONTIGUOUS:
@@ -96,7 +110,7 @@ class _Columns(Site):
                 runs = [self._run(IMAGE, row, first, columns.size) for first in firsts]
                 value = self.code.shuffle(runs[0], runs[-1], range(0, count * stride, stride))
             else:
-                is_inside &= own < self.each(self.width)
+                is_inside &= own < self.each(self.length)
                 step = self.strides[IMAGE].column * stride
                 dtype = self.job.kernel.operands[IMAGE].dtype
                 places = self.math.spaced(self.address(IMAGE, row, left + tap), step, dtype)
@@ -106,26 +120,26 @@ class _Columns(Site):
     @contextmanager
     def windows(self, row: Int, column: Int) -> Iterator[tuple[Int, Int, Reader]]:
         """Each lane is a fixed number of windows after the first, so it permutes a plain load."""
-        code, columns, stride = self.code, self.columns, self.scheme.stride
+        columns, stride = self.columns, self.stride
         last, padded = (column + columns.before) // stride, self.lanes(column + columns.before)
         ahead = padded // stride - self.each(last)
-        begin = (last - columns.taps.ceil_div(stride) + 1).max(1 - self.count)
-        with code.range(begin, (last + 1).min(columns.outputs)) as first:
+        count = ceil_div(self.width, stride)
+        start = last - count + 1
+        with self._steps(count, start * -1 - self.count + 1, columns.outputs - start) as step:
+            first = start + step
             own = ahead + self.each(first)
             covers = padded - own * stride < self.each(columns.taps)
 
             def read(operand: int) -> ir.Value:
                 run = self._run(operand, row, first, columns.outputs)
-                picks = code.unpack(ahead.ir) if stride > 1 else ()
-                values = [self.builder.extract_element(run, pick) for pick in picks]
-                return code.pack(values) if values else run
+                return self.math.permuted(run, ahead.ir) if stride > 1 else run
 
             yield own, covers & own.is_below(self.each(columns.outputs)), read
 
     def store(self, operand: int, row: Int, column: Int, value: ir.Value) -> None:
         start = self.address(operand, row, column * 0)
-        with self.code.either(column + self.count <= self.width) as (whole, ragged):
+        with self.code.either(column + self.count <= self.length) as (whole, ragged):
             with whole:
                 Vectors(self.job, column).store(operand, start, value)
             with ragged:
-                Vectors(self.job, column, self.width).store(operand, start, value)
+                Vectors(self.job, column, self.length).store(operand, start, value)

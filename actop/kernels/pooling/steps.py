@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from actop.functor.precision import Precision
 from actop.functor.program import Program
-from actop.kernels.convolution.geometry import CHANNEL, COLUMN, Box, is_channels_last
+from actop.kernels.convolution.geometry import CHANNEL, COLUMN, ROW, Box, is_channels_last
 from actop.kernels.cpu import Cpu
 from actop.kernels.cuda import Cuda
 from actop.kernels.pooling import cpu, gpu
@@ -35,6 +35,12 @@ class Steps(NamedTuple):
 
     def add(self, planner: Planner, buffers: Sequence[Buffer]) -> None:
         layouts = [buffer.layout for buffer in buffers]
+        if self._is_one_run(image := layouts[IMAGE]):
+            size = self.rows.size * self.columns.size
+            flat = buffers[IMAGE].viewed((*image.shape[:2], 1, size), image.strides)
+            joined = self._replace(rows=_whole(1), columns=_whole(size))
+            joined.add(planner, [flat, *buffers[POOLED:]])
+            return
         shape = Box._make(layouts[IMAGE if self.is_backward else POOLED].shape)
         if isinstance(planner.backend, Cpu):
             cycles, axis = min((self._cycles(layouts, shape, a), a) for a in (CHANNEL, COLUMN))
@@ -53,13 +59,20 @@ class Steps(NamedTuple):
             )
         planner.add_launch(launch, words, buffers)
 
+    def _is_one_run(self, image: Layout) -> bool:
+        """Tells whether a gradient fills each plane from one window, and may join its rows."""
+        is_whole = all(own == _whole(own.size, own.stride) for own in (self.rows, self.columns))
+        is_dense = image.strides[ROW] == image.strides[COLUMN] * self.columns.size
+        return self.is_backward and is_whole and is_dense and self.rows.size > 1
+
     def _job(self, layouts: list[Layout], axis: int, span: int) -> tuple[Kernel, Scheme, list[int]]:
         """Describes the kernel and its job, with lanes along this axis."""
         boxes = list(map(_strides, layouts))
         steps = tuple(box[axis] for box in boxes)
         operands = tuple(map(Operand.at_stride, [Operand(own.dtype) for own in layouts], steps))
         kernel = Kernel(Program.identity(1, 0), self.precision, operands, Sums.NONE, 0, 0)
-        scheme = Scheme(self.is_max, self.is_backward, self.columns.stride, axis == COLUMN)
+        fixed = self.rows.fixed, self.columns.fixed
+        scheme = Scheme(self.is_max, self.is_backward, axis == COLUMN, *fixed)
         strides = Strides(boxes[IMAGE], boxes[POOLED], boxes[-1])
         images, channels = layouts[IMAGE].shape[:2]
         problem = Problem(images, channels, self.rows, self.columns, strides, span)
@@ -85,6 +98,10 @@ class Steps(NamedTuple):
             load = 2 * _PLAIN if is_plain else _GATHERED
         vectors = math.prod(shape) // shape[axis] * ceil_div(shape[axis], self._lanes)
         return vectors * (loads * load + (_PLAIN if writes else _GATHERED))
+
+
+def _whole(size: int, stride: int | None = None) -> Windows:
+    return Windows(size, 1, size, stride or size, 0, 0)
 
 
 def _strides(layout: Layout) -> Box:

@@ -24,11 +24,16 @@ class Windows(NamedTuple):
     """Along one axis, window `o` starts at o * stride - before."""
 
     size: Any  # of the image
-    taps: Any
     outputs: Any
+    taps: Any
     stride: Any
     before: Any
     counted: Any  # how much of the padding on each side an average counts
+
+    @property
+    def fixed(self) -> tuple[int, ...]:
+        """Gives what a kernel is compiled for, so that its loops unroll and it divides cheaply."""
+        return self[2:]
 
 
 class Strides(NamedTuple):
@@ -60,8 +65,9 @@ class Problem(NamedTuple):
 class Scheme(NamedTuple):
     is_max: bool
     is_backward: bool
-    stride: int  # of the columns, which as a constant makes a division cheap
-    lanes_are_columns: bool = False  # or else channels
+    lanes_are_columns: bool  # or else channels
+    rows: tuple[int, ...]  # `Windows.fixed`
+    columns: tuple[int, ...]
 
 
 Reader = Callable[[int], ir.Value]  # from an operand's place
@@ -73,37 +79,51 @@ class Site(ABC):
     def __init__(self, math: Storage, scheme: Scheme, problem: Problem, starts: list[Int]) -> None:
         self.math, self.scheme, self.starts = math, scheme, starts
         self.code, self.builder = math.code, math.builder
-        self.rows = problem.rows
-        self.columns = problem.columns._replace(stride=self.code.integer(scheme.stride))
+        self.rows = Windows(*problem.rows[:2], *map(self.code.integer, scheme.rows))
+        self.columns = Windows(*problem.columns[:2], *map(self.code.integer, scheme.columns))
+        self.width, self.stride = scheme.columns[:2]  # of a window, as Python's numbers
         self.strides = problem.strides
         self.nothing = math.constant(math.element, -inf if scheme.is_max else 0.0)
 
     def emit(self, row: Int, column: Int) -> None:
-        (self._gather if self.scheme.is_backward else self._pool)(row, column)
-
-    def _pool(self, row: Int, column: Int) -> None:
-        code, builder, rows, columns = self.code, self.builder, self.rows, self.columns
-        top, left = _start(rows, row), self._left(self.lanes(column))
-        first = (top * -1).max(0)
-        total = Variable(code, self.nothing)
-        winner = Variable(code, self._number(self.each(first * columns.taps) + (left * -1).max(0)))
-        with code.range(first, rows.taps.min(rows.size - top)) as down:
-            # Each row is summed apart, so that a large window loses few digits.
-            own = total if self.scheme.is_max else Variable(code, self.nothing)
-            with self.taps(top + down, column) as (across, value):
-                if self.scheme.is_max:  # the first of equals wins, or the last NaN, as in PyTorch
-                    is_nan = builder.fcmp_unordered("uno", value, value)
-                    wins = builder.or_(builder.fcmp_ordered(">", value, own.get()), is_nan)
-                    tap = builder.sitofp((down * columns.taps + across).ir, self.math.element)
-                    own.set(builder.select(wins, value, own.get()))
-                    winner.set(builder.select(wins, self.math.spread(tap), winner.get()))
-                else:
-                    own.set(builder.fadd(own.get(), value))
-            if not self.scheme.is_max:
-                total.set(builder.fadd(total.get(), own.get()))
-        y = total.get() if self.scheme.is_max else self._share(total.get(), top, left)
-        for operand, value in zip(range(POOLED, len(self.starts)), (y, winner.get()), strict=False):
+        if self.scheme.is_backward:
+            self._gather(row, column)
+            return
+        top, left = _start(self.rows, row), self._left(self.lanes(column))
+        results = (self._maximum if self.scheme.is_max else self._average)(top, left, column)
+        for operand, value in zip(range(POOLED, len(self.starts)), results, strict=False):
             self.store(operand, row, column, value)
+
+    def _maximum(self, top: Int, left: Int, column: Int) -> list[ir.Value]:
+        """Gives the maximum and its tap: as in PyTorch the first of equals, or the last NaN.
+
+        NaNs are noted on the side, which keeps their test out of the chain of comparisons.
+        """
+        code, builder, (first, end) = self.code, self.builder, _inside(self.rows, top)
+        none, nan = (self.math.constant(self.math.element, each) for each in (-1.0, float("nan")))
+        corner = self._number(self.each(first * self.width) + (left * -1).max(0))
+        best, winner, of_nan = (Variable(code, each) for each in (self.nothing, corner, none))
+        with code.range(first, end) as down, self.taps(top + down, column) as (across, value):
+            tap = self._number(self.each(down * self.width + across))
+            wins = builder.fcmp_ordered(">", value, best.get())
+            best.set(builder.select(wins, value, best.get()))
+            winner.set(builder.select(wins, tap, winner.get()))
+            mark = tap if len(self.starts) > WINNERS else value  # which saves making the tap
+            is_nan = builder.fcmp_unordered("uno", value, value)
+            of_nan.set(builder.select(is_nan, mark, of_nan.get()))
+        has_nan = builder.fcmp_unordered("!=", of_nan.get(), none)
+        pairs = (nan, best.get()), (of_nan.get(), winner.get())
+        return [builder.select(has_nan, *pair) for pair in pairs]
+
+    def _average(self, top: Int, left: Int, column: Int) -> list[ir.Value]:
+        """Sums each row apart, so that a large window loses few digits."""
+        code, builder, total = self.code, self.builder, Variable(self.code, self.nothing)
+        with code.range(*_inside(self.rows, top)) as down:
+            own = Variable(code, self.nothing)
+            with self.taps(top + down, column) as (_, value):
+                own.set(builder.fadd(own.get(), value))
+            total.set(builder.fadd(total.get(), own.get()))
+        return [self._share(total.get(), top, left)]
 
     def _gather(self, row: Int, column: Int) -> None:
         code, builder, columns = self.code, self.builder, self.columns
@@ -124,7 +144,7 @@ class Site(ABC):
         self.store(IMAGE, row, column, total.get())
 
     def _left(self, windows: Int) -> Int:
-        return windows * self.scheme.stride - self.each(self.columns.before)
+        return windows * self.stride - self.each(self.columns.before)
 
     def _share(self, value: ir.Value, top: Int, left: Int) -> ir.Value:
         """Divides by the count of the window that starts there."""
@@ -165,8 +185,8 @@ class Pixel(Site):
 
     @contextmanager
     def taps(self, row: Int, window: Int) -> Iterator[tuple[Int, ir.Value]]:
-        columns, left = self.columns, _start(self.columns, window)
-        with self.code.range((left * -1).max(0), columns.taps.min(columns.size - left)) as tap:
+        left = _start(self.columns, window)
+        with self.code.range(*_inside(self.columns, left)) as tap:
             yield tap, self.load(IMAGE, self.address(IMAGE, row, left + tap))
 
     @contextmanager
@@ -183,6 +203,11 @@ def _covering(axis: Windows, place: Int) -> tuple[Int, Int]:
     padded = place + axis.before
     first = (padded - axis.taps + 1).max(0).ceil_div(axis.stride)
     return first, (padded // axis.stride + 1).min(axis.outputs)
+
+
+def _inside(axis: Windows, start: Int) -> tuple[Int, Int]:
+    """Gives the range of a window's taps that lie in the image."""
+    return (start * -1).max(0), axis.taps.min(axis.size - start)
 
 
 def _start(axis: Windows, window: Int) -> Int:

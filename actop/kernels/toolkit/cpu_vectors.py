@@ -13,6 +13,7 @@ from actop.launch.job import Job
 from actop.launch.kernel import Access
 
 LOCKSTEP = 25  # operations for each element, from which vectors in lockstep pay
+_PERMUTES = {32: "llvm.x86.avx2.permps", 64: "llvm.x86.avx512.permvar.sf.512"}
 _WITH_LATENCY = ("add", "subtract", "multiply", "fma")
 
 
@@ -73,6 +74,13 @@ class Simd(Storage):
         if isinstance(place.type, ir.PointerType):
             return f"llvm.masked.{contiguous}.{type_suffix(kind)}.p0"
         return f"llvm.masked.{strided}.{type_suffix(kind)}.v{self.lanes}p0"
+
+    def permuted(self, vector: ir.Value, lanes: ir.Value) -> ir.Value:
+        """Picks a vector's lanes by a vector of 32-bit indices."""
+        if self.size == 4 and (name := _PERMUTES.get(self.nbytes)) and processor().has_avx2:
+            return self.code.call(name, self.type, vector, lanes)
+        picks = self.code.unpack(lanes)
+        return self.code.pack([self.builder.extract_element(vector, pick) for pick in picks])
 
     def transposed(self, square: list[ir.Value]) -> list[ir.Value]:
         """Transposes a square of vectors, by swapping ever smaller off-diagonal blocks."""

@@ -17,6 +17,7 @@ class Processor(NamedTuple):
     vector_bytes: int
     converts_float16: bool
     has_fma: bool  # on x86
+    has_avx2: bool
 
     def lanes(self, precision: Precision) -> int:
         return self.vector_bytes * 8 // precision.bits
@@ -31,7 +32,7 @@ def processor() -> Processor:
         64 if "avx512f" in features else 32 if "avx" in features or "avx2" in features else 16
     )
     converts = "f16c" in features or triple.startswith(("aarch64", "arm64"))
-    return Processor(name, is_x86, vector_bytes, converts, "fma" in features)
+    return Processor(name, is_x86, vector_bytes, converts, "fma" in features, "avx2" in features)
 
 
 @functools.cache

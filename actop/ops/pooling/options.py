@@ -57,4 +57,4 @@ class Options(NamedTuple):
             )
         # A lone window needs no more of a stride than takes the next one past the image.
         stride = min(stride, size + pad)
-        return Windows(size, taps, outputs, stride, pad, pad * self.count_include_pad)
+        return Windows(size, outputs, taps, stride, pad, pad * self.count_include_pad)

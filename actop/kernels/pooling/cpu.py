@@ -91,10 +91,10 @@ class _Columns(Site):
         return self.math.load_masked(place, dtype, self.lanes(first).is_below(self.each(size)).ir)
 
     def _steps(self, count: int, begin: Int, end: Int) -> AbstractContextManager[Int]:
-        """Loops up to `count`. The masks would hide steps outside the bounds, so few are kept."""
-        return self.code.range(
-            *(0, count) if count <= _UNROLLED else (begin.max(0), end.min(count))
-        )
+        """Loops over steps below `count`, of which those outside [begin, end) are all masked."""
+        if count <= _UNROLLED:
+            return self.code.range(0, count)
+        return self.code.range(begin.max(0), end.min(count))
 
     @contextmanager
     def taps(self, row: Int, window: Int) -> Iterator[tuple[Int, ir.Value]]:

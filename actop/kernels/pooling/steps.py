@@ -54,9 +54,8 @@ class Steps(NamedTuple):
             axis = CHANNEL if is_channels_last(layouts[IMAGE]) else COLUMN
             kernel, scheme, words = self._job(layouts, axis, 1)
             words[Field.TASKS] = ceil_div(math.prod(shape), BLOCK)
-            launch = planner.backend_as(Cuda).launch_of(
-                gpu.PoolThread.source(kernel, scheme), BLOCK
-            )
+            source = gpu.PoolThread.source(kernel, scheme)
+            launch = planner.backend_as(Cuda).launch_of(source, BLOCK)
         planner.add_launch(launch, words, buffers)
 
     def _is_one_run(self, image: Layout) -> bool:

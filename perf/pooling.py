@@ -81,7 +81,7 @@ def _as_it_is(results):
 def pooling(run):
     """float32 in both layouts: forward, and with backward."""
     figures = {"forward": [], "training": []}
-    cells = run.size(CELLS, [CELLS[-1]._replace(shape=(1, 3, 8))])
+    cells = run.size(CELLS, [CELLS[at]._replace(shape=(1, 3, 8)) for at in (0, -1)])
     with started(run, {"actop": in_actop, "PyTorch": in_torch}) as workers:
         for cell, layout, way in itertools.product(cells, ("NCHW", "NHWC"), figures):
             own = cell._replace(layout=layout, way=way)

@@ -14,6 +14,7 @@ from tests.support import ROOT, python
 FULL_SIZE_ONLY = {
     "encoder": "ONNX Runtime",
     "training": "CNN",
+    "tuning": "sigmoid|tanh|softplus",
     "exported": "layer_norm",
     "compiled": "relu|gelu|mish|softmax",
     "gpu_products": "large",

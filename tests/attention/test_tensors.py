@@ -230,3 +230,36 @@ def test_tracers_and_meta_tensors():
     for each in (module, Attending()):
         y, gradients = trained(each, tensors("meta"))
         assert (y.shape, y.is_meta, gradients[1].shape) == ((2, 4, 9, 16), True, (2, 2, 9, 16))
+
+
+@pytest.mark.parametrize("tool", ["compile", "inductor", "export"])
+@pytest.mark.parametrize("hiding", ["causal", "window", "bool", "float"])
+def test_torchs_own_kernel_keeps_a_hidden_nan_out(device, tool, hiding):
+    if tool == "inductor" and hiding != "causal":
+        pytest.skip("each takes seconds")
+    q, k, v = (torch.randn(2, heads, 9, 8, device=device) for heads in (4, 2, 2))
+    k[0, 1, 7, 2] = v[1, 0, 5, 0] = math.nan
+    is_shown = torch.rand(2, 1, 9, 9, device=device) < 0.5
+    options = {
+        "causal": {"causal": True},
+        "window": {"window": 2},
+        "bool": {"mask": is_shown},
+        "float": {"mask": is_shown.float().log()[0, 0, 0]},
+    }[hiding]
+
+    class Module(torch.nn.Module):
+        def forward(self, q, k, v):
+            return actop.attention(q, k, v, **options)
+
+    if tool == "export":
+        traced = torch.export.export(Module(), (q, k, v)).module()
+    else:
+        backend = "aot_eager" if tool == "compile" else tool
+        traced = torch.compile(Module(), backend=backend, fullgraph=True)
+    found, expected = (each(q.requires_grad_(), k, v) for each in (traced, Module()))
+    is_clean = ~expected.isnan().any(-1)
+    assert is_clean.any()
+    assert torch.equal(~found.isnan().any(-1), is_clean)
+    assert_close(found[is_clean], expected[is_clean], **CLOSE)
+    dqs = (torch.autograd.grad(y, q, torch.ones_like(y))[0][is_clean] for y in (found, expected))
+    assert_close(*dqs, **CLOSE)

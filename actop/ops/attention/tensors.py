@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from string import ascii_lowercase
 from typing import Any
 
 import torch
@@ -127,31 +128,48 @@ def _for_each_head(heads: Heads, x: Tensor) -> Tensor:
     """Repeats the heads of `k` or `v` that several of `q`'s share."""
     if heads_of(private.plain_shape(x)) not in heads.shared:
         return x
-    count = heads.scores[-3]
-    return x.index_select(-3, torch.arange(count, device=x.device) * x.shape[-3] // count)
+    copies = heads.scores[-3] // x.shape[-3]
+    return x.unsqueeze(-3).expand(*x.shape[:-2], copies, *x.shape[-2:]).flatten(-4, -3)
 
 
 def _stock(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
     q, k, v = (x if x.dtype is DTYPES[dtype] else x.to(DTYPES[dtype]) for x in inputs[:3])
     mask, (causal, window) = _mask(op, inputs), op.options[:2]
     scale = op.values[-1] if op.options.has_scale else None
+    if mask is None and not window and (not causal or _is_sure(q.shape[-2] == 1)):
+        return _with_four_axes(heads, q, k, v, None, scale=scale)
+    # torch's kernels would pass a NaN on to those who cannot see it, so it goes round them.
+    of_k, of_v = (_for_each_head(heads, ~x.isfinite().all(-1, keepdim=True)) for x in (k, v))
+    is_bad, (k, v) = (of_k | of_v).int(), (x.where(x.isfinite(), 0) for x in (k, v))
     call = partial(_with_four_axes, heads, q, k, v, scale=scale)
-    if mask is None and not window:
-        # torch's `is_causal` aligns the first query with the first key, and needs a scale above 0.
-        if not causal or _is_sure(q.shape[-2] == 1):
-            return call(None)
-        if _is_sure(q.shape[-2] == k.shape[-2]) and op.options.is_positive:
-            return call(None, is_causal=True)
-    if mask is None and _is_sure(q.shape[-2] <= k.shape[-2]):
-        return call(_band(op, q, k))
+    # torch's `is_causal` aligns the first query with the first key, and needs a scale above 0.
+    is_square = _is_sure(q.shape[-2] == k.shape[-2])
+    if mask is None and not window and is_square and op.options.is_positive:
+        return _spoilt(call(None, is_causal=True), is_bad.cumsum(-2))
     added = mask.to(q.dtype) if mask is not None and mask.is_floating_point() else None
     is_shown = _both(mask if added is None else added != -math.inf, _band(op, q, k))
+    seen = _in_sight(is_shown.to(q.dtype), is_bad.to(q.dtype), len(heads.scores))
+    if mask is None and _is_sure(q.shape[-2] <= k.shape[-2]):
+        return _spoilt(call(is_shown), seen)
     # What a row without a key gives depends on the kernel, so it is shown all keys, and dropped.
     has_key = is_shown.any(-1, keepdim=True)
     mask = (
         is_shown | ~has_key if added is None else added.where(is_shown, -math.inf).where(has_key, 0)
     )
-    return call(mask).where(has_key, 0)
+    return _spoilt(call(mask).where(has_key, 0), seen)
+
+
+def _in_sight(shown: Tensor, bad: Tensor, rank: int) -> Tensor:
+    """Counts each query's bad keys. Unlike `@`, einsum does not copy a mask for each head."""
+    shown, bad = (x[(None,) * (rank - len(private.plain_shape(x)))] for x in (shown, bad))
+    batch, shown = ascii_lowercase[: rank - 2], shown.expand(*shown.shape[:-1], bad.shape[-2])
+    bad = bad + shown.new_zeros(*shown.shape[:-2], 1, 1)  # ONNX takes the batch from the first
+    return torch.einsum(f"{batch}yz,{batch}xy->{batch}xz", bad, shown)
+
+
+def _spoilt(y: Tensor, seen: Tensor) -> Tensor:
+    """Makes NaN the rows, and their gradients, whose count of bad keys in sight is not zero."""
+    return y * torch.where(seen == 0, 1.0, math.nan).to(y.dtype)
 
 
 def _is_sure(condition: Any) -> bool:

@@ -29,7 +29,7 @@ def looked_up(math: Simd, start: Int, table: ir.Value) -> list[ir.Value]:
     builder = math.builder
     even = builder.zext(math.code.load(start, math.of(I8), align=1), math.of(I32))
     indices = even, builder.lshr(even, math.constant(I32, 4))
-    return [math.code.call("llvm.x86.avx512.permvar.sf.512", math.type, table, i) for i in indices]
+    return [math.permuted(table, each) for each in indices]
 
 
 def in_order(math: Simd, vectors: list[ir.Value], bits: int) -> list[ir.Value]:

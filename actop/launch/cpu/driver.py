@@ -112,9 +112,8 @@ def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
         with code.when(limit != py["None"]):
             allowed.value = allowed.value.min(py.call_for_int(limit))
     count = py.new_int(allowed.value)
-    shares = py.call_for_int(
-        own["shares_for"], count
-    )  # may start the layer, and change the contest
+    # This may start the layer, and change the contest.
+    shares = py.call_for_int(own["shares_for"], count)
     py.release(count)
     layer = Fields(code, ThreadingLayer, gate["layer"])
     with code.when(gate["layer"] != 0):

@@ -31,7 +31,12 @@ from actop.ops.sums import Sums, Types, with_rank
 if TYPE_CHECKING:
     from actop.ops.convolution.tensors import TorchConvolution
 
-CHANNELS_LAST = 3, 0, 2, 1  # as the order of a `Result`
+_CHANNELS_LAST = 3, 0, 2, 1
+
+
+def order_like(image: Layout) -> tuple[int, ...]:
+    """Gives the order of a `Result` that keeps an image's channels last, if they are."""
+    return _CHANNELS_LAST[-len(image.shape) :] if is_channels_last(image) else ()
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Convolution(Sums):
         return Axes([tuple("ncij"[-a:]), tuple("odrs")], tuple("nkhw"[-a:]), {"n"})
 
     def order(self, a: Layout) -> tuple[int, ...]:
-        return CHANNELS_LAST[-len(a.shape) :] if is_channels_last(a) else ()
+        return order_like(a)
 
     def rounds_halves(self, library: Library, device: int, cast: str | None) -> bool:
         """True just where torch convolves: it has cuDNN, and on a CPU kernels for autocast."""

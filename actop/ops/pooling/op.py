@@ -6,16 +6,18 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import ModuleType
 from typing import Any, ClassVar, final
 
 from actop.arrays.draft import Draft
 from actop.arrays.execute import Plans
+from actop.arrays.imports import lazy
 from actop.arrays.library import HALVES, Array, Library, Result, Shape, shape_of
 from actop.arrays.op import Axes, Op
 from actop.functor.precision import DOUBLE, SINGLE
-from actop.kernels.convolution.geometry import CHANNEL, COLUMN, is_channels_last
+from actop.kernels.convolution.geometry import CHANNEL, COLUMN
 from actop.kernels.pooling.steps import Steps
-from actop.ops.convolution.sums import CHANNELS_LAST
+from actop.ops.convolution.sums import order_like
 from actop.ops.formula.rules import check_dy
 from actop.ops.pooling.options import Options
 from actop.ops.sums import with_rank
@@ -66,7 +68,7 @@ class Pool(Op):
     def results(self, library: Library, inputs: Sequence[Array]) -> list[Result]:
         (x,), steps = inputs, self.steps(library, inputs[0])
         shape = *x.shape[:-2], steps.rows.outputs, steps.columns.outputs
-        order = CHANNELS_LAST[-len(shape) :] if is_channels_last(library.layout(x)) else ()
+        order = order_like(library.layout(x))
         dtypes = self.dtype(library, x), steps.precision.name
         return [Result(shape, dtype, order=order) for dtype in dtypes[: self.count]]
 
@@ -77,9 +79,8 @@ class Pool(Op):
         return False
 
     def in_torch(self, inputs: Sequence[Any]) -> Callable[..., Any]:
-        from actop.ops.pooling.tensors import way_of_pool
-
-        return way_of_pool(self, inputs)
+        way: Callable[..., Any] = _tensors().way_of_pool(self, inputs)
+        return way
 
     def in_double(self) -> Pool:
         return self
@@ -125,10 +126,10 @@ class PoolGradient(Op):
             return False
         steps = self.forward.steps(draft.library, draft.values[1], is_backward=True)
         shape = *dx.layout.shape[:2], steps.rows.outputs, steps.columns.outputs
-        is_last, dy = is_channels_last(dx.layout), dy.viewed(shape, dy.layout.strides_over(4))
-        axis = CHANNEL if is_last else COLUMN
+        order, dy = order_like(dx.layout), dy.viewed(shape, dy.layout.strides_over(4))
+        axis = CHANNEL if order else COLUMN
         if not dy.layout.strides[axis] == dy.layout.itemsize > 0:
-            dy = draft.copied(dy, steps.precision.name, CHANNELS_LAST * is_last)
+            dy = draft.copied(dy, steps.precision.name, order)
         steps.add(draft.planner, [dx, dy, *(with_rank(each, 4) for each in winners)])
         return False
 
@@ -136,9 +137,15 @@ class PoolGradient(Op):
         return (1,)
 
     def in_torch(self, inputs: Sequence[Any]) -> Callable[..., Any]:
-        from actop.ops.pooling.tensors import gradient
-
-        return gradient
+        way: Callable[..., Any] = _tensors().gradient
+        return way
 
     def in_double(self) -> PoolGradient:
         return self
+
+
+@lazy
+def _tensors() -> ModuleType:
+    from actop.ops.pooling import tensors
+
+    return tensors

@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 
 import actop
+from actop.interop.route import run
+from actop.ops.attention.op import Attention
+from actop.ops.attention.tensors import _Menders
 from tests.attention import reference
 from tests.attention.reference import assert_near, check, exact, normal, qkv
 
@@ -89,6 +92,21 @@ def test_a_nan_reaches_just_the_queries_that_see_it(kind, rng, name, window, dty
     expected[0, 1, 101 : 101 + (window or 300), slice(None) if name == "k" else 35] = math.nan
     y = kind.fetch(actop.attention(*map(kind.send, arrays.values()), causal=True, window=window))
     np.testing.assert_allclose(y, expected, atol=3e-3 if dtype == "f2" else 1e-5)
+
+
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_a_gpu_mends_the_rows_of_dq_that_cannot_see_a_nan(emulated, rng, name):
+    arrays = qkv(rng, 40, 40, 36, 5, batch=(1, 2), of_keys=(1, 1))
+    (dy,), (q, k, v) = normal(rng, (1, 2, 40, 5)), map(exact, arrays.values())
+    reference.attention(q.requires_grad_(), k, v, causal=True).backward(exact(dy))
+    arrays[name][0, 0, 35, 3] = q.grad[..., 35:, :] = math.nan
+    dq = np.full_like(arrays["q"], np.nan)
+    run(
+        _Menders.of(Attention.of(None, True, None, False, None, None)).dq,
+        (dy, *arrays.values(), 0.0),
+        dq,
+    )
+    np.testing.assert_allclose(dq, q.grad, atol=1e-5)
 
 
 def test_a_score_may_hide_a_pair(kind, rng):

@@ -263,3 +263,20 @@ def test_torchs_own_kernel_keeps_a_hidden_nan_out(device, tool, hiding):
     assert_close(found[is_clean], expected[is_clean], **CLOSE)
     dqs = (torch.autograd.grad(y, q, torch.ones_like(y))[0][is_clean] for y in (found, expected))
     assert_close(*dqs, **CLOSE)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("way", ["plain", "checkpoint", "batched"])
+@pytest.mark.parametrize("of_keys", [(2, 4), (2, 2)])
+def test_a_hidden_nan_stays_out_of_a_causal_dq(device, of_keys, way, dtype):
+    q, k, v = tensors(device, 300, 300, of_keys=of_keys, dtype=dtype)
+    dy, wide = torch.randn_like(q), [x.detach().float().requires_grad_() for x in (q, k, v)]
+    reference.attention(*wide, causal=True).backward(dy.float())
+    k.data[0, :, 101, 3] = v.data[1, :, 290, 0] = math.nan
+    wide[0].grad[0, :, 101:] = wide[0].grad[1, :, 290:] = math.nan
+    call = partial(actop.attention, q, k, v, causal=True)
+    y = checkpoint(lambda _: call(), q, use_reentrant=False) if way == "checkpoint" else call()
+    is_batched = way == "batched"
+    (dq,) = torch.autograd.grad(y, q, dy[None] if is_batched else dy, is_grads_batched=is_batched)
+    close = CLOSE if dtype is torch.float32 else {"rtol": 0.03, "atol": 0.05}
+    assert_close(dq.view_as(q).float(), wide[0].grad, equal_nan=True, **close)

@@ -184,6 +184,11 @@ def saved_attention() -> list[torch.Tensor] | None:
     return [node._saved_query, node._saved_key, node._saved_value]
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Whether what autograd saves goes through hooks, as in a checkpoint."""
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

@@ -44,7 +44,7 @@ class Options(NamedTuple):
     cast: str | None = None  # the dtype that autocast asked for, once the call may have left it
     for_vjp: bool = False  # whether a second result keeps what the gradients need
     is_unrounded: bool = False  # whether a 16-bit result stays in float32
-    mends: bool = False  # whether `out` already holds a vendor's result
+    mends: bool = False  # whether `out` already holds a vendor's result, or its `dq`
 
 
 @final
@@ -145,6 +145,10 @@ class Attention(Op):
         hiding = self.hiding(library, inputs)
         return Problem(heads.batch, sizes, precision, unit, hiding, self.score.hides)
 
+    def program(self, library: Library, problem: Problem) -> Program:
+        masked = self.score.masked(problem.hiding)
+        return self.score.lowered(masked, problem.precision, on_tensors=library.is_torch)
+
     def in_kernel_order(self, inputs: Sequence[T]) -> list[T]:
         """Orders the inputs as the score's program does, with `q` first, and `k` and `v` last."""
         q, k, v, *others = inputs
@@ -158,8 +162,7 @@ class Attention(Op):
             draft.add_zeros(y)
             return False
         problem, dtype = self.problem(library, values, heads), self.dtype(library, values)
-        masked = self.score.masked(problem.hiding)
-        program = self.score.lowered(masked, problem.precision, on_tensors=library.is_torch)
+        program = self.program(library, problem)
         if isinstance(draft.planner.backend, Cpu):
             add = partial(self._add_on_cpu, heads, problem, program)
             return add_growing(draft, self.with_growing, add)
@@ -276,8 +279,12 @@ class AttentionGradients(Op):
         dy = dy.viewed(heads.result, strides(len(heads.result)))
         if not isinstance(draft.planner.backend, Cpu):
             dtype, inputs = forward.dtype(library, values), list(map(heads.arranged, [q, *inputs]))
-            blocks = Blocks(draft, problem, forward.score, dtype, inputs)
-            blocks.add_backward(heads.arranged(dy), [dq, dk, dv], further)
+            if forward.options.mends and dq:
+                program = forward.program(library, problem)
+                gpu_mend.add(draft.planner, problem, program, [*inputs, dq], heads.arranged(dy))
+            else:
+                blocks = Blocks(draft, problem, forward.score, dtype, inputs)
+                blocks.add_backward(heads.arranged(dy), [dq, dk, dv], further)
             return False
         program = forward.score.with_gradients(problem.hiding, (0, *further))
         program = forward.score.lowered(program, problem.precision, on_tensors=library.is_torch)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from string import ascii_lowercase
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -254,30 +254,51 @@ def vendors_way(op: Attention, inputs: Sequence[Any]) -> Callable[..., Tensor] |
         or not any(f(call) for f in _FUSED)
     ):
         return None
-    mending = op.changed(mends=True) if is_causal else None
+    menders = _Menders.of(op) if is_causal else None
 
     def fused(op: Attention, *inputs: Tensor) -> Tensor:
         scale, (q, k, v) = op.values[-1] if options.has_scale else None, prepared(inputs)
+        own = menders and (menders if op.values == menders.y.values else _Menders.of(op))
+        if own and q.requires_grad and private.has_saved_tensor_hooks():
+            # A checkpoint gives out q, k and v only once, so `dq` could not be mended afterwards.
+            heads = Heads.of(op.title, op.names, _shapes(inputs))
+            return _stock(heads, op.dtype(TORCH, inputs), op, *inputs)
         y = F.scaled_dot_product_attention(
             q, k, v, is_causal=is_causal, scale=scale, enable_gqa=is_shared
         )
         if y.grad_fn is not None:
-            y.grad_fn.register_hook(partial(_differentiably, op))
-        if mending:
-            mender = mending if op.values == mending.values else mending.with_parameters(op.values)
-            # `data` has no version in common with the result, which the backward has saved.
-            if y.requires_grad:
-                run(mender, (q.data, k.data, v.data), y.data)
-            else:
-                run(mender, (q, k, v), y)
+            y.grad_fn.register_hook(partial(_after_backward, op, own))
+        # `data` has no version in common with the result, which the backward has saved.
+        if own and y.requires_grad:
+            run(own.y, (q.data, k.data, v.data), y.data)
+        elif own:
+            run(own.y, (q, k, v), y)
         return y[(0,) * len(lacking)] if lacking else y
 
     return fused
 
 
-def _differentiably(op: Attention, found: Sequence[Any], dys: Sequence[Any]) -> Any:
-    """Replaces a fused kernel's gradients, which have no derivative, if one may be asked for."""
-    if not torch.is_grad_enabled() or (inputs := private.saved_attention()) is None:
+class _Menders(NamedTuple):
+    """Operations that take a hidden NaN back out of what a fused causal kernel has written."""
+
+    y: Attention
+    dq: AttentionGradients  # the other gradients all have a term from the query that sees all keys
+
+    @classmethod
+    def of(cls, op: Attention) -> "_Menders":
+        return cls(op.changed(mends=True), op.changed(mends=True, for_vjp=True).backward((0,)))
+
+
+def _after_backward(
+    op: Attention, menders: _Menders | None, found: Sequence[Any], dys: Sequence[Any]
+) -> Any:
+    """Mends a fused kernel's `dq`, or replaces its gradients if torch must follow them."""
+    dq: Any = found[0] if menders else None
+    has_graph = torch.is_grad_enabled()
+    if (dq is None and not has_graph) or (inputs := private.saved_attention()) is None:
+        return None
+    if menders and not (has_graph or private.is_legacy_batch(dq) or private.is_watched([dq])):
+        run(menders.dq, (dys[0], *inputs, 0.0), dq)
         return None
     plain = _plain_gradients(op, range(3), dys[0], inputs)
     return (

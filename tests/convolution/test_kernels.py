@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import actop
-from actop.kernels.convolution import cpu_blocks, cpu_forward
+from actop.kernels.convolution import cpu_blocks, cpu_forward, gpu_steps
 from actop.kernels.convolution.cpu_tiles import Lanes
 from actop.kernels.convolution.geometry import Phase
 from actop.launch.cpu.processor import processor
@@ -15,7 +15,8 @@ from actop.ops.convolution import phases, spectral
 from tests.convolution import emulated
 from tests.convolution.reference import Case, last
 from tests.embedding.reference import fenced
-from tests.emulator import CompilingGpu
+from tests.emulator import CompilingGpu, EmulatedGpu
+from tests.layers.conftest import Kind
 from tests.layers.reference import FLOATS, draw, silu, wide
 from tests.support import assert_planned_once, assert_same_bits, script
 
@@ -182,6 +183,9 @@ def test_the_gpus_kernels_compile(capability, rng, monkeypatch):
         x, weight, bias = Case((1, 8, 5, 5), (outputs, 8, 3, 3)).arrays(rng, dtype)
         actop.conv2d(last(x) if outputs > 3 else x, weight, bias, padding=1, activation="gelu")
     assert len(gpu.sources) == 4
+    monkeypatch.setattr(gpu_steps, "CHAIN", 1)
+    actop.conv2d.backward(1.0, x.astype("f4"), weight.astype("f4"), wrt="weight")
+    assert any("is_long=True" in source.key for source in gpu.sources)
 
 
 @pytest.mark.gpu
@@ -225,9 +229,24 @@ def test_narrower_vectors(features):
     ],
 )
 @pytest.mark.parametrize("term", [0.1, 0.7, np.inf])
-def test_a_weights_gradient_over_many_equal_terms(shape, outputs, taps, groups, term):
+def test_a_weights_gradient_over_many_equal_terms(kind, shape, outputs, taps, groups, term):
+    _check_equal_terms(kind, shape, outputs, taps, groups, term)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.parametrize("term", [0.1, np.inf])
+def test_a_gpu_sums_each_split_in_blocks(monkeypatch, outputs, term):
+    emulated.install(monkeypatch, EmulatedGpu())
+    for name in ("_SPLITS", "_PLAIN_SPLITS"):
+        monkeypatch.setattr(gpu_steps, name, [(1, 1)])
+    _check_equal_terms(
+        Kind("emulated", np.asarray, np.asarray), (1, 1, 7, 999), outputs, 1, 1, term
+    )
+
+
+def _check_equal_terms(kind, shape, outputs, taps, groups, term):
     weight = np.ones((outputs, shape[1] // groups, taps, taps), np.float32)
     x, pixels = np.full(shape, term, np.float32), [side - taps + 1 for side in shape[2:]]
-    dy = np.broadcast_to(np.float32(1), (shape[0], outputs, *pixels))
-    found = actop.conv2d.backward(dy, x, weight, groups=groups, wrt="weight")
-    np.testing.assert_allclose(found, float(x.flat[0]) * dy[:, 0].size, rtol=1e-5)
+    arrays = map(kind.send, (np.ones((), np.float32), x, weight))
+    found = kind.fetch(actop.conv2d.backward(*arrays, groups=groups, wrt="weight"))
+    np.testing.assert_allclose(found, float(x.flat[0]) * shape[0] * np.prod(pixels), rtol=1e-5)

@@ -7,9 +7,9 @@ from actop.functor.program import Program
 from actop.kernels.convolution.geometry import CHANNEL, COLUMN, IMAGE, ROW, Box, is_channels_last
 from actop.kernels.convolution.steps import Steps, grid_of
 from actop.kernels.cuda import Cuda
-from actop.kernels.product.gpu_plain import PlainThread
+from actop.kernels.product.gpu_plain import PlainScheme, PlainThread
 from actop.kernels.product.gpu_tiles import BLOCKS, Scheme, TileThread
-from actop.kernels.product.gpu_work import Place, Problem, Run, Runs
+from actop.kernels.product.gpu_work import CHAIN, Place, Problem, Run, Runs
 from actop.kernels.toolkit.epilogue import product_kernel
 from actop.kernels.toolkit.gpu_thread import LOAD_BYTES
 from actop.kernels.toolkit.words import flatten
@@ -109,11 +109,13 @@ class GpuSteps(Steps):
         words = job.pack(kernel, grid, Tiling(1), split_stride)
         words += flatten(problem._replace(k_per_split=k_per_split))
         words[Field.TASKS] = tasks
+        # Only a weight's gradient, whose N is the filters, sums over pixels: millions, maybe.
+        is_long = inner == IMAGE and k_per_split > CHAIN
         if scheme:
-            source = TileThread.source(kernel, scheme, blocks=BLOCKS)
+            source = TileThread.source(kernel, scheme._replace(is_long=is_long), blocks=BLOCKS)
         else:
             runs_across = abs(problem.groups.step.a) < abs(_step(problem.rows).a)
-            source = PlainThread.source(kernel, runs_across)
+            source = PlainThread.source(kernel, PlainScheme(runs_across, is_long))
         launch = self.planner.backend_as(Cuda).launch_of(source, BLOCK)
         self.planner.add_launch(launch, words, buffers)
         if count > 1 and epilogue.outputs[0] is input_at(0):

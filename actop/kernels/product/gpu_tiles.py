@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from actop.codegen.builder import I32, I64, Int, Variable, Variables
-from actop.kernels.product.gpu_work import A, B, GemmThread, Place
-from actop.kernels.toolkit.accumulators import Accumulators
+from actop.kernels.product.gpu_work import CHAIN, A, B, GemmThread, Place
+from actop.kernels.toolkit.accumulators import Accumulators, Reserve
 from actop.kernels.toolkit.epilogue import finish_element
 from actop.kernels.toolkit.gpu_thread import LOAD_BYTES, WARP_SHIFT
 from actop.launch.kernel import BLOCK, WARP
@@ -35,6 +35,7 @@ class Scheme(NamedTuple):
     a_along_k: bool
     b_along_k: bool
     result_along_columns: bool
+    is_long: bool = False  # whether K is summed in blocks
 
     @property
     def rows(self) -> int:
@@ -115,6 +116,8 @@ class TileThread(GemmThread[Scheme]):
         self._store(staged, zero)
         self.barrier()
         done = Variable(code, zero.ir)
+        sums = [each for totals in self.totals for each in totals.each]
+        reserve = Reserve(self.math, sums, self.count >> 31) if self.scheme.is_long else None
         with code.loop_while(lambda: done.value + self.scheme.kc <= self.count):
             with code.when(done.value & BLOCK - 1 == 0):
                 self._list_k(done.value + BLOCK)
@@ -124,9 +127,14 @@ class TileThread(GemmThread[Scheme]):
             self._multiply(done.value, zero, self.scheme.kc)
             done.value += self.scheme.kc
             self._store(staged, done.value)
+            if reserve:
+                with code.when(done.value & CHAIN - 1 == 0, likely=False):
+                    reserve.take()
             self.barrier()
         with code.range(zero, self.count - done.value) as k:
             self._multiply(done.value, k, 1)
+        if reserve:
+            reserve.give_back()
         self.barrier()
         self._finish()
 

@@ -21,6 +21,7 @@ from actop.launch.job import moved
 
 S = TypeVar("S")
 A, B = 0, 1
+CHAIN = 256  # steps of K in a block of a long sum, which then errs by under 1e-5 in float32
 
 
 class Place(NamedTuple):

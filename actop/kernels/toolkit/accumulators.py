@@ -6,7 +6,7 @@ from itertools import cycle
 from llvmlite import ir
 
 from actop.codegen.arithmetic import Arithmetic
-from actop.codegen.builder import Variables
+from actop.codegen.builder import I32, Int, Variable, Variables
 
 
 class Accumulators(Variables):
@@ -27,3 +27,33 @@ class Accumulators(Variables):
         """Adds a product to each sum. A list with one factor serves all the sums."""
         for total, a, b in zip(self.each, cycle(lefts), cycle(rights)):
             total.set(self._math.multiply_add(a, b, total.get()))
+
+
+class Reserve:
+    """The leading parts of long float sums, so that their running sums stay small.
+
+    They are in memory that is indexed from `zero`. If the compiler cannot know that number, they
+    take no registers.
+    """
+
+    def __init__(self, math: Arithmetic, sums: list[Variable], zero: Int) -> None:
+        self._math, builder = math, math.builder
+        array = math.code.reserve(ir.ArrayType(math.type, len(sums)))
+        first = builder.gep(array, [I32(0), math.code.c_int(zero)])
+        self._pairs = [(builder.gep(first, [I32(at)]), total) for at, total in enumerate(sums)]
+        for place, _ in self._pairs:
+            builder.store(math.type(0), place)
+
+    def take(self) -> None:
+        """Takes over the running sums, and leaves in each what that addition rounded off."""
+        builder = self._math.builder
+        for place, total in self._pairs:
+            before = builder.load(place)
+            builder.store(after := builder.fadd(before, total.get()), place)
+            lost = builder.fadd(builder.fsub(before, after), total.get())
+            is_finite = builder.fcmp_ordered("==", builder.fsub(lost, lost), self._math.type(0))
+            total.set(builder.select(is_finite, lost, self._math.type(0)))
+
+    def give_back(self) -> None:
+        for place, total in self._pairs:
+            total.set(self._math.builder.fadd(self._math.builder.load(place), total.get()))

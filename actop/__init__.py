@@ -44,7 +44,7 @@ from actop.layers.products import linear, matmul
 from actop.layers.quantized.weight import QuantizedWeight
 from actop.operator import Operator, activation
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 softrelu = softplus
 

@@ -118,26 +118,58 @@ class Operator(call_slot.QuickCall):
         self._array_names = {"dy", "y", *signature.inputs} - signature.kinds.keys()
         self._token = tokens.issue(self)
 
-    __call__ = forward = _public_method("forward", "y from the inputs, which broadcast together.")
+    __call__ = forward = _public_method(
+        "forward", "Computes the result from inputs that broadcast together, as `op(x)` does."
+    )
     backward = _public_method(
         "backward",
-        "dx from `(dy, x)`. Several inputs get a gradient each, or those that `wrt` names.",
+        """Computes the inputs' gradients from the output's, as `op.backward(dy, x, ...)`.
+
+        It works from the inputs, so it stays accurate in the tails. Several inputs get a tuple
+        with a gradient each. `wrt=` picks inputs by name or position, and a tuple of those gives
+        a tuple, in its order.
+        """,
     )
     backward_from_output = _public_method(
-        "backward_from_output", "dx from `(dy, y)`, for an operator whose output decides its slope."
+        "backward_from_output",
+        """Computes the gradient from the output, as `op.backward_from_output(dy, y)`.
+
+        That lets you drop the input, but it cannot know more than `y` does: where a sigmoid has
+        rounded to 1, the slope is 0. It raises if the output does not decide the slope, as for
+        `gelu`, for `leaky_relu` with a negative slope, and for `elu` with a negative `alpha`.
+        """,
     )
     value_and_grad = _public_method(
-        "value_and_grad", "y, and the gradients of its sum for the inputs in `wrt`, from one pass."
+        "value_and_grad",
+        """Computes the result, and the gradients of its sum for the inputs in `wrt=`, in one pass.
+
+        The pair equals `(op(...), op.backward(1.0, ...))`. `out` is that of `backward`, or a pair
+        with the value's array in front. `accumulate=True` needs the pair.
+        """,
     )
     hessian = _public_method(
-        "hessian", "The second derivatives of y's sum, for the vector or the numbers in `wrt`."
+        "hessian",
+        """Computes the second derivatives of the result's sum, as (P, P) in the gradient's dtype.
+
+        `wrt=` names one input of P elements that the formula uses only one element at a time, or
+        a tuple of P inputs that are single numbers.
+        """,
     )
     jacobian = _public_method(
-        "jacobian", "y's derivatives for the vector or the numbers in `wrt`, along a last axis."
+        "jacobian",
+        """Computes the derivatives of each element of the result, along a new last axis of P.
+
+        `wrt=` is as for `hessian`. The dtype is the result's, and each parameter's slopes are
+        contiguous.
+        """,
     )
 
     def vjp(self, /, *arrays: Any, **keywords: Any) -> tuple[Any, Callable[..., Any]]:
-        """y, and a function that is `backward` with all its arguments but dy, wrt and out given."""
+        """Returns the result, and `backward(dy, *, wrt=None, out=None, accumulate=False)`.
+
+        That function is `op.backward` on the same inputs. It holds them, not copies, so leave them
+        unchanged: a changed tensor is a `ValueError`, but other arrays keep no record of writes.
+        """
         if "out" in keywords or "accumulate" in keywords:
             raise TypeError(f"{self.__name__}.vjp takes no out, which could overwrite an input")
         y, values = self(*arrays, **keywords), (*arrays, *keywords.values())
@@ -152,9 +184,10 @@ class Operator(call_slot.QuickCall):
         return y, backward
 
     def grad(self, wrt: str | int = 0) -> Self:
-        """The slope of each element, unsummed, as an operator with the same arguments.
+        """Returns an operator with the same arguments, which gives each element's slope, unsummed.
 
-        `wrt` is the name or the position of an input.
+        `wrt` is the name or the position of an input. The operator must be element-wise, with one
+        output.
         """
         if is_compiling():
             from actop.interop.torch.dynamo import made_slope
@@ -174,7 +207,11 @@ class Operator(call_slot.QuickCall):
         return attribute
 
     def derivative(self, formula: F) -> F:
-        """Decorates a formula that replaces the derived slope: a tuple, for several inputs."""
+        """Decorates a formula that replaces the derived slope: a tuple, for several inputs.
+
+        The operator must have one output, and must not have been called yet. Formulas that call it
+        use this slope, and higher derivatives are derived from it.
+        """
         self._override("derivative", formula)
         return formula
 

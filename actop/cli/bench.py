@@ -77,7 +77,13 @@ def bench(
     json_file: Path | None,
     plot_file: Path | None,
 ) -> None:
-    """Time the shape sweep against NumPy, checking every result."""
+    """Time the shape sweep against NumPy, checking every result.
+
+    With --op, inputs without a default are drawn from -1 to 1, and parameters keep their defaults.
+    Beyond relu, sigmoid, tanh and softplus, the baseline is the operator's own formula in NumPy.
+    Your formula may be ill-conditioned, so it passes if 99% of its results are within 8 times the
+    error that NumPy makes with it.
+    """
     if name := (context := click.get_current_context()).invoked_subcommand:
         if any(context.get_parameter_source(each) is _GIVEN for each in context.params):
             raise click.UsageError(f"the options of `bench {name}` come after its name")

@@ -15,9 +15,23 @@ from actop.ops.attention import op
 
 
 class Attention(LayerFunction):
-    """softmax(score(scale * q @ k.T) + mask) @ v, for q (..., L, E), k (..., S, E), v (..., S, Ev).
+    """Computes `softmax(score(scale * q @ k.T) + mask) @ v`, without holding all the scores.
 
-    The queries are the last L of the S positions. A boolean mask is True where a pair takes part.
+    Args:
+        q: The queries, as (..., L, E). The leading axes of `q`, `k` and `v` broadcast.
+        k: The keys, as (..., S, E). Along axis -3, `k` and `v` may have a divisor of `q`'s heads,
+            each serving that many neighbouring heads. If their counts differ, one must divide the
+            other.
+        v: The values, as (..., S, Ev).
+        mask: Booleans, with True for a pair that takes part, or floats, which are added. It
+            broadcasts against the scores (..., L, S) and may not enlarge them. An integer mask is a
+            `TypeError`, since it could mean either.
+        causal: Whether query i sees only the keys up to `i + S - L`. So the queries are the last L
+            of the S positions, whereas PyTorch's `is_causal` makes them the first.
+        window: A query sees only the keys less than this many positions away. It is at least 1.
+        scale: A finite number, by default `1 / sqrt(E)`.
+        score: An element-wise operator, its name, a formula, or a `functools.partial` of one.
+        out: The array to write the result (..., L, Ev) to, such as a transposed view.
     """
 
     __name__, _inputs, _role = "attention", ("q", "k", "v", "mask"), "score"
@@ -50,7 +64,7 @@ class Attention(LayerFunction):
         scale: float | None = None,
         score: ActivationLike = None,
     ) -> tuple[Any, Backward]:
-        """The result, and `backward(dy, wrt=None, out=None)`, which gives `dq, dk, dv`."""
+        """Returns the result, and `backward(dy, wrt=None, out=None)` for `dq, dk, dv`."""
         arrays = (q, k, v) if mask is None else (q, k, v, mask)
         return self._vjp(_settings(mask, causal, window, scale), score, arrays)
 
@@ -69,7 +83,7 @@ class Attention(LayerFunction):
         wrt: Wrt = None,
         out: Any = None,
     ) -> Any:
-        """Both steps of `vjp` at once."""
+        """Computes `dq, dk, dv` from the output's gradient and the layer's arguments."""
         arrays = (q, k, v) if mask is None else (q, k, v, mask)
         return self._backward(dy, wrt, out, _settings(mask, causal, window, scale), score, arrays)
 

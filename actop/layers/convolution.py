@@ -10,7 +10,22 @@ from actop.ops.convolution.sums import Convolution
 
 
 class Conv2d(LayerFunction):
-    """activation(convolution + bias + residual), with the arguments of PyTorch's `conv2d`."""
+    """Computes `activation(convolution + bias + residual)`, with the shapes of PyTorch's `conv2d`.
+
+    `bias`, `residual`, `activation`, `out`, `devices` and `device_memory` are as for `linear`. An
+    output extent below 1 is a `ValueError` that shows the arithmetic.
+
+    Args:
+        x: Images as (batch, channels, height, width), or one image without the batch.
+        weight: Filters as (outputs, channels / groups, height, width).
+        stride: A number or a pair, below 2³¹.
+        padding: A number or a pair below 2³¹, `"valid"` or `"same"`. With any stride, `"same"`
+            gives `ceil(size / stride)` outputs and puts an odd zero after the image, as TensorFlow
+            does.
+        dilation: A number or a pair, below 2³¹.
+        groups: The number of groups that the channels and the outputs are divided into.
+        method: `"direct"`, or `"fft"`, which is quicker for large filters and less accurate.
+    """
 
     __name__ = "conv2d"
 
@@ -49,7 +64,7 @@ class Conv2d(LayerFunction):
         activation: ActivationLike = None,
         method: Method = "direct",
     ) -> tuple[Any, Backward]:
-        """The result, and `backward(dy, wrt=None, out=None)`, which gives `dx, dweight, dbias`."""
+        """Returns the result, and `backward(dy, wrt=None, out=None)` for `dx, dweight, dbias`."""
         options = Options.of(stride, padding, dilation, groups, method)
         names, arrays = with_addends(x, weight, bias, residual)
         return self._vjp((options, names, ()), activation, arrays)
@@ -71,7 +86,7 @@ class Conv2d(LayerFunction):
         wrt: Wrt = None,
         out: Any = None,
     ) -> Any:
-        """Both steps of `vjp` at once."""
+        """Computes `dx, dweight, dbias` from the output's gradient and the layer's arguments."""
         options = Options.of(stride, padding, dilation, groups, method)
         names, arrays = with_addends(x, weight, bias, residual)
         return self._backward(dy, wrt, out, (options, names, ()), activation, arrays)

@@ -27,7 +27,11 @@ class _Pooling(LayerFunction):
 
 
 class MaxPool2d(_Pooling):
-    """The maximum of each window, with the shapes, NaNs and ties of PyTorch's `max_pool2d`."""
+    """Takes the maximum of each window, with the shapes, NaNs and ties of PyTorch's `max_pool2d`.
+
+    `kernel_size`, `stride` and `padding` are each a number or a pair. The stride is by default the
+    window's size, and the padding is at most half of that size.
+    """
 
     __name__ = "max_pool2d"
 
@@ -53,7 +57,7 @@ class MaxPool2d(_Pooling):
         *,
         ceil_mode: bool = False,
     ) -> tuple[Any, Backward]:
-        """The result, and `backward(dy, out=None)`, which gives `dx`."""
+        """Returns the result, and `backward(dy, wrt=None, out=None)` for `dx`."""
         settings = self._settings(kernel_size, stride, padding, ceil_mode, False)
         return self._vjp(settings, None, (x,))
 
@@ -69,13 +73,16 @@ class MaxPool2d(_Pooling):
         wrt: Wrt = None,
         out: Any = None,
     ) -> Any:
-        """Both steps of `vjp` at once."""
+        """Computes `dx` from the output's gradient and the layer's arguments."""
         settings = self._settings(kernel_size, stride, padding, ceil_mode, False)
         return self._backward(dy, wrt, out, settings, None, (x,))
 
 
 class AvgPool2d(_Pooling):
-    """The average of each window, with the shapes of PyTorch's `avg_pool2d`."""
+    """Takes the average of each window, with the shapes and options of PyTorch's `avg_pool2d`.
+
+    `kernel_size`, `stride` and `padding` are as for `max_pool2d`.
+    """
 
     __name__ = "avg_pool2d"
 
@@ -103,7 +110,7 @@ class AvgPool2d(_Pooling):
         ceil_mode: bool = False,
         count_include_pad: bool = True,
     ) -> tuple[Any, Backward]:
-        """The result, and `backward(dy, out=None)`, which gives `dx`."""
+        """Returns the result, and `backward(dy, wrt=None, out=None)` for `dx`."""
         settings = self._settings(kernel_size, stride, padding, ceil_mode, count_include_pad)
         return self._vjp(settings, None, (x,))
 
@@ -120,7 +127,7 @@ class AvgPool2d(_Pooling):
         wrt: Wrt = None,
         out: Any = None,
     ) -> Any:
-        """Both steps of `vjp` at once."""
+        """Computes `dx` from the output's gradient and the layer's arguments."""
         settings = self._settings(kernel_size, stride, padding, ceil_mode, count_include_pad)
         return self._backward(dy, wrt, out, settings, None, (x,))
 

@@ -14,7 +14,11 @@ from actop.ops.product.coded import Coded
 
 
 class Matmul(LayerFunction):
-    """activation(scale * a @ b + out_scale * out), with the shapes of `np.matmul`."""
+    """Computes `activation(scale * a @ b + out_scale * out)`, with the shapes of `np.matmul`.
+
+    At `out_scale=0`, `out` is never read. Without an activation it takes complex numbers too.
+    `activation`, `devices` and `device_memory` are as for `linear`.
+    """
 
     __name__, _inputs, _sums = "matmul", ("a", "b"), sums.Matmul
 
@@ -39,7 +43,7 @@ class Matmul(LayerFunction):
     def vjp(
         self, a: Any, b: Any, *, scale: float = 1.0, activation: ActivationLike = None
     ) -> tuple[Any, Backward]:
-        """The result, and `backward(dy, wrt=None, out=None)`, which gives `da, db`."""
+        """Returns the result, and `backward(dy, wrt=None, out=None)` for `da, db`."""
         return self._vjp(((), (), (_factor("scale", scale),)), activation, (a, b))
 
     def backward(
@@ -53,15 +57,25 @@ class Matmul(LayerFunction):
         wrt: Wrt = None,
         out: Any = None,
     ) -> Any:
-        """Both steps of `vjp` at once."""
+        """Computes `da, db` from the output's gradient and the layer's arguments."""
         settings = (), (), (_factor("scale", scale),)
         return self._backward(dy, wrt, out, settings, activation, (a, b))
 
 
 class Linear(LayerFunction):
-    """activation(x @ weight.T + bias + residual), with `weight` as (outputs, inputs).
+    """Computes `activation(x @ weight.T + bias + residual)`.
 
-    The weight may be a `QuantizedWeight`.
+    Args:
+        x: The input, as (..., inputs).
+        weight: A matrix (outputs, inputs), or a `QuantizedWeight`.
+        bias: A vector (outputs,).
+        residual: An array that broadcasts against the result, and does not enlarge it.
+        activation: An element-wise operator, its name, a formula, or a `functools.partial` of one.
+        out: The array to write the result to.
+        devices: The devices that share a call on host arrays: `"all"` for every visible GPU, or a
+            list of GPU numbers and `"cpu"`, which may repeat.
+        device_memory: The most bytes that each of those may hold, beside the CPU kernels' own
+            scratch; by default what is free. Too little for one tile is a `ValueError`.
     """
 
     __name__ = "linear"
@@ -93,7 +107,7 @@ class Linear(LayerFunction):
         residual: Any = None,
         activation: ActivationLike = None,
     ) -> tuple[Any, Backward]:
-        """The result, and `backward(dy, wrt=None, out=None)`, which gives `dx, dweight, dbias`."""
+        """Returns the result, and `backward(dy, wrt=None, out=None)` for `dx, dweight, dbias`."""
         settings, arrays = _arguments(x, weight, bias, residual)
         return self._vjp(settings, activation, arrays)
 
@@ -109,7 +123,7 @@ class Linear(LayerFunction):
         wrt: Wrt = None,
         out: Any = None,
     ) -> Any:
-        """Both steps of `vjp` at once."""
+        """Computes `dx, dweight, dbias` from the output's gradient and the layer's arguments."""
         settings, arrays = _arguments(x, weight, bias, residual)
         return self._backward(dy, wrt, out, settings, activation, arrays)
 

@@ -18,7 +18,8 @@ def calibrate(model: nn.Module, batches: Iterable[Any], percentile: float = 100.
 
     A batch is the model's input, a mapping of keywords, or a tuple or list of its arguments, of
     which any beyond those that `forward` takes, such as labels, are dropped. Meanwhile quantizers
-    pass their input through, and the model is in `eval` mode. After an error nothing has changed.
+    pass their input through, and the model is in `eval` mode. A quantizer that nothing reaches
+    stays as it was. After an error nothing has changed.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

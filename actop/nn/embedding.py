@@ -69,6 +69,7 @@ class QuantizedEmbeddingBag(nn.Module):
 
     @classmethod
     def from_float(cls, bag: nn.EmbeddingBag, bits: int = 4, *, check: bool = True) -> Self:
+        """Makes a quantized copy of a bag, which may not have `mode="max"` or a `max_norm`."""
         if not isinstance(bag, nn.EmbeddingBag):
             raise TypeError(f"{_TITLE}: bag must be an nn.EmbeddingBag, not {type(bag).__name__}")
         if bag.max_norm is not None:
@@ -98,6 +99,7 @@ class QuantizedEmbeddingBag(nn.Module):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        """Pools each bag of rows, from the arguments that `nn.EmbeddingBag` takes."""
         weights, has_last = per_sample_weights, self.include_last_offset
         if weights is not None and weights.shape != input.shape:
             raise ValueError(f"{_TITLE}: per_sample_weights must have the shape of input")

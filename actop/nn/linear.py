@@ -64,12 +64,17 @@ class QuantizedLinear(nn.Module):
 
     @classmethod
     def from_float(cls, linear: nn.Linear, bits: int = 4, group_size: int | None = 32) -> Self:
+        """Makes a quantized copy of an `nn.Linear`."""
         weight = QuantizedWeight.quantize(_weight_of(linear), bits, group_size)
         return cls.from_weight(weight, _copy(linear.bias)).train(linear.training)
 
     @classmethod
     def from_quantizer(cls, linear: nn.Linear, quantizer: Quantizer) -> Self:
-        """Stores the very levels that a fake quantizer gives the weight."""
+        """Makes a copy of an `nn.Linear` with the levels that a fake quantizer gives its weight.
+
+        The levels are kept to float32's rounding. The quantizer has up to 8 bits, and one scale or
+        one for each output.
+        """
         weight = _weight_of(linear)
         if not isinstance(quantizer, Quantizer):
             raise TypeError(
@@ -96,7 +101,7 @@ class QuantizedLinear(nn.Module):
 
     @property
     def weight(self) -> QuantizedWeight:
-        """A view of the current buffer."""
+        """A `QuantizedWeight` that views the current buffer. `F.linear` takes it too."""
         return QuantizedWeight(Grouped(*self._options), self.rows)
 
     @property
@@ -152,10 +157,11 @@ def _copy(bias: Tensor | None) -> nn.Parameter | None:
 
 
 def quantize_linears(model: nn.Module, bits: int = 4, group_size: int | None = 32) -> list[str]:
-    """Replaces every plain `nn.Linear` within a model; returns their names.
+    """Replaces every plain `nn.Linear` within a model, and returns their names.
 
-    Layers that shared a weight share its codes. Whatever else reads that weight, such as a tied
-    embedding, keeps it as it is. Biases and hooks carry over. After an error, nothing has changed.
+    It leaves subclasses, and layers that are pruned or parametrized. Layers that shared a weight
+    share its codes. Whatever else reads that weight, such as a tied embedding, keeps it as it is.
+    Biases and hooks carry over. After an error, nothing has changed.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

@@ -55,7 +55,17 @@ class Quantizer(WithOptions):
     def calibrate(self, sample: Tensor | Iterable[Tensor], percentile: float = 100.0) -> Self:
         """Sets the narrowest range around zero that holds this share of the sample, in percent.
 
-        The sample is a tensor, or an iterable of them that is read once.
+        The sample is a tensor, or an iterable of them that is read once. A second call replaces the
+        first. At 100, even the sample's extremes are not clipped, and keep a gradient of 1. A
+        channel with nothing but zeros gets a range of 1, because one of 0 would never learn.
+
+        `percentile=99.9` leaves up to 0.1% of each channel's values outside, from whichever ends
+        make the range narrowest. The range is never too narrow for that, and under 0.8% too wide:
+        values are counted in bins, 128 for each power of two, so memory does not grow with the
+        number of batches.
+
+        Raises:
+            ValueError: If the range overflows the module's dtype, or a level the sample's.
         """
         seen = Histogram(percentile)
         with torch.no_grad():
@@ -70,7 +80,10 @@ class Quantizer(WithOptions):
         return self
 
     def grid(self) -> Grid:
-        """The quantizer's current levels."""
+        """Returns the current levels, as `(step, zero_point, low, high)`.
+
+        A level is `(q - zero_point) * step`, for a whole `q` from `low` to `high`.
+        """
         wide = [
             each.detach().to(torch.promote_types(each.dtype, torch.float32))
             for each in self._ranges()

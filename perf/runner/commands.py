@@ -72,7 +72,13 @@ def _other_machines(key, first, second):
 def run(names, device, quick, path, force):
     """Runs the named benchmarks, or all that this machine can. See also: compare --help
 
-    The exit code is 1 if a target is missed, or else 3 if a benchmark fails.
+    With --json, a run replaces only the entries that it measures. Without --force it refuses
+    another machine's file, and refuses to put quick figures over full ones. The file's format is in
+    perf/runner/records.py.
+
+    The exit code is 1 if a target is missed, or else 3 if a benchmark fails; the others still run.
+    It is 2 if the arguments or the file are refused, and 130 after an interrupt, when the file has
+    every figure so far.
     """
     results, missed, failed = _read(path) if path and path.exists() else None, [], []
 
@@ -176,7 +182,21 @@ def compare(old, new, names, device, tolerance, force, **options):
     """Sets NEW beside OLD: two JSON files, or two commits or directories, such as `v1 .`
 
     Commits and directories give only their `actop` package, on which this checkout's benchmarks
-    run in turns. The exit code is 1 for a regression, or else 3 if a benchmark was not compared.
+    run in turns, in separate processes. Files from quick runs, or from another processor, count of
+    threads or GPU, are refused without --force.
+
+    A figure's slowdown is actop's own time or memory on the new side over that on the old, each the
+    best of --rounds. Memory under 1 MB counts as 1 MB. If a file has only a ratio to a peer, the
+    ratios are compared. A figure on one side only does not count, and means and ranges count only
+    if the sides share nothing else.
+
+    A benchmark of n figures has regressed if one slowdown is over 1.5, or if their geometric mean
+    is over 1 + 0.5 / √min(n, 25). In that mean no slowdown counts as less than 1 / 1.5, so that one
+    stalled timing cannot hide the rest. --tolerance replaces the 0.5 throughout. Before a commit is
+    blamed, both sides get up to --retries more rounds in new processes.
+
+    The exit code is 1 for a regression, or else 3 if a benchmark failed, is absent on one side or
+    has no figure on both. It is 2 if the arguments are refused, and 130 after an interrupt.
     """
     are_files = [Path(side).is_file() or side.endswith(".json") for side in (old, new)]
     if all(are_files):

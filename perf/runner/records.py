@@ -1,4 +1,8 @@
-"""The figures of a run, and their JSON file, which has a line for each figure."""
+"""The figures of a run, and their JSON file, which has a line for each figure.
+
+The file has `format_version`, `machine`, and under `benchmarks` an `Entry` for each benchmark and
+device, such as "sweep:cpu". An entry without a date has only some of its benchmark's figures.
+"""
 
 import json
 from dataclasses import dataclass, field, fields

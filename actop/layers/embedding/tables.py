@@ -49,7 +49,7 @@ class _State(NamedTuple):
 class EmbeddingTables:
     """Tables of 4- or 8-bit rows, from `quantize` or `from_packed`, all looked up in one call.
 
-    A value is code * scale + bias, with a scale and a bias for each row.
+    A value is code * scale + bias, with a scale and a bias for each row. `len` counts the tables.
     """
 
     def __init__(self, _held: Sequence[Held] = ()) -> None:
@@ -69,7 +69,22 @@ class EmbeddingTables:
 
     @classmethod
     def quantize(cls, tables: Iterable[Any], bits: int | Sequence[int] = 4) -> Self:
-        """Makes tables from float matrices, a few rows at a time, on the matrices' device."""
+        """Makes tables from float matrices, on the matrices' device.
+
+        `bits` is 4 or 8, or one for each table. A few rows are read at a time, so a matrix may be
+        memory-mapped.
+
+        A row's bias is its minimum, and its scale `(maximum - bias) / (2^bits - 1)`, or 1 if that
+        is 0. Both are float16. Every value is held to within one step, which is the row's range
+        over `2^bits - 1`, or 6e-8 if that is more. Where rounding the bias and scale to nearest
+        would miss that, they are rounded outward. A constant row is held as closely as float16
+        allows.
+
+        Raises:
+            ValueError: If a value is NaN or infinite, or a row cannot be held to within a step.
+                Such a row is beyond float16's range, or its own range is under about a thousandth
+                of its minimum, as in [5001, 5001.01].
+        """
         held = []
         for name, matrix, own in _each_given(tables, bits):
             check_width(name, matrix.shape[1], own)
@@ -83,7 +98,17 @@ class EmbeddingTables:
     def from_packed(
         cls, tables: Iterable[Any], bits: int | Sequence[int], layout: PackedLayout = "fbgemm"
     ) -> Self:
-        """Makes tables from uint8 rows that FBGEMM or PyTorch has packed. The CPU copies none."""
+        """Makes tables from unpadded uint8 (rows, bytes) in the layout `"fbgemm"` or `"torch"`.
+
+        On the CPU nothing is copied if each row's bytes are contiguous, so a memory-mapped table
+        may be larger than memory. The rows follow a tensor that `share_memory_()` moves, and torch
+        refuses to resize its storage.
+
+        Raises:
+            ValueError: If a sample of about 256 rows has a negative scale, or a scale or bias that
+                is not finite, as about every second row has in the wrong layout. The tiny negative
+                scale that rounding gives a constant row is accepted.
+        """
         return cls([_unpacked(*each, layout) for each in _each_given(tables, bits)])
 
     def __call__(
@@ -99,10 +124,22 @@ class EmbeddingTables:
         check: bool = True,
         out: Any = None,
     ) -> Any:
-        """The activation of each bag's pooled rows, as (samples, all the features' columns).
+        """Pools each bag of rows, and returns (samples, the sum of the features' widths).
 
-        With B samples, `indices[offsets[f*B + b] : offsets[f*B + b + 1]]` is the bag of feature f
-        and sample b. `features` says which table each feature reads.
+        Args:
+            indices: int32 or int64, on the tables' device. The result has their array type. Index
+                -1 is a pruned row: it reads zeros, and counts in a mean.
+            offsets: int32 or int64, from 0 to the count of indices. With B samples, the bag of
+                feature f and sample b is `indices[offsets[f*B + b] : offsets[f*B + b + 1]]`.
+            weights: A factor for each index. They need `mode="sum"`.
+            mode: `"sum"`, `"mean"`, or `"none"`, which gives a row for each index and needs tables
+                of one width. An empty bag is 0 before the activation.
+            features: The table that each feature reads, such as `[0, 1, 1]`. By default each table
+                is one feature.
+            activation: What to apply to the pooled rows, as for `linear`.
+            dtype: Any of the four float types. If `out` is given, its type decides.
+            check: Whether a bad index or offset raises. Checking waits for a GPU.
+            out: The array to write the result to.
         """
         arguments = indices, offsets, weights, mode, features, activation, dtype, check, out
         if type(indices) is not np.ndarray and is_compiling():
@@ -127,18 +164,21 @@ class EmbeddingTables:
 
     @property
     def bits(self) -> tuple[int, ...]:
+        """Each table's bits for a value, 4 or 8."""
         return tuple(rows.coding.bits for rows in self._held)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that all the tables take."""
         return sum(rows.nbytes for rows in self._held)
 
     @property
     def device(self) -> str:
+        """Where the tables lie, such as `"cpu"` or `"cuda:0"`."""
         return device_text(self._held[0].device)
 
     def dequantize(self, table: int) -> NDArray[np.float32]:
-        """One table's values, as a NumPy array."""
+        """Returns one table's values, as a new float32 NumPy array."""
         rows = self._table(table)
         values = np.empty(rows.shape, np.float32)
         for part in chunks(*rows.shape):
@@ -146,7 +186,11 @@ class EmbeddingTables:
         return values
 
     def packed(self, table: int, layout: PackedLayout = "fbgemm") -> Bytes:
-        """A copy of one table as FBGEMM or PyTorch packs it, as a NumPy array."""
+        """Returns a copy of one table as FBGEMM or PyTorch packs it, as a NumPy array.
+
+        PyTorch's float32 scales stay float32 until FBGEMM's layout is asked for. That rounds them,
+        and quantizes anew any row that would move by more than a step.
+        """
         rows = self._table(table)
         coding = coding_in(layout, rows.coding.bits)
         packed = np.empty((rows.shape[0], rows.table.code_bytes + coding.pair_bytes), np.uint8)
@@ -157,7 +201,7 @@ class EmbeddingTables:
         return packed
 
     def to(self, device: Any) -> Self:
-        """A copy on "cpu", or on a GPU such as "cuda:0"."""
+        """Returns a copy on `"cpu"`, or on a GPU such as `"cuda:0"`."""
         number = device_number(device)
         return type(self)([_copy(rows, number) for rows in self._held])
 

@@ -70,7 +70,12 @@ class QuantizedWeight:
 
     @classmethod
     def quantize(cls, weight: Any, bits: int = 4, group_size: int | None = 32) -> Self:
-        """Rounds a float matrix to the nearest of each group's levels, on the matrix's device."""
+        """Rounds a float matrix (outputs, inputs) to each group's levels, on the matrix's device.
+
+        It reads a few rows at a time. `group_size` is a multiple of 16, or None for whole rows.
+        Each value stays within one step of its group's range, `(max - min) / (2^bits - 1)`, and
+        usually within half.
+        """
         matrix = given("weight", weight)
         form = packing.form_of(bits, matrix.shape[1], group_size)
         return cls._packed(form, matrix, partial(packing.quantized, matrix, form))
@@ -79,9 +84,13 @@ class QuantizedWeight:
     def from_codes(
         cls, codes: Any, scale: Any, bias: Any, bits: int = 4, group_size: int | None = None
     ) -> Self:
-        """Takes codes (outputs, inputs), and a scale and a bias (outputs, groups).
+        """Makes a weight from integer codes (outputs, inputs), and each group's scale and bias.
 
-        `group_size` is needed only if a short last group leaves it in doubt.
+        The codes are one to an element, and `scale` and `bias` are (outputs, groups). Nothing is
+        lost, unless those are float64 with more digits than float32 has.
+
+        Without `group_size`, the groups are equal if their size is then a multiple of 16. Otherwise
+        the size is the one power of two, or else the one multiple of 16, that gives so many groups.
         """
         arrays = given("codes", codes), given("scale", scale), given("bias", bias)
         if "int" not in arrays[0].dtype:
@@ -92,29 +101,37 @@ class QuantizedWeight:
 
     @classmethod
     def from_gguf(cls, data: Any, kind: Any) -> Self:
-        """Takes uint8 (outputs, bytes) of the type "Q4_0", "Q4_1" or "Q8_0"."""
+        """Makes a weight, without loss, from GGUF blocks of the kind "Q4_0", "Q4_1" or "Q8_0".
+
+        `data` is uint8 (outputs, bytes), as the package `gguf` reads a tensor.
+        """
         blocks = given("data", data)
         form = packing.gguf_form(blocks, kind)
         return cls._packed(form, blocks, partial(packing.of_gguf, blocks, form))
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The weight's (outputs, inputs)."""
         return self._rows.shape[0], self._form.inputs
 
     @property
     def bits(self) -> int:
+        """The bits of a code, 4 or 8."""
         return self._form.bits
 
     @property
     def group_size(self) -> int | None:
+        """The number of inputs that share a scale and a bias, or None for whole rows."""
         return self._form.group_size
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the codes, scales and biases take."""
         return self.shape[0] * self._form.row_bytes
 
     @property
     def device(self) -> str:
+        """Where the weight lies, such as `"cpu"` or `"cuda:0"`."""
         return device_text(self._reader().device)
 
     def __len__(self) -> int:
@@ -135,12 +152,15 @@ class QuantizedWeight:
         return self._reader().read(slice(None))
 
     def to(self, device: Any) -> Self:
-        """A copy on "cpu", or on a GPU such as "cuda:0"."""
+        """Returns a copy on `"cpu"`, or on a GPU such as `"cuda:0"`.
+
+        One on a GPU serves tensors, CuPy arrays and numba arrays alike.
+        """
         number, rows = device_number(device), self._on_host()
         return self._on(number, self._form, rows.copy() if number == CPU else rows)
 
     def dequantize(self) -> NDArray[np.float32]:
-        """All the values, as a NumPy array."""
+        """Returns all the values, as a float32 NumPy array."""
         values, reader = np.empty(self.shape, np.float32), self._reader()
         for part in chunks(*self.shape):
             values[part] = packing.values(reader.read(part), self._form)
@@ -148,7 +168,11 @@ class QuantizedWeight:
 
     @eagerly
     def __getitem__(self, rows: Any) -> Any:
-        """These rows in float32. Indices in a tensor or on a GPU give the same kind of array."""
+        """Returns these rows in float32, as `weight[token_ids]` does for a tied embedding.
+
+        Indices in a tensor or on a GPU give the same kind of array, and checking them waits for the
+        GPU.
+        """
         if isinstance(rows, tuple):
             raise TypeError("a QuantizedWeight is indexed by rows alone")
         library = library_of([rows])

@@ -1,7 +1,7 @@
 """The host's half of a transfer: between a piece of an array and a pinned buffer.
 
 One thread copies at a tenth of the speed of the bus, so where they can, actop's kernels do it on
-all the cores. A pool of Python threads took twice as long, since they queue for the GIL.
+all the cores. Python threads would queue for the GIL.
 """
 
 from collections.abc import Callable, Sequence

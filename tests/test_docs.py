@@ -3,12 +3,16 @@
 import re
 import runpy
 
+import numpy as np
 import pytest
 
+import actop
 from perf.runner import pages
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")]
+PAGES += sorted((ROOT / "docs").glob("*.md"))
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 def code_of(page):
@@ -16,10 +20,38 @@ def code_of(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name
+    "page", [page for page in PAGES if code_of(page) and page != TUTORIAL], ids=lambda p: p.name
 )
 def test_code_runs(page):
     exec(compile("\n".join(code_of(page)), page.name, "exec"), {"__name__": "manual"})
+
+
+def test_the_tutorial_prints_what_it_shows_and_its_network_learns(capsys):
+    names = {"__name__": "tutorial"}
+    blocks = re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", TUTORIAL.read_text(), re.S)
+    for code, shown in blocks:
+        exec(compile(code, TUTORIAL.name, "exec"), names)
+        assert capsys.readouterr().out == shown
+    points, labels = names["spirals"](1000)
+    hidden = points @ names["w1"].T + names["b1"]
+    logits = (hidden + np.sin(hidden) ** 2) @ names["w2"].T + names["b2"]
+    assert (logits.argmax(axis=1) == labels).mean() > 0.98
+
+
+def test_the_index_lists_every_example():
+    listed = re.findall(r"^\| \[?`(\w+\.py)`", (ROOT / "docs/examples.md").read_text(), re.M)
+    assert {path.name for path in (ROOT / "examples").glob("*.py")} <= set(listed)
+
+
+def test_the_readme_links_to_every_page():
+    readme = PAGES[0].read_text()
+    assert not [
+        page for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme
+    ]
+
+
+def test_the_changelog_has_this_version():
+    assert f"\n## {actop.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -20,6 +20,7 @@ from actop.launch.layout import Axis
 from actop.launch.planner import Buffer
 
 ENDLESS = 2**40  # positions
+# Keeping only a logsumexp would lose the sum beside a huge maximum.
 STATISTICS = 2  # a kept row is its result, its largest score, and 1 / the sum of its exponentials
 
 

@@ -1,4 +1,7 @@
-"""Plans a convolution and its weight's gradient as implicit GEMMs for the GPU."""
+"""Plans a convolution and its weight's gradient as implicit GEMMs for the GPU.
+
+Gathering patches for cuBLAS (im2col) would cost more in writing them than its product could save.
+"""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,9 @@
 """How values are stored as codes: each is code * scale + bias.
 
 Two 4-bit codes share a byte, with the even column in its low half.
+
+A product decodes each weight whole, before it meets `x`. Sums of the codes and of the biases apart
+would be quicker, but they cancel, and the bound of a float32 sum would be lost.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""The few calls into the CUDA driver, and the builtin that launches a kernel."""
+"""The few calls into the CUDA driver, and the builtin that launches a kernel.
+
+The launch is `cuLaunchKernel` itself, because numba's takes several times as long.
+"""
 
 import functools
 from collections.abc import Callable, Collection, Iterator

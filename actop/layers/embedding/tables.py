@@ -174,7 +174,7 @@ class EmbeddingTables:
 
     @property
     def device(self) -> str:
-        """Where the tables lie, such as `"cpu"` or `"cuda:0"`."""
+        """The device that holds the tables, as a string that `to` takes."""
         return device_text(self._held[0].device)
 
     def dequantize(self, table: int) -> NDArray[np.float32]:

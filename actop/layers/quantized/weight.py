@@ -131,7 +131,7 @@ class QuantizedWeight:
 
     @property
     def device(self) -> str:
-        """Where the weight lies, such as `"cpu"` or `"cuda:0"`."""
+        """The device that holds the weight, as a string that `to` takes."""
         return device_text(self._reader().device)
 
     def __len__(self) -> int:

@@ -64,7 +64,7 @@ class Attention(LayerFunction):
         scale: float | None = None,
         score: ActivationLike = None,
     ) -> tuple[Any, Backward]:
-        """Returns the result, and `backward(dy, wrt=None, out=None)` for `dq, dk, dv`."""
+        """Returns `y`, and `backward(dy, *, wrt=None, out=None)` for `dq, dk, dv`."""
         arrays = (q, k, v) if mask is None else (q, k, v, mask)
         return self._vjp(_settings(mask, causal, window, scale), score, arrays)
 

@@ -64,7 +64,7 @@ class Conv2d(LayerFunction):
         activation: ActivationLike = None,
         method: Method = "direct",
     ) -> tuple[Any, Backward]:
-        """Returns the result, and `backward(dy, wrt=None, out=None)` for `dx, dweight, dbias`."""
+        """Returns `y`, and `backward(dy, *, wrt=None, out=None)` for `dx, dweight, dbias`."""
         options = Options.of(stride, padding, dilation, groups, method)
         names, arrays = with_addends(x, weight, bias, residual)
         return self._vjp((options, names, ()), activation, arrays)

@@ -57,7 +57,7 @@ class MaxPool2d(_Pooling):
         *,
         ceil_mode: bool = False,
     ) -> tuple[Any, Backward]:
-        """Returns the result, and `backward(dy, wrt=None, out=None)` for `dx`."""
+        """Returns `y`, and `backward(dy, *, wrt=None, out=None)` for `dx`."""
         settings = self._settings(kernel_size, stride, padding, ceil_mode, False)
         return self._vjp(settings, None, (x,))
 
@@ -110,7 +110,7 @@ class AvgPool2d(_Pooling):
         ceil_mode: bool = False,
         count_include_pad: bool = True,
     ) -> tuple[Any, Backward]:
-        """Returns the result, and `backward(dy, wrt=None, out=None)` for `dx`."""
+        """Returns `y`, and `backward(dy, *, wrt=None, out=None)` for `dx`."""
         settings = self._settings(kernel_size, stride, padding, ceil_mode, count_include_pad)
         return self._vjp(settings, None, (x,))
 

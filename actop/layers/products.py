@@ -43,7 +43,7 @@ class Matmul(LayerFunction):
     def vjp(
         self, a: Any, b: Any, *, scale: float = 1.0, activation: ActivationLike = None
     ) -> tuple[Any, Backward]:
-        """Returns the result, and `backward(dy, wrt=None, out=None)` for `da, db`."""
+        """Returns `y`, and `backward(dy, *, wrt=None, out=None)` for `da, db`."""
         return self._vjp(((), (), (_factor("scale", scale),)), activation, (a, b))
 
     def backward(
@@ -107,7 +107,7 @@ class Linear(LayerFunction):
         residual: Any = None,
         activation: ActivationLike = None,
     ) -> tuple[Any, Backward]:
-        """Returns the result, and `backward(dy, wrt=None, out=None)` for `dx, dweight, dbias`."""
+        """Returns `y`, and `backward(dy, *, wrt=None, out=None)` for `dx, dweight, dbias`."""
         settings, arrays = _arguments(x, weight, bias, residual)
         return self._vjp(settings, activation, arrays)
 

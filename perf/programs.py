@@ -19,23 +19,26 @@ from perf.harness import assert_close
 from perf.peers import threads
 from perf.worker import started
 
-EXAMPLE = Path(__file__).parent.parent / "examples/sentence_encoder.py"
+EXAMPLES = Path(__file__).parent.parent / "examples"
+ENCODER = EXAMPLES / "sentence_encoder.py"
 
 
-def _times(run, workers, cell):
+def times_of(run, workers, cell):
     rounds = range(run.size(9, 1))
     turns = [[worker(cell, run.size(0.05, 0.001)) for worker in workers.values()] for _ in rounds]
-    return typical(dict(zip(workers, zip(*turns, strict=True), strict=True)))
+    return {"PyTorch": math.nan} | typical(
+        dict(zip(workers, zip(*turns, strict=True), strict=True))
+    )
 
 
 def _race(run, peers, cells, least):
     figures = []
     with started(run, peers) as workers:
         for cell in cells:
-            times = {"PyTorch": math.nan} | _times(run, workers, cell)
+            times = times_of(run, workers, cell)
             figures.append(run.speedup(f"{cell.title}, PyTorch", times, "PyTorch"))
             if "ONNX Runtime" in times:
-                run.speedup(f"{cell.title}, ONNX Runtime", times, "ONNX Runtime")
+                run.speedup(f"{cell.title}, ONNX Runtime", times, "ONNX Runtime", least=1)
     run.summarise("PyTorch", figures, mean=least, worst=0.9)
 
 
@@ -70,7 +73,7 @@ class Sentences(NamedTuple):
 
 def _encoder_in_actop(_, arrays):
     weights = {name: value.numpy() for name, value in _bert(6).state_dict().items()}
-    return [partial(runpy.run_path(EXAMPLE)["hidden_states"], weights, *arrays)], np.asarray
+    return [partial(runpy.run_path(ENCODER)["hidden_states"], weights, *arrays)], np.asarray
 
 
 def _encoder_in_torch(_, arrays):
@@ -103,7 +106,7 @@ def encoder(run):
 def first_sentence(run):
     """Seconds for the whole example once it has its model: with a cold cache, then a warm one."""
     # A quick run only imports the example, so that it needs no download.
-    arguments = run.size([EXAMPLE], ["-c", f"import runpy; runpy.run_path({str(EXAMPLE)!r})"])
+    arguments = run.size([ENCODER], ["-c", f"import runpy; runpy.run_path({str(ENCODER)!r})"])
     start = partial(subprocess.check_output, [sys.executable, *arguments])
     if not run.quick:
         start()  # which downloads the model

@@ -26,6 +26,7 @@ _MODULES = {
         "convolutions": "conv conv_gradients conv_memory",
         "pooling": "pooling",
         "programs": "encoder first_sentence training",
+        "whole_models": "generation resnet transformer_step",
         "exported": "exported",
     },
     ("cpu", "cuda"): {

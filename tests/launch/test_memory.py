@@ -43,10 +43,16 @@ def test_freed_results_serve_a_repeated_step_and_never_pile_up():
         addresses, others = step(sizes), [np.ones(n, np.float32) for n in sizes]
         assert step(sizes) == addresses
         before = megabytes()
-        for _ in range(3):
-            step([2**21] * 20), step([2**17] * 40)
+        for count in (20, 20, 20, 80, 80):
+            step([2**21] * count)
+            print(megabytes() - before)
+        step([2**20])
         print(megabytes() - before)
         """,
         MALLOC_MMAP_THRESHOLD_="65536",  # so that whatever is freed leaves the process
     )
-    assert float(done.stdout) < 64 + 8
+    once, _, repeated, _, too_large, afterwards = map(float, done.stdout.split())
+    assert once < 64 + 8
+    assert repeated == pytest.approx(20 * 8, abs=8)
+    assert too_large < 512 + 8
+    assert afterwards < 8

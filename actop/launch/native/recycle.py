@@ -3,7 +3,8 @@
 glibc gives freed memory back to the system once there is twice the largest array's worth of it. A
 training step frees several such arrays at a time, and so would fault in every page of them again,
 which can take longer than its products. NumPy lets an array carry its own allocator, so only
-actop's results are affected.
+actop's results are affected. The room for them grows only by what was given up for lack of it and
+then asked for again, so a program that frees much once keeps little.
 """
 
 import ctypes
@@ -21,7 +22,8 @@ from actop.launch.native.arrays import NdArray, numpy_api
 from actop.launch.native.python import Fields, Python, c_api, capsule_address, keep_forever, share
 
 _LEAST_BYTES = 2**18  # of a block; glibc recycles smaller ones
-_MOST_BYTES, _MOST_BLOCKS = 2**26, 32  # in all
+_FIRST_ROOM, _MOST_ROOM = 2**26, 2**29  # bytes in all
+_MOST_BLOCKS, _MOST_SIZES = 256, 32
 _GET_HANDLER, _DEFAULT_HANDLER = 305, 306  # places in NumPy's table of C functions
 _OWNS_DATA = 0x4
 
@@ -38,8 +40,10 @@ class _Handler(ctypes.Structure):
 class _State(ctypes.Structure):
     _fields_ = (
         *((name, c_int64) for name in ("lock", "count", "bytes", "misses")),
+        ("grown", c_int64),  # bytes of room beyond the first
+        ("spilt", c_int64),  # bytes that found no room, and have not been asked for since
         ("kept", c_int64 * _MOST_BLOCKS),  # the oldest first. A block's first word holds its size.
-        ("missed", c_int64 * _MOST_BLOCKS),  # a ring of the sizes that were last asked for in vain
+        ("missed", c_int64 * _MOST_SIZES),  # a ring of the sizes that were last asked for in vain
         *((name, c_void_p) for name in ("context", "malloc", "free", "get_handler")),  # NumPy's
         *((name, py_object) for name in ("default", "handler")),  # capsules
     )
@@ -63,9 +67,9 @@ class _Blocks:
 
     def keep(self, block: Int, size: Int) -> None:
         code, state = self._code, self.state
-        self._free_while(
-            lambda: (state["count"] == _MOST_BLOCKS) | (state["bytes"] + size > _MOST_BYTES)
-        )
+        before, room = state["bytes"], state["grown"] + _FIRST_ROOM
+        self._free_while(lambda: (state["count"] == _MOST_BLOCKS) | (state["bytes"] + size > room))
+        state["spilt"] += before - state["bytes"]
         code.set_word(block, 0, size)
         code.set_word(self._kept, state["count"], block)
         state["count"] += 1
@@ -73,12 +77,12 @@ class _Blocks:
 
     def take(self, size: Int) -> Int:
         """The last one kept of this size, which is the likeliest to be in a cache, or zero."""
-        code, found, block = self._code, self._code.variable(-1), self._code.variable(0)
-        with (
-            code.range(0, self.state["count"]) as place,
-            code.when(code.word(code.word(self._kept, place), 0) == size),
-        ):
-            found.value = place
+        code, block = self._code, self._code.variable(0)
+        found, place = code.variable(-1), code.variable(self.state["count"])
+        with code.loop_while(lambda: (found.value < 0) & (place.value > 0)):
+            place.value -= 1
+            with code.when(code.word(code.word(self._kept, place.value), 0) == size):
+                found.value = place.value
         with code.either(found.value >= 0) as (hit, miss):
             with hit:
                 block.value = self._remove(found.value)
@@ -90,12 +94,18 @@ class _Blocks:
         """A new size frees them all: where sizes keep changing, they would only pile up."""
         code, state, missed = self._code, self.state, self._start + _State.missed.offset
         times = code.variable(0)
-        with code.range(0, _MOST_BLOCKS) as place:
+        with code.range(0, _MOST_SIZES) as place:
             times.value += code.flag(code.word(missed, place) == size)
-        with code.when(times.value == 0):
-            code.set_word(missed, state["misses"] & (_MOST_BLOCKS - 1), size)
-            state["misses"] += 1
-            self._free_while(lambda: state["count"] > 0)
+        with code.either(times.value == 0) as (new, again):
+            with new:
+                code.set_word(missed, state["misses"] & (_MOST_SIZES - 1), size)
+                state["misses"] += 1
+                state["grown"], state["spilt"] = 0, 0
+                self._free_while(lambda: state["count"] > 0)
+            with again:
+                missing = state["spilt"].min(size)
+                state["spilt"] -= missing
+                state["grown"] = (state["grown"] + missing).min(_MOST_ROOM - _FIRST_ROOM)
 
     def _remove(self, place: Int) -> Int:
         code, state, block = self._code, self.state, self._code.word(self._kept, place)
@@ -115,7 +125,7 @@ class _Blocks:
 
 
 def _is_in_range(size: Int) -> Int:
-    return (size >= _LEAST_BYTES) & (size <= _MOST_BYTES)
+    return (size >= _LEAST_BYTES) & (size <= _FIRST_ROOM)
 
 
 def _build_free(module: ir.Module, symbol: str) -> None:

@@ -230,6 +230,8 @@ def test_narrower_vectors(features):
 )
 @pytest.mark.parametrize("term", [0.1, 0.7, np.inf])
 def test_a_weights_gradient_over_many_equal_terms(kind, shape, outputs, taps, groups, term):
+    if kind.name == "cuda":
+        pytest.skip("cuDNN sums these")
     _check_equal_terms(kind, shape, outputs, taps, groups, term)
 
 

@@ -197,9 +197,10 @@ class QuantizedWeight:
             raise IndexError(f"there is no row {index} among {len(self)}")
 
     def _on_host_at(self, rows: Any) -> Any:
-        reader = self._reader()
-        if reader.device == CPU:
-            return packing.values(reader.read(slice(None))[rows], self._form)
+        if isinstance(self._rows, np.ndarray):  # as for each token of a text, so without a reader
+            return packing.values(self._rows[rows], self._form)
+        if (reader := self._reader()).device == CPU:
+            return packing.values(self._on_host()[rows], self._form)
         numbers = np.arange(len(self))[rows]
         found = np.empty((*numbers.shape, self._form.row_bytes), np.uint8)
         for place, number in np.ndenumerate(numbers):

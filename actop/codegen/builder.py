@@ -271,10 +271,11 @@ class Code:
         place, operand = self.pointer(address, I64), self.integer(value).ir
         return self.integer(self.builder.atomic_rmw(operation, place, operand, "monotonic"))
 
-    def prefetch(self, address: Int) -> None:
-        for_reading, into_every_cache, as_data = I32(0), I32(3), I32(1)
+    def prefetch(self, address: Int, level: int = 1) -> None:
+        """Brings a line into the cache of this level, and into those beyond it."""
+        for_reading, locality, as_data = I32(0), I32(4 - level), I32(1)
         place = self.pointer(address, I8)
-        self.call("llvm.prefetch.p0", VOID, place, for_reading, into_every_cache, as_data)
+        self.call("llvm.prefetch.p0", VOID, place, for_reading, locality, as_data)
 
     def symbol(self, name: str) -> Int:
         """Gives the address of data outside the module."""

@@ -266,20 +266,24 @@ class Product(CpuThread[Scheme]):
         """Emits a task's dot products. Some columns of b stay in L1 while all the rows go by."""
         code, height = self.code, self.scheme.rows
         across = min(self.lanes, (16 if processor().vector_bytes == 64 else 8) // height, 8)
+        passes = (self.last - self.first).ceil_div(height)
         with code.range(0, self.end - self.begin, across) as offset:
             columns = [self.column_of_b(self.begin + offset + c) for c in range(across)]
             with code.range(self.first, self.last, height) as row:
-                tile = self._dot_tile([self.row_of_a(row + r) for r in range(height)], columns)
+                rows = [self.row_of_a(row + r) for r in range(height)]
+                tile = self._dot_tile(rows, columns, (row - self.first) // height, passes)
                 corner = self.sums + (row - self.first) * self.pitch + offset * self.size
                 for r in range(height):
                     sums = self.math.lane_sums([own.each[r].get() for own in tile.rows])
                     code.store(corner, sums, r * self.pitch, align=self.size)
         self.finish(self.first, self.last, self.begin, self.sums)
 
-    def _dot_tile(self, rows: list[Int], columns: list[Int]) -> Tile:
+    def _dot_tile(self, rows: list[Int], columns: list[Int], turn: Int, passes: Int) -> Tile:
         """Multiplies b.T by a.T with lanes along K, so each accumulator is one dot product."""
         code, whole, length = self.code, self.k & -self.lanes, self.k * self.b_stride
         to_next_tile = code.integer(self.job.stride(B)) * len(columns) - length
+        pace = (self.b_stride * self.lanes).ceil_div(passes)
+        coming = code.variable(to_next_tile + length + turn * (whole // self.lanes) * pace)
 
         def walk() -> Iterator[tuple[Vectors, Vectors]]:
             with code.range(0, whole, self.lanes) as k:
@@ -288,6 +292,10 @@ class Product(CpuThread[Scheme]):
                     ahead += code.choose(ahead < length, 0, to_next_tile)
                     for column in columns:
                         code.prefetch(column + ahead)
+                else:  # each pass over these columns brings in its share of the next ones
+                    for column in columns:
+                        code.prefetch(column + coming.value, level=2)
+                    coming.value += pace
                 yield (part := Vectors(self.lengthwise, k)), part
             with code.when(whole < self.k):
                 yield (part := Vectors(self.lengthwise, whole, self.k)), part

@@ -107,7 +107,7 @@ class Choice(NamedTuple):
             Lanes.DEPTHWISE: height * width + width,
             Lanes.PIXELS: height + 2 * width,
         }[self.lanes]
-        slots = max(height * width, loads + 2, _LATENCY)
+        slots = max(height * width + 1.5, loads + 2, _LATENCY)  # the loop's own work counts too
         return self.k * rows * vectors * slots / (2 * height * width)
 
     def task_cycles(self, block: Box) -> float:
@@ -153,7 +153,7 @@ class Choice(NamedTuple):
 
     def block(self, threads: int) -> Box:
         is_flat = self.lanes is Lanes.PIXELS
-        steps = Box(1, 6 if is_flat else panel_vectors() * self.vector, 1, self.vector)
+        steps = Box(1, 6 if is_flat else 2 * self.vector, 1, self.vector)
         start = self.whole._replace(image=1) if is_flat else self.whole
         return cheapest(start, steps, lambda block: self.cycles(block, threads), self.fits)
 

@@ -35,7 +35,10 @@ def prepare(checkpoint, bits):
 
 
 def next_logits(weights, tokens, cache, start):
-    """Scores what follows these tokens, which stand at `start`. Their keys join the cache."""
+    """Scores what follows these tokens, which stand at `start`.
+
+    The cache has each position's query, key and value side by side, as one product writes them.
+    """
 
     def part(name):
         return weights[f"{name}.weight"], weights[f"{name}.bias"]
@@ -43,13 +46,12 @@ def next_logits(weights, tokens, cache, start):
     stop = start + len(tokens)
     x = weights["wte.weight"][tokens] + weights["wpe.weight"][start:stop]
     for layer, own in enumerate(cache):
-        qkv = actop.linear(
-            actop.layer_norm(x, *part(f"h.{layer}.ln_1")), *part(f"h.{layer}.attn.c_attn")
-        )
-        qkv = qkv.reshape(len(x), 3, HEADS, -1).transpose(1, 2, 0, 3)
-        own[:, :, start:stop] = qkv[1:]
-        h = actop.attention(qkv[0], *own[:, :, :stop], causal=True).transpose(1, 0, 2)
-        x = actop.linear(h.reshape(x.shape), *part(f"h.{layer}.attn.c_proj"), residual=x)
+        h = actop.layer_norm(x, *part(f"h.{layer}.ln_1"))
+        actop.linear(h, *part(f"h.{layer}.attn.c_attn"), out=own[start:stop])
+        q, k, v = own[:stop].reshape(stop, 3, HEADS, -1).transpose(1, 2, 0, 3)
+        by_head = h.reshape(len(h), HEADS, -1).swapaxes(0, 1)
+        actop.attention(q[:, start:], k, v, causal=True, out=by_head)
+        x = actop.linear(h, *part(f"h.{layer}.attn.c_proj"), residual=x)
         h = actop.layer_norm(x, *part(f"h.{layer}.ln_2"))
         h = actop.linear(h, *part(f"h.{layer}.mlp.c_fc"), activation="gelu_new")
         x = actop.linear(h, *part(f"h.{layer}.mlp.c_proj"), residual=x)
@@ -58,8 +60,8 @@ def next_logits(weights, tokens, cache, start):
 
 def generate(weights, tokens, count, choose=np.argmax):
     """Yields `count` more tokens, each chosen from its logits."""
-    size = weights["wpe.weight"].shape[1] // HEADS
-    cache, start = np.empty((LAYERS, 2, HEADS, len(tokens) + count, size), np.float32), 0
+    width = weights["wpe.weight"].shape[1]
+    cache, start = np.empty((LAYERS, len(tokens) + count, 3 * width), np.float32), 0
     for _ in range(count):
         token = int(choose(next_logits(weights, tokens, cache, start)))
         yield token

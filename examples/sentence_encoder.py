@@ -17,16 +17,20 @@ def part(weights, name):
     return weights[f"{name}.weight"], weights[f"{name}.bias"]
 
 
-def attention(weights, name, x, mask):
-    def by_head(array):
-        return array.reshape(*x.shape[:2], HEADS, -1).transpose(0, 2, 1, 3)
+def prepare(checkpoint):
+    """Joins each layer's three products for the queries, the keys and the values into one."""
+    weights = dict(checkpoint)
+    for name in (name for name in checkpoint if ".query." in name):
+        own = [weights.pop(name.replace("query", each)) for each in ("query", "key", "value")]
+        weights[name.replace(".query", "")] = np.concatenate(own)
+    return weights
 
-    q, k, v = (
-        by_head(actop.linear(x, *part(weights, f"{name}.{each}")))
-        for each in ("query", "key", "value")
-    )
-    mixed = np.empty_like(x)
-    actop.attention(q, k, v, mask=mask, out=by_head(mixed))
+
+def attention(weights, name, x, mask):
+    qkv, mixed = actop.linear(x, *part(weights, name)), np.empty_like(x)
+    q, k, v = qkv.reshape(*x.shape[:2], 3, HEADS, -1).transpose(2, 0, 3, 1, 4)
+    by_head = mixed.reshape(*x.shape[:2], HEADS, -1).swapaxes(1, 2)
+    actop.attention(q, k, v, mask=mask, out=by_head)
     return mixed
 
 
@@ -59,7 +63,7 @@ def encode(weights, tokenizer, sentences):
 
 
 def main():
-    weights = load_file(hf_hub_download(NAME, "model.safetensors"))
+    weights = prepare(load_file(hf_hub_download(NAME, "model.safetensors")))
     tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
     tokenizer.enable_padding()
     tokenizer.enable_truncation(256)

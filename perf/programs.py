@@ -23,6 +23,11 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 ENCODER = EXAMPLES / "sentence_encoder.py"
 
 
+@functools.cache
+def example(name):
+    return runpy.run_path(EXAMPLES / f"{name}.py")
+
+
 def times_of(run, workers, cell):
     rounds = range(run.size(9, 1))
     turns = [[worker(cell, run.size(0.05, 0.001)) for worker in workers.values()] for _ in rounds]
@@ -72,8 +77,9 @@ class Sentences(NamedTuple):
 
 
 def _encoder_in_actop(_, arrays):
-    weights = {name: value.numpy() for name, value in _bert(6).state_dict().items()}
-    return [partial(runpy.run_path(ENCODER)["hidden_states"], weights, *arrays)], np.asarray
+    own = example("sentence_encoder")
+    weights = own["prepare"]({name: each.numpy() for name, each in _bert(6).state_dict().items()})
+    return [partial(own["hidden_states"], weights, *arrays)], np.asarray
 
 
 def _encoder_in_torch(_, arrays):

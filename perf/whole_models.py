@@ -1,7 +1,6 @@
 """The examples' GPT-2, ResNet-18 and transformer, on random weights, against PyTorch eager."""
 
 import functools
-import runpy
 from functools import partial
 from itertools import count
 from typing import NamedTuple
@@ -9,13 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from perf.harness import assert_close
-from perf.programs import EXAMPLES, times_of
+from perf.programs import example, times_of
 from perf.worker import started
-
-
-@functools.cache
-def example(name):
-    return runpy.run_path(EXAMPLES / f"{name}.py")
 
 
 def _race(run, ours, theirs, targets):
@@ -204,13 +198,14 @@ def transformer_in_torch(parameters, batch):
         F.embedding(batch[:, :-1], embedding) + positions,
         example("train_transformer")["HEADS"],
     )
+    norm = partial(F.rms_norm, normalized_shape=gain.shape, eps=1e-6)
     for first in range(0, len(blocks), 6):
         gain1, to_qkv, to_x, gain2, up, down = blocks[first : first + 6]
-        qkv = F.linear(F.rms_norm(x, gain1.shape, gain1), to_qkv).unflatten(-1, (3, heads, -1))
+        qkv = F.linear(norm(x, weight=gain1), to_qkv).unflatten(-1, (3, heads, -1))
         mixed = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
         x = x + F.linear(mixed.transpose(1, 2).flatten(2), to_x)
-        x = x + F.linear(F.gelu(F.linear(F.rms_norm(x, gain2.shape, gain2), up)), down)
-    logits = F.linear(F.rms_norm(x, gain.shape, gain), head)
+        x = x + F.linear(F.gelu(F.linear(norm(x, weight=gain2), up)), down)
+    logits = F.linear(norm(x, weight=gain), head)
     return F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
 
 

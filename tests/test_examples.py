@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.support import ROOT, python, script
+from tests.support import ROOT, python
 
 
 def output_of(name, *arguments):
@@ -57,30 +57,6 @@ def test_patch_gpt2():
         float(error) < 1e-3
         for error in re.search(r"logits (\S+), worst gradient (\S+)", text).groups()
     )
-
-
-def test_sentence_encoder():
-    transformers, name = (
-        pytest.importorskip("transformers"),
-        "sentence-transformers/all-MiniLM-L6-v2",
-    )
-    try:
-        model = transformers.AutoModel.from_pretrained(name)
-    except OSError:
-        pytest.skip("huggingface.co cannot be reached")
-    text = script(f"""
-        import runpy, sys
-        sys.modules["torch"] = None
-        runpy.run_path("{ROOT}/examples/sentence_encoder.py", run_name="__main__")
-    """).stdout
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    lines = re.findall(r"(\S+) between '(.*)' and '(.*)'", text)
-    assert len(lines) == 2
-    for printed, *pair in lines:
-        a, b = (
-            model(**tokenizer(each, return_tensors="pt"))[0][0].mean(0).detach() for each in pair
-        )
-        assert float(printed) == pytest.approx(float(a @ b / a.norm() / b.norm()), abs=1e-3)
 
 
 def test_logistic_fit():

@@ -1,5 +1,7 @@
 """Fills in the manual's templates with the figures in perf/results."""
 
+import statistics
+
 import jinja2
 
 from perf.runner.catalogue import ROOT
@@ -31,6 +33,17 @@ class Benchmark:
 
     def highest(self, group="all", digits=2):
         return self(f"{group}: highest", digits)
+
+    def summary(self, group):
+        """The mean and the worst of a recorded group, or else of the figures that end in `group`.
+
+        One is empty if it was not recorded, or if there is only one figure.
+        """
+        names = f"{group}: geometric mean", f"{group}: lowest"
+        if self._figures.keys() & names:
+            return [self(name) if name in self._figures else "" for name in names]
+        cells = [f.value for k, f in self._figures.items() if k.endswith(group) and ": " not in k]
+        return [f"{statistics.geometric_mean(cells):.2f}", f"{min(cells):.2f}" if cells[1:] else ""]
 
     def range(self, group="all"):
         return " to ".join(dict.fromkeys([self.lowest(group), self.highest(group)]))

@@ -7,15 +7,17 @@ and put in place by an atomic rename.
 import contextlib
 import hashlib
 import os
-import stat
 import sys
-import tempfile
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import llvmlite
 import numba
 import numpy as np
+
+from actop.launch.system import system
 
 DEFAULT_LIMIT_MB = 256
 _PREFIX = "actop-"
@@ -40,21 +42,33 @@ def _private_folder() -> Path:
     """Entries are machine code, so a folder that someone else can write to is refused."""
     folder = root() / "kernels"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if hasattr(os, "geteuid"):
-        status = folder.stat()
-        if status.st_uid not in (0, os.geteuid()) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-            raise PermissionError(f"others can write to {folder}")
+    if not system.is_private(folder):
+        raise PermissionError(f"others can write to {folder}")
     return folder
+
+
+@contextlib.contextmanager
+def _draft(content: bytes) -> Iterator[Path]:
+    """Writes a file that is gone after the block, unless it has been renamed.
+
+    In a folder that it cannot write to, Windows' `tempfile` tries two billion names.
+    """
+    path = _private_folder() / (_PREFIX + uuid.uuid4().hex)
+    try:
+        with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
+            file.write(content)
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
 
 
 def problem() -> str | None:
     """Gives the reason why nothing can be stored, or None if the cache works."""
     try:
-        with tempfile.TemporaryFile(dir=_private_folder()) as probe:
-            probe.write(bytes(_PROBE_BYTES))  # a full disk still takes an empty file
+        with _draft(bytes(_PROBE_BYTES)):  # a full disk still takes an empty file
+            return None
     except OSError as error:
         return str(error)
-    return None
 
 
 def _toolchain() -> bytes:
@@ -94,16 +108,9 @@ def load(name: str) -> bytes | None:
 
 
 def store(name: str, content: bytes) -> None:
-    with contextlib.suppress(OSError):
-        folder = _private_folder()
-        descriptor, draft = tempfile.mkstemp(prefix=_PREFIX, dir=folder)
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(_checksum(name, content) + content)
-            os.replace(draft, folder / (_PREFIX + name))
-        finally:
-            Path(draft).unlink(missing_ok=True)
-        _trim(folder)
+    with contextlib.suppress(OSError), _draft(_checksum(name, content) + content) as draft:
+        os.replace(draft, draft.with_name(_PREFIX + name))
+        _trim(draft.parent)
 
 
 def fetch(name: str, make: Callable[[], bytes]) -> bytes:

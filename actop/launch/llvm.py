@@ -5,6 +5,8 @@ callback, where an interrupt is swallowed and leaves a null function. So this ca
 """
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import binding, ir
@@ -25,13 +27,14 @@ def settings() -> tuple[object, ...]:
     return *target(), int(config.OPT), config.LOOP_VECTORIZE, config.SLP_VECTORIZE
 
 
-@functools.cache
-def _machine(level: int) -> Any:
+def new_machine(triple: str, name: str, features: str, level: int) -> Any:
     codegen.initialize_llvm()
-    triple, name, features = target()
     architecture = binding.Target.from_triple(triple)
     relocation = {"x86": "static", "ppc": "pic"}.get(architecture.name[:3], "default")
     return architecture.create_target_machine(name, features, level, relocation, jit=True)
+
+
+_machine = functools.cache(new_machine)
 
 
 def _run_passes(module: Any, machine: Any, *, per_function: bool) -> None:
@@ -49,9 +52,8 @@ def _run_passes(module: Any, machine: Any, *, per_function: bool) -> None:
             passes.detach()
 
 
-def compile_object(source: ir.Module) -> bytes:
-    """Optimises a module, and gives the content of its object file."""
-    machine = _machine(int(config.OPT))
+@contextmanager
+def optimised(source: ir.Module, machine: Any) -> Iterator[Any]:
     # A context never frees its types and constants, so each module has its own.
     with (
         binding.create_context() as context,
@@ -61,13 +63,19 @@ def compile_object(source: ir.Module) -> bytes:
         module.verify()
         _run_passes(module, machine, per_function=True)
         _run_passes(module, machine, per_function=False)
+        yield module
+
+
+def compile_object(source: ir.Module) -> bytes:
+    """Optimises a module, and gives the content of its object file."""
+    with optimised(source, machine := _machine(*target(), int(config.OPT))) as module:
         return bytes(machine.emit_object(module))
 
 
 @functools.cache
 def _engine() -> Any:
     externals.c_math_functions.install(None)
-    machine = _machine.__wrapped__(0)  # an engine owns its machine, and this one compiles nothing
+    machine = new_machine(*target(), 0)  # an engine owns its machine, which compiles nothing
     empty = binding.parse_assembly("")
     return binding.create_mcjit_compiler(empty, machine, config.USE_LLVMLITE_MEMORY_MANAGER)
 

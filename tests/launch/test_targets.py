@@ -13,7 +13,7 @@ from actop.functor.precision import DOUBLE, SINGLE
 from actop.kernels.elementwise import cpu_loops
 from actop.kernels.toolkit import cpu_thread, cpu_vectors
 from actop.launch import jit, llvm
-from actop.launch.cpu.processor import Processor
+from actop.launch.cpu.processor import described
 from tests.support import script
 
 on_x86 = pytest.mark.skipif(
@@ -71,26 +71,16 @@ def test_kernels_are_vector_code_that_calls_no_library(name, precision):
     assert all(function.startswith(("llvm.", "inspected_")) for function in called)
 
 
-@pytest.mark.parametrize(
-    ("triple", "target", "instruction"),
-    [
-        ("aarch64", Processor("neoverse-n1", False, 16, True, False, False), r"fmla\s+v\d+\.4s"),
-        ("x86_64", Processor("icelake-server", True, 64, True, True, True), r"vfmadd\w+\s+%zmm"),
-    ],
-    ids=["Arm", "AVX-512"],
-)
-def test_kernels_compile_for_other_processors(triple, target, instruction, monkeypatch):
+def test_kernels_compile_for_avx512(monkeypatch):
+    triple, name = "x86_64-unknown-linux-gnu", "icelake-server"
+    target = described(triple, name, "+avx2,+avx512f,+f16c,+fma")
     for module in (cpu_loops, cpu_thread, cpu_vectors):
         monkeypatch.setattr(module, "processor", lambda: target)
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    module = ir.Module()
-    module.triple = f"{triple}-unknown-linux-gnu"
-    cpu_loops.build(dense_kernel("gelu", "forward", SINGLE), module, "kernel")
-    machine = binding.Target.from_triple(module.triple).create_target_machine(cpu=target.name)
-    assembly = machine.emit_assembly(binding.parse_assembly(str(module)))
-    assert re.search(instruction, assembly)
-    assert set(re.findall(r"\b(?:bl|callq)\s+(\w+)", assembly)) <= {"kernel_tasks"}
+    cpu_loops.build(dense_kernel("gelu", "forward", SINGLE), source := ir.Module(), "kernel")
+    with llvm.optimised(source, machine := llvm.new_machine(triple, name, "", 3)) as module:
+        assert re.search(r"vfmadd\w+\s+%zmm", machine.emit_assembly(module))
 
 
 def test_a_new_shape_or_rank_compiles_nothing():

@@ -11,10 +11,10 @@ from actop.bench.sweep import parallel
 from actop.codegen.builder import I64, Code
 from actop.launch import jit, job
 from actop.launch.cpu import feedback, threads
-from actop.launch.cpu.limits import cgroup_quota
 from actop.launch.cpu.team import NUMBAS_POOL, OWN_POOL
 from actop.launch.cpu.tuning import Overhead
 from actop.launch.native.python import Fields
+from actop.launch.system.linux import cgroup_quota
 from tests.support import assert_same_bits, script
 
 
@@ -120,8 +120,8 @@ def test_cgroup_quotas(membership, files, expected, tmp_path):
 def test_a_quota_limits_the_threads():
     script("""
         import actop
-        from actop.launch.cpu import limits
-        limits.cgroup_quota = lambda: 1.5
+        from actop.launch.system import linux
+        linux.cgroup_quota = lambda: 1.5
         assert actop.get_num_threads() == 1
     """)
 

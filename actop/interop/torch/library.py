@@ -16,7 +16,8 @@ from actop.functor.signature import SYMBOLIC_FLOATS
 from actop.interop.torch import private
 from actop.kernels.cpu import Cpu
 from actop.kernels.cuda import Cuda
-from actop.launch.cpu.team import NUMBAS_POOL
+from actop.launch.cpu import pools
+from actop.launch.cpu.team import TORCHS_POOL
 from actop.launch.layout import Layout
 from actop.launch.native.allocate import tensor_like
 from actop.launch.native.arrays import TorchFunctions, register_tensors
@@ -173,8 +174,8 @@ class _Torch(Library):
     def backend(self, arrays: Sequence[Array]) -> Backend:
         if arrays[0].is_cuda:
             return Cuda(arrays[0].get_device(), private.stream_getter(arrays[0].get_device()))
-        # numba's OpenMP pool is torch's too, and two team sizes would thrash it.
-        return Cpu(torch.get_num_threads, NUMBAS_POOL)
+        pools.borrow_torchs(private.EXTENSION)
+        return Cpu(torch.get_num_threads, TORCHS_POOL)
 
     def extremes(self, array: Array) -> tuple[Any, Any]:
         if array.is_meta:  # which has no values

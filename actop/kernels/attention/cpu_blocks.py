@@ -272,7 +272,7 @@ class BlockThread(CpuThread[Scheme]):
     def evaluate(self, roots: Sequence[Value], knowns: list[Known]) -> None:
         """Computes several vectors in lockstep, since one alone would wait for its own results."""
         nodes = [value for value in walk(roots) if value not in knowns[0]]
-        self.math.interleave(nodes, knowns, in_lockstep=processor().is_x86)
+        self.math.interleave(nodes, knowns, in_lockstep=processor().gains_by_lockstep)
 
     def unless_hidden(self, score: ir.Value, weight: ir.Value) -> ir.Value:
         is_hidden = self.builder.fcmp_ordered("==", score, self.constant(-math.inf))

@@ -12,7 +12,7 @@ from actop.functor.precision import Precision
 from actop.kernels.toolkit import words
 from actop.kernels.toolkit.accumulators import Accumulators
 from actop.kernels.toolkit.cpu_microkernel import Tile, broadcast_loader, strided_walk
-from actop.kernels.toolkit.cpu_thread import float_mode, subroutine
+from actop.kernels.toolkit.cpu_thread import subroutine
 from actop.kernels.toolkit.cpu_vectors import Simd
 from actop.launch.cpu.processor import processor
 
@@ -97,7 +97,7 @@ class _Tiled(_Product):
             self._panels()
             return
         # Whatever the formula needs, far keys have weights so small that x86 would stall on them.
-        with float_mode(self.code, flushes=True, reads_subnormals=False):
+        with processor().float_mode(self.code, flushes=True, reads_subnormals=False):
             self._panels()
 
     def _panels(self) -> None:

@@ -82,15 +82,13 @@ class _Steps:
         self.planner.add(Loop(program, precision, source.layout.shape, [source], [target]))
 
     def tiles(self, *, is_weighted: bool) -> int:
-        width = 4 if processor().vector_bytes == 64 else 2
+        width = processor().registers // 8
         return Tiles(self.precision, self.precision.name, 6, width, is_weighted).address()
 
     def reading(self, buffer: Buffer, *, of_scores: bool) -> Reading:
         (dtype, _, (*_, down, across)), itemsize = buffer.layout, buffer.layout.itemsize
         if self.rows <= _FEW_ROWS and across == itemsize:
-            height = min(
-                1 << self.rows.bit_length() - 1, 4 if processor().vector_bytes == 64 else 2
-            )
+            height = min(1 << self.rows.bit_length() - 1, processor().registers // 8)
             flat = Tiles(self.precision, dtype, height, 8 if height == 1 else 4, is_weighted=True)
             return Reading(
                 0, (Dots(self.precision, dtype) if of_scores else flat).address(), across

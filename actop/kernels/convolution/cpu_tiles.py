@@ -59,7 +59,7 @@ class Gemm(NamedTuple):
 
 def panel_vectors() -> int:
     """Gives NR in vectors. With an MR of 6, a tile fills three quarters of the registers."""
-    return 2 if processor().is_x86 and processor().vector_bytes < 64 else 4
+    return processor().registers // 8
 
 
 def address(lanes: Lanes, precision: Precision, order: Order = Order.C_FIRST) -> int:

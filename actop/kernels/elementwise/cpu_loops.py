@@ -37,7 +37,9 @@ def _unrolling(kernel: Kernel, operations: int) -> tuple[int, bool]:
     is_one_row = not (kernel.kept_axes or kernel.summed_axes or kernel.sums is Sums.COLUMNS)
     if operations >= 150:
         return 4 if is_one_row and kernel.summed else 2, False
-    if operations >= LOCKSTEP and is_one_row and not is_strided and processor().is_x86:
+    if operations >= LOCKSTEP and not processor().gains_by_lockstep:
+        return 2, False  # Arm keeps a polynomial's coefficients in registers too
+    if operations >= LOCKSTEP and is_one_row and not is_strided:
         return 6, True
     return 4, False
 

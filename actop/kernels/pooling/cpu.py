@@ -11,6 +11,7 @@ from actop.kernels.pooling.windows import IMAGE, Pixel, Problem, Reader, Scheme,
 from actop.kernels.toolkit import words
 from actop.kernels.toolkit.cpu_thread import CpuThread
 from actop.kernels.toolkit.cpu_vectors import Simd, Vectors
+from actop.launch.cpu.processor import processor
 from actop.launch.job import ceil_div
 from actop.launch.kernel import Access
 
@@ -132,7 +133,7 @@ class _Columns(Site):
 
             def read(operand: int) -> ir.Value:
                 run = self._run(operand, row, first, columns.outputs)
-                return self.math.permuted(run, ahead.ir) if stride > 1 else run
+                return processor().permuted(self.code, run, ahead.ir) if stride > 1 else run
 
             yield own, covers & own.is_below(self.each(columns.outputs)), read
 

@@ -128,9 +128,7 @@ class CodedProduct(Product):
     def dots(self) -> None:
         """Emits a task's dot products, by blocks of K whose part of `a` stays in the L1 cache."""
         code, height = self.code, self.scheme.rows
-        across = min(
-            _MOST_ACROSS, (16 if processor().vector_bytes == 64 else 8) // height, self.lanes
-        )
+        across = min(_MOST_ACROSS, processor().registers // 2 // height, self.lanes)
         kind = ir.VectorType(self.math.element, across)
         self._order_a()
         with (
@@ -169,7 +167,9 @@ class CodedProduct(Product):
                 for total, step in zip(tile.rows[0].each, steps, strict=True):
                     for offset, vector in zip(offsets, step, strict=True):
                         (x,) = next(load(offset))
-                        total.set(math.multiply_add(x, vector, total.get()))
+                        total.set(
+                            processor().pinned(code, math.multiply_add(x, vector, total.get()))
+                        )
         return tile
 
     def _widened_affines(

@@ -87,13 +87,12 @@ def wins(sizes: Sizes, precision: Precision) -> bool:
         k > _DEEP and rows > _MOST_STREAMED and wide < _MOST_ROWS and sizes.results * k > 8 * _LARGE
     )
     is_huge = min(narrow, k) >= _HUGE
-    has_vectors = processor().is_x86 and processor().has_fma
-    return has_vectors and not (is_vector or is_a_scattered or is_deep or is_huge)
+    return processor().has_fma and not (is_vector or is_a_scattered or is_deep or is_huge)
 
 
 def _scheme(sizes: Sizes, precision: Precision, b_itemsize: int) -> Scheme:
     size, (a_step, b_step) = precision.bits // 8, sizes.depth.strides
-    lanes, has_32 = processor().lanes(precision), processor().vector_bytes == 64
+    lanes, has_32 = processor().lanes(precision), processor().registers == 32
     vectors = min(1 << (ceil_div(sizes.columns.extent, lanes) - 1).bit_length(), 4 if has_32 else 2)
     is_a_dense, rows = a_step == size, sizes.rows.extent
     is_thin = rows <= _FEW_ROWS or sizes.columns.extent <= lanes // 4
@@ -119,7 +118,7 @@ def _scheme(sizes: Sizes, precision: Precision, b_itemsize: int) -> Scheme:
 
 def coded_scheme(sizes: Sizes, precision: Precision, form: Grouped, is_transposed: bool) -> Scheme:
     """Chooses a scheme for a quantized b, and an `a` that is contiguous along K."""
-    rows, vectors = sizes.rows.extent, 4 if processor().vector_bytes == 64 else 2
+    rows, vectors = sizes.rows.extent, processor().registers // 8
     packing, height = Packing.ALONG_ROWS if is_transposed else Packing.ALONG_COLUMNS, 6
     if rows <= 4 * vectors and not is_transposed:
         packing, height = Packing.DOTS, min(1 << (rows - 1).bit_length(), 2 * vectors)

@@ -265,7 +265,7 @@ class Product(CpuThread[Scheme]):
     def dots(self) -> None:
         """Emits a task's dot products. Some columns of b stay in L1 while all the rows go by."""
         code, height = self.code, self.scheme.rows
-        across = min(self.lanes, (16 if processor().vector_bytes == 64 else 8) // height, 8)
+        across = min(self.lanes, processor().registers // 2 // height, 8)
         passes = (self.last - self.first).ceil_div(height)
         with code.range(0, self.end - self.begin, across) as offset:
             columns = [self.column_of_b(self.begin + offset + c) for c in range(across)]

@@ -154,7 +154,7 @@ class Passes(CpuThread[RowScheme]):
         nodes = course.stages.per_element(stage.roots, ready)
         computed = [value for value in nodes if value not in ready]
         kept = [value for value in computed if value in self.kept]
-        in_lockstep = len(nodes) >= LOCKSTEP and processor().is_x86
+        in_lockstep = len(nodes) >= LOCKSTEP and processor().gains_by_lockstep
 
         def step(positions: list[Int], mask: Vectors | None) -> None:
             tracks = [dict(constants) for _ in positions]

@@ -4,6 +4,7 @@ from llvmlite import ir
 
 from actop.codegen.builder import I8, I32, Int
 from actop.kernels.toolkit.cpu_vectors import Simd
+from actop.launch.cpu.processor import processor
 
 
 def decoded(math: Simd, start: Int, size: int, bits: int) -> list[ir.Value]:
@@ -29,7 +30,7 @@ def looked_up(math: Simd, start: Int, table: ir.Value) -> list[ir.Value]:
     builder = math.builder
     even = builder.zext(math.code.load(start, math.of(I8), align=1), math.of(I32))
     indices = even, builder.lshr(even, math.constant(I32, 4))
-    return [math.permuted(table, each) for each in indices]
+    return [processor().permuted(math.code, table, each) for each in indices]
 
 
 def in_order(math: Simd, vectors: list[ir.Value], bits: int) -> list[ir.Value]:

@@ -14,6 +14,7 @@ from llvmlite import ir
 from actop.codegen.builder import I64, WORD, Code, Int, IntLike
 from actop.kernels.toolkit.accumulators import Accumulators
 from actop.kernels.toolkit.cpu_vectors import Simd
+from actop.launch.cpu.processor import processor
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -42,6 +43,7 @@ class Tile:
             (right,) = b(in_b)
             for sums, left in zip(self.rows, a(in_a), strict=True):
                 sums.add_products(left, right)
+                sums.set(processor().pinned(self.math.code, total) for total in sums.get())
 
     @contextmanager
     def stored_in(self, c: list[Int], adds: Int, order: Order) -> Iterator[None]:

@@ -2,14 +2,13 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Generic, TypeVar
 
 from llvmlite import ir
 
-from actop.codegen.builder import I32, I64, VOID, WORD, Code, Int
+from actop.codegen.builder import I64, VOID, WORD, Code, Int
 from actop.kernels.toolkit.cpu_vectors import Simd
 from actop.launch import jit
 from actop.launch.cpu.processor import CACHE_LINE, processor
@@ -18,8 +17,6 @@ from actop.launch.job import Job
 from actop.launch.kernel import Kernel
 
 S = TypeVar("S")
-# Round to nearest and mask every exception. Subnormals stall x86 tenfold, unless it flushes them.
-_MXCSR, _FLUSH_TO_ZERO, _SUBNORMALS_ARE_ZERO = 0x1F80, 0x8000, 0x40
 
 
 class CpuThread(ABC, Generic[S]):
@@ -67,26 +64,11 @@ class CpuThread(ABC, Generic[S]):
 
         code = Code.define(module, symbol, I64, arguments=3)
         flushes = kernel.flushes or cls.always_flushes
-        with float_mode(code, flushes=flushes, reads_subnormals=cls.reads_subnormals):
+        with processor().float_mode(code, flushes=flushes, reads_subnormals=cls.reads_subnormals):
             status = code.call_word(f"{symbol}_tasks", *code.arguments)
         if kernel.streaming:
             code.builder.fence("seq_cst")
         code.give(status)
-
-
-@contextmanager
-def float_mode(code: Code, *, flushes: bool, reads_subnormals: bool) -> Iterator[None]:
-    """Sets x86's mode for a block, whose arithmetic must start and end in memory."""
-    if not processor().is_x86:
-        yield
-        return
-    saved = code.reserve(I32)
-    code.call("llvm.x86.sse.stmxcsr", VOID, saved)
-    flushing = _FLUSH_TO_ZERO | (0 if reads_subnormals else _SUBNORMALS_ARE_ZERO)
-    mode = _MXCSR | flushing if flushes else _MXCSR
-    code.call("llvm.x86.sse.ldmxcsr", VOID, code.pointer(code.words(mode), I32))
-    yield
-    code.call("llvm.x86.sse.ldmxcsr", VOID, saved)
 
 
 def subroutine(

@@ -1,19 +1,20 @@
 """The CPU's vectors: arithmetic on them, and loads and stores with or without a mask."""
 
+from functools import partial
 from itertools import product
 
 from llvmlite import ir
 
 from actop.codegen.arithmetic import RARE, Known, type_suffix
-from actop.codegen.builder import I1, I32, I64, VOID, Code, Int, IntLike
-from actop.codegen.storage import POSITION, STORED, Storage
+from actop.codegen.builder import I1, I32, I64, VOID, Code, Int, IntLike, Variable
+from actop.codegen.storage import ITEMSIZE, POSITION, STORED, Storage
 from actop.functor.expression import Value
 from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.job import Job
 from actop.launch.kernel import Access
 
 LOCKSTEP = 25  # operations for each element, from which vectors in lockstep pay
-_PERMUTES = {32: "llvm.x86.avx2.permps", 64: "llvm.x86.avx512.permvar.sf.512"}
+_PAGE = 4096  # bytes, at least
 _WITH_LATENCY = ("add", "subtract", "multiply", "fma")
 
 
@@ -55,32 +56,47 @@ class Simd(Storage):
 
     def load_masked(self, place: ir.Value, dtype: str, mask: ir.Value | None) -> ir.Value:
         """Loads through a pointer, or gathers through a vector of them. Masked lanes are zero."""
-        kind = self.of(STORED[dtype])
-        if mask is None and isinstance(place.type, ir.PointerType):
+        code, kind = self.code, self.of(STORED[dtype])
+        is_contiguous = isinstance(place.type, ir.PointerType)
+        if mask is None and is_contiguous:
             return self.widen(self.builder.load(place, align=1), dtype)
-        name = self._intrinsic(place, kind, "load", "gather")
-        stored = self.code.call(name, kind, place, I32(1), mask or self.constant(I1, 1), kind(None))
-        return self.widen(stored, dtype)
+        name, mask = self._intrinsic(place, kind, "load", "gather"), mask or self.constant(I1, 1)
+        by_mask = partial(code.call, name, kind, place, I32(1), mask, kind(None))
+        if processor().has_masks or not is_contiguous:
+            return self.widen(by_mask(), dtype)
+        # LLVM would branch on each lane. But a page with a lane that is wanted can be read whole.
+        room, stored = _PAGE - kind.count * ITEMSIZE[dtype], Variable(code, kind(None))
+        is_safe = (code.integer(place) & _PAGE - 1 <= room) & self.any(mask)
+        with code.either(is_safe, likely=True) as (whole, by_lane):
+            with whole:
+                stored.set(self.builder.select(mask, self.builder.load(place, align=1), kind(None)))
+            with by_lane:
+                stored.set(by_mask())
+        return self.widen(stored.get(), dtype)
 
     def store_masked(self, place: ir.Value, stored: ir.Value, mask: ir.Value | None) -> None:
         """Stores through a pointer, or scatters through a vector of them."""
-        if mask is None and isinstance(place.type, ir.PointerType):
+        is_contiguous = isinstance(place.type, ir.PointerType)
+        if mask is None and is_contiguous:
             self.builder.store(stored, place, align=1)
-        else:
-            name = self._intrinsic(place, stored.type, "store", "scatter")
-            self.code.call(name, VOID, stored, place, I32(1), mask or self.constant(I1, 1))
+            return
+        name = self._intrinsic(place, stored.type, "store", "scatter")
+        mask = mask or self.constant(I1, 1)
+        by_mask = partial(self.code.call, name, VOID, stored, place, I32(1), mask)
+        if processor().has_masks or not is_contiguous:
+            by_mask()
+            return
+        # The other lanes may be another thread's, so only a full vector can be stored at once.
+        with self.code.either(self.any(self.builder.not_(mask))) as (by_lane, whole):
+            with by_lane:
+                by_mask()
+            with whole:
+                self.builder.store(stored, place, align=1)
 
     def _intrinsic(self, place: ir.Value, kind: ir.Type, contiguous: str, strided: str) -> str:
         if isinstance(place.type, ir.PointerType):
             return f"llvm.masked.{contiguous}.{type_suffix(kind)}.p0"
         return f"llvm.masked.{strided}.{type_suffix(kind)}.v{self.lanes}p0"
-
-    def permuted(self, vector: ir.Value, lanes: ir.Value) -> ir.Value:
-        """Picks a vector's lanes by a vector of 32-bit indices."""
-        if self.size == 4 and (name := _PERMUTES.get(self.nbytes)) and processor().has_avx2:
-            return self.code.call(name, self.type, vector, lanes)
-        picks = self.code.unpack(lanes)
-        return self.code.pack([self.builder.extract_element(vector, pick) for pick in picks])
 
     def transposed(self, square: list[ir.Value]) -> list[ir.Value]:
         """Transposes a square of vectors, by swapping ever smaller off-diagonal blocks."""
@@ -122,9 +138,7 @@ class Simd(Storage):
                     each[own] = result
             self.evaluate([value], known)
             if in_lockstep and len(tracks) > 1 and value.op in _WITH_LATENCY:
-                # An x86 vector goes through an empty instruction, which LLVM keeps in order.
-                vector = known[value]
-                known[value] = self.code.assembly("", "=v,0", vector.type, [vector], ordered=True)
+                known[value] = processor().in_order(self.code, known[value])
 
 
 class Vectors:

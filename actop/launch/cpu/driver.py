@@ -5,6 +5,7 @@ Each builtin is a `Launch`, once bound. They know nothing of what the function c
 
 import ctypes
 import os
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,7 +14,15 @@ from actop.launch.cpu import feedback, workers
 from actop.launch.cpu.clock import nanoseconds
 from actop.launch.cpu.feedback import Contest
 from actop.launch.cpu.status import OUT_OF_MEMORY
-from actop.launch.cpu.team import NUMBAS_POOL, OWN_POOL, Tasks, Team, ThreadingLayer, run_shared
+from actop.launch.cpu.team import (
+    NUMBAS_POOL,
+    OWN_POOL,
+    TORCHS_POOL,
+    Tasks,
+    Team,
+    ThreadingLayer,
+    run_shared,
+)
 from actop.launch.native.python import Builtin, Fields, Python, share
 
 _RECHECK = 50_000_000  # nanoseconds between readings of the limits, for the CPU affinity's sake
@@ -30,13 +39,15 @@ class Gate(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("limit", "refresh_at", "choose_at")),
         ("layer", ctypes.c_int64),  # the address of numba's ThreadingLayer, once it has started
         ("shares_layer", ctypes.c_int64),  # whether launches may run on that
+        ("torchs_for", ctypes.c_int64),  # the address of `torch_parallel_for`, if it may be used
         ("chosen_pool", ctypes.c_int64),
         ("launches", ctypes.c_int64),  # how many have gone to a pool
     )
 
 
 def _after_fork() -> None:
-    gate.lock, gate.shares_layer, gate.refresh_at = workers.new_lock(), False, 0
+    gate.lock, gate.refresh_at = workers.new_lock(), 0
+    gate.shares_layer = gate.torchs_for = 0
 
 
 gate = Gate(own_limit=None, limit=1, lock=workers.new_lock(), chosen_pool=OWN_POOL)
@@ -53,10 +64,10 @@ class Threaded(NamedTuple):
     shares_for: Callable[[int], int]  # how many threads get work, under a limit
     contest: int  # the address of its Contest, which `shares_for` keeps alive
     limit: Callable[[], int] | None  # the array library's own limit on threads
-    pool: int  # NUMBAS_POOL where that can serve, OWN_POOL or CHOSEN_POOL
+    pool: int  # one of `team`'s, which the own pool replaces where need be, or CHOSEN_POOL
 
 
-CHOSEN_POOL = 2
+CHOSEN_POOL = -1
 
 
 def _work(py: Python, function: Int, arguments: Int) -> Tasks:
@@ -86,6 +97,13 @@ def _serial(py: Python, function: Int, arguments: Int) -> None:
     py.give_none()
 
 
+def _limit(py: Python, function: Int) -> Int:
+    limit = py.code.variable(sys.maxsize)
+    with py.code.when(function != py["None"]):
+        limit.value = py.call_for_int(function)
+    return limit.value
+
+
 def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
     code, own = py.code, py.fields(bound_to, Threaded)
     gate = Fields(code, Gate, code.symbol("actop_gate"))
@@ -107,10 +125,8 @@ def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
     with code.when(start.value > gate["refresh_at"], likely=False):
         gate["refresh_at"] = start.value + _RECHECK
         py.call_for_int(gate["refresh"])
-    allowed = code.variable(gate["limit"])
-    for limit in (own["limit"], gate["own_limit"]):
-        with code.when(limit != py["None"]):
-            allowed.value = allowed.value.min(py.call_for_int(limit))
+    of_library, of_thread = (_limit(py, each) for each in (own["limit"], gate["own_limit"]))
+    allowed = code.variable(gate["limit"].min(of_library).min(of_thread))
     count = py.new_int(allowed.value)
     # This may start the layer, and change the contest.
     shares = py.call_for_int(own["shares_for"], count)
@@ -123,8 +139,12 @@ def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
         _run_alone(py, work)
         py.give_none()
 
-    avoids_numbas = (gate["shares_layer"] == 0) | feedback.is_resting(code, start.value)
-    with code.when(avoids_numbas | (pool.value == OWN_POOL)):
+    # torch wakes all its threads, so they cannot serve under a lower limit than its own.
+    of_torch = code.choose(threads == of_library, gate["torchs_for"], 0)
+    with code.when((pool.value == TORCHS_POOL) & (of_torch == 0)):
+        pool.value = gate["chosen_pool"]
+    is_barred = (pool.value == NUMBAS_POOL) & (gate["shares_layer"] == 0)
+    with code.when(is_barred | feedback.is_resting(code, start.value) | (pool.value == OWN_POOL)):
         pool.value, allowed.value = code.integer(OWN_POOL), workers.emit_hire(py, shares)
     team = Team.allocate(py, threads, shares.min(allowed.value), py.as_int(own["chunks"]))
     with code.when(code.call_int("PyThread_acquire_lock", gate["lock"], I32(0)) == 0):  # no waiting
@@ -133,12 +153,12 @@ def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
 
     gate["launches"] += 1
     with py.without_gil():
-        status, gain = run_shared(code, layer, pool.value, work, team)
+        status, gain = run_shared(code, layer, of_torch, pool.value, work, team)
         code.call("PyThread_release_lock", VOID, gate["lock"])
     _raise_if_failed(py, status)
     end = nanoseconds(code)
     feedback.note_time(code, contest, end - start.value)
-    with code.when(pool.value == NUMBAS_POOL):
+    with code.when(pool.value != OWN_POOL):
         feedback.note_gain(code, contest, end, gain)
     py.give_none()
 

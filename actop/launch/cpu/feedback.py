@@ -89,7 +89,7 @@ def note_time(code: Code, contest: Fields, nanoseconds: Int) -> None:
 
 
 class _Account(ctypes.Structure):
-    """What launches on numba's pool have gained lately.
+    """What launches on numba's or torch's pool have gained lately.
 
     On a busy machine such a launch waits milliseconds for a worker that is not running. Once those
     losses use up the credit, the pool rests for `rest` times the loss, and launches take actop's

@@ -1,5 +1,6 @@
-"""numba's threading layer, whose private interface stays in here."""
+"""The pools that launches may borrow: torch's, and numba's, whose private interface stays here."""
 
+import ctypes
 import functools
 import importlib
 import multiprocessing
@@ -14,6 +15,7 @@ from actop.launch.cpu.driver import gate
 from actop.launch.cpu.limits import limits
 from actop.launch.cpu.team import ThreadingLayer
 from actop.launch.native.python import keep_forever
+from actop.launch.system import system
 
 _MODULES = {"omp": "omppool", "tbb": "tbbpool", "workqueue": "workqueue"}
 
@@ -72,6 +74,17 @@ def layer() -> str:
         # has used it, through numba or torch.
         gate.shares_layer = name != "workqueue" and not limits.is_forked
     return name
+
+
+@functools.cache
+def borrow_torchs(extension: str) -> None:
+    """Finds the loop of torch's stable C interface, by the file of the module `torch._C`.
+
+    Only on Linux are numba's OpenMP threads torch's too, and two pools that spin would fight.
+    """
+    if not limits.is_forked:  # GNU OpenMP would hang, if the parent had used it
+        loop = system.linked(extension, "torch_cpu").torch_parallel_for
+        gate.torchs_for = ctypes.cast(loop, ctypes.c_void_p).value
 
 
 def is_shared() -> bool:

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from actop.codegen.builder import VOID, WORD, Code, Int
+from actop.codegen.builder import I32, VOID, WORD, Code, Int
 from actop.launch.cpu import workers
 from actop.launch.cpu.clock import NEVER, nanoseconds
 from actop.launch.cpu.status import DONE, OUT_OF_MEMORY
 from actop.launch.native.python import Fields, Python
 
-NUMBAS_POOL, OWN_POOL = 0, 1
+NUMBAS_POOL, OWN_POOL, TORCHS_POOL = range(3)
 _SHARE_BYTES = 128  # keeps the shares' counters apart by two cache lines, which prefetch together
 _MOST_ON_STACK = 128 * _SHARE_BYTES
 
@@ -91,6 +91,16 @@ def _define_ufunc_loop(module: ir.Module, worker: ir.Function) -> ir.Function:
     return code.builder.function
 
 
+def _define_range_loop(module: ir.Module, worker: ir.Function) -> ir.Function:
+    """Defines `void loop(first, last, shares)`, which torch runs on each thread."""
+    code = Code.define(module, f"{module.name}_range", VOID, arguments=3)
+    first, last, shares = code.arguments
+    with code.range(first, last) as index:
+        code.call(code.integer(worker), VOID, shares + index * _SHARE_BYTES)
+    code.builder.ret_void()
+    return code.builder.function
+
+
 class Team(NamedTuple):
     """How many threads a launch may use, and how it divides its tasks among them."""
 
@@ -105,9 +115,11 @@ class Team(NamedTuple):
         return cls(threads, shares, chunks, (room + _SHARE_BYTES - 1) & -_SHARE_BYTES)
 
 
-def run_shared(code: Code, layer: Fields, pool: Int, work: Tasks, team: Team) -> tuple[Int, Int]:
-    """Runs the tasks on a pool, and gives their status, and the nanoseconds that numba's saved."""
-    threads, shares, chunks, first_share = team
+def run_shared(
+    code: Code, layer: Fields, torchs_for: Int, pool: Int, work: Tasks, team: Team
+) -> tuple[Int, Int]:
+    """Runs the tasks on a pool. Gives their status, and the time that a borrowed pool saved."""
+    _, shares, chunks, first_share = team
     module, outcome = code.builder.module, code.words(DONE, NEVER)
     chunks = (chunks.min(work.tasks) // shares).max(1)
     with code.range(0, shares) as index:
@@ -116,18 +128,26 @@ def run_shared(code: Code, layer: Fields, pool: Int, work: Tasks, team: Team) ->
             code.set_word(first_share + index * _SHARE_BYTES, word, value)
 
     saved = code.variable(0)
-    with code.either(pool == OWN_POOL) as (on_own, on_numbas):
+    with code.either(pool == OWN_POOL) as (on_own, on_borrowed):
         with on_own:
             worker = code.integer(_define_worker(module, is_timed=False))
             workers.emit_run(code, shares, worker, first_share, _SHARE_BYTES, work.words)
-        with on_numbas:
-            loop = code.integer(_define_ufunc_loop(module, _define_worker(module, is_timed=True)))
-            start = nanoseconds(code)
-            array = code.words(first_share), code.words(shares), code.words(_SHARE_BYTES)
-            woken = code.c_int(code.choose(layer["keeps_team"] != 0, threads, shares))
-            # The launch overwrites what numba.get_num_threads() reports.
-            allowed = code.call_int(layer["get_num_threads"])
-            code.call(layer["parallel_for"], VOID, loop, *array, 0, 0, 1, woken)
-            code.call(layer["set_num_threads"], VOID, code.c_int(allowed))
+        with on_borrowed:
+            timed, start = _define_worker(module, is_timed=True), nanoseconds(code)
+            with code.either(pool == TORCHS_POOL) as (on_torchs, on_numbas):
+                with on_torchs:
+                    loop = code.integer(_define_range_loop(module, timed))
+                    code.call(torchs_for, I32, 0, shares, 1, loop, first_share)
+                with on_numbas:
+                    _run_on_numbas(code, layer, _define_ufunc_loop(module, timed), team)
             saved.value = code.word(outcome, 1) - (nanoseconds(code) - start)
     return code.word(outcome, 0), saved.value
+
+
+def _run_on_numbas(code: Code, layer: Fields, loop: ir.Function, team: Team) -> None:
+    array = code.words(team.first_share), code.words(team.shares), code.words(_SHARE_BYTES)
+    woken = code.c_int(code.choose(layer["keeps_team"] != 0, team.threads, team.shares))
+    # The launch overwrites what numba.get_num_threads() reports.
+    allowed = code.call_int(layer["get_num_threads"])
+    code.call(layer["parallel_for"], VOID, code.integer(loop), *array, 0, 0, 1, woken)
+    code.call(layer["set_num_threads"], VOID, code.c_int(allowed))

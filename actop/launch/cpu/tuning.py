@@ -21,8 +21,9 @@ from actop.launch.cpu.clock import nanoseconds
 from actop.launch.cpu.feedback import Contest
 from actop.launch.cpu.limits import is_bound
 from actop.launch.cpu.status import DONE
-from actop.launch.cpu.team import NUMBAS_POOL, OWN_POOL
+from actop.launch.cpu.team import NUMBAS_POOL, OWN_POOL, TORCHS_POOL
 from actop.launch.plan import Launch
+from actop.launch.system import system
 
 LEAST_OVERHEAD = 0.75e-6
 """No parallel launch is cheaper, so less work than twice this need not even start the pool."""
@@ -90,10 +91,11 @@ def seconds(call: Callable[[], object]) -> float:
 
 def settle(patience: float = 2.0) -> None:
     """Waits for this process's idle threads to stop spinning, which would slow the next timing."""
-    for _ in range(round(patience / 0.005)):
+    nap = max(0.005, 2 * system.cpu_clock_tick)
+    for _ in range(round(patience / nap)):
         before = time.process_time()
-        time.sleep(0.005)
-        if time.process_time() - before < 0.001:
+        time.sleep(nap)
+        if time.process_time() - before < nap / 5:
             return
 
 
@@ -122,11 +124,14 @@ def overhead(threads: int, pool: int = OWN_POOL) -> Overhead:
     Too high a figure is never corrected, since it keeps calls from trying threads at all.
     """
     layer, waiting = pools.layer(), []
-    if (pool == NUMBAS_POOL or is_bound()) and pools.is_shared():
+    if pool == TORCHS_POOL and driver.gate.torchs_for:
+        layer = "torch"
+    elif (pool == NUMBAS_POOL or is_bound()) and pools.is_shared():
         pool = NUMBAS_POOL
-        waiting = [os.environ.get(name) for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")]
     else:
         pool, layer = OWN_POOL, "own"
+    if pool != OWN_POOL:
+        waiting = [os.environ.get(name) for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")]
     most = _MOST_IF_SLEEPING if any(waiting) else _MOST_IF_SPINNING + threads * _MOST_PER_THREAD
 
     def measure() -> tuple[float, ...]:

@@ -23,6 +23,7 @@ from actop.launch import jit
 from actop.launch.cpu.clock import nanoseconds
 from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.native.python import Fields, Python, c_api, keep_forever, share
+from actop.launch.system import system
 
 _IDLE, _OFFERED, _RUNNING = range(3)
 # In nanoseconds:
@@ -123,8 +124,7 @@ def _spin(code: Code, goes_on: Callable[[], Int], patience: int) -> Int:
     with code.when(goes_on()):
         yield_at = code.variable(nanoseconds(code) + patience)
         with code.loop_while(goes_on):
-            if processor().is_x86:
-                code.call("llvm.x86.sse2.pause", VOID)
+            processor().pause(code)
             with code.when((now := nanoseconds(code)) > yield_at.value):
                 code.call_int("actop_yield")
                 away.value = nanoseconds(code) - now
@@ -234,9 +234,6 @@ crew = _Crew(hire=_hire, asked=1, threads=1)
 idents: list[int] = []
 """The workers, as `threading.get_ident` would name them."""
 share("actop_crew", crew)
-if os.name == "nt":
-    _yield = ctypes.CDLL("kernel32").SwitchToThread
-else:
-    _yield = ctypes.CDLL(None).sched_yield
+jit.provide("actop_yield", ctypes.cast(system.yield_function(), c_void_p).value or 0)
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disband)
-jit.provide("actop_yield", ctypes.cast(_yield, c_void_p).value or 0)

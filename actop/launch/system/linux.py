@@ -1,0 +1,63 @@
+"""Linux, which answers in /proc and /sys."""
+
+import itertools
+import math
+import os
+from pathlib import Path
+
+from actop.launch.system.posix import System
+
+_FORKED_WITHOUT_EXEC = 0x40
+_FLAGS_FIELD = 6  # in /proc/self/stat, counted from after the command's name
+
+
+class Linux(System):
+    def last_cache_bytes(self) -> int | None:
+        try:
+            paths = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+            return max(int(path.read_text().strip().removesuffix("K")) * 1024 for path in paths)
+        except (OSError, ValueError):
+            return None
+
+    def core_limits(self) -> dict[str, int]:
+        quota = cgroup_quota()
+        return {"the cgroup's quota": max(1, int(quota))} if quota < math.inf else {}
+
+    def affinity(self) -> int:
+        return len(os.sched_getaffinity(0))
+
+    def was_forked(self) -> bool:
+        try:
+            fields = Path("/proc/self/stat").read_text().rpartition(")")[2].split()
+            return bool(int(fields[_FLAGS_FIELD]) & _FORKED_WITHOUT_EXEC)
+        except (OSError, ValueError, IndexError):
+            return False
+
+
+def cgroup_quota(
+    groups: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
+) -> float:
+    """Gives the CPU quota, in processors, of this process's cgroup and those above it."""
+    quota = math.inf
+    try:
+        memberships = [line.split(":", 2) for line in groups.read_text().splitlines()]
+    except OSError:
+        return quota
+    for _, controllers, path in memberships:
+        if not controllers:
+            folders, names = [mount], ["cpu.max"]
+        elif "cpu" in controllers.split(","):  # version 1, whose folder may list them in any order
+            folders = [folder for folder in mount.glob("*") if "cpu" in folder.name.split(",")]
+            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for folder, group in itertools.product(folders, (own, *own.parents)):
+            try:
+                texts = ((folder / group / name).read_text() for name in names)
+                allowed, period = map(int, " ".join(texts).split())
+            except (OSError, ValueError):  # no such file, or "max"
+                continue
+            if allowed > 0:
+                quota = min(quota, allowed / period)
+    return quota

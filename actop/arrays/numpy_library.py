@@ -1,14 +1,15 @@
 """NumPy arrays, and whatever NumPy can read."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
+from contextvars import Context
+from functools import lru_cache, partial, reduce
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from actop.arrays.imports import lazy
-from actop.arrays.library import CPU, Array, Library, Result
+from actop.arrays.library import CPU, Array, Library, Result, Scope
 from actop.codegen.storage import FLOATS, NUMBER
 from actop.kernels.cpu import Cpu
 from actop.launch.cpu.driver import CHOSEN_POOL
@@ -19,6 +20,14 @@ from actop.launch.plan import Allocator, Backend
 
 NUMBERS = (float, int, bool)
 """Python's own numbers, which never widen an array. NumPy's float64 is a subclass, and does."""
+
+QUIET = Context()
+"""A context in which NumPy ignores floating-point flags, as actop's kernels do.
+
+Apple's Accelerate raises them even for ordinary values. `QUIET.copy().run` costs a third of what
+`np.errstate` does; it is copied because only one thread at a time may be in a context.
+"""
+QUIET.run(np.seterr, all="ignore")
 
 _HOST_MEMORY = (1, 3)  # DLPack's device types: ordinary and pinned
 _NAMES: dict[type, str] = {np.float16: "float16", np.float32: "float32", np.float64: "float64"}
@@ -96,6 +105,9 @@ class Numpy(NumpyLike):
 
     def owns(self, value: object) -> bool:
         return isinstance(value, np.ndarray)
+
+    def scope(self, arrays: Sequence[Array]) -> Scope:
+        return partial(np.errstate, all="ignore")
 
     def admit(self, name: str, value: Any) -> Array:
         array = self.as_array(name, value)

@@ -108,6 +108,7 @@ def _windows(x: Any, taps: tuple[int, ...], padding: int, stride: int, dilation:
     return every[:, :, ::stride, ::stride, ::dilation, ::dilation]
 
 
+@np.errstate(all="ignore")  # Apple's Accelerate raises flags for ordinary values
 def reference(x: Any, weight: Any, padding: int, stride: int, groups: int) -> Any:
     """The convolution in float64, by NumPy."""
     windows = _windows(x.astype(float), weight.shape[2:], padding, stride, 1)
@@ -115,6 +116,7 @@ def reference(x: Any, weight: Any, padding: int, stride: int, groups: int) -> An
     return np.hstack([np.einsum("nchwrs,kcrs->nkhw", *pair, optimize=True) for pair in pairs])
 
 
+@np.errstate(all="ignore")
 def checker(case: Case, x: Any, weight: Any) -> Callable[[Any], None]:
     """A check of a result against float64 sums, at two corners and some random pixels."""
     rng, windows = np.random.default_rng(0), _windows(x, weight.shape[2:], **case.options)

@@ -36,6 +36,7 @@ def operands(shape: Shape, dtype: str) -> tuple[Any, Any]:
     return a, b
 
 
+@np.errstate(all="ignore")  # Apple's Accelerate raises flags for ordinary values
 def checker(a: Any, b: Any) -> Callable[[Any], None]:
     """A check of a product against NumPy's, on rows that are spread to meet every tile."""
     rows = np.unique(np.linspace(0, len(a) - 1, _CHECKED_ROWS).astype(int))

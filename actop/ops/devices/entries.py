@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from actop.arrays.imports import needing_cupy
 from actop.arrays.library import CPU, Array
 from actop.launch.cpu.limits import get_num_threads
@@ -116,6 +118,7 @@ class CpuSlot:
         self._work = work
         self._sums: Array = None
 
+    @np.errstate(all="ignore")  # as in a kernel
     def add(self, tile: Box, term: tuple[Box, ...], *, is_first: bool) -> None:
         pairs = zip(self._work.operands, term, strict=True)
         value = self._work.on_cpu(tile, *[piece_of(operand.array, box) for operand, box in pairs])
@@ -127,6 +130,7 @@ class CpuSlot:
     def wait(self) -> None:
         pass
 
+    @np.errstate(all="ignore")
     def finish(self, tile: Box) -> None:
         ending, sums, self._sums = self._work.ending, self._sums, None
         ending.apply(sums, ending.inputs(tile), piece_of(ending.out, tile))

@@ -11,7 +11,7 @@ import numpy as np
 from actop.arrays.draft import Draft
 from actop.arrays.imports import lazy, needing_cupy
 from actop.arrays.library import COMPLEX, CPU
-from actop.arrays.numpy_library import NUMPY
+from actop.arrays.numpy_library import NUMPY, QUIET
 from actop.kernels.product import cpu_steps
 from actop.kernels.product.cpu_steps import Sizes
 from actop.launch.planner import Buffer
@@ -73,7 +73,7 @@ def _last_axes(buffer: Buffer, count: int) -> Buffer:
 
 def _by_numpy(draft: Draft, operands: Sequence[Buffer], is_scaled: bool) -> Callable[..., Any]:
     left, right, sums = map(draft.viewer, operands)
-    return lambda _, a, b, z: np.matmul(left(a), right(b), sums(z))
+    return lambda _, a, b, z: QUIET.copy().run(np.matmul, left(a), right(b), sums(z))
 
 
 @lazy

@@ -47,6 +47,10 @@ class _Cupy(_OnGpu):
     def owns(self, value: object) -> bool:
         return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
+    def stage(self, out: Array) -> Array:
+        _cupy()  # which refuses a build for ROCm, whose addresses mean nothing to NVIDIA's driver
+        return super().stage(out)
+
     def location(self, array: Array) -> tuple[int, int]:
         return array.data.ptr, array.data.device_id
 

@@ -45,7 +45,7 @@ def lazy(importer: Callable[[], T]) -> Callable[[], T]:
 
 @contextmanager
 def needing_cupy() -> Iterator[None]:
-    """Guards imports that need CuPy, and names the extra that installs it if they fail."""
+    """Guards imports that need CuPy for CUDA, and says what to install if it is missing."""
     try:
         with jit.indivisible():
             yield
@@ -54,3 +54,5 @@ def needing_cupy() -> Iterator[None]:
             "actop needs CuPy for this, with cuBLAS: install actop with its extra "
             f"[cupy13] or [cupy12], whichever matches the driver ({error})"
         ) from error
+    if sys.modules["cupy"].cuda.runtime.is_hip:
+        raise RuntimeError("actop needs an NVIDIA GPU, and this CuPy is built for ROCm")

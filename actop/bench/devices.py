@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from actop.arrays.cuda_libraries import CUPY
 from actop.launch.cuda import compiler
 from actop.launch.cuda.devices import gpu
 from actop.ops.devices import entries
@@ -41,15 +42,17 @@ def gpu_arrays() -> GpuArrays:
     if importlib.util.find_spec("torch"):
         import torch
 
+        from actop.interop.torch.tools import is_for_nvidia
+
         def send(array: Any) -> Any:
             dtype = getattr(torch, array.dtype.name)
             return torch.from_numpy(array.astype(np.float64)).to("cuda", dtype)
 
-        if torch.cuda.is_available():
+        if is_for_nvidia() and torch.cuda.is_available():
             wait = torch.cuda.synchronize
             return GpuArrays("torch", send, lambda tensor: tensor.double().cpu().numpy(), wait)
     if importlib.util.find_spec("cupy"):
-        import cupy
+        cupy = CUPY.namespace
 
         return GpuArrays("CuPy", cupy.asarray, cupy.asnumpy, cupy.cuda.Device().synchronize)
     numba_cuda = compiler.load_numba_cuda()

@@ -7,6 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from actop.interop.torch.tools import lacks_float64
+
 # A value's bin is the top of its float64 bits: the exponent, and 7 bits after it.
 _DROPPED, _BINS = 45, 2**18  # of one sign
 _CHUNK = 2**22  # values at a time
@@ -27,6 +29,7 @@ class Histogram:
         """Takes in more values, as a row for each channel."""
         if not rows.numel():
             return
+        rows = rows.cpu() if lacks_float64(rows) else rows
         low, high = (extreme.double() for extreme in rows.aminmax(dim=1))
         if not (low.isfinite().all() and high.isfinite().all()):
             raise ValueError("a sample must hold no NaN or infinity")

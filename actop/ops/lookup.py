@@ -16,6 +16,7 @@ from actop.arrays.execute import Plans
 from actop.arrays.library import CPU, Array, Library, Result, Shape, device_name, shape_of
 from actop.arrays.op import Op
 from actop.codegen.storage import FLOATS
+from actop.interop.route import library_of
 from actop.kernels.embedding.cpu_steps import CpuSteps
 from actop.kernels.embedding.gpu_steps import GpuSteps
 from actop.kernels.embedding.steps import BadIndexError, Features, Steps, operands_of
@@ -173,6 +174,9 @@ class Lookup(Op):
         return remember(choice.steps, key, steps, _MOST_STEPS)
 
     def in_torch(self, inputs: Sequence[Any]) -> Callable[..., Any]:
+        library = library_of(inputs)
+        for name, value in zip(self.names, inputs, strict=True):
+            library.admit(f"{self.title}: {name}", value)  # which refuses a device without kernels
         raise ValueError(
             f"{self.title}: a lookup has no gradient, and cannot be traced or transformed; "
             "call it eagerly, under torch.no_grad() if a tensor requires grad"

@@ -17,7 +17,7 @@ from actop.arrays.op import as_returned, as_tuple
 from actop.interop.route import has_proxy, run
 from actop.interop.torch import private
 from actop.interop.torch.library import DTYPES, TORCH
-from actop.interop.torch.tools import Setting, are_wide_integers, setting_of
+from actop.interop.torch.tools import Setting, are_wide_integers, has_kernels, setting_of
 from actop.ops.formula.bound import Bound
 from actop.ops.gradients import Gradients
 from actop.ops.layer import Layer
@@ -126,7 +126,11 @@ def _aligned(layer: Layer, further: Sequence[Any]) -> Sequence[Any]:
 
 def way_of_gradients(op: Gradients, inputs: Sequence[Any]) -> Callable[..., Any]:
     layer, own = op.layer, op.own_inputs(inputs)
-    results = checked_results(op, TORCH, list(map(TORCH.admit, op.names, inputs)))
+    admitted = [
+        value if TORCH.owns(value) and not has_kernels(value) else TORCH.admit(name, value)
+        for name, value in zip(op.names, inputs, strict=True)
+    ]
+    results = checked_results(op, TORCH, admitted)
     shape, types = layer.results(TORCH, own)[0].shape, layer.types(TORCH, own, op.cast)
     places = (0, *[place - 1 for place in op.wanted if place > 1])
     routine = layer.epilogue.rest.routine.with_types(dtype=types.result).backward(places)

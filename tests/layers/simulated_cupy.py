@@ -86,6 +86,7 @@ cuda = SimpleNamespace(
         CUDA_C_32F="c8",
         CUDA_C_64F="c16",
         CUDARuntimeError=type("CUDARuntimeError", (RuntimeError,), {"status": 2}),
+        is_hip=False,
         getDeviceCount=lambda: 1,
         malloc=_malloc,
         free=allocations.pop,

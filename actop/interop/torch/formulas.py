@@ -61,23 +61,28 @@ class _Tensors(Kit):
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         self._first = next(filter(TORCH.owns, inputs))
+        # On a device without float64, all that goes between parts has been computed in float32.
+        self._is_narrow = any(map(tools.lacks_float64, filter(TORCH.owns, inputs)))
+        self._dtypes = DTYPES | {"float64": torch.float32} if self._is_narrow else DTYPES
 
     def run(self, bound: Bound, inputs: tuple[Any, ...]) -> Any:
         if not any(map(TORCH.owns, inputs)):
             inputs = self.array(inputs[0], self._first), *inputs[1:]
+        if self._is_narrow and all(y.op == "input" for y in bound.routine.program.outputs):
+            bound = bound.with_types(in_double=False)  # it only copies, as into a Hessian
         return call(bound, inputs)
 
     def array(self, number: Any, like: Tensor) -> Tensor:
-        return like.new_ones((), dtype=torch.float64) * number
+        return like.new_ones((), dtype=self._dtypes["float64"]) * number
 
     def zeros(self, like: Tensor, shape: Sequence[Any], dtype: str) -> Tensor:
-        return like.new_zeros(shape, dtype=DTYPES[dtype])
+        return like.new_zeros(shape, dtype=self._dtypes[dtype])
 
     def squeezed(self, array: Tensor, axes: tuple[int, ...]) -> Tensor:
         return reduce(Tensor.squeeze, reversed(axes), array)  # ONNX's older exporter takes one axis
 
     def converted(self, array: Tensor, dtype: str) -> Tensor:
-        return array if array.dtype is DTYPES[dtype] else array.to(DTYPES[dtype])
+        return array if array.dtype is self._dtypes[dtype] else array.to(self._dtypes[dtype])
 
 
 def _composed(op: Shaped, *inputs: Any) -> Any:

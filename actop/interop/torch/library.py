@@ -14,6 +14,7 @@ from actop.arrays.numpy_library import as_number, numpy_dtype
 from actop.codegen.storage import NUMBER, STORED
 from actop.functor.signature import SYMBOLIC_FLOATS
 from actop.interop.torch import private
+from actop.interop.torch.tools import has_kernels
 from actop.kernels.cpu import Cpu
 from actop.kernels.cuda import Cuda
 from actop.launch.cpu.team import NUMBAS_POOL
@@ -33,8 +34,9 @@ _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 def _check(name: str, tensor: Tensor) -> None:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not sparse, nested or mkldnn")
-    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
-        raise TypeError(f"{name} must be on the CPU or a CUDA GPU, not on {tensor.device}")
+    if not has_kernels(tensor):
+        device = f"{tensor.device} of ROCm" if tensor.is_cuda else tensor.device
+        raise TypeError(f"{name} must be on the CPU or an NVIDIA GPU, not on {device}")
     if tensor.dtype not in _NAMES:
         raise unsupported(name, tensor.dtype)
     if private.has_own_memory(tensor):
@@ -234,7 +236,7 @@ def _open_short_path() -> None:
         default_dtype=torch.get_default_dtype,
         is_negated=Tensor.is_neg,
         is_inference=Tensor.is_inference,
-        is_autocasting=private.is_autocasting,
+        is_autocasting=private.is_autocasting_except_on_mps,
         autocast_dtype=private.autocast_dtype,
     )
     register_tensors(

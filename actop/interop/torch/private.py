@@ -24,11 +24,21 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 bump_versions: Callable[[tuple[torch.Tensor, ...]], None] = _C._increment_version
 is_func_wrapper: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 is_legacy_batch: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor
-is_autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
+is_autocasting_except_on_mps: Callable[[], bool] = _C._is_any_autocast_enabled
 _forward_ad_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level")
 
 _in_profiler = partial(vars(torch.autograd.profiler).get, "_is_profiler_enabled")
 unseen: Callable[[], AbstractContextManager[object]] = _C.DisableTorchFunction
+
+
+def _is_autocasting_anywhere() -> bool:
+    return is_autocasting_except_on_mps() or torch.is_autocast_enabled("mps")
+
+
+# Asking about MPS takes longer than asking about all the others, so only a Mac's torch is asked.
+is_autocasting: Callable[[], bool] = (
+    _is_autocasting_anywhere if torch.backends.mps.is_built() else is_autocasting_except_on_mps
+)
 
 
 def has_function_mode() -> bool:

@@ -29,9 +29,23 @@ def setting_of(values: Sequence[Any]) -> Setting:
     return Setting.FOREIGN if is_foreign else Setting.COMPILED if is_compiled else Setting.PLAIN
 
 
+def is_for_nvidia() -> bool:
+    """Whether torch's "cuda" means NVIDIA's GPUs. Its build for ROCm gives AMD's that name."""
+    return torch.version.hip is None
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    """Whether actop has kernels for a tensor's device. If so, `is_cuda` means an NVIDIA GPU."""
+    return tensor.is_cpu or (tensor.is_cuda and is_for_nvidia()) or tensor.is_meta
+
+
+def lacks_float64(tensor: Tensor) -> bool:
+    """Whether a tensor's device cannot hold float64."""
+    return tensor.is_mps
+
+
 def _is_foreign(tensor: Tensor) -> bool:
-    has_kernels = tensor.is_cpu or tensor.is_cuda or tensor.is_meta
-    return not has_kernels or tensor.is_nested or private.is_wrapper(tensor)
+    return not has_kernels(tensor) or tensor.is_nested or private.is_wrapper(tensor)
 
 
 def is_unusual(tensor: Tensor, *, unless_complex: bool = False) -> bool:
@@ -63,7 +77,7 @@ def wants_torchs_own(x: Any) -> bool:
     if (
         type(x) is Tensor
         and not (private.has_observer() or x.is_nested)
-        and (x.is_cpu or x.is_cuda)
+        and (x.is_cpu or (x.is_cuda and is_for_nvidia()))
     ):
         return False
     return isinstance(x, torch.fx.Proxy) or setting_of([x]) in (Setting.RECORDED, Setting.FOREIGN)

@@ -88,7 +88,7 @@ class TorchFunctions(NamedTuple):
     default_dtype: Callable[[], object]
     is_negated: Callable[..., bool]
     is_inference: Callable[..., bool]
-    is_autocasting: Callable[[], bool]  # on any device
+    is_autocasting: Callable[[], bool]  # on any device that has kernels
     autocast_dtype: Callable[..., object]  # on a tensor's device
 
 

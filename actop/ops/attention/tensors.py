@@ -54,8 +54,8 @@ def way_of_attention(op: Attention, inputs: Sequence[Any]) -> Callable[..., Any]
     is_stock = op.score.is_identity and not op.options.in_double
     if is_followed or (setting in (Setting.RECORDED, Setting.FOREIGN) and not is_stock):
         return partial(_with_nothing_kept, partial(_plain, heads, dtype))
-    if is_stock and not (is_eager or op.keeps):
-        return partial(_stock, heads, dtype)
+    if is_stock and (setting is Setting.FOREIGN or not (is_eager or op.keeps)):
+        return partial(_with_nothing_kept, partial(_stock, heads, dtype))
     if not (TORCH.wants_gradient(inputs) or is_eager):
         return ops.as_operator
     node, options = node_of(op.title), op.options._replace(for_vjp=True, cast=cast)

@@ -132,11 +132,11 @@ def sizes(run):
     run.summarise("all", figures)
 
 
-# It ends with its parent, which may crash.
+# Its input ends with its parent, which may crash.
 SPIN = """
-import os
-parent = os.getppid()
-while os.getppid() == parent:
+import sys, threading
+(reader := threading.Thread(target=sys.stdin.read, daemon=True)).start()
+while reader.is_alive():
     sum(range(10**6))
 """
 
@@ -146,8 +146,8 @@ def busy(run):
     figures = []
     with contextlib.ExitStack() as stack:
         for _ in range(actop.get_num_threads()):
-            spinner = stack.enter_context(subprocess.Popen([sys.executable, "-c", SPIN]))
-            stack.callback(spinner.kill)
+            spinner = subprocess.Popen([sys.executable, "-c", SPIN], stdin=subprocess.PIPE)
+            stack.callback(stack.enter_context(spinner).kill)
         for size in run.size((28_800, 86_400, 983_040, 2**24), (28_800,)):
             x, times = uniform(size), {"never": [], "tuned": []}
             call = partial(actop.tanh, x, out=x.copy())

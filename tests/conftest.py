@@ -16,14 +16,15 @@ import torch
 import actop
 from actop.kernels.cpu import Cpu
 from actop.launch.cpu.driver import gate
+from tests.needs import NEEDS, require
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs an NVIDIA GPU")
+    for name in filter(item.get_closest_marker, NEEDS):
+        require(name)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -11,7 +11,6 @@ import functools
 import math
 import mmap
 import re
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,6 +29,7 @@ from actop.launch.cuda import compiler
 from actop.launch.kernel import WARP
 from actop.operator import bind, functor_of
 from tests.embedding.reference import fenced
+from tests.needs import require
 
 _ENDED, _BLOCK_VOTE, _WARP_VOTE, _SHUFFLE = range(4)  # why a thread stopped; a barrier is a vote
 _STOP, _VALUE, _DISTANCE, _CONTEXT = 0, 1, 2, 8  # the words of a thread's record
@@ -160,8 +160,7 @@ class EmulatedGpu(Cuda):
         yield memory.address
 
     def launch_of(self, source, threads_per_task):
-        if sys.platform != "linux":
-            pytest.skip("the emulator needs Linux's coroutines")
+        require("glibc")
 
         def build(module, symbol):
             code = _HostCode.define(module, symbol, VOID, arguments=4)
@@ -169,7 +168,7 @@ class EmulatedGpu(Cuda):
             source.emit(code, words, (7, 0))
             code.builder.ret_void()
 
-        function = jit.function(("emulated", source.key, Path(__file__).read_text()), build)
+        function = jit.function(("emulated", source.key, Path(__file__).read_bytes()), build)
 
         def launch(words, tasks):
             assert tasks > 0
@@ -190,6 +189,7 @@ class CompilingGpu(EmulatedGpu):
     has_approximate_instructions = True
 
     def __init__(self, capability=(9, 0)):
+        pytest.importorskip("numba_cuda")
         super().__init__()
         self.capability, self.sources = capability, []
 

@@ -28,9 +28,9 @@ ACTIVATIONS = [name for name in OPERATORS if not name.startswith("fake_quantize"
 def python(*arguments, timeout=300, **environment):
     """Runs Python in a process of its own, and fails the test unless it succeeds."""
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    env = {**os.environ, "PYTHONPATH": paths, **environment}
+    env = {**os.environ, "PYTHONPATH": paths, "PYTHONIOENCODING": "utf-8", **environment}
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
+    done = subprocess.run(command, env=env, capture_output=True, encoding="utf-8", timeout=timeout)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 

@@ -1,5 +1,6 @@
 """What mypy makes of a user's program."""
 
+import re
 import runpy
 
 from mypy import api
@@ -42,12 +43,12 @@ own(x, x, kk=2.0)  # wrong
 def test_mypy_finds_the_mistakes_and_nothing_else(monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
     (tmp_path / "program.py").write_text(PROGRAM)
-    report = api.run([str(tmp_path / "program.py")])[0]
-    found = {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line}
+    report = api.run(["--platform=linux", str(tmp_path / "program.py")])[0]
+    found = set(map(int, re.findall(r":(\d+): error:", report)))
     lines = enumerate(PROGRAM.splitlines(), start=1)
     assert found == {number for number, line in lines if line.endswith("# wrong")}, report
 
 
 def test_the_stub_is_current():
     stubs = runpy.run_path(str(ROOT / "docs/stubs.py"))
-    assert stubs["STUB"].read_text() == stubs["stub"]()
+    assert stubs["STUB"].read_text("utf-8") == stubs["stub"]()

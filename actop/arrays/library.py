@@ -98,7 +98,7 @@ class Library(ABC):
         """The back end for a call on these arrays, which share a device."""
 
     def scope(self, arrays: Sequence[Array]) -> Scope:
-        """Makes contexts in which `namespace` works on these arrays' device and stream, silently."""
+        """Makes contexts where `namespace` works on these arrays' device and stream, silently."""
         return nullcontext
 
     def device(self, array: Array) -> int:

@@ -1,5 +1,6 @@
 """What actop finds on this machine."""
 
+import ctypes
 import importlib.metadata
 import os
 import platform
@@ -29,8 +30,11 @@ def _gpu() -> str:
 
 
 def memory_bytes() -> int:
-    if not hasattr(os, "sysconf"):
-        return sys.maxsize
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX, which starts with its own size
+        if not ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
+            raise ctypes.WinError()
+        return status[1]
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 

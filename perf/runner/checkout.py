@@ -19,6 +19,8 @@ import click
 from perf.runner.catalogue import ROOT
 from perf.runner.records import Entry, Figure
 
+_STOP = signal.SIGTERM if sys.platform == "win32" else signal.SIGINT  # Windows sends no SIGINT
+
 
 class CannotRun(click.ClickException):
     exit_code = 3
@@ -90,7 +92,7 @@ class Checkout:
         if process:
             with process:
                 if self._is_measuring:
-                    process.send_signal(signal.SIGINT)
+                    process.send_signal(_STOP)
                 with suppress(subprocess.TimeoutExpired):
                     process.communicate(timeout=20)
                 process.kill()

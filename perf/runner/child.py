@@ -45,7 +45,7 @@ def main():
     def report(name, figure):
         send(json.dumps({"name": name, "figure": asdict(figure)}))
 
-    has_gpu = torch.cuda.is_available()
+    has_gpu = torch.cuda.is_available() and not torch.version.hip
     send(json.dumps({"package": actop.__path__[0], "machine": _machine(), "has_gpu": has_gpu}))
     for line in sys.stdin:
         name, options = json.loads(line)

@@ -166,7 +166,8 @@ def _of_checkouts(sources, names, device, folder, **options):
     "--tolerance",
     type=click.FloatRange(0),
     default=TOLERANCE,
-    help="The share by which one figure may grow. A mean of n may grow by this over √min(n, 25).",
+    help="The share by which one figure may grow. A mean of n may grow by this over "
+    "sqrt(min(n, 25)).",
 )
 @click.option("--peers", is_flag=True, help="Time the peers too, though they decide nothing.")
 @click.option(
@@ -191,7 +192,7 @@ def compare(old, new, names, device, tolerance, force, **options):
     if the sides share nothing else.
 
     A benchmark of n figures has regressed if one slowdown is over 1.5, or if their geometric mean
-    is over 1 + 0.5 / √min(n, 25). In that mean no slowdown counts as less than 1 / 1.5, so that one
+    is over 1 + 0.5 / sqrt(min(n, 25)). In that mean no slowdown counts as less than 1 / 1.5, so that one
     stalled timing cannot hide the rest. --tolerance replaces the 0.5 throughout. Before a commit is
     blamed, both sides get up to --retries more rounds in new processes.
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import actop
 from actop.bench.sweep import parallel
 from perf.accuracy.rows import ROW_BOUND, worst
+from tests.needs import require
 from tests.support import ALONG, DTYPES, assert_same_bits
 
 assert_close = torch.testing.assert_close
@@ -99,10 +100,11 @@ def test_every_dtype(name, dtype, device):
         check(name, shape, -1, dtype, device)
 
 
-@pytest.mark.skipif(np.finfo(np.longdouble).nmant <= 52, reason="needs a type wider than float64")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", ALONG)
 def test_within_the_bound(name, dtype, device):
+    if dtype is torch.float64:
+        require("longdouble")
     for length in (10, 400):
         assert worst(name, dtype, length, 8000, device) <= (1 if dtype.itemsize == 2 else ROW_BOUND)
 

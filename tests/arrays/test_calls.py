@@ -103,7 +103,12 @@ ONE_ADDRESS = np.lib.stride_tricks.as_strided(np.zeros(6, np.float32), (4, 6), (
     ("call", "error", "message"),
     [
         (lambda out: actop.tanh(X + 0j, out=out), TypeError, "x must hold real numbers"),
-        (lambda out: actop.tanh(X.astype(np.longdouble), out=out), TypeError, "x must hold"),
+        pytest.param(
+            lambda out: actop.tanh(X.astype(np.longdouble), out=out),
+            TypeError,
+            "x must hold",
+            marks=pytest.mark.longdouble,
+        ),
         (lambda out: actop.tanh(X.astype(object), out=out), TypeError, "not object"),
         (lambda out: actop.tanh("1.0", out=out), TypeError, "x must hold"),
         (lambda out: actop.tanh(None), TypeError, "x must hold"),

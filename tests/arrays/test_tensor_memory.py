@@ -58,7 +58,8 @@ def test_a_distributed_tensor_as_out(tmp_path):
     script(f"""
         import pytest, torch, torch.distributed as dist, actop
         from torch.distributed.tensor import DTensor, init_device_mesh
-        dist.init_process_group("gloo", init_method="file://{tmp_path}/store", rank=0, world_size=1)
+        store = dist.FileStore({str(tmp_path / "store")!r}, 1)
+        dist.init_process_group("gloo", store=store, rank=0, world_size=1)
         out = DTensor.from_local(torch.zeros(4), init_device_mesh("cpu", (1,)))
         with pytest.raises(TypeError, match="this DTensor lacks"):
             actop.tanh(torch.ones(4), out=out)

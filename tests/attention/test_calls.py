@@ -1,7 +1,6 @@
 """Layouts, `out`, a growing cache, containers, and what is refused."""
 
 import pickle
-import sys
 from functools import partial
 
 import numpy as np
@@ -165,7 +164,7 @@ def test_a_grown_plan_gives_the_bits_of_a_new_one(rng):
     assert_same_bits(actop.attention(q, k[:, :3999], v[:, :3999]), grown)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.proc
 def test_memory_is_linear_in_the_length():
     script("""
         import numpy as np, actop

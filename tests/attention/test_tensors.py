@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import actop
 from tests.attention import reference
+from tests.needs import INDUCTOR
 
 BIASED = actop.activation(reference.biased)
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -133,7 +134,7 @@ def targets(graph):
     return {str(node.target) for node in graph.graph.nodes if node.op == "call_function"}
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 def test_a_score_compiles_to_actops_kernels(device, backend):
     compiled = torch.compile(ours, backend=backend, fullgraph=True)
     for lengths in ((9, 7), (11, 13), (5, 20))[: 3 if backend == "aot_eager" else 1]:
@@ -232,7 +233,7 @@ def test_tracers_and_meta_tensors():
         assert (y.shape, y.is_meta, gradients[1].shape) == ((2, 4, 9, 16), True, (2, 2, 9, 16))
 
 
-@pytest.mark.parametrize("tool", ["compile", "inductor", "export"])
+@pytest.mark.parametrize("tool", ["compile", INDUCTOR, "export"])
 @pytest.mark.parametrize("hiding", ["causal", "window", "bool", "float"])
 def test_torchs_own_kernel_keeps_a_hidden_nan_out(device, tool, hiding):
     if tool == "inductor" and hiding != "causal":

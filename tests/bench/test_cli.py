@@ -1,17 +1,29 @@
+import ctypes
 import errno
 import json
 import os
+import struct
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 import actop
-from actop.bench import baselines, convolutions, devices, embedding, products, subjects, sweep
+from actop.bench import (
+    baselines,
+    convolutions,
+    devices,
+    embedding,
+    machine,
+    products,
+    subjects,
+    sweep,
+)
 from actop.cli import main
 from tests.support import ROOT, python
 
@@ -145,17 +157,26 @@ def test_an_impossible_shape(shape, message):
     assert_one_line(["bench", "--shape", shape], message)
 
 
-@pytest.mark.parametrize(
-    ("command", "folder", "message"),
-    [
-        (["info"], "~no-such-user/cache", "ACTOP_CACHE_DIR"),
-        (["bench", *SMALL], "~no-such-user/cache", "ACTOP_CACHE_DIR"),
-        (["tune"], "~no-such-user/cache", "ACTOP_CACHE_DIR"),
-        (["tune"], os.devnull, "could not be kept"),
-    ],
-)
-def test_an_unusable_cache_folder(command, folder, message):
-    assert_one_line(command, message, ACTOP_CACHE_DIR=folder)
+def test_windows_is_asked_for_its_memory(monkeypatch):
+    def answer(status):
+        length, _, _ = struct.unpack_from("IIQ", status)  # the start of a MEMORYSTATUSEX
+        struct.pack_into("Q", status, 8, 2**33)
+        return length == len(bytes(status)) == 64
+
+    kernel32 = SimpleNamespace(GlobalMemoryStatusEx=answer)
+    monkeypatch.setattr(ctypes, "windll", SimpleNamespace(kernel32=kernel32), raising=False)
+    monkeypatch.setattr(machine, "sys", SimpleNamespace(platform="win32"))
+    assert machine.memory_bytes() == 2**33
+
+
+@pytest.mark.posix  # Windows guesses where any user's home would be
+@pytest.mark.parametrize("command", [["info"], ["bench", *SMALL], ["tune"]])
+def test_a_cache_folder_in_nobodys_home(command):
+    assert_one_line(command, "ACTOP_CACHE_DIR", ACTOP_CACHE_DIR="~no-such-user/cache")
+
+
+def test_a_cache_folder_that_is_a_file():
+    assert_one_line(["tune"], "could not be kept", ACTOP_CACHE_DIR=__file__)
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
@@ -216,7 +237,7 @@ def test_matmul(small_products, tmp_path, options):
     assert single["shape"] == [70 if options or devices.entries_problem() else 80, 30, 90]
     operations = single["gflops"] * single["milliseconds"] * 1e6
     assert operations == pytest.approx(2 * np.prod(single["shape"]))
-    assert "GFLOPS" in (tmp_path / "a.svg").read_text()
+    assert "GFLOPS" in (tmp_path / "a.svg").read_text("utf-8")
 
 
 def test_a_wrong_product_fails_the_run(small_products, monkeypatch):
@@ -248,7 +269,7 @@ def test_conv(tmp_path, monkeypatch, device):
     small, _, refused = json.loads((tmp_path / "a.json").read_text())["results"][-3:]
     assert small["gflops"] * small["milliseconds"] * 1e6 == pytest.approx(2 * 8**3 * 6**2 * 3**2)
     assert (small["case"]["logged"], refused["gflops"]) == (0.000536, None)
-    assert "GFLOPS" in (tmp_path / "a.svg").read_text()
+    assert "GFLOPS" in (tmp_path / "a.svg").read_text("utf-8")
 
 
 @pytest.mark.parametrize(("place", "text"), [(16, "is wrong"), (21, "was not refused")])
@@ -275,7 +296,7 @@ def test_embedding(small_bags, tmp_path, device):
     rows = json.loads((tmp_path / "a.json").read_text())["results"]
     moved = [row["gigabytes_per_second"] * row["microseconds"] * 1e3 for row in rows]
     assert moved == pytest.approx([40 * 3 * 128 * (2 + 10), 40 * 3 * 128 * (2 + 20)])
-    assert "INT8" in (tmp_path / "a.svg").read_text()
+    assert "INT8" in (tmp_path / "a.svg").read_text("utf-8")
 
 
 def test_a_wrong_bag_fails_the_run(small_bags, monkeypatch):

@@ -2,6 +2,7 @@
 
 import math
 import re
+from importlib.util import find_spec
 
 import pytest
 
@@ -21,6 +22,14 @@ FULL_SIZE_ONLY = {
     "gpu_conv": "padding",
     "conv_through_gpu": "padding",
 }
+_MEASURES_MEMORY = [pytest.mark.proc, pytest.mark.glibc]
+MARKS = {
+    "anywhere:cpu": [pytest.mark.fork],
+    "attention_memory:cpu": _MEASURES_MEMORY,
+    "conv_memory:cpu": _MEASURES_MEMORY,
+    "kernel_sum:cpu": _MEASURES_MEMORY,
+    "embedding:cpu": [pytest.mark.skipif(not find_spec("fbgemm_gpu"), reason="needs FBGEMM")],
+}
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +48,7 @@ def kinds(figures):
 @pytest.mark.parametrize(
     "key",
     [
-        *catalogue.keys(devices=["cpu"]),
+        *(pytest.param(key, marks=MARKS.get(key, ())) for key in catalogue.keys(devices=["cpu"])),
         *(pytest.param(key, marks=pytest.mark.gpu) for key in catalogue.keys(devices=["cuda"])),
     ],
 )

@@ -286,7 +286,7 @@ def test_a_commit_gives_its_own_package(tmp_path, monkeypatch, capfd):
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Start"]):
         git(*command)
     (tmp_path / "actop/__init__.py").write_text("")
-    (tmp_path / "perf").symlink_to(ROOT / "perf")
+    shutil.copytree(ROOT / "perf", tmp_path / "perf")
     (tmp_path / "torch.py").touch()  # which imports at once
     monkeypatch.setattr(checkouts, "ROOT", tmp_path)
     commit = git("rev-parse", "--short", "HEAD").strip()

@@ -177,7 +177,6 @@ def test_fft_of_a_large_filter_stays_within_its_scratch(rng, monkeypatch):
 
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
 def test_the_gpus_kernels_compile(capability, rng, monkeypatch):
-    pytest.importorskip("numba_cuda")
     emulated.install(monkeypatch, gpu := CompilingGpu(capability))
     for dtype, outputs in zip(FLOATS, (1, 3, 32, 64), strict=True):
         x, weight, bias = Case((1, 8, 5, 5), (outputs, 8, 3, 3)).arrays(rng, dtype)
@@ -200,6 +199,7 @@ def test_a_graph_captures_a_cupy_convolution(rng):
         case.assert_result(out.get(), x, weight)
 
 
+@pytest.mark.x86
 @pytest.mark.skipif(processor().vector_bytes < 64, reason="the other tests cover AVX2 here")
 @pytest.mark.parametrize("features", ["+avx,+avx2,+fma,+f16c", "+sse2"])
 def test_narrower_vectors(features):

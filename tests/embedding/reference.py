@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 
@@ -70,13 +71,21 @@ def assert_close(actual, expected, ulps=8):
     assert (abs(actual.astype(float) - exact) <= allowed).all()
 
 
+def _forbid_page(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(*page, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(*page, 0) == 0
+
+
 def fenced(array, *, at_end=True):
     """A copy that touches, at one end, a page that cannot be read or written."""
     size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
     for start in (0, mmap.PAGESIZE + size):
-        place = ctypes.c_void_p(memory.ctypes.data + start)
-        assert ctypes.CDLL(None).mprotect(place, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        _forbid_page(memory.ctypes.data + start)
     first = mmap.PAGESIZE + (size - array.nbytes) * at_end
     copy = np.ndarray(array.shape, array.dtype, memory, first)
     copy[...] = array

@@ -16,7 +16,6 @@ from tests.emulator import CompilingGpu
 
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
 def test_the_kernels_compile(capability, rng, monkeypatch):
-    pytest.importorskip("numba_cuda")
     emulated.install(monkeypatch, gpu := CompilingGpu(capability))
     model = Model(rng, [(5, 32, 4), (5, 32, 8)])
     call = partial(model.tables("cuda:0"), *model.bags([[1], [2]]))

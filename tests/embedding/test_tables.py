@@ -281,6 +281,7 @@ def test_packed_rows_are_not_copied(rng):
     assert np.array_equal(copied([1] * 4, range(5)), before)
 
 
+@pytest.mark.posix
 def test_a_mapped_table_far_larger_than_memory(tmp_path, rng):
     rows, model = 2**32 + 100, Model(rng, [(3, 128, 4)])  # 292 GB, nearly all a hole in the file
     chosen = np.array([5, 2**32 // 68 + 1, rows - 1])

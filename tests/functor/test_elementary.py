@@ -102,4 +102,4 @@ def test_sign_abs_and_clip_pass_nan_on(device):
 
 
 def test_coefficients_come_from_the_script():
-    assert (ROOT / "actop/functor/coefficients.py").read_text() == fit.module_text()
+    assert (ROOT / "actop/functor/coefficients.py").read_text("utf-8") == fit.module_text()

@@ -145,6 +145,7 @@ def test_an_object_that_holds_its_own_operator(tmp_path):
     )
 
 
+@pytest.mark.fork
 def test_a_worker_forked_before_the_first_call():
     script("""
         import multiprocessing, actop

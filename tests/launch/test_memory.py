@@ -1,13 +1,11 @@
 """What a process keeps of each kernel that it has compiled, and of freed results."""
 
-import sys
-
 import pytest
 
 from tests.support import script
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.proc
 def test_a_kernel_keeps_little_memory(tmp_path):
     done = script(
         """
@@ -25,7 +23,8 @@ def test_a_kernel_keeps_little_memory(tmp_path):
     assert int(done.stdout) < 150_000
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.proc
+@pytest.mark.glibc
 def test_freed_results_serve_a_repeated_step_and_never_pile_up():
     done = script(
         """

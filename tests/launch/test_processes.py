@@ -10,10 +10,7 @@ import pytest
 
 from tests.support import python
 
-pytestmark = [
-    pytest.mark.skipif(sys.platform != "linux", reason="uses fork and /proc"),
-    pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two cores"),
-]
+pytestmark = pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two cores")
 
 PRELUDE = """
 import multiprocessing, os, sys, threading, time
@@ -58,8 +55,8 @@ def run(request, tmp_path):
         list(libraries.glob("libtbb.so.12")) or ctypes.util.find_library("tbb")
     ):
         pytest.skip("tbb is not installed")
-    if layer == "omp" and not ctypes.util.find_library("gomp"):
-        pytest.skip("GNU OpenMP is not installed")
+    if layer == "omp" and not any(map(ctypes.util.find_library, ("gomp", "vcomp140"))):
+        pytest.skip("neither GNU's OpenMP nor Microsoft's is installed")
     search = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(libraries)]))
     usual = {"NUMBA_THREADING_LAYER": layer, "NUMBA_NUM_THREADS": "2", "OMP_NUM_THREADS": "2"}
     usual |= {"LD_LIBRARY_PATH": search, "OPENBLAS_NUM_THREADS": "1"}
@@ -130,6 +127,7 @@ def test_the_gil_is_released():
     )
 
 
+@pytest.mark.fork
 def test_fork_spawn_and_exit_after_threads_were_used(run):
     done = run("""
         import atexit, actop
@@ -168,6 +166,7 @@ def test_exit_while_a_daemon_thread_is_in_a_kernel(run):
     """)
 
 
+@pytest.mark.fork
 def test_fork_during_another_threads_compile(run):
     run("""
         import actop
@@ -181,6 +180,7 @@ def test_fork_during_another_threads_compile(run):
     """)
 
 
+@pytest.mark.fork
 def test_beside_torch(run):
     run("""
         import torch
@@ -241,8 +241,9 @@ def test_limits_set_while_running(run):
         assert is_serial()
         actop.set_num_threads(2)
         assert actop.get_num_threads() == 2
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        assert not goes_parallel() and is_serial()
+        if sys.platform == "linux":
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+            assert not goes_parallel() and is_serial()
     """)
 
 
@@ -276,6 +277,7 @@ def test_limits_from_the_environment(run, variable):
     )
 
 
+@pytest.mark.fork
 def test_launches_use_numbas_pool_while_its_threads_are_the_busy_ones(run):
     if run.layer != "omp":
         pytest.skip("only OpenMP's threads are sure to go on spinning")

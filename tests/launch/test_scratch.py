@@ -1,7 +1,5 @@
 """Generated code on a thread with a small stack, and in a process that has run out of memory."""
 
-import sys
-
 import pytest
 
 from tests.support import script
@@ -42,7 +40,7 @@ def test_no_call_needs_a_large_stack():
     )
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs glibc's malloc and RLIMIT_AS")
+@pytest.mark.glibc
 def test_running_out_of_memory_is_an_error_and_the_next_call_works():
     script(
         """

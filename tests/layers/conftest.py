@@ -3,11 +3,11 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import pytest
-import torch
 
 from actop.ops.devices import entries
 from tests.kinds import KINDS, marked
 from tests.layers import simulated_cupy
+from tests.needs import HAS_GPU
 
 
 class Kind(NamedTuple):
@@ -23,7 +23,7 @@ def kind(request):
 
 @pytest.fixture
 def simulated(monkeypatch):
-    if torch.cuda.is_available():
+    if HAS_GPU:
         pytest.skip("there is a real one")
     monkeypatch.setitem(sys.modules, "cupy", simulated_cupy)
     monkeypatch.setitem(sys.modules, "cupy.cuda", simulated_cupy.cuda)
@@ -36,14 +36,14 @@ def simulated(monkeypatch):
 
 
 def _entries(request):
-    if request.param != ["cpu"] * len(request.param) and not torch.cuda.is_available():
+    if request.param != ["cpu"] * len(request.param) and not HAS_GPU:
         request.getfixturevalue("simulated")
     return request.param
 
 
 def _on_both(*lists):
     """Marked for a GPU if there is one, so that `-m gpu` runs them."""
-    marks = [pytest.mark.gpu] * torch.cuda.is_available()
+    marks = [pytest.mark.gpu] * HAS_GPU
     return [pytest.param(each, marks=marks, id=str(each)) for each in lists]
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 import tracemalloc
@@ -17,6 +18,7 @@ from actop.ops.devices import entries, scheduler
 from actop.ops.devices.work import Tile
 from tests.layers import simulated_cupy
 from tests.layers.reference import FLOATS, SHAPES, assert_product, draw, silu, wide
+from tests.needs import HAS_GPU
 from tests.support import script
 
 SMALL = 40_000  # bytes; cuts the results and the sums below
@@ -182,7 +184,7 @@ def test_a_missing_extra_is_named():
 def _in_use():
     """Threads, and bytes of the GPU."""
     slots = [thread for thread in threading.enumerate() if thread.name == "actop-entry"]
-    if not torch.cuda.is_available():
+    if not HAS_GPU:
         return slots, len(simulated_cupy.allocations)
     return slots, sum(_in_use.sizes.values())
 
@@ -190,7 +192,7 @@ def _in_use():
 @pytest.fixture
 def counted(monkeypatch):
     """Other processes share a real GPU, so its free memory would say nothing."""
-    if torch.cuda.is_available():
+    if HAS_GPU:
         runtime, sizes = import_module("actop.ops.devices.gpu").runtime, {}
         malloc, free, _in_use.sizes = runtime.malloc, runtime.free, sizes
 
@@ -207,7 +209,10 @@ def _fail():
 
 
 def _interrupt():
-    os.kill(os.getpid(), signal.SIGINT)
+    if sys.platform == "win32":  # where `os.kill` would end the process
+        signal.raise_signal(signal.SIGINT)
+    else:
+        os.kill(os.getpid(), signal.SIGINT)
     time.sleep(0.2)
 
 
@@ -256,7 +261,7 @@ def test_out_of_memory(gpus, counted, monkeypatch):
     def second_fails(size):
         if not _in_use()[1]:
             return malloc(size)
-        if torch.cuda.is_available():
+        if HAS_GPU:
             return malloc(2**42)
         raise runtime.CUDARuntimeError
 

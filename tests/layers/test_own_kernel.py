@@ -1,7 +1,5 @@
 """actop's own CPU kernel: every method, at the edges of its tiles, panels and blocks of K."""
 
-import platform
-
 import numpy as np
 import pytest
 
@@ -26,7 +24,6 @@ def schemes(monkeypatch):
     return schemes
 
 
-@pytest.mark.skipif(platform.system() == "Windows", reason="needs mprotect")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_edges(rng, dtype, schemes):
     rows, terms = [1, 2, 3, 5, 7, 16, 17, 50, 391], [1, 5, 16, 35, 129, 770, 1601]
@@ -39,7 +36,6 @@ def test_edges(rng, dtype, schemes):
     assert {scheme.packing for scheme in schemes} == set(cpu_tiles.Packing)
 
 
-@pytest.mark.skipif(platform.system() == "Windows", reason="needs mprotect")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_several_panels_and_a_transposed_a(rng, dtype, schemes):
     for _ in range(40):
@@ -89,6 +85,7 @@ def test_blas_gives_the_same(rng, monkeypatch, schemes):
     assert not schemes
 
 
+@pytest.mark.x86
 @pytest.mark.skipif(processor().vector_bytes < 64, reason="the other tests cover AVX2 here")
 def test_avx2():
     script(

@@ -8,6 +8,7 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from actop.nn import AsymmetricQuantizer, QuantizedLinear, SymmetricQuantizer, quantize_linears
+from tests.needs import INDUCTOR
 
 
 def as_float(module):
@@ -124,7 +125,7 @@ def network(device="cpu"):
     return model
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 def test_compile(device, backend):
     torch.compiler.reset()
     model = network(device)

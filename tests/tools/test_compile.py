@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import actop
+from tests.needs import INDUCTOR
 from tests.support import script
 from tests.tools.subjects import assert_trains_alike, guarded, images, straight_through
 
@@ -21,7 +22,7 @@ def values_and_gradients(function, *inputs):
     return y, torch.autograd.grad(y.square().sum(), inputs)
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", INDUCTOR])
 def test_fullgraph(backend, device):
     unused = actop.activation(lambda x, bias, *, gain=1.0: gain * np.tanh(x + bias))
 
@@ -133,7 +134,7 @@ def test_a_layer_with_a_plain_function_or_an_fft_ends_the_graph():
         assert_close(compiled(x), function(x))
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", INDUCTOR])
 @pytest.mark.parametrize("operator", [actop.mish, actop.relu, straight_through, actop.softmax])
 def test_forward_mode(operator, backend, device):
     def dual(x, t):
@@ -163,7 +164,7 @@ def test_other_transforms():
     assert_close(torch.compile(function, fullgraph=True, backend="aot_eager")(x), function(x))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 def test_a_changing_float_compiles_once_more(backend, device):
     """The first change makes it symbolic, as it does for torch's own operators."""
     module, counter = (
@@ -198,6 +199,7 @@ def test_a_size_that_depends_on_data():
     assert_close(torch.compile(function, fullgraph=True, backend="aot_eager")(x), function(x))
 
 
+@pytest.mark.inductor
 def test_what_is_fused(device):
     def code_of(function):
         x = torch.randn(64, 64, device=device)

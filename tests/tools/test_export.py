@@ -108,8 +108,8 @@ def test_saved_programs_run_without_actop_on_data_dependent_sizes(tmp_path):
         import sys, torch
         sys.modules["actop"] = None
         for name in {list(SUBJECTS)}:
-            x, y = torch.load(f"{tmp_path}/{{name}}.pt")
-            found = torch.export.load(f"{tmp_path}/{{name}}.pt2").module()(x)
+            x, y = torch.load(f"{tmp_path.as_posix()}/{{name}}.pt")
+            found = torch.export.load(f"{tmp_path.as_posix()}/{{name}}.pt2").module()(x)
             torch.testing.assert_close(found, y, rtol=1e-4, atol=1e-4)
     """)
 

@@ -91,7 +91,13 @@ def test_a_wrapper_subclass(subject):
     [
         (nn.ReLU, torch.Tensor.to_sparse),
         (nn.Tanh, torch.Tensor.cfloat),
-        (nn.Sigmoid, torch.Tensor.to_mkldnn),
+        pytest.param(
+            nn.Sigmoid,
+            torch.Tensor.to_mkldnn,
+            marks=pytest.mark.skipif(
+                not torch.backends.mkldnn.is_available(), reason="needs oneDNN"
+            ),
+        ),
         (nn.ReLU, lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)),
     ],
 )

@@ -1,5 +1,7 @@
 """A profile names the operator."""
 
+import sys
+
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -37,6 +39,8 @@ def test_layers_and_lookups(device):
 
 
 @pytest.mark.parametrize("name", ["mish", "silu"])
+@pytest.mark.inductor
+@pytest.mark.skipif(sys.platform == "darwin", reason="there Inductor names no kernel to a profiler")
 def test_compiled(device, name):
     """A fused kernel has the name within its own, which the CPU's show only if asked."""
     operator, x = actop.get(name), torch.randn(64, 64, device=device, requires_grad=True)

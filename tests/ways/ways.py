@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.kinds import KINDS
+from tests.needs import require
 from tests.ways.calls import Array, Lookup
 
 TRACED = "compiled", "inductor", "exported"
@@ -160,6 +161,7 @@ class Runner:
         return self._through(lambda f, _: torch.compile(f, **options), self.call.trains)
 
     def inductor(self):
+        require("inductor")
         return self.compiled("inductor")
 
     def exported(self):

@@ -192,9 +192,9 @@ def compare(old, new, names, device, tolerance, force, **options):
     if the sides share nothing else.
 
     A benchmark of n figures has regressed if one slowdown is over 1.5, or if their geometric mean
-    is over 1 + 0.5 / sqrt(min(n, 25)). In that mean no slowdown counts as less than 1 / 1.5, so that one
-    stalled timing cannot hide the rest. --tolerance replaces the 0.5 throughout. Before a commit is
-    blamed, both sides get up to --retries more rounds in new processes.
+    is over 1 + 0.5 / sqrt(min(n, 25)). In that mean no slowdown counts as less than 1 / 1.5, so
+    that one stalled timing cannot hide the rest. --tolerance replaces the 0.5 throughout. Before a
+    commit is blamed, both sides get up to --retries more rounds in new processes.
 
     The exit code is 1 for a regression, or else 3 if a benchmark failed, is absent on one side or
     has no figure on both. It is 2 if the arguments are refused, and 130 after an interrupt.

@@ -186,7 +186,7 @@ def test_attention_keeps_nothing_on_rocm(rocm):
 @pytest.fixture
 def mps_autocast(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_built", lambda: True)
-    as_on_a_mac = runpy.run_path(private.__file__, run_name=__name__)
+    as_on_a_mac = runpy.run_path(private.__file__, run_name=private.__name__)
     monkeypatch.setattr(private, "is_autocasting", as_on_a_mac["is_autocasting"])
     torch.set_autocast_enabled("mps", True)
     yield

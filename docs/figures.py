@@ -108,8 +108,8 @@ def draw_speed(sizes=(784, 2352, 28800, 86400, 983040)):
 
 if __name__ == "__main__":
     for name, table in TABLES.items():
-        before, after = TABLE.split((DOCS / name).read_text())
-        (DOCS / name).write_text(before + table() + after)
-    (DOCS / "performance.md").write_text(pages.render("performance.md.jinja"))
+        before, after = TABLE.split((DOCS / name).read_text("utf-8"))
+        (DOCS / name).write_text(before + table() + after, "utf-8")
+    (DOCS / "performance.md").write_text(pages.render("performance.md.jinja"), "utf-8")
     draw_operators()
     draw_speed()

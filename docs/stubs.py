@@ -61,9 +61,9 @@ def stub():
     text = "\n".join(lines)
     for command in (["check", "--select", "I", "--fix-only"], ["format"]):
         ruff = [sys.executable, "-m", "ruff", *command, "--quiet", "--stdin-filename", STUB]
-        text = subprocess.check_output(ruff, input=text, text=True, cwd=STUB.parent)
+        text = subprocess.check_output(ruff, input=text, encoding="utf-8", cwd=STUB.parent)
     return text
 
 
 if __name__ == "__main__":
-    STUB.write_text(stub())
+    STUB.write_text(stub(), "utf-8")

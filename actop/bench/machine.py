@@ -1,10 +1,7 @@
 """What actop finds on this machine."""
 
-import ctypes
 import importlib.metadata
-import os
 import platform
-import sys
 
 from actop.bench.devices import gpu_problem
 from actop.launch import cache
@@ -27,15 +24,6 @@ def _gpu() -> str:
     if problem := gpu_problem():
         return f"none: {problem}"
     return "{}, compute capability {}.{}".format(gpu(0).name, *gpu(0).capability)
-
-
-def memory_bytes() -> int:
-    if sys.platform == "win32":
-        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX, which starts with its own size
-        if not ctypes.windll.kernel32.GlobalMemoryStatusEx(status):
-            raise ctypes.WinError()
-        return status[1]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def describe() -> dict[str, str]:

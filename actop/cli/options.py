@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from actop.bench import machine, subjects, sweep
+from actop.bench import subjects, sweep
+from actop.launch.system import system
 
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 _MOST_AXES = 63  # NumPy has 64, and the sweep draws its two arrays as one
@@ -23,7 +24,7 @@ def _shapes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> li
             raise _BadShape(f"--shape {text!r} is not positive integers, such as 50,3,18,32")
         if len(extents) > _MOST_AXES:
             raise _BadShape(f"--shape may have {_MOST_AXES} axes, not {len(extents)}")
-        if math.prod(map(float, extents)) * _BYTES_PER_ELEMENT > machine.memory_bytes():
+        if math.prod(map(float, extents)) * _BYTES_PER_ELEMENT > system.memory_bytes():
             raise click.ClickException("not enough memory for that --shape")
         found.append(tuple(map(int, extents)))
     return found or list(sweep.SHAPES)

@@ -1,13 +1,10 @@
-import ctypes
 import errno
 import json
 import os
-import struct
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +16,6 @@ from actop.bench import (
     convolutions,
     devices,
     embedding,
-    machine,
     products,
     subjects,
     sweep,
@@ -155,18 +151,6 @@ def assert_one_line(arguments, message, stdout=subprocess.DEVNULL, **environment
 )
 def test_an_impossible_shape(shape, message):
     assert_one_line(["bench", "--shape", shape], message)
-
-
-def test_windows_is_asked_for_its_memory(monkeypatch):
-    def answer(status):
-        length, _, _ = struct.unpack_from("IIQ", status)  # the start of a MEMORYSTATUSEX
-        struct.pack_into("Q", status, 8, 2**33)
-        return length == len(bytes(status)) == 64
-
-    kernel32 = SimpleNamespace(GlobalMemoryStatusEx=answer)
-    monkeypatch.setattr(ctypes, "windll", SimpleNamespace(kernel32=kernel32), raising=False)
-    monkeypatch.setattr(machine, "sys", SimpleNamespace(platform="win32"))
-    assert machine.memory_bytes() == 2**33
 
 
 @pytest.mark.posix  # Windows guesses where any user's home would be

@@ -82,7 +82,7 @@ def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
     assert not list(folder.iterdir())
 
 
-@pytest.mark.skipif(not hasattr(os, "geteuid"), reason="POSIX permissions")
+@pytest.mark.posix
 def test_code_that_others_could_replace_is_not_loaded(folder):
     cache.store("name", b"code")
     assert (cache.load("name"), folder.stat().st_mode & 0o777) == (b"code", 0o700)

@@ -79,7 +79,7 @@ def test_running_out_of_memory_is_an_error_and_the_next_call_works():
             "bags": lambda out: tables(*bags, out=out),
             "many operands": lambda out: total(a, *many, out=out),
         }
-        if not (processor().is_x86 and processor().has_fma):
+        if not processor().has_fma:
             del calls["product"]  # which BLAS makes
         for Cpu.parallel in ("never", "always"):
             tables = actop.EmbeddingTables.quantize([rows])

@@ -86,6 +86,12 @@ def test_the_affinity_on_windows(own, every, cores, monkeypatch):
     assert windows.Windows().affinity() == cores
 
 
+def test_the_memory_on_windows(monkeypatch):
+    status = SimpleNamespace(GlobalMemoryStatusEx=lambda: {"TotalPhys": 2**33, "AvailPhys": 2**30})
+    monkeypatch.setitem(sys.modules, "win32api", status)
+    assert windows.Windows().memory_bytes() == 2**33
+
+
 USER, STRANGER, SYSTEM, USERS = "S-1-5-21-7-1001", "S-1-5-21-7-1002", "S-1-5-18", "S-1-5-32-545"
 ALLOW, DENY, FULL, MODIFY, READ = 0, 1, 0x1F01FF, 0x1301BF, 0x1200A9
 

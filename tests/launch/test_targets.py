@@ -1,6 +1,5 @@
 """The machine code itself, and processors narrower than this one."""
 
-import platform
 import re
 
 import numpy as np
@@ -15,10 +14,6 @@ from actop.kernels.toolkit import cpu_thread, cpu_vectors
 from actop.launch import jit, llvm
 from actop.launch.cpu.processor import described
 from tests.support import script
-
-on_x86 = pytest.mark.skipif(
-    platform.machine() not in ("x86_64", "AMD64"), reason="names x86 features"
-)
 
 CHECK = """
     import ml_dtypes, numpy as np, scipy.special, actop
@@ -47,7 +42,7 @@ CHECK = """
 """
 
 
-@on_x86
+@pytest.mark.x86
 @pytest.mark.parametrize(
     ("name", "features"), [("x86-64", ""), ("haswell", "+avx,+avx2,+fma,+f16c")]
 )

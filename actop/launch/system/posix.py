@@ -13,6 +13,9 @@ class System:
     def last_cache_bytes(self) -> int | None:
         return None
 
+    def memory_bytes(self) -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
     def core_limits(self) -> dict[str, int]:
         """Gives the fixed limits on how many cores are worth using, by their reasons."""
         return {}

@@ -27,6 +27,11 @@ class Windows(System):
         sizes = (each for kind, each in _RECORD.iter_unpack(records.raw) if kind == _OF_A_CACHE)
         return max(sizes, default=None)
 
+    def memory_bytes(self) -> int:
+        import win32api
+
+        return win32api.GlobalMemoryStatusEx()["TotalPhys"]
+
     def affinity(self) -> int | None:
         """A mask covers only 64 cores, so one that has all of those is no limit."""
         import win32process

@@ -50,12 +50,13 @@ class Windows(System):
             user, _ = security.GetTokenInformation(token, security.TokenUser)
             parts = security.OWNER_SECURITY_INFORMATION | security.DACL_SECURITY_INFORMATION
             descriptor = security.GetFileSecurity(str(folder), parts)
-        except security.error as error:
-            raise OSError(f"cannot tell who may write to {folder}: {error.strerror}") from None
-        if (rights := descriptor.GetSecurityDescriptorDacl()) is None:  # which lets everyone in
-            return False
+            if (rights := descriptor.GetSecurityDescriptorDacl()) is None:  # so anyone may write
+                return False
+            entries = list(map(rights.GetAce, range(rights.GetAceCount())))
+        except (security.error, NotImplementedError) as error:  # as for a conditional right
+            raise OSError(f"cannot tell who may write to {folder}: {error}") from None
         writers = [descriptor.GetSecurityDescriptorOwner()]
-        for (kind, _), mask, *_, who in map(rights.GetAce, range(rights.GetAceCount())):
+        for (kind, _), mask, *_, who in entries:
             writers += [who] * bool(kind == security.ACCESS_ALLOWED_ACE_TYPE and mask & _WRITING)
         others = {security.ConvertSidToStringSid(each) for each in writers if each != user}
         return all(name in _TRUSTED or name.startswith(_OF_AN_APP) for name in others)

@@ -10,7 +10,6 @@ import click
 import numpy as np
 from huggingface_hub import hf_hub_download
 from PIL import Image, ImageOps
-from rich.console import Console
 from rich.progress import track
 from safetensors.numpy import load_file
 
@@ -63,12 +62,12 @@ def load_image(path):
 def main(paths):
     layers = prepare(load_file(hf_hub_download(NAME, "model.safetensors")))
     labels = json.loads(Path(hf_hub_download(LABELS, "config.json")).read_bytes())["id2label"]
-    for path in track(paths, "Looking", console=Console(stderr=True), transient=True):
+    for path in track(paths, "Looking", transient=True):
         (chances,) = actop.softmax(logits(layers, load_image(path)[None]))
         best = (
             f"{chances[i]:.1%} {labels[str(i)].split(',')[0]}" for i in chances.argsort()[:-4:-1]
         )
-        click.echo(f"{click.format_filename(path)}: {', '.join(best)}")
+        print(f"{click.format_filename(path)}: {', '.join(best)}")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 
 import click
 import numpy as np
-from rich.console import Console
+from numpy.lib.stride_tricks import sliding_window_view
 from rich.progress import track
 
 import actop
@@ -109,17 +109,12 @@ def main(file, steps):
     text = np.frombuffer(file.read() if file else "".join(topics.values()).encode(), np.uint8)
     if len(text) <= LENGTH:
         raise click.UsageError(f"the text must be longer than {LENGTH} bytes")
-    rng, windows = (
-        np.random.default_rng(0),
-        np.lib.stride_tricks.sliding_window_view(text, LENGTH + 1),
-    )
+    rng, windows = np.random.default_rng(0), sliding_window_view(text, LENGTH + 1)
     train = trainer(initial(rng))
-    for step in track(
-        range(1, steps + 1), "Training", console=Console(stderr=True), transient=True
-    ):
+    for step in track(range(1, steps + 1), "Training", transient=True):
         loss = train(windows[rng.integers(len(windows), size=BATCH)], step)
         if step in (1, steps) or step % 100 == 0:
-            click.echo(f"step {step}: {loss / np.log(2):.2f} bits per byte")
+            print(f"step {step}: {loss / np.log(2):.2f} bits per byte")
 
 
 if __name__ == "__main__":

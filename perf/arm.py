@@ -180,9 +180,8 @@ def share_of_peak(loop, core, mca):
         report = subprocess.check_output(command, input="\n".join(lines), text=True)
         return int(re.search(r"Total Cycles:\s+(\d+)", report)[1])
 
-    return cycles(line for line in loop.lines if line.startswith("fmla")) / cycles(
-        ["loop:", *loop.lines[:-1], "b.ne loop"]
-    )
+    alone = cycles(line for line in loop.lines if line.startswith("fmla"))
+    return alone / cycles(["loop:", *loop.lines[:-1], "b.ne loop"])
 
 
 @click.command(help=__doc__)

@@ -44,9 +44,8 @@ class Windows(System):
         import win32security as security
 
         try:
-            token = security.OpenProcessToken(
-                win32process.GetCurrentProcess(), security.TOKEN_QUERY
-            )
+            process = win32process.GetCurrentProcess()
+            token = security.OpenProcessToken(process, security.TOKEN_QUERY)
             user, _ = security.GetTokenInformation(token, security.TokenUser)
             parts = security.OWNER_SECURITY_INFORMATION | security.DACL_SECURITY_INFORMATION
             descriptor = security.GetFileSecurity(str(folder), parts)
@@ -57,7 +56,8 @@ class Windows(System):
             raise OSError(f"cannot tell who may write to {folder}: {error}") from None
         writers = [descriptor.GetSecurityDescriptorOwner()]
         for (kind, _), mask, *_, who in entries:
-            writers += [who] * bool(kind == security.ACCESS_ALLOWED_ACE_TYPE and mask & _WRITING)
+            if kind == security.ACCESS_ALLOWED_ACE_TYPE and mask & _WRITING:
+                writers.append(who)
         others = {security.ConvertSidToStringSid(each) for each in writers if each != user}
         return all(name in _TRUSTED or name.startswith(_OF_AN_APP) for name in others)
 

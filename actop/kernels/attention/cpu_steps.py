@@ -82,7 +82,7 @@ class _Steps:
         self.planner.add(Loop(program, precision, source.layout.shape, [source], [target]))
 
     def tiles(self, *, is_weighted: bool) -> int:
-        width = processor().registers // 8
+        width = processor().tile_vectors
         return Tiles(self.precision, self.precision.name, 6, width, is_weighted).address()
 
     def reading(self, buffer: Buffer, *, of_scores: bool) -> Reading:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from actop.kernels.convolution.cpu_patch import Phases
-from actop.kernels.convolution.cpu_tiles import Lanes, panel_vectors
+from actop.kernels.convolution.cpu_tiles import Lanes
 from actop.kernels.convolution.geometry import CHANNEL, COLUMN, Box, Geometry
 from actop.launch.cpu.limits import get_num_threads
 from actop.launch.cpu.processor import processor
@@ -101,7 +101,7 @@ class Choice(NamedTuple):
     def _tile_cycles(self, block: Box) -> float:
         """A cycle has two multiply-adds or two loads, but a vector across cache lines takes two."""
         rows, vectors = self.sums_shape(block)
-        height, width = min(rows, 6), min(vectors, panel_vectors())
+        height, width = min(rows, 6), min(vectors, processor().tile_vectors)
         loads = {
             Lanes.CHANNELS: height + width,
             Lanes.DEPTHWISE: height * width + width,

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 from actop.codegen.builder import WORD, Int
 from actop.kernels.convolution.cpu_patch import Memory, Patch
 from actop.kernels.convolution.cpu_scratch import Blocks, scratch
-from actop.kernels.convolution.cpu_tiles import Gathered, Gemm, Lanes, Matrix, panel_vectors
+from actop.kernels.convolution.cpu_tiles import Gathered, Gemm, Lanes, Matrix
 from actop.kernels.convolution.geometry import CHANNEL, COLUMN, IMAGE, ROW, Box, Filters
 from actop.kernels.toolkit import words
 from actop.kernels.toolkit.cpu_copy import Call
 from actop.kernels.toolkit.cpu_thread import CpuThread
 from actop.kernels.toolkit.epilogue import finish_row
+from actop.launch.cpu.processor import processor
 from actop.launch.job import moved
 from actop.launch.kernel import Kernel
 
@@ -67,7 +68,7 @@ class _Forward(CpuThread[Scheme]):
         self.own = own = words.read(Forward, self.words)
         self.steps, largest = self.unread_words(), own.blocks.block
         self.taps = own.filters.shape.row * own.filters.shape.column
-        self.width = (largest.channel + lanes - 1 & -lanes).min(panel_vectors() * lanes)
+        self.width = (largest.channel + lanes - 1 & -lanes).min(processor().tile_vectors * lanes)
         self.along_pixels = self.scheme.lanes is Lanes.PIXELS
         panel = own.channels * self.taps * self.width * self.size * (not self.along_pixels)
         table = largest.pixels * WORD

@@ -13,7 +13,7 @@ from actop.kernels.convolution.cpu_blocks import Choice, count_blocks, patch_ele
 from actop.kernels.convolution.cpu_forward import OUTER_AXES, Forward, Scheme, Scratch
 from actop.kernels.convolution.cpu_patch import Patch, odd_lines
 from actop.kernels.convolution.cpu_scratch import Blocks
-from actop.kernels.convolution.cpu_tiles import Lanes, panel_vectors
+from actop.kernels.convolution.cpu_tiles import Lanes
 from actop.kernels.convolution.cpu_weights import WeightGradient, Weights
 from actop.kernels.convolution.geometry import (
     CHANNEL,
@@ -116,7 +116,7 @@ class CpuSteps(Steps):
         groups = 1 if lanes is Lanes.DEPTHWISE else geometry.groups
         whole, taps = _across_groups(filters, geometry, lanes).shape, math.prod(filters.shape[2:])
         channels = ceil_div(inputs, ceil_div(inputs * taps, max(_MC, taps)))
-        width = panel_vectors() * vector * (2 if taps == 1 else 1)
+        width = processor().tile_vectors * vector * (2 if taps == 1 else 1)
         block = whole._replace(image=min(whole.image, width), channel=channels)
         held = block.image if lanes is Lanes.DEPTHWISE else channels
         all_pixels = Box._make(dz.layout.shape)._replace(channel=1)

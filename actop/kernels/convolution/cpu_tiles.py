@@ -57,11 +57,6 @@ class Gemm(NamedTuple):
     adds: Int  # whether c has a value already
 
 
-def panel_vectors() -> int:
-    """Gives NR in vectors. With an MR of 6, a tile fills three quarters of the registers."""
-    return processor().registers // 8
-
-
 def address(lanes: Lanes, precision: Precision, order: Order = Order.C_FIRST) -> int:
     def emit(code: Code) -> None:
         math = Simd(code, precision, processor().lanes(precision))
@@ -71,7 +66,7 @@ def address(lanes: Lanes, precision: Precision, order: Order = Order.C_FIRST) ->
 
 
 def _blocks(math: Simd, lanes: Lanes, order: Order, whole: Gemm) -> None:
-    code, widest, is_table = math.code, panel_vectors(), lanes is Lanes.PIXELS
+    code, widest, is_table = math.code, processor().tile_vectors, lanes is Lanes.PIXELS
     vectors = (whole.n * math.size).ceil_div(math.nbytes)
     (a, rows, m, steps, depth), (b, stride) = whole.a, whole.b
     kc = depth.ceil_div(depth.ceil_div(_MOST_KC))

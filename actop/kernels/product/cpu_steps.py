@@ -93,7 +93,8 @@ def wins(sizes: Sizes, precision: Precision) -> bool:
 def _scheme(sizes: Sizes, precision: Precision, b_itemsize: int) -> Scheme:
     size, (a_step, b_step) = precision.bits // 8, sizes.depth.strides
     lanes, has_32 = processor().lanes(precision), processor().registers == 32
-    vectors = min(1 << (ceil_div(sizes.columns.extent, lanes) - 1).bit_length(), 4 if has_32 else 2)
+    needed = 1 << (ceil_div(sizes.columns.extent, lanes) - 1).bit_length()
+    vectors = min(needed, processor().tile_vectors)
     is_a_dense, rows = a_step == size, sizes.rows.extent
     is_thin = rows <= _FEW_ROWS or sizes.columns.extent <= lanes // 4
     if is_a_dense and b_step == b_itemsize and is_thin and sizes.depth.extent >= 8 * lanes:
@@ -118,7 +119,7 @@ def _scheme(sizes: Sizes, precision: Precision, b_itemsize: int) -> Scheme:
 
 def coded_scheme(sizes: Sizes, precision: Precision, form: Grouped, is_transposed: bool) -> Scheme:
     """Chooses a scheme for a quantized b, and an `a` that is contiguous along K."""
-    rows, vectors = sizes.rows.extent, processor().registers // 8
+    rows, vectors = sizes.rows.extent, processor().tile_vectors
     packing, height = Packing.ALONG_ROWS if is_transposed else Packing.ALONG_COLUMNS, 6
     if rows <= 4 * vectors and not is_transposed:
         packing, height = Packing.DOTS, min(1 << (rows - 1).bit_length(), 2 * vectors)

@@ -20,6 +20,11 @@ class Processor:
     converts_float16: bool = False
     gains_by_lockstep: bool = False  # whether several vectors should take each operation together
 
+    @property
+    def tile_vectors(self) -> int:
+        """NR in vectors. With an MR of 6, a tile then fills three quarters of the registers."""
+        return self.registers // 8
+
     def lanes(self, precision: Precision) -> int:
         return self.vector_bytes * 8 // precision.bits
 

@@ -48,10 +48,6 @@ class Benchmark:
     def range(self, group="all"):
         return " to ".join(dict.fromkeys([self.lowest(group), self.highest(group)]))
 
-    def with_peer(self, name):
-        """The figure, and the initial of the peer that it is against."""
-        return f"{self(name)} {self.figure(name).against[0]}"
-
     def us(self, name, whose="value"):
         """Microseconds, with a decimal below 100. `whose` may be "peer"."""
         time = getattr(self.figure(name), whose)

@@ -15,6 +15,7 @@ from actop.launch.job import ceil_div
 MOST_PATCH, MOST_SUMS = 2**17, 2**18
 _KC, _MOST_KC = 600, 4096  # the steps of K in a packed panel of filters
 _RUN_KC = 288  # the steps of K that a patch of a channels-last image should have room for
+_MOST_TAPS_APART = 128  # in a channels-last patch, where each takes a line of the L1 cache
 # Cycles for a vector's worth of elements.
 _COPY, _TRANSPOSE, _EPILOGUE, _FETCH = 2, 6, 12, 4
 _LATENCY = 8  # multiply-adds that must be in flight
@@ -77,8 +78,12 @@ class Choice(NamedTuple):
         return self.result._replace(channel=self.result.channel // self.groups)
 
     @property
+    def taps(self) -> int:
+        return self.geometry.rows.taps * self.geometry.columns.taps
+
+    @property
     def k(self) -> int:
-        return self.inputs * self.geometry.rows.taps * self.geometry.columns.taps
+        return self.inputs * self.taps
 
     @property
     def vector(self) -> int:
@@ -86,7 +91,8 @@ class Choice(NamedTuple):
 
     @property
     def patch_axis(self) -> int:
-        return {Lanes.PIXELS: COLUMN, Lanes.DEPTHWISE: CHANNEL}.get(self.lanes, self.x_axis)
+        own = self.x_axis if self.taps <= _MOST_TAPS_APART else COLUMN
+        return {Lanes.PIXELS: COLUMN, Lanes.DEPTHWISE: CHANNEL}.get(self.lanes, own)
 
     @property
     def sums_axis(self) -> int:
@@ -133,10 +139,9 @@ class Choice(NamedTuple):
 
         A patch needs room for long runs of a channels-last image, or memory would be read slowly.
         """
-        taps = self.k // self.inputs
-        channels = min(self.inputs, max(_RUN_KC // taps, 1)) if self.x_axis == CHANNEL else 1
+        channels = min(self.inputs, max(_RUN_KC // self.taps, 1)) if self.x_axis == CHANNEL else 1
         channels = block.channel if self.lanes is Lanes.DEPTHWISE else channels
-        most = max(MOST_PATCH // (channels * self.size), 4 * taps)
+        most = max(MOST_PATCH // (channels * self.size), 4 * self.taps)
         sums = math.prod(self.sums_shape(block)) * processor().vector_bytes
         return sums <= MOST_SUMS and patch_elements(self.geometry, block) <= most
 
@@ -144,9 +149,8 @@ class Choice(NamedTuple):
         """Chooses the input channels in a block of K: whole vectors, if there is room."""
         most = MOST_PATCH // (patch_elements(self.geometry, block) * self.size)
         if self.lanes is not Lanes.PIXELS:
-            taps = self.k // self.inputs
-            least = min(self.vector, _MOST_KC // taps) * needs_vectors
-            most = min(most, max(_KC // taps, least))
+            least = min(self.vector, _MOST_KC // self.taps) * needs_vectors
+            most = min(most, max(_KC // self.taps, least))
         step = self.vector if most >= self.vector else 1
         parts = ceil_div(self.inputs, max(most // step * step, 1))
         return min(ceil_div(self.inputs, parts * step) * step, self.inputs)

@@ -28,6 +28,7 @@ _LONG = 2**14  # columns, from which a row may be better streamed than held
 _SMALL_TEAM, _ROWS_FOR_SMALL_TEAMS = 256, 512
 _CACHED_ROW = 2**17  # bytes; with two such on each multiprocessor, they fill the L2 cache
 _SPARE, _LEAST_REGISTERS, _MOST_REGISTERS = 32, 64, 255  # of a thread: beside its values; in all
+_MANY_REGISTERS = 128  # of a thread; with more, too few warps are resident to hide its latencies
 # A team that also sums a weight's gradient takes several rows, and has a row of scratch.
 _LEAST_STEPS, _MOST_STEPS = 8, 64
 _SUMMING_THREADS = 2**16  # as many as run at once
@@ -87,12 +88,19 @@ def _along(rows: Rows, kernel: Kernel) -> RowScheme | None:
             return _streamed(rows, kernel, lanes)
     if length > _MOST_HELD * _LARGEST_TEAM:
         return None
-    team = _enough(length, _MOST_HELD if lanes > 1 and not rows.has_sums else _FEW)
+    holds_few = lanes == 1 or rows.has_sums or _is_crowded(rows, kernel)
+    team = _enough(length, _FEW if holds_few else _MOST_HELD)
     if written := [rows.operands[i].itemsize for i in kernel.outputs if i not in rows.per_row]:
         loads = max(length * min(written) // LOAD_BYTES, 1)
         team = max(team, min(1 << loads.bit_length() - 1, _LEAST_TEAM))
     team = min(team, _LARGEST_TEAM)
     return RowScheme(rows.per_row, False, (), team, ceil_div(length, team * lanes), lanes, True)
+
+
+def _is_crowded(rows: Rows, kernel: Kernel) -> bool:
+    """Whether a thread's values would leave few warps resident, and a larger team would fit."""
+    fits = _enough(rows.along.extent, _FEW) * _registers(rows, kernel, _FEW) <= REGISTERS
+    return fits and _registers(rows, kernel, _MOST_HELD) > _MANY_REGISTERS
 
 
 def _is_skewable(rows: Rows, kernel: Kernel) -> bool:

@@ -131,21 +131,26 @@ def conv(run):
 
 
 def conv_gradients(run):
-    """The time of conv2d's sums over that of their gradient for x; and for the weight."""
+    """The gradients for x and for the weight, against conv2d's own forward and against PyTorch."""
+    import torch
+
     import actop
 
     for title, cell in _in_layouts(run, RESNET + DEPTHWISE).items():
-        x, weight, _ = cell.arrays()
+        x, weight = map(torch.from_numpy, cell.arrays()[:2])
         dy, backward = actop.conv2d.vjp(x, weight, **cell.options)
-        calls = {f"d{name}": partial(backward, dy, wrt=name) for name in ("x", "weight")}
-        for own, call in zip((x, weight), calls.values(), strict=True):  # both are adjoints
-            assert_close(np.sum(own * call(), dtype=float), np.sum(dy * dy, dtype=float))
-        forward = {"forward": partial(actop.conv2d, x, weight, **cell.options)}
-        times = run.race(calls | forward, ours=calls)
-        for name in calls:
-            run.speedup(
-                f"{title}, {name}", times, "forward", ours=name, least=0.9 if name == "dx" else None
-            )
+        geometry = [cell.stride] * 2, [cell.padding] * 2, [1, 1], False, [0, 0], cell.groups
+        theirs = partial(torch.ops.aten.convolution_backward, dy, x, weight, None, *geometry)
+        for place, (name, least) in enumerate({"x": 0.9, "weight": None}.items()):
+            calls = {
+                "actop": partial(backward, dy, wrt=name),
+                "forward": partial(actop.conv2d, x, weight, **cell.options),
+                "PyTorch": partial(theirs, [each == place for each in range(3)]),
+            }
+            assert_close(calls["actop"](), calls["PyTorch"]()[place], 1e-4)
+            times = run.race(calls)
+            run.speedup(f"{title}, d{name}", times, "forward", least=least)
+            run.speedup(f"{title}, d{name}, PyTorch", times, "PyTorch", least=least)
 
 
 def conv_memory(run):

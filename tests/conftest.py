@@ -1,6 +1,7 @@
 import os
 import signal
 import tempfile
+from unittest import mock
 
 # Before actop is imported. Workers and subprocesses inherit it, so each kernel compiles once.
 if "ACTOP_CACHE_DIR" not in os.environ:
@@ -79,5 +80,6 @@ def interruptible():
 @pytest.fixture(autouse=True)
 def _clean_state():
     torch.manual_seed(0)
-    yield
+    with mock.patch.dict(os.environ):  # where a Dask cluster leaves OMP_NUM_THREADS=1
+        yield
     actop.set_num_threads(2**20)

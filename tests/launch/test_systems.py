@@ -195,5 +195,5 @@ def test_tensors_run_on_torchs_threads_even_if_numba_has_no_openmp():
         assert threads_of_a_launch() & {*workers.idents}
         """,
         NUMBA_THREADING_LAYER="workqueue",
-        OMP_NUM_THREADS="3",  # an earlier test's Dask cluster leaves it at 1
+        OMP_NUM_THREADS="3",
     )

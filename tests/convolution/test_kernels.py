@@ -235,6 +235,12 @@ def test_a_weights_gradient_over_many_equal_terms(kind, shape, outputs, taps, gr
     _check_equal_terms(kind, shape, outputs, taps, groups, term)
 
 
+@pytest.mark.parametrize(("shape", "taps"), [((256, 1, 5, 5), 3), ((500_000, 1, 1, 1), 1)])
+@pytest.mark.parametrize("term", [0.1, 0.7])
+def test_the_same_by_fft(kind, shape, taps, term):
+    _check_equal_terms(kind, shape, 1, taps, 1, term, method="fft")
+
+
 @pytest.mark.parametrize("outputs", [1, 2])
 @pytest.mark.parametrize("term", [0.1, np.inf])
 def test_a_gpu_sums_each_split_in_blocks(monkeypatch, outputs, term):
@@ -246,9 +252,9 @@ def test_a_gpu_sums_each_split_in_blocks(monkeypatch, outputs, term):
     )
 
 
-def _check_equal_terms(kind, shape, outputs, taps, groups, term):
+def _check_equal_terms(kind, shape, outputs, taps, groups, term, **options):
     weight = np.ones((outputs, shape[1] // groups, taps, taps), np.float32)
     x, pixels = np.full(shape, term, np.float32), [side - taps + 1 for side in shape[2:]]
     arrays = map(kind.send, (np.ones((), np.float32), x, weight))
-    found = kind.fetch(actop.conv2d.backward(*arrays, groups=groups, wrt="weight"))
+    found = kind.fetch(actop.conv2d.backward(*arrays, groups=groups, wrt="weight", **options))
     np.testing.assert_allclose(found, float(x.flat[0]) * shape[0] * np.prod(pixels), rtol=1e-5)

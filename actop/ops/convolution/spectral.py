@@ -15,6 +15,7 @@ from actop.ops.layer import Layer
 from actop.ops.product.sums import Matmul
 
 _CPU_SCRATCH, _GPU_SCRATCH = 2**27, 2**30  # bytes
+_MOST_IN_SINGLE = 256  # images, whose spectra a float32 product still sums to within 1e-5
 _COPIES = 4  # of a plane at once: its padded self, its spectrum, that transposed, the FFT's work
 
 
@@ -65,6 +66,7 @@ def correlate(geometry: Geometry, dtype: str, x: Array, dz: Array, out: Array) -
     images = x.reshape(len(x), geometry.groups, -1, *x.shape[2:]).swapaxes(0, 2)
     images = images.reshape(len(images), -1, *x.shape[2:])  # with groups, a copy
     swapped = Geometry(rows, columns, geometry.groups)
+    dtype = "float64" if len(x) > _MOST_IN_SINGLE else dtype
     convolve(swapped, dtype, images, dz.swapaxes(0, 1), out.swapaxes(0, 1))
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from actop.launch.system import system
+
 
 @contextmanager
 def postponed() -> Iterator[None]:
@@ -29,12 +31,12 @@ def postponed() -> Iterator[None]:
             for number in map(int, signal.valid_signals()):
                 if callable(handler := signal.getsignal(number)):
                     handlers[number] = handler
-                    signal.signal(number, note)
+                    system.replace_handler(number, note)
         yield
     finally:
         try:
             for number, handler in handlers.items():
-                signal.signal(number, handler)
+                system.replace_handler(number, handler)
         finally:
             is_over = True  # any sooner, and a signal would stop its own handler being put back
         for number, frame in received.items():

@@ -1,5 +1,6 @@
 """Ctrl-C at any point of a first call reaches the caller and leaves the process usable."""
 
+import faulthandler
 import itertools
 import signal
 import sys
@@ -74,6 +75,19 @@ def test_a_postponed_signal_arrives_after_the_block():
         steps.append("finished")
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert steps == ["finished"]
+
+
+@pytest.mark.posix
+def test_a_handler_in_c_is_kept(interruptible, tmp_path):
+    with open(tmp_path / "dump", "w") as dump:
+        faulthandler.register(signal.SIGINT, dump)
+        try:
+            with interrupts.postponed():
+                pass
+            signal.raise_signal(signal.SIGINT)
+        finally:
+            faulthandler.unregister(signal.SIGINT)
+    assert "test_a_handler_in_c_is_kept" in (tmp_path / "dump").read_text()
 
 
 def test_the_handler_is_put_back_wherever_the_signal_falls(interruptible):

@@ -1,5 +1,6 @@
 """Linux, which answers in /proc and /sys."""
 
+import ctypes
 import itertools
 import math
 import os
@@ -8,6 +9,7 @@ from pathlib import Path
 from actop.launch.system.posix import System
 
 _FORKED_WITHOUT_EXEC = 0x40
+_SOFT_PAUSE = 1  # which keeps OpenMP's settings
 _FLAGS_FIELD = 6  # in /proc/self/stat, counted from after the command's name
 
 
@@ -23,8 +25,13 @@ class Linux(System):
         quota = cgroup_quota()
         return {"the cgroup's quota": max(1, int(quota))} if quota < math.inf else {}
 
-    def affinity(self) -> int:
-        return len(os.sched_getaffinity(0))
+    def affinity(self, thread: int = 0) -> int:
+        return len(os.sched_getaffinity(thread))
+
+    def end_openmp_team(self, library: ctypes.CDLL) -> None:
+        """GNU's OpenMP would wait in the child for the team's threads. It makes a new one."""
+        if pause := getattr(library, "omp_pause_resource_all", None):  # TBB has no need of it
+            pause(_SOFT_PAUSE)
 
     def was_forked(self) -> bool:
         try:

@@ -1,10 +1,20 @@
 """What actop asks of an operating system, with the answers that POSIX gives."""
 
 import ctypes
+import functools
 import os
+import signal
 import stat
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+_SIGACTION_BYTES = 256  # more than any system's structure
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 class System:
@@ -20,13 +30,25 @@ class System:
         """Gives the fixed limits on how many cores are worth using, by their reasons."""
         return {}
 
-    def affinity(self) -> int | None:
-        """Counts the cores that the calling thread may run on."""
+    def affinity(self, thread: int = 0) -> int | None:
+        """Counts the cores that a thread may run on: by its native id, or else the calling one."""
         return None
 
     def was_forked(self) -> bool:
         """Tells whether this process began as a fork, perhaps before actop was imported."""
         return False
+
+    def end_openmp_team(self, library: ctypes.CDLL) -> None:
+        """Ends the calling thread's team in a library's OpenMP, if a fork would break it."""
+
+    def replace_handler(self, number: int, handler: Callable[..., Any]) -> None:
+        """Changes a signal's handler in Python, and keeps any in C, such as faulthandler's."""
+        sigaction, action = _libc().sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
+        sigaction(number, None, action)
+        try:
+            signal.signal(number, handler)
+        finally:
+            sigaction(number, action, None)
 
     def is_private(self, folder: Path) -> bool:
         """Tells whether only this user and the administrator can write to a folder."""
@@ -36,7 +58,7 @@ class System:
 
     def yield_function(self) -> Any:
         """Gives the C function that offers the calling thread's core to another thread."""
-        return ctypes.CDLL(None).sched_yield
+        return _libc().sched_yield
 
     def linked(self, extension: str, name: str) -> ctypes.CDLL:
         """Opens the library of this name that a loaded extension module's file is linked to."""

@@ -1,7 +1,9 @@
 """Windows, which answers through pywin32."""
 
 import ctypes
+import signal
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +34,15 @@ class Windows(System):
 
         return win32api.GlobalMemoryStatusEx()["TotalPhys"]
 
-    def affinity(self) -> int | None:
+    def affinity(self, thread: int = 0) -> int | None:
         """A mask covers only 64 cores, so one that has all of those is no limit."""
         import win32process
 
         own, every = win32process.GetProcessAffinityMask(win32process.GetCurrentProcess())
         return None if own == every else (own & 2**64 - 1).bit_count()
+
+    def replace_handler(self, number: int, handler: Callable[..., Any]) -> None:
+        signal.signal(number, handler)
 
     def is_private(self, folder: Path) -> bool:
         import win32process

@@ -12,6 +12,7 @@ import threading
 import warnings
 from functools import partial
 
+import numba
 import numpy as np
 
 import actop
@@ -53,6 +54,8 @@ def main(host, quick=""):
     warnings.simplefilter("error", RuntimeWarning)
     if host == "threaded":
         threading.Thread(target=threading.Event().wait, daemon=True).start()
+    if host in ("openmp", "threaded"):
+        numba.get_num_threads()  # which starts its threading layer
     if host == "openmp":
         gate.chosen_pool, gate.choose_at = NUMBAS_POOL, NEVER
     children = {"forked": 1, "crowded": 2 * actop.get_num_threads()}.get(host)

@@ -1,9 +1,10 @@
-"""actop as a guest: threads, forks and shutdown, on each of numba's threading layers."""
+"""actop as a guest: threads, forks and shutdown, alone and beside numba's threading layers."""
 
 import ctypes.util
 import os
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from tests.support import python
 pytestmark = pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two cores")
 
 PRELUDE = """
-import multiprocessing, os, sys, threading, time
+import multiprocessing, os, signal, sys, threading, time
 import numpy as np
 X = np.linspace(-4, 4, 2**21, dtype=np.float32)
 
@@ -24,6 +25,7 @@ def check(operator=None):
 def in_fork(function):
     pid = os.fork()
     if not pid:
+        signal.alarm(100)  # in case it hangs
         try:
             function()
         except BaseException:
@@ -48,9 +50,21 @@ def goes_parallel():
 """
 
 
-@pytest.fixture(params=["omp", "workqueue", "tbb"])
-def run(request, tmp_path):
-    layer, libraries = request.param, Path(sys.prefix, "lib")
+@pytest.fixture
+def run(tmp_path):
+    usual = {"NUMBA_NUM_THREADS": "2", "OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
+    usual["PYTHONWARNINGS"] = "ignore::DeprecationWarning"  # Python 3.12 warns of any such fork
+
+    def run(*texts, **environment):
+        (tmp_path / "host.py").write_text(PRELUDE + "".join(map(textwrap.dedent, texts)))
+        return python(tmp_path / "host.py", timeout=120, **usual | environment)
+
+    return run
+
+
+def _choosing(layer):
+    """The environment in which numba has this threading layer."""
+    libraries = Path(sys.prefix, "lib")
     if layer == "tbb" and not (
         list(libraries.glob("libtbb.so.12")) or ctypes.util.find_library("tbb")
     ):
@@ -58,20 +72,17 @@ def run(request, tmp_path):
     if layer == "omp" and not any(map(ctypes.util.find_library, ("gomp", "vcomp140"))):
         pytest.skip("neither GNU's OpenMP nor Microsoft's is installed")
     search = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(libraries)]))
-    usual = {"NUMBA_THREADING_LAYER": layer, "NUMBA_NUM_THREADS": "2", "OMP_NUM_THREADS": "2"}
-    usual |= {"LD_LIBRARY_PATH": search, "OPENBLAS_NUM_THREADS": "1"}
-    usual["PYTHONWARNINGS"] = "ignore::DeprecationWarning"  # Python 3.12 warns of any such fork
-
-    def run(text, **environment):
-        (tmp_path / "host.py").write_text(PRELUDE + textwrap.dedent(text))
-        return python(tmp_path / "host.py", timeout=120, **usual | environment)
-
-    run.layer = layer
-    return run
+    return {"NUMBA_THREADING_LAYER": layer, "LD_LIBRARY_PATH": search}
 
 
-def test_many_threads_make_their_first_calls_at_once(run):
-    done = run("""
+@pytest.fixture(params=["omp", "workqueue", "tbb"])
+def on_layer(request, run):
+    """Runs a program that has started numba's threads."""
+    return partial(run, "import numba; numba.get_num_threads()\n", **_choosing(request.param))
+
+
+def test_many_threads_make_their_first_calls_at_once(on_layer):
+    done = on_layer("""
         import actop
         from concurrent.futures import ThreadPoolExecutor
         shared, barrier = actop.activation(lambda x: np.tanh(x)), threading.Barrier(8)
@@ -128,8 +139,8 @@ def test_the_gil_is_released():
 
 
 @pytest.mark.fork
-def test_fork_spawn_and_exit_after_threads_were_used(run):
-    done = run("""
+def test_fork_spawn_and_exit_after_threads_were_used(on_layer):
+    done = on_layer("""
         import atexit, actop
         def child():
             check(); check(actop.activation(lambda x: np.tanh(x) + 0))
@@ -202,7 +213,8 @@ def test_beside_torch(run):
     """)
 
 
-def test_the_hosts_settings_are_left_alone(run):
+@pytest.mark.parametrize("layer", ["omp", "workqueue", "tbb"])
+def test_the_hosts_settings_are_left_alone(run, layer):
     run(
         """
         import actop, numba
@@ -219,10 +231,11 @@ def test_the_hosts_settings_are_left_alone(run):
             return x
         assert quarter(np.full(64, 2.0**-1022)).view(np.int64).all()  # the workers flush nothing
         numba.set_num_threads(1)
-        check()
-        assert numba.get_num_threads() == 1
+        time.sleep(0.5)  # for its workers to stop spinning
+        assert not goes_parallel() and numba.get_num_threads() == 1
         """,
         NUMBA_NUM_THREADS="3",
+        **_choosing(layer),
     )
 
 
@@ -277,15 +290,92 @@ def test_limits_from_the_environment(run, variable):
     )
 
 
-@pytest.mark.fork
-def test_launches_use_numbas_pool_while_its_threads_are_the_busy_ones(run):
-    if run.layer != "omp":
-        pytest.skip("only OpenMP's threads are sure to go on spinning")
+@pytest.mark.proc
+def test_the_affinity_is_each_threads_own_and_may_widen(run):
+    run("""
+        del os.environ["NUMBA_NUM_THREADS"]
+        cores = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, [min(cores)])
+        import actop
+        from concurrent.futures import ThreadPoolExecutor
+        assert actop.get_num_threads() == 1
+        os.sched_setaffinity(0, cores)
+        with ThreadPoolExecutor(1) as pinned:
+            pinned.submit(os.sched_setaffinity, 0, [min(cores)]).result()
+            assert pinned.submit(actop.get_num_threads).result() == 1
+            assert actop.launch.cpu.driver.gate.limit == 2  # which the other threads obey
+            assert not pinned.submit(goes_parallel).result() and goes_parallel()
+    """)
+
+
+@pytest.mark.proc
+def test_where_openmp_binds_its_threads(run):
     run(
         """
-        import actop, numba
-        from actop.launch.cpu.driver import gate
-        from actop.launch.cpu.team import NUMBAS_POOL, OWN_POOL
+        del os.environ["NUMBA_NUM_THREADS"]
+        import torch, actop
+        assert len(os.sched_getaffinity(0)) < len(os.sched_getaffinity(os.getppid()))
+        assert actop.get_num_threads() == 2 and goes_parallel()
+        assert actop.launch.cpu.driver.gate.chosen_pool == actop.launch.cpu.team.TORCHS_POOL
+        os.environ["OMP_PROC_BIND"] = "false"
+        assert actop.get_num_threads() == len(os.sched_getaffinity(0))
+        """,
+        OMP_PROC_BIND="true",
+        OMP_PLACES="threads",
+    )
+
+
+def test_a_spawned_data_loaders_worker_keeps_to_one_thread(run):
+    run("""
+        import actop, torch
+        def threads(_):
+            return actop.get_num_threads()
+        if __name__ == "__main__":
+            options = {"num_workers": 1, "multiprocessing_context": "spawn", "collate_fn": threads}
+            assert list(torch.utils.data.DataLoader([0], **options)) == [1]
+    """)
+
+
+PRANGE = """
+    import numba
+    @numba.njit(parallel=True)
+    def total(x):
+        result = 0.0
+        for i in numba.prange(x.size):
+            result += np.exp(x[i])
+        return result
+"""
+
+
+@pytest.mark.fork
+def test_a_child_may_use_the_pools_that_only_actop_has_used(run):
+    run(
+        PRANGE,
+        """
+        import actop, torch
+        T = torch.from_numpy(X)
+        assert goes_parallel()
+        for _ in range(2):
+            actop.tanh(T)
+            in_fork(lambda: (T.exp(), total(X)))
+        """,
+        **_choosing("omp"),
+    )
+
+
+@pytest.mark.fork
+@pytest.mark.parametrize(
+    ("pool", "start"),
+    [("NUMBAS_POOL", PRANGE), ("TORCHS_POOL", "import torch; total = lambda x: torch.tensor(x)")],
+    ids=["numba", "torch"],
+)
+def test_launches_use_a_pool_while_its_threads_are_the_busy_ones(run, pool, start):
+    """Only OpenMP's threads are sure to go on spinning."""
+    run(
+        start,
+        f"""
+        import actop
+        from actop.launch.cpu import driver, team
         A = np.ones((400, 400), np.float32)
 
         def moves_to(pool, beside):
@@ -293,22 +383,16 @@ def test_launches_use_numbas_pool_while_its_threads_are_the_busy_ones(run):
             while time.monotonic() < deadline:
                 beside()
                 actop.tanh(X[:300_000])
-                if gate.chosen_pool == pool:
+                if driver.gate.chosen_pool == pool:
                     check()
                     return True
             return False
 
-        @numba.njit(parallel=True)
-        def total(x):
-            result = 0.0
-            for i in numba.prange(x.size):
-                result += np.exp(x[i])
-            return result
-
         for _ in range(2):
-            assert moves_to(NUMBAS_POOL, lambda: total(X))
+            assert moves_to(team.{pool}, lambda: total(X))
             in_fork(check)
-            assert moves_to(OWN_POOL, lambda: A @ A)
+            assert moves_to(team.OWN_POOL, lambda: A @ A)
         """,
         OPENBLAS_NUM_THREADS="2",
+        **_choosing("omp"),
     )

@@ -2,6 +2,7 @@ import ctypes
 import math
 import time
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -43,6 +44,7 @@ def test_a_pool_runs_any_function_once_for_each_task(pool, parallel_launches):
         code.give(0)
 
     counts = np.zeros(1001, np.int64)
+    numba.get_num_threads()  # which starts its pool
     launch = threads.launcher(jit.function("count", build), 0.01, (2).__int__, pool)
     for turn in range(2000):
         if turn % 100 == 0:

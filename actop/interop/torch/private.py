@@ -19,7 +19,6 @@ from actop.launch.native.arrays import StorageOffsets, Watcher
 
 _C: Any = torch._C
 
-EXTENSION: str = _C.__file__
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 bump_versions: Callable[[tuple[torch.Tensor, ...]], None] = _C._increment_version

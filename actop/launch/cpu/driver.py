@@ -38,8 +38,10 @@ class Gate(ctypes.Structure):
         ("choose_pool", ctypes.py_object),  # may change `chosen_pool`; sets `choose_at`
         *((name, ctypes.c_int64) for name in ("limit", "refresh_at", "choose_at")),
         ("layer", ctypes.c_int64),  # the address of numba's ThreadingLayer, once it has started
-        ("shares_layer", ctypes.c_int64),  # whether launches may run on that
+        ("find_layer", ctypes.py_object),  # sets that and gives it, or else zero
+        ("shares_layer", ctypes.c_int64),  # whether launches may run on it
         ("torchs_for", ctypes.c_int64),  # the address of `torch_parallel_for`, if it may be used
+        ("count_torchs", ctypes.py_object),  # then gives the threads that it runs on
         ("chosen_pool", ctypes.c_int64),
         ("launches", ctypes.c_int64),  # how many have gone to a pool
     )
@@ -47,7 +49,6 @@ class Gate(ctypes.Structure):
 
 def _after_fork() -> None:
     gate.lock, gate.refresh_at = workers.new_lock(), 0
-    gate.shares_layer = gate.torchs_for = 0
 
 
 gate = Gate(own_limit=None, limit=1, lock=workers.new_lock(), chosen_pool=OWN_POOL)
@@ -104,6 +105,18 @@ def _limit(py: Python, function: Int) -> Int:
     return limit.value
 
 
+def _borrowable(py: Python, gate: Fields, layer: Fields, pool: Int, most: Int) -> Int:
+    """Gives the threads that a launch may have of another's pool, or zero."""
+    code, threads = py.code, py.code.variable(0)
+    with code.when((pool == NUMBAS_POOL) & (gate["shares_layer"] != 0)):
+        threads.value = most.min(layer["size"])
+    with code.when((pool == TORCHS_POOL) & (gate["torchs_for"] != 0)):
+        # torch wakes all its threads, so they cannot serve under a lower limit than its own.
+        count = py.call_for_int(gate["count_torchs"])
+        threads.value = code.choose(count <= most, count, 0)
+    return threads.value
+
+
 def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
     code, own = py.code, py.fields(bound_to, Threaded)
     gate = Fields(code, Gate, code.symbol("actop_gate"))
@@ -128,32 +141,31 @@ def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
     of_library, of_thread = (_limit(py, each) for each in (own["limit"], gate["own_limit"]))
     allowed = code.variable(gate["limit"].min(of_library).min(of_thread))
     count = py.new_int(allowed.value)
-    # This may start the layer, and change the contest.
-    shares = py.call_for_int(own["shares_for"], count)
+    shares = py.call_for_int(own["shares_for"], count)  # which may change the contest
     py.release(count)
+    with code.when(gate["layer"] == 0):
+        py.call_for_int(gate["find_layer"])
     layer = Fields(code, ThreadingLayer, gate["layer"])
     with code.when(gate["layer"] != 0):
-        allowed.value = allowed.value.min(code.call_int(layer["get_num_threads"]))
+        of_numba = code.call_int(layer["get_num_threads"])
+        with code.when(of_numba < layer["size"]):  # else it is only numba's count of the cores
+            allowed.value = allowed.value.min(of_numba)
     threads, shares = allowed.value, shares.min(allowed.value).min(work.tasks)
     with code.when((shares < 2) | (contest["is_parallel"] == 0)):
         _run_alone(py, work)
         py.give_none()
 
-    # torch wakes all its threads, so they cannot serve under a lower limit than its own.
-    of_torch = code.choose(threads == of_library, gate["torchs_for"], 0)
-    with code.when((pool.value == TORCHS_POOL) & (of_torch == 0)):
-        pool.value = gate["chosen_pool"]
-    is_barred = (pool.value == NUMBAS_POOL) & (gate["shares_layer"] == 0)
-    with code.when(is_barred | feedback.is_resting(code, start.value) | (pool.value == OWN_POOL)):
+    allowed.value = _borrowable(py, gate, layer, pool.value, threads)
+    with code.when((allowed.value < 2) | feedback.is_resting(code, start.value)):
         pool.value, allowed.value = code.integer(OWN_POOL), workers.emit_hire(py, shares)
-    team = Team.allocate(py, threads, shares.min(allowed.value), py.as_int(own["chunks"]))
+    team = Team.allocate(py, allowed.value, shares.min(allowed.value), py.as_int(own["chunks"]))
     with code.when(code.call_int("PyThread_acquire_lock", gate["lock"], I32(0)) == 0):  # no waiting
         _run_alone(py, work)
         py.give_none()
 
     gate["launches"] += 1
     with py.without_gil():
-        status, gain = run_shared(code, layer, of_torch, pool.value, work, team)
+        status, gain = run_shared(code, layer, gate["torchs_for"], pool.value, work, team)
         code.call("PyThread_release_lock", VOID, gate["lock"])
     _raise_if_failed(py, status)
     end = nanoseconds(code)

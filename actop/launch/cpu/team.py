@@ -21,11 +21,11 @@ _MOST_ON_STACK = 128 * _SHARE_BYTES
 
 
 class ThreadingLayer(ctypes.Structure):
-    """The C functions of numba's threading layer, and whether to wake its idle threads too."""
+    """The C functions of numba's threading layer, its threads, and whether to wake idle ones."""
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
-        for name in ("parallel_for", "get_num_threads", "set_num_threads", "keeps_team")
+        for name in ("parallel_for", "get_num_threads", "set_num_threads", "size", "keeps_team")
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from actop.launch.cpu import driver, neighbours, pools, tuning
 from actop.launch.cpu.feedback import Contest
+from actop.launch.cpu.limits import get_num_threads
 from actop.launch.plan import Launch
 
 _HOPELESS = 1.1  # predicted to take this many times the serial time, threads are never tried
@@ -24,7 +25,8 @@ class _Shares(dict[int, int]):
         self._seconds, self._pool, self.contest = seconds, pool, Contest()
 
     def __missing__(self, threads: int) -> int:
-        if (allowed := pools.numbas_limit()) < threads:  # a full team cannot be measured now
+        allowed = min(get_num_threads(), pools.numbas_limit())
+        if allowed < threads:  # a full team cannot be measured now
             return self[allowed]
         if self._seconds == math.inf:
             return self.setdefault(threads, threads)

@@ -21,7 +21,7 @@ from actop.launch.cpu.clock import nanoseconds
 from actop.launch.cpu.feedback import Contest
 from actop.launch.cpu.limits import is_bound
 from actop.launch.cpu.status import DONE
-from actop.launch.cpu.team import NUMBAS_POOL, OWN_POOL, TORCHS_POOL
+from actop.launch.cpu.team import OWN_POOL
 from actop.launch.plan import Launch
 from actop.launch.system import system
 
@@ -123,13 +123,9 @@ def overhead(threads: int, pool: int = OWN_POOL) -> Overhead:
 
     Too high a figure is never corrected, since it keeps calls from trying threads at all.
     """
-    layer, waiting = pools.layer(), []
-    if pool == TORCHS_POOL and driver.gate.torchs_for:
-        layer = "torch"
-    elif (pool == NUMBAS_POOL or is_bound()) and pools.is_shared():
-        pool = NUMBAS_POOL
-    else:
-        pool, layer = OWN_POOL, "own"
+    if pool == driver.CHOSEN_POOL and is_bound():
+        pool = driver.gate.chosen_pool
+    pool, waiting = pool if pool in pools.sizes() else OWN_POOL, []
     if pool != OWN_POOL:
         waiting = [os.environ.get(name) for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")]
     most = _MOST_IF_SLEEPING if any(waiting) else _MOST_IF_SPINNING + threads * _MOST_PER_THREAD
@@ -146,5 +142,5 @@ def overhead(threads: int, pool: int = OWN_POOL) -> Overhead:
         per_thread = max((every - two) / max(threads - 2, 1), 1e-9) if threads > 2 else 1e-9
         return max(two - alone - 2 * per_thread, LEAST_OVERHEAD), per_thread
 
-    measured = remembered(("overhead", layer, threads, *waiting), measure)
+    measured = remembered(("overhead", pool, threads, *waiting), measure)
     return Overhead(*measured) if measured else _TYPICAL

@@ -25,6 +25,8 @@ from actop.launch.cpu.processor import CACHE_LINE, processor
 from actop.launch.native.python import Fields, Python, c_api, keep_forever, share
 from actop.launch.system import system
 
+MOST_THREADS = max(os.cpu_count() or 1, config.NUMBA_NUM_THREADS)
+
 _IDLE, _OFFERED, _RUNNING = range(3)
 # In nanoseconds:
 _SPIN = 1_000_000  # before an idle worker sleeps: longer than the Python between two calls
@@ -204,7 +206,7 @@ def _aligned(size: int) -> int:
 
 def _hire(total: int) -> int:
     with jit.indivisible():
-        serve, most = jit.function("worker", _build_thread), config.NUMBA_NUM_THREADS
+        serve, most = jit.function("worker", _build_thread), MOST_THREADS
         if not crew.seats:
             crew.seats, crew.alarms = _aligned(most * _SEAT_BYTES), _aligned(most * WORD)
         usual = threading.stack_size(_STACK_BYTES)

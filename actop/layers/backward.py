@@ -42,7 +42,8 @@ class Backward:
         wanted = tuple([place for place in places if place is not None])
         outs = None if out is None else self._outs(places, out if is_tuple else (out,))
         self._watch.check()
-        if self._sums is None:
+        # Under a transform, which may have ended since, a forward keeps an empty array.
+        if self._sums is None or any(0 in each.shape for each in self._sums):
             self.forward()
         arrays = dy, *self._inputs, *(self._sums or ())
         op = self._layer.backward(wanted, self._cast)

@@ -532,3 +532,12 @@ def test_a_layers_out_bumps_the_version_of_a_tensor(device):
     backward(y, wrt="weight", out=weight)
     with pytest.raises(ValueError, match="in place"):
         backward(y)
+
+
+@pytest.mark.parametrize("name", ["attention", "max_pool2d"])
+def test_a_backward_outlives_the_transform_that_it_was_made_in(name):
+    x = torch.randn(2, 3, 6, 6)
+    vjp = partial(getattr(actop, name).vjp, *((x, x, x) if name == "attention" else (x, 2)))
+    with torch.autograd.forward_ad.dual_level():
+        y, backward = vjp()
+    torch.testing.assert_close(backward(y), vjp()[1](y))

@@ -24,7 +24,8 @@ def test_every_input_joins_autograd_to_any_order(device, method):
 
     leaves = _leaves(device, (2, 2, 4, 3), (4, 1, 3, 2), (4,), (4, 2, 3), (3,))
     checks = {"fast_mode": True, "nondet_tol": 1e-12}
-    assert gradcheck(layer, leaves, check_forward_ad=True, check_batched_grad=True, **checks)
+    batched = {"check_batched_grad": True, "check_batched_forward_grad": True}
+    assert gradcheck(layer, leaves, check_forward_ad=True, **batched, **checks)
     assert gradgradcheck(layer, leaves, **checks)
 
 

@@ -42,7 +42,8 @@ def test_first_and_second_derivatives(name):
 )
 def test_every_mode_with_a_per_channel_input(operator, device):
     inputs = leaves((2, 3, 4), (3, 1), device=device)[: 1 if operator is actop.tanh else 2]
-    assert gradcheck(operator, inputs, check_forward_ad=True, check_batched_grad=True)
+    batched = {"check_batched_grad": True, "check_batched_forward_grad": True}
+    assert gradcheck(operator, inputs, check_forward_ad=True, **batched)
     assert gradgradcheck(operator, inputs, check_fwd_over_rev=True, check_batched_grad=True)
 
 

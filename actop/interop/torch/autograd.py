@@ -78,16 +78,14 @@ def _batched_gradient(
     return total.sum_to_size(saved[index].shape).to(saved[index].dtype)
 
 
-def _one_at_a_time(backward: Op, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
-    """Runs a backward on each entry of such a batch, where a gradient is not dy times a slope."""
+def _one_at_a_time(op: Op, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+    """Runs a backward or a tangent on each entry of such a batch, or once if there is none."""
     batches = [v for v in inputs if isinstance(v, Tensor) and private.is_legacy_batch(v)]
     if not batches:
-        return as_tuple(call(backward, tuple(inputs)))
+        return as_tuple(call(op, tuple(inputs)))
     level, size = private.legacy_level(batches[0])
     columns = [private.legacy_entries(value, level, size) for value in inputs]
-    results = zip(
-        *(_one_at_a_time(backward, row) for row in zip(*columns, strict=True)), strict=True
-    )
+    results = zip(*(_one_at_a_time(op, row) for row in zip(*columns, strict=True)), strict=True)
     return tuple(private.legacy_batch(torch.stack(each), level) for each in results)
 
 
@@ -118,7 +116,7 @@ class _Differentiable(torch.autograd.Function):
         moving = tuple(index for index, tangent in enumerate(tangents) if tangent is not None)
         routine = routine.from_output if ctx.from_output else routine.tangent(moving)
         inputs = *(tangents[index] for index in moving), *_saved(ctx)
-        return call(Bound(routine, ctx.op.parameters), inputs)
+        return as_returned(_one_at_a_time(Bound(routine, ctx.op.parameters), inputs))
 
 
 class _Eager(_Differentiable):

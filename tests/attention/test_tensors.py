@@ -103,6 +103,57 @@ def test_torch_func(device):
         assert_close(transform(ours), transform(theirs), **CLOSE)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_score_without_a_slope_at_hidden_pairs(device, causal):
+    """With `causal` the logarithm is of numbers below zero there, and without it is -inf."""
+    score, (q, k, v) = actop.activation(lambda s, d: s + torch.log(d)), tensors(device)
+    lag = torch.arange(9.0, device=device)[:, None] - torch.arange(9, device=device)
+    d = (lag + 1 if causal else (lag + 1).relu()).requires_grad_()
+
+    def loss(q, d):
+        return actop.attention(q, k, v, causal=causal, score=partial(score, d=d)).square().sum()
+
+    expected = torch.autograd.grad(loss(q, d), (q, d))
+    assert_close(torch.autograd.grad(loss(q, d), (q, d), create_graph=True), expected, **CLOSE)
+    assert_close(torch.func.grad(loss, (0, 1))(q, d), expected, **CLOSE)
+
+
+def test_autocast_around_the_backward_alone_changes_nothing(device):
+    inputs = with_mask_and_bias(device)
+    y = ours(*inputs)
+    expected = torch.autograd.grad(y, inputs, y, retain_graph=True)
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(torch.autograd.grad(y, inputs, y, create_graph=True), expected, **CLOSE)
+
+
+def test_a_window_of_any_size(device):
+    q, k, v = tensors(device)
+    for window in (2**63, 2**70):
+        y = torch.func.vmap(partial(actop.attention, k=k, v=v, window=window))(q[None])
+        assert_close(y[0], actop.attention(q, k, v), **CLOSE)
+
+
+@pytest.mark.parametrize("is_autocast", [False, True])
+def test_a_compiled_call_keeps_the_digits_of_a_wide_mask(device, is_autocast):
+    q, k, v = tensors(device, dtype=torch.float32 if is_autocast else torch.float16)
+    mask = 300 + torch.randn(9, 9, device=device)
+    mask[0], mask[1, 0] = torch.finfo().min, 1e5
+    call = partial(actop.attention, q, k, v, mask=mask)
+    with torch.autocast(device, torch.float16, enabled=is_autocast):
+        found = torch.compile(call, backend="aot_eager", fullgraph=True)()
+        assert_close(found, call(), rtol=0, atol=0.005)
+
+
+def test_a_compiled_call_takes_uninitialised_padding(device):
+    inputs, is_real = tensors(device), torch.arange(9, device=device) < 7
+    call = partial(actop.attention, mask=is_real[:, None] & is_real)
+    expected = trained(call, inputs)
+    for x in inputs:
+        x.data[..., 7:, :] = math.nan
+    compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
+    assert_close(trained(compiled, inputs), expected, **CLOSE)
+
+
 def test_the_plain_form_keeps_a_hidden_nan_out(device):
     q, k, v, mask, bias = (x.detach() for x in with_mask_and_bias(device))
     mask[:, 3] = -math.inf

@@ -41,7 +41,8 @@ class Options(NamedTuple):
     has_scale: bool
     is_positive: bool  # of the scale, as the vendors' kernels assume
     in_double: bool
-    cast: str | None = None  # the dtype that autocast asked for, once the call may have left it
+    # The dtype that autocast asked for, or "" if it was off, once the call may have left it.
+    cast: str | None = None
     for_vjp: bool = False  # whether a second result keeps what the gradients need
     is_unrounded: bool = False  # whether a 16-bit result stays in float32
     mends: bool = False  # whether `out` already holds a vendor's result, or its `dq`
@@ -71,6 +72,7 @@ class Attention(Op):
     ) -> Attention:
         score, factor = Score.of(formula), 1.0 if scale is None else scale
         in_double = score.routine.types.in_double or not SINGLE.holds(factor)
+        window = window and min(window, ENDLESS + 1)
         options = Options(causal, window, has_mask, scale is not None, bool(factor > 0), in_double)
         values = *(formula.parameters if formula else ()), factor
         return cls(score, options, values, formula and formula.again, again)
@@ -123,7 +125,8 @@ class Attention(Op):
         self.hiding(library, inputs)
         dtype = library.promote(inputs[:3])
         if dtype != "float64":
-            dtype = self.options.cast or library.autocast(inputs[0]) or dtype
+            cast = self.options.cast
+            dtype = (library.autocast(inputs[0]) if cast is None else cast) or dtype
         return "float32" if self.options.is_unrounded and dtype in HALVES else dtype
 
     def working(self, dtype: str) -> str:
@@ -138,7 +141,7 @@ class Attention(Op):
 
     def problem(self, library: Library, inputs: Sequence[Array], heads: Heads) -> Problem:
         (queries, keys), head, options = heads.scores[-2:], inputs[0].shape[-1], self.options
-        reach = min(options.window - 1, ENDLESS) if options.window else ENDLESS
+        reach = options.window - 1 if options.window else ENDLESS
         sizes = Sizes(queries, keys, head, heads.result[-1], reach, 0 if options.causal else reach)
         precision = DOUBLE if self.working(self.dtype(library, inputs)) == "float64" else SINGLE
         unit = 1.0 if options.has_scale else 1 / math.sqrt(max(head, 1))
@@ -199,7 +202,12 @@ class Attention(Op):
         return self.changed(is_unrounded=True)
 
     def backward(self, wanted: tuple[int, ...], cast: str | None = None) -> AttentionGradients:
-        return AttentionGradients(self.changed(cast=cast) if cast else self, wanted)
+        return AttentionGradients(self.changed(cast=cast) if cast else self._settled, wanted)
+
+    @cached_property
+    def _settled(self) -> Attention:
+        """The same call, in which an autocast that began after it has no say."""
+        return self.changed(cast=self.options.cast or "")
 
     def axes(self, shapes: Sequence[Shape]) -> Axes:
         return Heads.of(self.title, self.names, shapes).axes(shapes)

@@ -7,7 +7,7 @@ scores and serves exporters, `torch.func` and second derivatives.
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from string import ascii_lowercase
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from torch.backends import cuda
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from actop.arrays.checks import checked_results
+from actop.arrays.library import HALVES
 from actop.arrays.op import as_returned
 from actop.interop.route import has_proxy, run
 from actop.interop.torch import fx, ops, private
@@ -103,8 +104,14 @@ def _plain_gradients(
     y, pull_back = torch.func.vjp(
         forward, *(x if x.is_floating_point() else x.float() for x in primals)
     )[:2]
-    gradients: Sequence[Tensor] = pull_back(torch.as_tensor(dy).to(y).expand_as(y))
+    with _without_autocast(y):
+        gradients: Sequence[Tensor] = pull_back(torch.as_tensor(dy).to(y).expand_as(y))
     return gradients
+
+
+def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    is_on = private.is_autocasting()
+    return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
 
 def _band(op: Attention, q: Tensor, k: Tensor) -> Tensor | None:
@@ -135,28 +142,31 @@ def _for_each_head(heads: Heads, x: Tensor) -> Tensor:
 def _stock(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
     q, k, v = (x if x.dtype is DTYPES[dtype] else x.to(DTYPES[dtype]) for x in inputs[:3])
     mask, (causal, window) = _mask(op, inputs), op.options[:2]
+    if dtype in HALVES and mask is not None and mask.is_floating_point() and mask.dtype != q.dtype:
+        with _without_autocast(q):  # torch's kernels would round the mask to the type of `q`
+            return _stock(heads, "float32", op, q, k, v, mask).to(q.dtype)
     scale = op.values[-1] if op.options.has_scale else None
     if mask is None and not window and (not causal or _is_sure(q.shape[-2] == 1)):
         return _with_four_axes(heads, q, k, v, None, scale=scale)
     # torch's kernels would pass a NaN on to those who cannot see it, so it goes round them.
     of_k, of_v = (_for_each_head(heads, ~x.isfinite().all(-1, keepdim=True)) for x in (k, v))
     is_bad, (k, v) = (of_k | of_v).int(), (x.where(x.isfinite(), 0) for x in (k, v))
-    call = partial(_with_four_axes, heads, q, k, v, scale=scale)
+    call = partial(_with_four_axes, heads, scale=scale)
     # torch's `is_causal` aligns the first query with the first key, and needs a scale above 0.
     is_square = _is_sure(q.shape[-2] == k.shape[-2])
     if mask is None and not window and is_square and op.options.is_positive:
-        return _spoilt(call(None, is_causal=True), is_bad.cumsum(-2))
+        return _spoilt(call(q, k, v, None, is_causal=True), is_bad.cumsum(-2))
     added = mask.to(q.dtype) if mask is not None and mask.is_floating_point() else None
     is_shown = _both(mask if added is None else added != -math.inf, _band(op, q, k))
     seen = _in_sight(is_shown.to(q.dtype), is_bad.to(q.dtype), len(heads.scores))
     if mask is None and _is_sure(q.shape[-2] <= k.shape[-2]):
-        return _spoilt(call(is_shown), seen)
+        return _spoilt(call(q, k, v, is_shown), seen)
     # What a row without a key gives depends on the kernel, so it is shown all keys, and dropped.
     has_key = is_shown.any(-1, keepdim=True)
     mask = (
         is_shown | ~has_key if added is None else added.where(is_shown, -math.inf).where(has_key, 0)
     )
-    return _spoilt(call(mask).where(has_key, 0), seen)
+    return _spoilt(call(q.where(has_key, 0), k, v, mask).where(has_key, 0), seen)
 
 
 def _in_sight(shown: Tensor, bad: Tensor, rank: int) -> Tensor:
@@ -204,11 +214,7 @@ def _with_four_axes(
 
 def _plain(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
     working, mask = DTYPES[op.working(dtype)], _mask(op, inputs)
-    with (
-        torch.autocast(inputs[0].device.type, enabled=False)
-        if private.is_autocasting()
-        else nullcontext()
-    ):
+    with _without_autocast(inputs[0]):
         q, k, v = (x.to(working) for x in inputs[:3])
         k, v, band = _for_each_head(heads, k), _for_each_head(heads, v), _band(op, q, k)
         # A product would pass a NaN on to those who cannot see it, so it goes round by the scores.
@@ -216,15 +222,29 @@ def _plain(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
         q, k, v = (x.where(x.isfinite(), 0) for x in (q, k, v))
         scale = op.values[-1] if op.options.has_scale else 1 / math.sqrt(max(q.shape[-1], 1))
         z = (q * scale) @ k.mT
+        added = mask.to(working) if mask is not None and mask.is_floating_point() else None
+        is_shown = _both(mask if added is None else added != -math.inf, band)
         if op.formula:
-            z = op.formula(z, *inputs[3 + op.options.has_mask :]).to(working)
-        if mask is not None and mask.is_floating_point():
-            z, mask = z + mask.to(working), mask != -math.inf
-        is_shown = _both(z != -math.inf, _both(mask, band))
+            z = _scored(op, [z, *inputs[3 + op.options.has_mask :]], is_shown).to(working)
+        z = z if added is None else z + added
+        is_shown = _both(z != -math.inf, is_shown)
         has_key = is_shown.any(-1, keepdim=True)
         z = (z + of_q + (of_k + of_v).transpose(-1, -2)).where(is_shown, -math.inf)
         weights = z.where(has_key, 0).softmax(-1).where(is_shown, 0)
         return (weights @ v).to(DTYPES[dtype])
+
+
+def _scored(op: Attention, inputs: Sequence[Any], is_shown: Tensor | None) -> Tensor:
+    """Applies the formula, whose slope at a hidden pair must not reach a gradient as 0 * NaN."""
+    moves = [TORCH.owns(x) and x.is_floating_point() for x in inputs]
+    if op.score.hides and TORCH.wants_gradient(inputs):
+        still = (x.detach() if is_float else x for x, is_float in zip(inputs, moves, strict=True))
+        is_shown = _both(op.formula(*still) != -math.inf, is_shown)
+    if is_shown is not None:
+        pairs = zip(inputs, moves, strict=True)
+        inputs = [x.where(is_shown, x.detach()) if is_float else x for x, is_float in pairs]
+    scores: Tensor = op.formula(*inputs)
+    return scores
 
 
 def vendors_way(op: Attention, inputs: Sequence[Any]) -> Callable[..., Tensor] | None:

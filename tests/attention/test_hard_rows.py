@@ -7,7 +7,7 @@ import pytest
 import actop
 from actop.interop.route import run
 from actop.ops.attention.op import Attention
-from actop.ops.attention.tensors import _Menders
+from actop.ops.attention.vendors import _Menders
 from tests.attention import reference
 from tests.attention.reference import assert_near, check, exact, normal, qkv
 

@@ -11,6 +11,7 @@ from actop.kernels.convolution import cpu_blocks, cpu_forward, gpu_steps
 from actop.kernels.convolution.cpu_tiles import Lanes
 from actop.kernels.convolution.geometry import Phase
 from actop.launch.cpu.processor import processor
+from actop.launch.cuda import compiler
 from actop.ops.convolution import phases, spectral
 from tests.convolution import emulated
 from tests.convolution.reference import Case, last
@@ -184,7 +185,8 @@ def test_the_gpus_kernels_compile(capability, rng, monkeypatch):
     assert len(gpu.sources) == 4
     monkeypatch.setattr(gpu_steps, "CHAIN", 1)
     actop.conv2d.backward(1.0, x.astype("f4"), weight.astype("f4"), wrt="weight")
-    assert any("is_long=True" in source.key for source in gpu.sources)
+    long = next(source for source in gpu.sources if "is_long=True" in source.key)
+    assert "ld.local" in compiler.ptx(long, capability)  # in registers, the reserve would spill
 
 
 @pytest.mark.gpu

@@ -32,22 +32,27 @@ class Accumulators(Variables):
 class Reserve:
     """The leading parts of long float sums, so that their running sums stay small.
 
-    They are in memory that is indexed from `zero`. If the compiler cannot know that number, they
+    They are in memory that is indexed from `zero`. If the assembler cannot know that number, they
     take no registers.
     """
 
     def __init__(self, math: Arithmetic, sums: list[Variable], zero: Int) -> None:
-        self._math, builder = math, math.builder
-        array = math.code.reserve(ir.ArrayType(math.type, len(sums)))
-        first = builder.gep(array, [I32(0), math.code.c_int(zero)])
-        self._pairs = [(builder.gep(first, [I32(at)]), total) for at, total in enumerate(sums)]
-        for place, _ in self._pairs:
-            builder.store(math.type(0), place)
+        self._math, self._sums, self._zero = math, sums, math.code.c_int(zero)
+        self._array = math.code.reserve(ir.ArrayType(math.type, len(sums)))
+        for place, _ in self._pairs():
+            math.builder.store(math.type(0), place)
+
+    def _pairs(self) -> list[tuple[ir.Value, Variable]]:
+        """Hides the index anew each time, or LLVM would hold the parts in registers, and spill."""
+        builder = self._math.builder
+        hidden = self._math.code.assembly("", "=r,0", I32, [self._zero], ordered=True)
+        first = builder.gep(self._array, [I32(0), hidden])
+        return [(builder.gep(first, [I32(at)]), total) for at, total in enumerate(self._sums)]
 
     def take(self) -> None:
         """Takes over the running sums, and leaves in each what that addition rounded off."""
         builder = self._math.builder
-        for place, total in self._pairs:
+        for place, total in self._pairs():
             before = builder.load(place)
             builder.store(after := builder.fadd(before, total.get()), place)
             lost = builder.fadd(builder.fsub(before, after), total.get())
@@ -55,5 +60,5 @@ class Reserve:
             total.set(builder.select(is_finite, lost, self._math.type(0)))
 
     def give_back(self) -> None:
-        for place, total in self._pairs:
+        for place, total in self._pairs():
             total.set(self._math.builder.fadd(self._math.builder.load(place), total.get()))

@@ -302,9 +302,11 @@ def test_the_affinity_is_each_threads_own_and_may_widen(run):
         os.sched_setaffinity(0, cores)
         with ThreadPoolExecutor(1) as pinned:
             pinned.submit(os.sched_setaffinity, 0, [min(cores)]).result()
-            assert pinned.submit(actop.get_num_threads).result() == 1
-            assert actop.launch.cpu.driver.gate.limit == 2  # which the other threads obey
-            assert not pinned.submit(goes_parallel).result() and goes_parallel()
+            check()  # so that this thread is the one to read the limits
+            before = (gate := actop.launch.cpu.driver.gate).launches
+            pinned.submit(check).result()
+            assert gate.launches == before
+            assert pinned.submit(actop.get_num_threads).result() == 1 and goes_parallel()
     """)
 
 
@@ -313,16 +315,25 @@ def test_where_openmp_binds_its_threads(run):
     run(
         """
         del os.environ["NUMBA_NUM_THREADS"]
+        cores = os.sched_getaffinity(0)
         import torch, actop
-        assert len(os.sched_getaffinity(0)) < len(os.sched_getaffinity(os.getppid()))
+        assert len(os.sched_getaffinity(0)) == 1
         assert actop.get_num_threads() == 2 and goes_parallel()
-        assert actop.launch.cpu.driver.gate.chosen_pool == actop.launch.cpu.team.TORCHS_POOL
-        os.environ["OMP_PROC_BIND"] = "false"
-        assert actop.get_num_threads() == len(os.sched_getaffinity(0))
+        assert cores in map(os.sched_getaffinity, map(int, os.listdir("/proc/self/task")))
+        assert len(os.sched_getaffinity(0)) == 1
         """,
         OMP_PROC_BIND="true",
         OMP_PLACES="threads",
     )
+
+
+def test_beside_a_mock_of_torch(run):
+    run("""
+        import actop, unittest.mock
+        actop.gelu(X)
+        sys.modules["torch"] = sys.modules["torch._C"] = unittest.mock.MagicMock()
+        assert goes_parallel()
+    """)
 
 
 def test_a_spawned_data_loaders_worker_keeps_to_one_thread(run):

@@ -176,7 +176,7 @@ class _Torch(Library):
     def backend(self, arrays: Sequence[Array]) -> Backend:
         if arrays[0].is_cuda:
             return Cuda(arrays[0].get_device(), private.stream_getter(arrays[0].get_device()))
-        pools.find_torchs()
+        pools.find()
         return Cpu(torch.get_num_threads, TORCHS_POOL)
 
     def extremes(self, array: Array) -> tuple[Any, Any]:

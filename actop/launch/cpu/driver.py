@@ -25,7 +25,7 @@ from actop.launch.cpu.team import (
 )
 from actop.launch.native.python import Builtin, Fields, Python, share
 
-_RECHECK = 50_000_000  # nanoseconds between readings of the limits, for the CPU affinity's sake
+RECHECK = 50_000_000  # nanoseconds between readings of the limits, for the CPU affinity's sake
 
 
 class Gate(ctypes.Structure):
@@ -42,6 +42,7 @@ class Gate(ctypes.Structure):
         ("shares_layer", ctypes.c_int64),  # whether launches may run on it
         ("torchs_for", ctypes.c_int64),  # the address of `torch_parallel_for`, if it may be used
         ("count_torchs", ctypes.py_object),  # then gives the threads that it runs on
+        ("has_borrowed", ctypes.c_int64),  # whether any launch has run on either
         ("chosen_pool", ctypes.c_int64),
         ("launches", ctypes.c_int64),  # how many have gone to a pool
     )
@@ -136,7 +137,7 @@ def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
         py.give_none()
 
     with code.when(start.value > gate["refresh_at"], likely=False):
-        gate["refresh_at"] = start.value + _RECHECK
+        gate["refresh_at"] = start.value + RECHECK
         py.call_for_int(gate["refresh"])
     of_library, of_thread = (_limit(py, each) for each in (own["limit"], gate["own_limit"]))
     allowed = code.variable(gate["limit"].min(of_library).min(of_thread))
@@ -164,6 +165,7 @@ def _threaded(py: Python, bound_to: Int, arguments: Int) -> None:
         py.give_none()
 
     gate["launches"] += 1
+    gate["has_borrowed"] |= code.flag(pool.value != OWN_POOL)
     with py.without_gil():
         status, gain = run_shared(code, layer, gate["torchs_for"], pool.value, work, team)
         code.call("PyThread_release_lock", VOID, gate["lock"])

@@ -6,19 +6,13 @@ import numbers
 import os
 import sys
 import threading
+import time
 
 from numba.core import config
 
 from actop.launch.cpu import pools, workers
-from actop.launch.cpu.driver import gate
+from actop.launch.cpu.driver import RECHECK, gate
 from actop.launch.system import system
-
-
-def is_bound() -> bool:
-    """Tells whether OpenMP pins the calling thread to one core, while its workers run elsewhere."""
-    if binding := os.environ.get("OMP_PROC_BIND"):
-        return binding.strip().lower() != "false"
-    return "OMP_PLACES" in os.environ or "GOMP_CPU_AFFINITY" in os.environ
 
 
 @functools.cache
@@ -35,20 +29,19 @@ def _fixed_limits() -> dict[str, int]:
 
 
 def _cores(thread: int = 0) -> int:
-    """Counts a thread's cores by its affinity, or those of OpenMP's team if that has pinned it."""
-    of_pools = pools.sizes().values() if is_bound() else ()
-    return max([system.affinity(thread) or sys.maxsize, *of_pools])
+    """Counts the cores that a thread's launches may use."""
+    return len(workers.cores) or system.affinity(thread) or sys.maxsize
 
 
 class _ThisThread(threading.local):
-    limit = sys.maxsize
+    limit = cores = sys.maxsize
+    recheck_at = 0
 
 
 class Limits:
     def __init__(self) -> None:
         self.chosen: dict[str, int] = {}  # for the whole process
         self.this_thread = _ThisThread()
-        self._has_pinned_thread = False  # and only then does each launch ask for its affinity
 
     def choose(self, reason: str, threads: int) -> None:
         self.chosen[reason] = threads
@@ -58,21 +51,25 @@ class Limits:
         self.this_thread.limit, gate.own_limit = threads, self.of_this_thread
 
     def of_this_thread(self) -> int:
-        return min(self.this_thread.limit, _cores() if self._has_pinned_thread else sys.maxsize)
+        own = self.this_thread
+        if (now := time.perf_counter_ns()) > own.recheck_at:
+            own.cores, own.recheck_at = _cores(), now + RECHECK
+        return min(own.limit, own.cores)
 
     def all(self) -> dict[str, int]:
         """Gives the limits on the whole process, by their reasons."""
         limits = {**_fixed_limits(), **self.chosen.copy(), "CPU affinity": _cores(os.getpid())}
         # This is how a DataLoader says that its workers share the cores.
-        of_torch = getattr(sys.modules.get("torch"), "get_num_threads", None)
-        if of_torch and (pools.is_forked or multiprocessing.parent_process()):
-            limits["torch.set_num_threads"] = of_torch()
+        is_child = pools.is_forked or multiprocessing.parent_process()
+        if is_child and (torch := pools.torchs_extension()):
+            limits["torch.set_num_threads"] = torch.get_num_threads()
         return limits
 
     def refresh(self) -> int:
+        workers.cores, self.this_thread.recheck_at = pools.bound_cores(), 0
         gate.limit = threads = min(self.all().values())
-        if _cores() < threads:
-            self._has_pinned_thread, gate.own_limit = True, self.of_this_thread
+        if threading.active_count() > 1:  # each of which has an affinity of its own
+            gate.own_limit = self.of_this_thread
         return threads
 
 

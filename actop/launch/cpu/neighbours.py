@@ -15,7 +15,7 @@ from actop.launch import interrupts
 from actop.launch.cpu import pools, tuning, workers
 from actop.launch.cpu.clock import NEVER
 from actop.launch.cpu.driver import gate
-from actop.launch.cpu.limits import is_bound, limits
+from actop.launch.cpu.limits import limits
 from actop.launch.cpu.team import OWN_POOL
 
 _INTERVAL = 0.02  # seconds between looks: several ticks of the clocks of running threads
@@ -44,17 +44,13 @@ class _Chooser:
     def look(self) -> bool:
         """Reconsiders the pool once `gate.choose_at` has passed, and tells whether it could."""
         self._wait(_INTERVAL)
-        if is_bound():  # actop's own threads would inherit the caller's one core
-            gate.chosen_pool = next((pool for pool, n in pools.sizes().items() if n > 1), OWN_POOL)
-            return True
-        most = min(gate.limit, limits.of_this_thread(), pools.numbas_limit())
-        sizes = {pool: size for pool, size in pools.sizes().items() if 1 < size <= most}
-        if not sizes or not self._lock.acquire(blocking=False):
+        threads = min(gate.limit, limits.of_this_thread(), pools.numbas_limit())
+        if not pools.find() or threads < 2 or not self._lock.acquire(blocking=False):
             return False
         try:
             last, self._last = self._last, self._read()
             if last is not None:
-                self._decide(last, self._last, sizes)
+                self._decide(last, self._last, threads)
         finally:
             self._lock.release()
         return True
@@ -72,22 +68,26 @@ class _Chooser:
                     clocks.discard(clock)
         return _Reading(time.perf_counter(), time.process_time(), threads)
 
-    def _decide(self, before: _Reading, after: _Reading, sizes: dict[int, int]) -> None:
+    def _decide(self, before: _Reading, after: _Reading, threads: int) -> None:
         known = before.threads.keys() & after.threads.keys()
         used = {clock: after.threads[clock] - before.threads[clock] for clock in known}
-        enough = _BUSY * (min(sizes.values()) - 1) * (after.wall - before.wall)
+        enough = _BUSY * (threads - 1) * (after.wall - before.wall)
         are_others_busy = after.process - before.process - sum(used.values()) > enough
-        busy = (p for p in sizes if sum(used[c] for c in known & self._clocks[p]) > enough)
+        busy = (p for p, own in self._clocks.items() if sum(used[c] for c in known & own) > enough)
         pool = OWN_POOL if are_others_busy else next(busy, OWN_POOL)
-        unmet = [each for each, size in sizes.items() if len(self._clocks[each]) < size - 1]
-        if are_others_busy and unmet and after.wall > self._probe_at:
-            self._probe_at = after.wall + _RETRY
-            for each in unmet:
-                self._clocks[each] |= _probe(each, sizes[each])
-        elif pool == gate.chosen_pool:
-            return
-        gate.chosen_pool, self._last = pool, None
-        self._wait(_SPIN)
+        has_probed = are_others_busy and after.wall > self._probe_at and self._meet(threads)
+        if has_probed or pool != gate.chosen_pool:
+            gate.chosen_pool, self._last = pool, None
+            self._wait(_SPIN)
+
+    def _meet(self, most: int) -> bool:
+        """Probes each pool that has threads still unknown, and tells whether there was one."""
+        self._probe_at = time.perf_counter() + _RETRY
+        sizes = {pool: pools.size(pool) for pool in pools.find()}
+        unmet = [pool for pool, size in sizes.items() if len(self._clocks[pool]) + 1 < size <= most]
+        for pool in unmet:
+            self._clocks[pool] |= _probe(pool, sizes[pool])
+        return bool(unmet)
 
 
 def _probe(pool: int, threads: int) -> set[int]:

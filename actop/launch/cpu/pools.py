@@ -8,6 +8,7 @@ import functools
 import importlib
 import os
 import sys
+from typing import Any
 
 from numba.core import config
 from numba.np.ufunc import parallel
@@ -18,11 +19,12 @@ from actop.launch.native.python import keep_forever
 from actop.launch.system import system
 
 _MODULES = {"omp": "omppool", "tbb": "tbbpool", "workqueue": "workqueue"}
+_BINDING = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"
 
 is_forked = system.was_forked()
 """Whether no pool may be borrowed, since GNU OpenMP hangs in a child whose parent has used it."""
 
-_borrowed: list[ctypes.CDLL] = []
+_libraries: list[ctypes.CDLL] = []  # of the pools that may be borrowed
 
 
 def _find_layer() -> int:
@@ -35,30 +37,43 @@ def _find_layer() -> int:
         layer = ThreadingLayer(*functions, size=config.NUMBA_NUM_THREADS, keeps_team=name == "omp")
         gate.layer = keep_forever(layer)
         if name != "workqueue" and not is_forked:  # which aborts if two threads use it
-            _borrowed.append(ctypes.CDLL(module.__file__))
+            _libraries.append(ctypes.CDLL(module.__file__))
             gate.shares_layer = True
     return int(gate.layer)
 
 
+def torchs_extension() -> Any:
+    """Gives the module `torch._C` once it has loaded. A mock of it has no file."""
+    extension = sys.modules.get("torch._C")
+    return extension if hasattr(extension, "__file__") else None
+
+
 @functools.cache
-def find_torchs() -> None:
+def _find_torchs(extension: Any) -> None:
     """Finds the loop of torch's stable C interface, which versions before 2.11 may lack."""
-    torch = sys.modules["torch"]
-    library = system.linked(torch._C.__file__, "torch_cpu")
-    if not is_forked and (loop := getattr(library, "torch_parallel_for", None)):
-        _borrowed.append(library)
-        gate.count_torchs = torch.get_num_threads
+    library = system.linked(extension.__file__, "torch_cpu")
+    if loop := getattr(library, "torch_parallel_for", None):
+        _libraries.append(library)
+        gate.count_torchs = extension.get_num_threads
         gate.torchs_for = ctypes.cast(loop, ctypes.c_void_p).value
 
 
-def sizes() -> dict[int, int]:
-    """Finds the pools that may be borrowed now, and gives the threads of each."""
-    if hasattr(sys.modules.get("torch"), "get_num_threads"):  # so its extension is loaded
-        find_torchs()
-    found = {TORCHS_POOL: gate.count_torchs()} if gate.torchs_for else {}
-    if _find_layer() and gate.shares_layer:
-        found[NUMBAS_POOL] = parallel._get_num_threads()
-    return found
+def find() -> list[int]:
+    """Lists the pools that may be borrowed now."""
+    if not is_forked and (extension := torchs_extension()):
+        _find_torchs(extension)
+    _find_layer()
+    return [TORCHS_POOL] * bool(gate.torchs_for) + [NUMBAS_POOL] * gate.shares_layer
+
+
+def size(pool: int) -> int:
+    return int(gate.count_torchs() if pool == TORCHS_POOL else parallel._get_num_threads())
+
+
+def bound_cores() -> set[int]:
+    """Gives all OpenMP's cores if it binds its threads, since it then pins the caller to one."""
+    is_asked = any(name in os.environ for name in _BINDING)
+    return set().union(*map(system.openmp_cores, _libraries)) if is_asked and find() else set()
 
 
 def numbas_limit() -> int:
@@ -70,14 +85,14 @@ def numbas_limit() -> int:
 
 def _before_fork() -> None:
     """A launch may have been the first to use a pool, and its team would hang the child's torch."""
-    for library in _borrowed:
+    for library in _libraries if gate.has_borrowed else ():
         system.end_openmp_team(library)
 
 
 def _in_child() -> None:
     global is_forked
     is_forked, gate.shares_layer, gate.torchs_for = True, 0, 0
-    _borrowed.clear()
+    _libraries.clear()
 
 
 gate.find_layer = _find_layer

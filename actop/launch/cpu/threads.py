@@ -25,9 +25,9 @@ class _Shares(dict[int, int]):
         self._seconds, self._pool, self.contest = seconds, pool, Contest()
 
     def __missing__(self, threads: int) -> int:
-        allowed = min(get_num_threads(), pools.numbas_limit())
-        if allowed < threads:  # a full team cannot be measured now
-            return self[allowed]
+        for limit in (pools.numbas_limit, get_num_threads):
+            if (allowed := limit()) < threads:  # a full team cannot be measured now
+                return self[allowed]
         if self._seconds == math.inf:
             return self.setdefault(threads, threads)
         shares, parallel = tuning.overhead(threads, self._pool).best(self._seconds, threads)

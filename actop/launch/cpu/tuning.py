@@ -19,7 +19,6 @@ from actop.launch import cache, jit
 from actop.launch.cpu import driver, pools
 from actop.launch.cpu.clock import nanoseconds
 from actop.launch.cpu.feedback import Contest
-from actop.launch.cpu.limits import is_bound
 from actop.launch.cpu.status import DONE
 from actop.launch.cpu.team import OWN_POOL
 from actop.launch.plan import Launch
@@ -123,9 +122,7 @@ def overhead(threads: int, pool: int = OWN_POOL) -> Overhead:
 
     Too high a figure is never corrected, since it keeps calls from trying threads at all.
     """
-    if pool == driver.CHOSEN_POOL and is_bound():
-        pool = driver.gate.chosen_pool
-    pool, waiting = pool if pool in pools.sizes() else OWN_POOL, []
+    pool, waiting = pool if pool in pools.find() else OWN_POOL, []
     if pool != OWN_POOL:
         waiting = [os.environ.get(name) for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT")]
     most = _MOST_IF_SLEEPING if any(waiting) else _MOST_IF_SPINNING + threads * _MOST_PER_THREAD

@@ -205,7 +205,7 @@ def _aligned(size: int) -> int:
 
 
 def _hire(total: int) -> int:
-    with jit.indivisible():
+    with jit.indivisible(), system.running_on(cores):  # which new threads inherit
         serve, most = jit.function("worker", _build_thread), MOST_THREADS
         if not crew.seats:
             crew.seats, crew.alarms = _aligned(most * _SEAT_BYTES), _aligned(most * WORD)
@@ -235,6 +235,8 @@ def _disband() -> None:
 crew = _Crew(hire=_hire, asked=1, threads=1)
 idents: list[int] = []
 """The workers, as `threading.get_ident` would name them."""
+cores: set[int] = set()
+"""Where new workers may run, unless that is where their caller may."""
 share("actop_crew", crew)
 jit.provide("actop_yield", ctypes.cast(system.yield_function(), c_void_p).value or 0)
 if hasattr(os, "register_at_fork"):

@@ -4,6 +4,8 @@ import ctypes
 import itertools
 import math
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from actop.launch.system.posix import System
@@ -27,6 +29,23 @@ class Linux(System):
 
     def affinity(self, thread: int = 0) -> int:
         return len(os.sched_getaffinity(thread))
+
+    @contextmanager
+    def running_on(self, cores: set[int]) -> Iterator[None]:
+        with ExitStack() as undo:
+            if cores:
+                undo.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+                os.sched_setaffinity(0, cores)
+            yield
+
+    def openmp_cores(self, library: ctypes.CDLL) -> set[int]:
+        is_bound = hasattr(library, "omp_get_num_places") and library.omp_get_proc_bind()
+        cores: set[int] = set()
+        for place in range(library.omp_get_num_places() if is_bound else 0):
+            own = (ctypes.c_int * library.omp_get_place_num_procs(place))()
+            library.omp_get_place_proc_ids(place, own)
+            cores.update(own)
+        return cores
 
     def end_openmp_team(self, library: ctypes.CDLL) -> None:
         """GNU's OpenMP would wait in the child for the team's threads. It makes a new one."""

@@ -6,6 +6,7 @@ import os
 import signal
 import stat
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,14 @@ class System:
     def was_forked(self) -> bool:
         """Tells whether this process began as a fork, perhaps before actop was imported."""
         return False
+
+    def running_on(self, cores: set[int]) -> AbstractContextManager[None]:
+        """Gives the calling thread this affinity for a block, unless it is empty."""
+        return nullcontext()
+
+    def openmp_cores(self, library: ctypes.CDLL) -> set[int]:
+        """Gives the cores that a library's OpenMP binds threads to, if new ones inherit that."""
+        return set()
 
     def end_openmp_team(self, library: ctypes.CDLL) -> None:
         """Ends the calling thread's team in a library's OpenMP, if a fork would break it."""

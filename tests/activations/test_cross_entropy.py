@@ -241,3 +241,16 @@ X, Y = np.ones((3, 4)), np.zeros(3, int)
 def test_mistakes(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("shape", [(2, 3), (2, 4, 3)])
+def test_an_ignored_row_has_no_gradient_in_a_traced_graph(shape):
+    logits, labels = torch.randn(shape), torch.zeros(shape[:-1], dtype=torch.int64)
+    logits[1], labels[1] = torch.nan, -100
+    inputs = logits.requires_grad_(), labels
+    traced = torch.jit.trace(lambda *each: actop.cross_entropy(*each), inputs)
+    found, expected = (
+        torch.autograd.grad(f(*inputs), logits) for f in (traced, actop.cross_entropy)
+    )
+    torch.testing.assert_close(found, expected)

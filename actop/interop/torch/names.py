@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from actop.functor.functor import Variant
+from actop.interop.torch.tools import is_distributed
 
 _IN_PLACE = (
     *("relu", "relu6", "leaky_relu", "elu", "celu", "selu", "silu", "mish"),
@@ -68,7 +69,11 @@ def _cross_entropy(logits: Tensor, labels: Any, *, axis: int, **options: Any) ->
     own = logits.float() if logits.itemsize == 2 else logits
     own = own if own.ndim == 1 or axis % own.ndim == 1 else own.movedim(axis, 1)
     labels = labels if isinstance(labels, Tensor) else torch.tensor(labels, device=own.device)
-    loss = F.cross_entropy(own, labels if labels.dtype is torch.int64 else labels.long(), **options)
+    labels = labels if labels.dtype is torch.int64 else labels.long()
+    # torch would give an ignored row's NaN to its gradient.
+    if own.requires_grad and is_distributed(own) == is_distributed(labels):
+        own = own.where((labels != options["ignore_index"]).unsqueeze(min(labels.ndim, 1)), 0)
+    loss = F.cross_entropy(own, labels, **options)
     return loss.to(logits.dtype) if logits.itemsize == 2 else loss
 
 

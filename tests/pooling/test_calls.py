@@ -102,6 +102,27 @@ def test_autograd_runs_actops_kernels_to_any_order(pool):
     assert torch.autograd.gradgradcheck(lambda x: function(x) ** 2, x)
 
 
+@pytest.mark.parametrize(("dtype", "dy"), [(torch.float64, 1e-60), (torch.bfloat16, 0.1)])
+def test_a_gradient_that_torch_follows_keeps_its_digits(pool, dtype, dy):
+    x, window = torch.randn(1, 40, 40, dtype=dtype), (31, 1, 15)
+    expected, close = pool.backward(dy, x, *window), {"rtol": torch.finfo(dtype).eps * 4, "atol": 0}
+    close["rtol"] += 1e-13
+    torch.testing.assert_close(pool.backward(dy, x.requires_grad_(), *window), expected, **close)
+    found = torch.func.grad(lambda x: (pool(x, *window) * dy).sum())(x)
+    torch.testing.assert_close(found, expected, **close)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_gradient_can_be_exported_and_traced(pool):
+    class Module(torch.nn.Module):
+        def forward(self, dy, x):
+            return pool.backward(dy, x, 2)
+
+    first, later = ((torch.randn(1, 2, 2, 2), torch.randn(1, 2, 4, 4)) for _ in range(2))
+    for graph in (torch.export.export(Module(), first).module(), torch.jit.trace(Module(), first)):
+        assert torch.equal(graph(*later), Module()(*later))
+
+
 def test_tools_see_torchs_own(pool):
     x = torch.tensor(X)
     expected = stock(pool, x, 2)

@@ -1,7 +1,6 @@
 """Pooling that torch can follow. Autograd records actop's kernels, and any tool sees torch's."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -38,15 +37,31 @@ def _with_nothing_kept(op: Pool, x: Tensor) -> tuple[Tensor, Tensor]:
 def _stock(op: Pool, x: Tensor) -> Tensor:
     with private.unseen():
         dtype = DTYPES[op.dtype(TORCH, x)]
-    x = x if x.dtype is dtype else x.to(dtype)
+    own = _widened(dtype) if TORCH.wants_gradient([x]) else dtype
+    x = x if x.dtype is own else x.to(own)
     taps, stride, padding, ceil_mode, counts_padding = op.options
     if op.is_max:
-        return F.max_pool2d(x, taps, stride, padding, ceil_mode=ceil_mode)
-    return F.avg_pool2d(x, taps, stride, padding, ceil_mode, counts_padding)
+        y = F.max_pool2d(x, taps, stride, padding, ceil_mode=ceil_mode)
+    else:
+        y = F.avg_pool2d(x, taps, stride, padding, ceil_mode, counts_padding)
+    return y if own is dtype else y.to(dtype)
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    """torch would add up the gradients of overlapping windows in 16 bits."""
+    return torch.promote_types(dtype, torch.float32)
 
 
 def gradient(op: PoolGradient, dy: Any, x: Tensor, *_: Tensor) -> Tensor:
-    moving = x.to(DTYPES[op.forward.dtype(TORCH, x)])
-    y, pull_back = torch.func.vjp(partial(_stock, op.forward), moving)[:2]
-    dx: Tensor = pull_back(torch.as_tensor(dy).to(y).expand_as(y))[0]
-    return dx
+    dtype, aten = DTYPES[op.forward.dtype(TORCH, x)], torch.ops.aten
+    x, (*window, ceil_mode, counts_padding) = x.detach().to(_widened(dtype)), op.forward.options
+    dy = dy.to(x) if isinstance(dy, Tensor) else x.new_full((), float(dy))
+    dx: Tensor
+    if op.forward.is_max:
+        y, winners = aten.max_pool2d_with_indices(x, *window, (1, 1), ceil_mode)
+        options = *window, (1, 1), ceil_mode, winners
+        dx = aten.max_pool2d_with_indices_backward(dy.expand_as(y), x, *options)
+    else:
+        dy = dy.expand_as(_stock(op.forward, x))
+        dx = aten.avg_pool2d_backward(dy, x, *window, ceil_mode, counts_padding, None)
+    return dx.to(dtype)

@@ -20,7 +20,8 @@ class Backward:
     def __init__(self, layer: Trainable, declared: Sequence[str], inputs: tuple[Any, ...]) -> None:
         self._layer, self._declared, self._inputs = layer, declared, inputs
         self._sums: tuple[Any, ...] | None = None if layer.count > 1 else ()
-        library = library_of(inputs)
+        self._is_recorded = True  # whether autograd, if it is asked to, can follow what is kept
+        self._library = library = library_of(inputs)
         self._cast = library.autocast(inputs[0])
         self._watch = Watch(layer.title, library, inputs if layer.count > 1 else inputs[:2])
 
@@ -29,7 +30,7 @@ class Backward:
         if self._layer.count == 1:
             return run(self._layer, self._inputs)
         y, z = run(self._layer, self._inputs)
-        self._sums = (z,)
+        self._sums, self._is_recorded = (z,), self._library.wants_gradient(self._inputs)
         return y
 
     @eagerly
@@ -42,14 +43,19 @@ class Backward:
         wanted = tuple([place for place in places if place is not None])
         outs = None if out is None else self._outs(places, out if is_tuple else (out,))
         self._watch.check()
-        # Under a transform, which may have ended since, a forward keeps an empty array.
-        if self._sums is None or any(0 in each.shape for each in self._sums):
+        if self._needs_forward():
             self.forward()
         arrays = dy, *self._inputs, *(self._sums or ())
         op = self._layer.backward(wanted, self._cast)
         found = iter(as_tuple(run(op, arrays, outs)) if wanted else ())
         gradients = tuple([None if place is None else next(found) for place in places])
         return gradients if is_tuple else gradients[0]
+
+    def _needs_forward(self) -> bool:
+        """Under a transform a forward keeps an empty array, and under `no_grad` a detached one."""
+        if self._sums is None or any(0 in each.shape for each in self._sums):
+            return True
+        return not self._is_recorded and self._library.wants_gradient(self._inputs)
 
     def _places(self, wrt: Any) -> list[int | None]:
         """The place of each of these inputs among those that were given."""

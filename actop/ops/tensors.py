@@ -8,16 +8,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from actop.arrays.checks import checked_results
-from actop.arrays.library import COMPLEX
+from actop.arrays.library import COMPLEX, HALVES
 from actop.arrays.op import as_returned, as_tuple
 from actop.interop.route import has_proxy, run
 from actop.interop.torch import private
 from actop.interop.torch.library import DTYPES, TORCH
-from actop.interop.torch.tools import Setting, are_wide_integers, has_kernels, setting_of
+from actop.interop.torch.tools import (
+    Setting,
+    are_wide_integers,
+    has_kernels,
+    setting_of,
+    without_autocast,
+)
 from actop.ops.formula.bound import Bound
 from actop.ops.gradients import Gradients
 from actop.ops.layer import Layer
@@ -37,6 +42,7 @@ def way_of_layer(layer: Layer, inputs: Sequence[Any]) -> Callable[..., Any]:
     if _is_stock(layer, types, setting, inputs[0]):
         dtype = types.cast or types.result
         is_widened = dtype == "float16" and epilogue.scale != 1  # or the sums could overflow first
+        is_widened |= dtype in HALVES and types.sums == "float32" and any(map(_is_long, inputs))
         return partial(_stock, types._replace(sums="float32" if is_widened else dtype))
     torchs, has_alpha = layer.sums.in_torch(), epilogue.has_alpha
 
@@ -56,6 +62,11 @@ def way_of_layer(layer: Layer, inputs: Sequence[Any]) -> Callable[..., Any]:
         return y if op.count == 1 else (y, z)
 
     return fused
+
+
+def _is_long(value: Any) -> bool:
+    """Whether a tensor has integers that a 16-bit float would round."""
+    return isinstance(value, Tensor) and not value.is_floating_point() and value.itemsize > 1
 
 
 def _is_stock(layer: Layer, types: Types, setting: Setting, a: Tensor) -> bool:
@@ -92,11 +103,11 @@ def cast(value: Any, types: Types) -> Any:
 def kept_wide(function: Callable[..., Any], types: Types) -> Callable[..., Any]:
     """Keeps autocast from narrowing a function's operands again, if they have been widened."""
 
-    def without_autocast(*arguments: Any) -> Any:
-        with torch.autocast(next(filter(TORCH.owns, arguments)).device.type, enabled=False):
+    def wide(*arguments: Any) -> Any:
+        with without_autocast(next(filter(TORCH.owns, arguments))):
             return function(*arguments)
 
-    return function if types.cast in (None, types.sums) else without_autocast
+    return function if types.cast in (None, types.sums) else wide
 
 
 def _stock(types: Types | None, op: Layer, a: Any, b: Any, *further: Any) -> Any:
@@ -142,10 +153,11 @@ def way_of_gradients(op: Gradients, inputs: Sequence[Any]) -> Callable[..., Any]
         arrays = inputs[0], inputs[-1] if layer.count > 1 else unread, *_aligned(layer, further)
         dz, *found = as_tuple(run(Bound(routine, op.parameters), arrays))
         later = iter(found)
-        each = [
-            torchs.gradient(place, dz, a, b, types, alpha) if place < 2 else next(later)
-            for place in op.wanted
-        ]
+        with without_autocast(dz):  # `types` has the forward's
+            each = [
+                torchs.gradient(place, dz, a, b, types, alpha) if place < 2 else next(later)
+                for place in op.wanted
+            ]
         pairs = zip(each, results, strict=True)
         return as_returned([x.reshape(own.shape).to(DTYPES[own.dtype]) for x, own in pairs])
 

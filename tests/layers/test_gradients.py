@@ -159,6 +159,27 @@ def test_transforms_and_tensors_without_data():
     assert _gated(*_leaves("meta")).shape == (2, 3, 5)
 
 
+def test_a_backward_is_the_same_in_another_setting_than_its_forward():
+    x, weight = torch.randn(5, 4), torch.randn(3, 4, requires_grad=True)
+    vjp = partial(actop.linear.vjp, x, weight, activation="tanh")
+
+    def derivatives(backward):
+        dx = backward(1.0, wrt="x")
+        with torch.autocast("cpu", enabled=False):
+            return dx, torch.autograd.grad(dx.square().sum(), weight)
+
+    expected, backward = derivatives(vjp()[1]), vjp()[1]
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(derivatives(backward), expected)
+    torch.testing.assert_close(derivatives(torch.no_grad()(vjp)()[1]), expected)
+
+
+def test_a_compiled_product_of_halves_does_not_round_integers():
+    x, weight = torch.tensor([[1, -1]], dtype=torch.bfloat16), torch.tensor([[257, 256]])
+    y = torch.compile(lambda: actop.linear(x, weight), backend="aot_eager", fullgraph=True)()
+    assert (y.item(), y.dtype) == (1, torch.bfloat16)
+
+
 def test_under_torch_compile():
     leaves = _leaves("cpu")
     y = torch.compile(lambda *xs: _gated(*xs) * 2, backend="aot_eager")(*leaves)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from typing import Any
 
@@ -59,6 +60,11 @@ def are_wide_integers(arrays: Sequence[Any]) -> bool:
     dtypes = [each.dtype for each in arrays if isinstance(each, Tensor)]
     are_integers = not any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
     return are_integers and any(dtype.itemsize > 2 for dtype in dtypes[:2])
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    is_on = private.is_autocasting()
+    return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
 
 def is_exporting_to_onnx() -> bool:

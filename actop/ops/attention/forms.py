@@ -6,7 +6,6 @@ and serves exporters, `torch.func` and second derivatives.
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from string import ascii_lowercase
 from typing import Any
@@ -19,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from actop.arrays.library import HALVES
 from actop.interop.torch import private
 from actop.interop.torch.library import DTYPES, TORCH
+from actop.interop.torch.tools import without_autocast
 from actop.ops.attention.heads import Heads, heads_of
 from actop.ops.attention.op import MASK, Attention
 
@@ -27,7 +27,7 @@ def stock(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
     q, k, v = (x if x.dtype is DTYPES[dtype] else x.to(DTYPES[dtype]) for x in inputs[:3])
     mask, (causal, window) = _mask(op, inputs), op.options[:2]
     if dtype in HALVES and mask is not None and mask.is_floating_point() and mask.dtype != q.dtype:
-        with _without_autocast(q):  # torch's kernels would round the mask to the type of `q`
+        with without_autocast(q):  # torch's kernels would round the mask to the type of `q`
             return stock(heads, "float32", op, q, k, v, mask).to(q.dtype)
     scale = op.values[-1] if op.options.has_scale else None
     if mask is None and not window and (not causal or _is_sure(q.shape[-2] == 1)):
@@ -94,7 +94,7 @@ def _with_four_axes(
 
 def plain(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
     working, mask = DTYPES[op.working(dtype)], _mask(op, inputs)
-    with _without_autocast(inputs[0]):
+    with without_autocast(inputs[0]):
         q, k, v = (x.to(working) for x in inputs[:3])
         k, v, band = _for_each_head(heads, k), _for_each_head(heads, v), _band(op, q, k)
         # A product would pass a NaN on to those who cannot see it, so it goes round by the scores.
@@ -140,18 +140,13 @@ def plain_gradients(
     y, pull_back = torch.func.vjp(
         forward, *(x if x.is_floating_point() else x.float() for x in primals)
     )[:2]
-    with _without_autocast(y):
+    with without_autocast(y):
         gradients: Sequence[Tensor] = pull_back(torch.as_tensor(dy).to(y).expand_as(y))
     return gradients
 
 
 def shapes_of(inputs: Sequence[Any]) -> list[tuple[int, ...]]:
     return list(map(private.plain_shape, inputs))
-
-
-def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
-    is_on = private.is_autocasting()
-    return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
 
 def _band(op: Attention, q: Tensor, k: Tensor) -> Tensor | None:

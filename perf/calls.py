@@ -46,13 +46,11 @@ def anywhere(run):
         for size, each in times.pop("crowded").items()
     ]
     run.summarise("crowded", crowded)
-    best = {
-        size: max(own[size]["one thread"] / own[size]["actop"] for own in times.values())
-        for size in times["plain"]
-    }
+    # One thread does the same work in each, so the speed-ups are as the threads' own times.
+    best = {size: min(own[size]["actop"] for own in times.values()) for size in times["plain"]}
     for host in ("plain", "threaded", "forked"):
         shares = [
-            run.speedup(f"{host}, {size}", each, "one thread", scale=1 / best[size], least=0.8)
+            run.speedup(f"{host}, {size}", each | {"best": best[size]}, "best", least=0.8)
             for size, each in times[host].items()
         ]
         run.summarise(host, shares)

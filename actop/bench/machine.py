@@ -5,6 +5,7 @@ import platform
 
 from actop.bench.devices import gpu_problem
 from actop.launch import cache
+from actop.launch.cpu import pools
 from actop.launch.cpu.limits import get_num_threads, limits
 from actop.launch.cpu.processor import processor
 from actop.launch.cuda.devices import gpu
@@ -33,6 +34,7 @@ def describe() -> dict[str, str]:
         **{package: _version(package) for package in _PACKAGES},
         "processor": f"{processor().name}, {processor().vector_bytes * 8}-bit vectors",
         "threads": f"{threads}, limited by {reasons}",
+        "threading layer": pools.layer() or "not started",
         "GPU": _gpu(),
         "cache": f"{cache.root()}" + (f" (not in use: {problem})" if problem else ""),
     }

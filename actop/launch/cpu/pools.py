@@ -27,15 +27,19 @@ is_forked = system.was_forked()
 _libraries: list[ctypes.CDLL] = []  # of the pools that may be borrowed
 
 
+def layer() -> str | None:
+    """Names numba's threading layer, if the program has started it."""
+    return str(parallel.threading_layer()) if parallel._is_initialized else None
+
+
 def _find_layer() -> int:
-    """Gives the address of numba's ThreadingLayer, or zero if the program has not started it."""
-    if parallel._is_initialized and not gate.layer:
-        name = parallel.threading_layer()
+    """Gives the address of its ThreadingLayer, or else zero."""
+    if (name := layer()) and not gate.layer:
         module = importlib.import_module(f"numba.np.ufunc.{_MODULES[name]}")
         functions = module.parallel_for, module.get_num_threads, module.set_num_threads
         # Resizing an OpenMP team costs half a millisecond.
-        layer = ThreadingLayer(*functions, size=config.NUMBA_NUM_THREADS, keeps_team=name == "omp")
-        gate.layer = keep_forever(layer)
+        own = ThreadingLayer(*functions, size=config.NUMBA_NUM_THREADS, keeps_team=name == "omp")
+        gate.layer = keep_forever(own)
         if name != "workqueue" and not is_forked:  # which aborts if two threads use it
             _libraries.append(ctypes.CDLL(module.__file__))
             gate.shares_layer = True

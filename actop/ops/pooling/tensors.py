@@ -54,7 +54,7 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
 
 def gradient(op: PoolGradient, dy: Any, x: Tensor, *_: Tensor) -> Tensor:
     dtype, aten = DTYPES[op.forward.dtype(TORCH, x)], torch.ops.aten
-    x, (*window, ceil_mode, counts_padding) = x.detach().to(_widened(dtype)), op.forward.options
+    x, (*window, ceil_mode, counts_padding) = x.to(_widened(dtype)), op.forward.options
     dy = dy.to(x) if isinstance(dy, Tensor) else x.new_full((), float(dy))
     dx: Tensor
     if op.forward.is_max:

@@ -16,6 +16,7 @@ from actop.interop.route import run
 from actop.interop.torch import ops, private
 from actop.interop.torch.call import call, name_of
 from actop.interop.torch.library import TORCH, keeping, promote, with_tensors
+from actop.interop.torch.tools import at_least_single
 from actop.launch.native.short_path import short_path
 from actop.ops.formula import rules
 from actop.ops.formula.bound import Bound
@@ -71,7 +72,7 @@ def _batched_gradient(
     bound: Bound, saved: tuple[Any, ...], dys: Sequence[Any], index: int
 ) -> Tensor:
     """An element-wise gradient for `is_grads_batched`, whose batches only torch can read."""
-    expanded = torch.broadcast_tensors(*map(_at_least_single, with_tensors(bound, saved)[1]))
+    expanded = torch.broadcast_tensors(*map(at_least_single, with_tensors(bound, saved)[1]))
     tangent = bound.routine.with_types(dtype=None).tangent((index,))
     slopes = as_tuple(call(Bound(tangent, bound.parameters), (1.0, *expanded)))
     total = reduce(Tensor.add, (slope * dy for dy, slope in zip(dys, slopes, strict=True)))
@@ -89,11 +90,6 @@ def _one_at_a_time(op: Op, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
     return tuple(private.legacy_batch(torch.stack(each), level) for each in results)
 
 
-def _at_least_single(tensor: Tensor) -> Tensor:
-    """Widens halves, so that a slope is not rounded to one before it meets dy."""
-    return tensor.float() if tensor.itemsize == 2 else tensor
-
-
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -106,7 +102,7 @@ class _Differentiable(torch.autograd.Function):
         if private.is_legacy_batch(first) and bound.routine.along:
             return None, *_one_at_a_time(from_output, (first, *saved))
         if private.is_legacy_batch(first):
-            y = _at_least_single(*saved)
+            y = at_least_single(*saved)
             return None, (first * call(from_output, (torch.ones_like(y), y))).to(first.dtype)
         return None, run(from_output, (first, *saved))
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from actop.functor.functor import Variant
-from actop.interop.torch.tools import is_distributed
+from actop.interop.torch.tools import at_least_single, is_distributed
 
 _IN_PLACE = (
     *("relu", "relu6", "leaky_relu", "elu", "celu", "selu", "silu", "mish"),
@@ -66,7 +66,7 @@ def _is_idle(factor: Any, place: int) -> bool:
 
 def _cross_entropy(logits: Tensor, labels: Any, *, axis: int, **options: Any) -> Tensor:
     """torch has the classes along axis 1, and would add up the losses of halves in their type."""
-    own = logits.float() if logits.itemsize == 2 else logits
+    own = at_least_single(logits)
     own = own if own.ndim == 1 or axis % own.ndim == 1 else own.movedim(axis, 1)
     labels = labels if isinstance(labels, Tensor) else torch.tensor(labels, device=own.device)
     labels = labels if labels.dtype is torch.int64 else labels.long()

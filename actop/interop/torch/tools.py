@@ -62,6 +62,11 @@ def are_wide_integers(arrays: Sequence[Any]) -> bool:
     return are_integers and any(dtype.itemsize > 2 for dtype in dtypes[:2])
 
 
+def at_least_single(tensor: Tensor) -> Tensor:
+    """Widens halves, where torch would round a slope or a running sum to one."""
+    return tensor.float() if tensor.itemsize == 2 else tensor
+
+
 def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     is_on = private.is_autocasting()
     return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()

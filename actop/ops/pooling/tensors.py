@@ -11,7 +11,7 @@ from actop.interop.route import has_proxy
 from actop.interop.torch import fx, private
 from actop.interop.torch.autograd import node_of
 from actop.interop.torch.library import DTYPES, TORCH
-from actop.interop.torch.tools import Setting, is_unusual, setting_of
+from actop.interop.torch.tools import Setting, at_least_single, is_unusual, setting_of
 from actop.ops.pooling.op import Pool, PoolGradient
 
 
@@ -37,24 +37,20 @@ def _with_nothing_kept(op: Pool, x: Tensor) -> tuple[Tensor, Tensor]:
 def _stock(op: Pool, x: Tensor) -> Tensor:
     with private.unseen():
         dtype = DTYPES[op.dtype(TORCH, x)]
-    own = _widened(dtype) if TORCH.wants_gradient([x]) else dtype
-    x = x if x.dtype is own else x.to(own)
+    x = x if x.dtype is dtype else x.to(dtype)
+    if TORCH.wants_gradient([x]):  # in which torch adds up overlapping windows
+        x = at_least_single(x)
     taps, stride, padding, ceil_mode, counts_padding = op.options
     if op.is_max:
         y = F.max_pool2d(x, taps, stride, padding, ceil_mode=ceil_mode)
     else:
         y = F.avg_pool2d(x, taps, stride, padding, ceil_mode, counts_padding)
-    return y if own is dtype else y.to(dtype)
-
-
-def _widened(dtype: torch.dtype) -> torch.dtype:
-    """torch would add up the gradients of overlapping windows in 16 bits."""
-    return torch.promote_types(dtype, torch.float32)
+    return y if x.dtype is dtype else y.to(dtype)
 
 
 def gradient(op: PoolGradient, dy: Any, x: Tensor, *_: Tensor) -> Tensor:
     dtype, aten = DTYPES[op.forward.dtype(TORCH, x)], torch.ops.aten
-    x, (*window, ceil_mode, counts_padding) = x.to(_widened(dtype)), op.forward.options
+    x, (*window, ceil_mode, counts_padding) = at_least_single(x.to(dtype)), op.forward.options
     dy = dy.to(x) if isinstance(dy, Tensor) else x.new_full((), float(dy))
     dx: Tensor
     if op.forward.is_max:

@@ -40,8 +40,7 @@ def stock(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
     is_square = _is_sure(q.shape[-2] == k.shape[-2])
     if mask is None and not window and is_square and op.options.is_positive:
         return _spoilt(call(q, k, v, None, is_causal=True), is_bad.cumsum(-2))
-    added = mask.to(q.dtype) if mask is not None and mask.is_floating_point() else None
-    is_shown = _both(mask if added is None else added != -math.inf, _band(op, q, k))
+    added, is_shown = _added_and_shown(op, mask, q, k)
     seen = _in_sight(is_shown.to(q.dtype), is_bad.to(q.dtype), len(heads.scores))
     if mask is None and _is_sure(q.shape[-2] <= k.shape[-2]):
         return _spoilt(call(q, k, v, is_shown), seen)
@@ -96,14 +95,13 @@ def plain(heads: Heads, dtype: str, op: Attention, *inputs: Any) -> Tensor:
     working, mask = DTYPES[op.working(dtype)], _mask(op, inputs)
     with without_autocast(inputs[0]):
         q, k, v = (x.to(working) for x in inputs[:3])
-        k, v, band = _for_each_head(heads, k), _for_each_head(heads, v), _band(op, q, k)
+        k, v = _for_each_head(heads, k), _for_each_head(heads, v)
         # A product would pass a NaN on to those who cannot see it, so it goes round by the scores.
         of_q, of_k, of_v = ((x.detach() * 0).sum(-1, keepdim=True) for x in (q, k, v))
         q, k, v = (x.where(x.isfinite(), 0) for x in (q, k, v))
         scale = op.values[-1] if op.options.has_scale else 1 / math.sqrt(max(q.shape[-1], 1))
         z = (q * scale) @ k.mT
-        added = mask.to(working) if mask is not None and mask.is_floating_point() else None
-        is_shown = _both(mask if added is None else added != -math.inf, band)
+        added, is_shown = _added_and_shown(op, mask, q, k)
         if op.formula:
             z = _scored(op, [z, *inputs[3 + op.options.has_mask :]], is_shown).to(working)
         z = z if added is None else z + added
@@ -147,6 +145,14 @@ def plain_gradients(
 
 def shapes_of(inputs: Sequence[Any]) -> list[tuple[int, ...]]:
     return list(map(private.plain_shape, inputs))
+
+
+def _added_and_shown(
+    op: Attention, mask: Tensor | None, q: Tensor, k: Tensor
+) -> tuple[Tensor | None, Any]:
+    """Gives a float mask in the type of `q`, and which pairs it and the band leave, if not all."""
+    added = mask.to(q.dtype) if mask is not None and mask.is_floating_point() else None
+    return added, _both(mask if added is None else added != -math.inf, _band(op, q, k))
 
 
 def _band(op: Attention, q: Tensor, k: Tensor) -> Tensor | None:

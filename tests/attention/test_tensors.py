@@ -126,6 +126,13 @@ def test_autocast_around_the_backward_alone_changes_nothing(device):
         assert_close(torch.autograd.grad(y, inputs, y, create_graph=True), expected, **CLOSE)
 
 
+@pytest.mark.parametrize(("dtype", "dy"), [(torch.float64, 1e-60), (torch.float16, 1e5)])
+def test_a_gradient_that_torch_follows_does_not_round_dy(device, dtype, dy):
+    q, k, v = tensors(device, 1, 40, batch=(2,), of_keys=(2,), dtype=dtype)
+    backward = partial(actop.attention.backward, dy, q * 0, k, v, wrt="v")
+    assert_close(backward(), torch.full_like(v, dy / 40), rtol=4 * torch.finfo(dtype).eps, atol=0)
+
+
 def test_a_window_of_any_size(device):
     q, k, v = tensors(device)
     for window in (2**63, 2**70):

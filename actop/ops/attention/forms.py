@@ -132,14 +132,15 @@ def plain_gradients(
 
     def forward(*moving: Tensor) -> Tensor:
         given = dict(enumerate(inputs)) | dict(zip(wanted, moving, strict=True))
-        return plain(heads, dtype, op, *given.values())
+        return plain(heads, op.working(dtype), op, *given.values())  # so `dy` is not rounded
 
     primals = [torch.as_tensor(inputs[place], device=inputs[0].device) for place in wanted]
     y, pull_back = torch.func.vjp(
         forward, *(x if x.is_floating_point() else x.float() for x in primals)
     )[:2]
+    dy = dy.to(y) if isinstance(dy, Tensor) else y.new_full((), float(dy))
     with without_autocast(y):
-        gradients: Sequence[Tensor] = pull_back(torch.as_tensor(dy).to(y).expand_as(y))
+        gradients: Sequence[Tensor] = pull_back(dy.expand_as(y))
     return gradients
 
 

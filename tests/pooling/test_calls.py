@@ -123,6 +123,21 @@ def test_a_gradient_can_be_exported_and_traced(pool):
         assert torch.equal(graph(*later), Module()(*later))
 
 
+@pytest.mark.parametrize(
+    ("window", "flags"),
+    [
+        (((1024, 1024),), {}),
+        (((7, 9), (4, 5), (3, 2)), {"ceil_mode": True}),
+        (((8, 8), 3, 4), {"ceil_mode": True, "count_include_pad": False}),
+    ],
+)
+def test_a_large_average_that_torch_follows_is_within_the_bound(window, flags):
+    x = torch.full((1, 1, 1024, 1024), 0.1) + torch.rand(1024) / 1000
+    found = torch.vmap(lambda x: actop.avg_pool2d(x, *window, **flags))(x)
+    expected, bound = F.avg_pool2d(x.double(), *window, **flags), sum(window[0]) * torch.finfo().eps
+    torch.testing.assert_close(found.double(), expected, rtol=bound, atol=0)
+
+
 def test_tools_see_torchs_own(pool):
     x = torch.tensor(X)
     expected = stock(pool, x, 2)

@@ -38,9 +38,16 @@ def _stock(op: Pool, x: Tensor) -> Tensor:
     with private.unseen():
         dtype = DTYPES[op.dtype(TORCH, x)]
     x = x if x.dtype is dtype else x.to(dtype)
-    if TORCH.wants_gradient([x]):  # in which torch adds up overlapping windows
-        x = at_least_single(x)
     taps, stride, padding, ceil_mode, counts_padding = op.options
+    # torch adds up a whole window in one chain, and the gradients of windows in their own type.
+    is_large = not op.is_max and taps[0] * taps[1] > 2 * sum(taps)
+    if is_large or TORCH.wants_gradient([x]):
+        x = at_least_single(x)
+    if is_large:
+        x = F.avg_pool2d(
+            x, (1, taps[1]), (1, stride[1]), (0, padding[1]), ceil_mode, counts_padding
+        )
+        taps, stride, padding = (taps[0], 1), (stride[0], 1), (padding[0], 0)
     if op.is_max:
         y = F.max_pool2d(x, taps, stride, padding, ceil_mode=ceil_mode)
     else:

@@ -102,6 +102,11 @@ def _layers():
     }
 
 
+def kinds():
+    """Gives a call of each kind of kernel, and its right result."""
+    return _rows() | _products() | _layers()
+
+
 def in_arms_shapes():
     """This processor, described as Arm is, but with no instruction of either's own."""
     converts = processor.processor().converts_float16
@@ -123,7 +128,7 @@ def _builders():
         return compile_for_host(symbol, build)
 
     jit._compile, cpu.Cpu.parallel, own = noting, "never", []
-    for name, (call, expected) in (_rows() | _products() | _layers()).items():
+    for name, (call, expected) in kinds().items():
         found[name] = own = []
         np.testing.assert_allclose(call(), expected, atol=1e-5 * abs(expected).max(), err_msg=name)
     return found

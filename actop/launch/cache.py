@@ -32,7 +32,7 @@ def root() -> Path:
             return Path(chosen).expanduser()
         import platformdirs
 
-        return platformdirs.user_cache_path("actop")
+        return platformdirs.user_cache_path("actop", appauthor=False)
     except RuntimeError:
         where = chosen or "the cache folder"
         raise OSError(f"there is no home directory for {where}: set ACTOP_CACHE_DIR") from None

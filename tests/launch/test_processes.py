@@ -37,10 +37,11 @@ def in_fork(function):
 def goes_parallel():
     '''Whether another thread does a fair part of the work of some calls.'''
     import actop
+    period = max(0.02, 12 * actop.launch.system.system.cpu_clock_tick)
     for _ in range(15):
         time.sleep(0.03)
         own, everyone = time.thread_time(), time.process_time()
-        while time.thread_time() < own + 0.02:  # on a busy machine, a worker waits for a core
+        while time.thread_time() < own + period:  # on a busy machine, a worker waits for a core
             actop.gelu(X)
         # In this order, a stall between two readings is never taken for another thread's work.
         everyone, own = time.process_time() - everyone, time.thread_time() - own

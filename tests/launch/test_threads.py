@@ -119,6 +119,7 @@ def test_cgroup_quotas(membership, files, expected, tmp_path):
     assert cgroup_quota(tmp_path / "membership", tmp_path) == expected
 
 
+@pytest.mark.proc
 def test_a_quota_limits_the_threads():
     script("""
         import actop

@@ -163,7 +163,7 @@ def test_a_cache_folder_that_is_a_file():
     assert_one_line(["tune"], "could not be kept", ACTOP_CACHE_DIR=__file__)
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's device that is always full")
 def test_a_full_disk(tmp_path):
     (tmp_path / "out.png").symlink_to("/dev/full")
     for file in (["--json", "/dev/full"], ["--plot", tmp_path / "out.png"]):

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from tests.guests import fetch
 
+_LEFT_OUT = "mscoree,mshtml,winemenubuilder.exe,winedbg.exe"  # .NET, a browser, menus, a debugger
+# Wine's own lack functions that NumPy calls, and corrupt the heap when torch throws an exception.
+_MICROSOFTS = "ucrtbase,vcruntime140,vcruntime140_1,msvcp140,vcomp140"
 SETTINGS = {
     "WINEDEBUG": "-all",
-    # No .NET, browser, menu entry or debugger. Wine's C library lacks functions that NumPy calls.
-    "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=;ucrtbase=native,builtin",
+    "WINEDLLOVERRIDES": f"{_LEFT_OUT}=;{_MICROSOFTS}=native,builtin",
     "KMP_AFFINITY": "disabled",  # or torch's OpenMP asks about NUMA, which Wine does not answer
 }
 

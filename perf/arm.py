@@ -72,18 +72,18 @@ def _products():
 
 
 def _layers():
-    (q, k, v), x, filters = _normal(3, 45, 22), _normal(2, 9, 11, 19), _normal(35, 19, 3, 3)
-    x, weights = x.transpose(0, 3, 1, 2), special.softmax(q.astype(float) @ k.T / 22**0.5, 1)
+    (q, k, v), x, filters = _normal(3, 2, 45, 22), _normal(2, 9, 11, 19), _normal(35, 19, 3, 3)
+    x, weights = x.transpose(0, 3, 1, 2), special.softmax(q.astype(float) @ k.mT / 22**0.5, 2)
     windows = np.lib.stride_tricks.sliding_window_view(x.astype(float), (3, 3), (2, 3))
     sums, indices = np.einsum("nchwij,ocij->nohw", windows, filters), np.arange(12) * 3
     small = _normal(1, 2, 5, 13)
     tables = actop.EmbeddingTables.quantize([_normal(40, 64)], bits=8)
     return {
         "attention": (lambda: actop.attention(q, k, v), weights @ v),
-        "attention, one query": (lambda: actop.attention(q[:1], k, v), weights[:1] @ v),
+        "attention, one query": (lambda: actop.attention(q[:, :1], k, v), weights[:, :1] @ v),
         "attention's gradient": (
             lambda: actop.attention.backward(q, q, k, v, wrt="v"),
-            weights.T @ q,
+            weights.mT @ q,
         ),
         "convolution": (lambda: actop.conv2d(x, filters), sums),
         "convolution's gradient": (

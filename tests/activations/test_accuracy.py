@@ -76,6 +76,7 @@ def test_reference_slopes_are_derivatives(name):
         ("elu", {}, False, -1e-8, -1e-8),
     ],
 )
+@pytest.mark.guest
 def test_values_that_other_libraries_get_wrong(name, parameters, is_slope, x, expected, device):
     operator, x = actop.get(name), torch.tensor([x], dtype=torch.float32, device=device)
     y = (

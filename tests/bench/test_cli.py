@@ -192,6 +192,7 @@ def test_asking_for_a_missing_gpu():
     assert problem in done.output
 
 
+@pytest.mark.guest
 def test_info_and_tune():
     text = python("-m", "actop", "info", OMP_NUM_THREADS="1").stdout
     for fact in ("numba", "-bit vectors", "1, limited by", "OMP_NUM_THREADS", "GPU:", "cache:"):

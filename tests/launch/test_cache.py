@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -31,6 +32,7 @@ def test_eight_processes_fill_it_at_once(folder):
     script(NO_COMPILING + CLOSURES)
 
 
+@pytest.mark.guest
 def test_damage_costs_only_a_recompile(folder):
     script(CLOSURES)
     files = sorted(folder.iterdir())
@@ -82,15 +84,28 @@ def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
     assert not list(folder.iterdir())
 
 
-@pytest.mark.posix
+def open_to_everyone(folder):
+    if sys.platform != "win32":
+        assert folder.stat().st_mode & 0o777 == 0o700
+        folder.chmod(0o777)
+        return
+    import win32security as security
+
+    parse = security.ConvertStringSecurityDescriptorToSecurityDescriptor
+    rights = parse("D:(A;;FA;;;WD)", security.SDDL_REVISION_1)  # all access, for the world
+    security.SetFileSecurity(str(folder), security.DACL_SECURITY_INFORMATION, rights)
+
+
+@pytest.mark.guest
 def test_code_that_others_could_replace_is_not_loaded(folder):
     cache.store("name", b"code")
-    assert (cache.load("name"), folder.stat().st_mode & 0o777) == (b"code", 0o700)
-    folder.chmod(0o777)
+    assert cache.load("name") == b"code"
+    open_to_everyone(folder)
     assert cache.load("name") is None
     assert "others can write" in cache.problem()
 
 
+@pytest.mark.guest
 def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
     monkeypatch.setenv("ACTOP_CACHE_MAX_MB", "1")
     for age, name in enumerate("abc"):

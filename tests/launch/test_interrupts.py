@@ -68,6 +68,7 @@ def test_at_any_point_of_a_first_call(cache, spread, tmp_path):
 
 
 @pytest.mark.usefixtures("interruptible")
+@pytest.mark.guest
 def test_a_postponed_signal_arrives_after_the_block():
     steps = []
     with pytest.raises(KeyboardInterrupt), interrupts.postponed(), interrupts.postponed():
@@ -78,6 +79,7 @@ def test_a_postponed_signal_arrives_after_the_block():
 
 
 @pytest.mark.posix
+@pytest.mark.guest
 def test_a_handler_in_c_is_kept(interruptible, tmp_path):
     with open(tmp_path / "dump", "w") as dump:
         faulthandler.register(signal.SIGINT, dump)

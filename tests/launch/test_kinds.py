@@ -1,4 +1,4 @@
-"""Each kind of kernel gives the right result on this processor, alone and on threads."""
+"""Each kind of kernel gives the right result here, alone and with its tasks on threads."""
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ KINDS = arm.kinds()
 
 @pytest.mark.parametrize("threads", ["never", "always"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.guest
 def test_a_kind_of_kernel(kind, threads):
     call, expected = KINDS[kind]
     with parallel(threads):

@@ -14,6 +14,7 @@ from tests.support import python_frames
 
 
 @pytest.mark.parametrize("library", [np, torch], ids=["numpy", "torch"])
+@pytest.mark.guest
 def test_a_repeated_call_runs_no_python(library):
     x, out = library.ones(200), library.ones(200)
     for call in (lambda: actop.tanh(x), lambda: actop.tanh(x, out=out)):

@@ -98,6 +98,7 @@ def test_many_threads_make_their_first_calls_at_once(on_layer):
     assert not done.stderr
 
 
+@pytest.mark.guest
 def test_an_idle_process_uses_no_processor(run):
     run("""
         import actop
@@ -166,6 +167,7 @@ def test_a_first_call_at_exit(run):
     assert done.stdout == "at exit None\n"
 
 
+@pytest.mark.guest
 def test_exit_while_a_daemon_thread_is_in_a_kernel(run):
     run("""
         import actop
@@ -193,6 +195,7 @@ def test_fork_during_another_threads_compile(run):
 
 
 @pytest.mark.fork
+@pytest.mark.guest
 def test_beside_torch(run):
     run("""
         import torch
@@ -240,6 +243,7 @@ def test_the_hosts_settings_are_left_alone(run, layer):
     )
 
 
+@pytest.mark.guest
 def test_limits_set_while_running(run):
     run("""
         import actop, threadpoolctl
@@ -257,6 +261,10 @@ def test_limits_set_while_running(run):
         assert actop.get_num_threads() == 2
         if sys.platform == "linux":
             os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        elif sys.platform == "win32":
+            import win32process
+            win32process.SetProcessAffinityMask(win32process.GetCurrentProcess(), 1)
+        if sys.platform != "darwin":
             assert not goes_parallel() and is_serial()
     """)
 

@@ -1,4 +1,4 @@
-"""What actop makes of each system's answers. Those of macOS and Windows are imitated."""
+"""What actop makes of this system's answers, and of imitations of macOS's and Windows'."""
 
 import ctypes
 import errno
@@ -12,7 +12,7 @@ import pytest
 import actop
 from actop.launch import cache
 from actop.launch.cpu import tuning
-from actop.launch.system import macos, windows
+from actop.launch.system import macos, system, windows
 from tests.support import script
 
 M2_PRO = {
@@ -25,6 +25,13 @@ M2_PRO = {
     "hw.l2cachesize": 2**22,
 }
 INTEL_MAC = {"hw.l3cachesize": 6 * 2**20, "hw.l2cachesize": 2**18}
+
+
+@pytest.mark.guest
+def test_this_system_tells_its_memory_and_its_cache():
+    assert 2**28 < system.memory_bytes() < 2**48
+    size = system.last_cache_bytes()
+    assert 2**16 < size < 2**32 if size else sys.platform == "linux"  # where /sys may be hidden
 
 
 @pytest.mark.parametrize(
@@ -166,6 +173,7 @@ def test_the_tuner_sees_a_spinning_thread_by_a_coarse_clock(monkeypatch):
 
 
 @pytest.mark.skipif(actop.get_num_threads() < 2, reason="needs two cores")
+@pytest.mark.guest
 def test_tensors_run_on_torchs_threads_even_if_numba_has_no_openmp():
     script(
         """

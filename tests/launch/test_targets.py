@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from llvmlite import binding, ir
 
 import actop
@@ -13,7 +14,7 @@ from actop.kernels.elementwise import cpu_loops
 from actop.kernels.toolkit import cpu_thread, cpu_vectors
 from actop.launch import jit, llvm
 from actop.launch.cpu.processor import described
-from tests.support import script
+from tests.support import assert_same_bits, script
 
 CHECK = """
     import ml_dtypes, numpy as np, scipy.special, actop
@@ -76,6 +77,20 @@ def test_kernels_compile_for_avx512(monkeypatch):
     cpu_loops.build(dense_kernel("gelu", "forward", SINGLE), source := ir.Module(), "kernel")
     with llvm.optimised(source, machine := llvm.new_machine(triple, name, "", 3)) as module:
         assert re.search(r"vfmadd\w+\s+%zmm", machine.emit_assembly(module))
+
+
+@pytest.mark.guest
+def test_the_callers_floating_point_mode_changes_nothing_and_is_kept():
+    x = np.float32(2) ** np.arange(-149, -100, dtype=np.float32)
+    halve = actop.activation(lambda x: x / 2)
+    expected = halve(x)
+    assert torch.set_flush_denormal(True)
+    try:
+        actual = halve(x)
+        assert not (x[23:24] / 4).view(np.int32)  # a subnormal, which NumPy still flushes
+    finally:
+        torch.set_flush_denormal(False)
+    assert_same_bits(actual, expected)
 
 
 def test_a_new_shape_or_rank_compiles_nothing():

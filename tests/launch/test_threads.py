@@ -19,6 +19,7 @@ from actop.launch.system.linux import cgroup_quota
 from tests.support import assert_same_bits, script
 
 
+@pytest.mark.guest
 def test_bits_do_not_depend_on_the_thread_count(rng, parallel_launches):
     x = rng.normal(size=(301, 1003)).astype(np.float32)
     for view in (x, x.ravel()[1:], x[:, 3:], x[:2, :50]):
@@ -32,6 +33,7 @@ def test_bits_do_not_depend_on_the_thread_count(rng, parallel_launches):
 
 
 @pytest.mark.parametrize("pool", [OWN_POOL, NUMBAS_POOL])
+@pytest.mark.guest
 def test_a_pool_runs_any_function_once_for_each_task(pool, parallel_launches):
     """Not only an element-wise kernel: here, task i adds i to word i of an array."""
 

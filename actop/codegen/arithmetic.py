@@ -34,6 +34,7 @@ _INTRINSICS = {
 RARE = ("libm", "rarely", "mostly")
 """The operations on (needed, usual, *inputs) that call a function in the lanes that need it."""
 _ORDERED = {"less": "<", "less_equal": "<=", "equal": "=="}
+_QUIET = ("constant", "add", "subtract", "multiply", "divide", "fma")  # never a signalling NaN
 
 
 def type_suffix(kind: ir.Type) -> str:
@@ -105,7 +106,11 @@ class Arithmetic:
             name = f"llvm.{_INTRINSICS[op]}.{type_suffix(self.type)}"
             return self.code.call(name, self.type, *args)
         if op in _ORDERED:
-            return builder.fcmp_ordered(_ORDERED[op], *args)
+            quiet = (
+                arg if each.op in _QUIET else self.quiet(arg)
+                for each, arg in zip(value.args, args, strict=True)
+            )
+            return builder.fcmp_ordered(_ORDERED[op], *(args if op == "equal" else quiet))
         match op:
             case "constant":
                 return self.constant(self.element, self.precision.round(value.payload))
@@ -130,6 +135,10 @@ class Arithmetic:
             case "libm" | "rarely" | "mostly":
                 return self.rarely([(value, args)])[0]
         raise AssertionError(f"{op} should have been lowered")
+
+    def quiet(self, value: ir.Value) -> ir.Value:
+        """Quiets a signalling NaN, where the processor could compare it unlike other NaNs."""
+        return value
 
     def libm(self, name: str, *args: ir.Value) -> ir.Value:
         return self.code.call(name, F64, *args)

@@ -195,7 +195,6 @@ def test_fork_during_another_threads_compile(run):
 
 
 @pytest.mark.fork
-@pytest.mark.guest
 def test_beside_torch(run):
     run("""
         import torch

@@ -56,6 +56,8 @@ def test_running_out_of_memory_is_an_error_and_the_next_call_works():
             before, taken = resource.getrlimit(resource.RLIMIT_AS), []
             small = [malloc(2**12) for _ in range(512)]
             resource.setrlimit(resource.RLIMIT_AS, (0, before[1]))
+            # qemu ignores the limit, and the loop would then take all the machine's memory.
+            assert resource.getrlimit(resource.RLIMIT_AS)[0] == 0, "the limit was ignored"
             while block := malloc(2**14):
                 taken.append(block)
             for block in small[::2]:

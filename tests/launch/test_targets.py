@@ -93,6 +93,24 @@ def test_the_callers_floating_point_mode_changes_nothing_and_is_kept():
     assert_same_bits(actual, expected)
 
 
+@pytest.mark.guest
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_a_signalling_nan_is_like_any_other(dtype):
+    """Unset memory may hold one. Each is beside numbers, and also fills whole vectors."""
+    x = np.full((9, 64), np.finfo(dtype).max / 3, dtype)
+    is_nan = np.arange(64) >> np.arange(9)[:, None] & 1 == 1
+    x[is_nan] = np.inf
+    x.view(f"u{x.itemsize}")[is_nan] += 1
+    clean, y = np.where(is_nan, np.nan, x), np.full_like(x, -1)
+    for formula in (
+        lambda x, y: np.sin(x) * y,
+        lambda x, y: np.where((x <= 0) | (y <= 0), 1.0, 2.0),
+        lambda x, y: np.where(x > 0, x, 0) * y,
+    ):
+        operator = actop.activation(formula)
+        np.testing.assert_allclose(operator(x, y), formula(clean, y), rtol=2e-3)
+
+
 def test_a_new_shape_or_rank_compiles_nothing():
     x = np.ones((4, 5, 6, 40))
     actop.relu(x)

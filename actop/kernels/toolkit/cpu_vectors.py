@@ -35,6 +35,13 @@ class Simd(Storage):
     def nbytes(self) -> int:
         return self.size * (self.lanes or 1)
 
+    def quiet(self, value: ir.Value) -> ir.Value:
+        if not processor().compares_by_minimum:
+            return value
+        fence = f"llvm.arithmetic.fence.{type_suffix(self.element)}"  # or LLVM drops the product
+        one = self.code.call(fence, self.element, self.element(1))
+        return self.builder.fmul(value, self.spread(one))
+
     def at(self, address: Int, offset: IntLike = 0) -> ir.Value:
         """Gives a pointer to a vector of the computation's type, `offset` bytes after `address`."""
         return self.code.pointer(address, self.type, offset)

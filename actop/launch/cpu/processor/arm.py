@@ -44,4 +44,11 @@ class Arm(Processor):
 
 
 def described(name: str, features: set[str]) -> Arm:
-    return Arm(name, registers=32, has_fma=True, has_masks="sve" in features, converts_float16=True)
+    return Arm(
+        name,
+        registers=32,
+        has_fma=True,
+        has_masks="sve" in features,
+        converts_float16=True,
+        compares_by_minimum=True,
+    )

@@ -19,6 +19,8 @@ class Processor:
     has_masks: bool = False  # whether one instruction loads or stores some of a vector's lanes
     converts_float16: bool = False
     gains_by_lockstep: bool = False  # whether several vectors should take each operation together
+    # Whether LLVM makes `a < c or b < c` into `min(a, b) < c`, which a signalling NaN falsifies.
+    compares_by_minimum: bool = False
 
     @property
     def tile_vectors(self) -> int:

@@ -1,4 +1,4 @@
-"""The code for Arm, compiled but not run. Its shapes are run, on whichever processor this is."""
+"""The code for Arm, compiled and read on any processor, which also runs its shapes."""
 
 import ctypes
 import json

@@ -42,7 +42,9 @@ def goes_parallel():
         time.sleep(0.03)
         own, everyone = time.thread_time(), time.process_time()
         while time.thread_time() < own + period:  # on a busy machine, a worker waits for a core
-            actop.gelu(X)
+            until = time.perf_counter() + period / 3  # under Wine, asking for CPU time takes a core
+            while time.perf_counter() < until:
+                actop.gelu(X)
         # In this order, a stall between two readings is never taken for another thread's work.
         everyone, own = time.process_time() - everyone, time.thread_time() - own
         if everyone - own > 0.25 * own:
